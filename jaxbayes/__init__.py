@@ -1,0 +1,55 @@
+"""Best estimates, with honest uncertainty, from many noisy measurements."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxbayes import distributions, families, likelihoods
+    from jaxbayes.families import ExponentialFamily
+    from jaxbayes.inference.engines import log_marginal, posterior
+    from jaxbayes.inference.fit import fit
+    from jaxbayes.inference.posterior import Posterior
+    from jaxbayes.inference.result import Fit
+    from jaxbayes.numerics.status import NumericalWarning, Status
+    from jaxbayes.tables.shrink import shrink
+
+__version__ = "0.1.0"
+__all__ = [
+    "ExponentialFamily",
+    "Fit",
+    "NumericalWarning",
+    "Posterior",
+    "Status",
+    "distributions",
+    "families",
+    "fit",
+    "likelihoods",
+    "log_marginal",
+    "posterior",
+    "shrink",
+]
+
+# Names load on first use, so that `jaxbayes --help` waits for neither JAX nor Polars.
+_HOMES = {
+    "ExponentialFamily": "families",
+    "Fit": "inference.result",
+    "NumericalWarning": "numerics.status",
+    "Posterior": "inference.posterior",
+    "Status": "numerics.status",
+    "fit": "inference.fit",
+    "log_marginal": "inference.engines",
+    "posterior": "inference.engines",
+    "shrink": "tables.shrink",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxbayes' has no attribute {name!r}")
+    module = importlib.import_module(f"jaxbayes.{_HOMES.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _HOMES else module
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,110 @@
+"""The command line. JAX and Polars load only once the arguments make sense."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jaxbayes
+from jaxbayes.tables.settings import MODELS, Job, load_config
+
+_MISTAKE = 2
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
+    try:
+        flags = vars(_parser().parse_args(arguments))
+        flags.pop("run")(_job(flags))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (ValueError, OSError) as error:
+        print(f"jaxbayes: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return _MISTAKE
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="jaxbayes", description=jaxbayes.__doc__)
+    parser.add_argument("--version", action="version", version=jaxbayes.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    fit = commands.add_parser(
+        "fit",
+        help="fit a prior to a table and shrink its rows",
+        description="Fit a prior to a table, and give each group its posterior.",
+        epilog="models:\n" + "\n".join(f"  {name:<13}{model.usage}" for name, model in MODELS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        argument_default=argparse.SUPPRESS,
+    )
+    fit.set_defaults(run=_fit)
+    add = fit.add_argument
+    add("data", nargs="?", metavar="DATA", help="a CSV, TSV or Parquet file, or - for standard input")
+    add("--config", metavar="FILE", help="a TOML file with any of these settings; flags win")
+    add("--model", help="the kind of data; see below")
+    add("--prior", help="the family of the prior (default: the model's first)")
+    add("--method", help="how to fit it (default: the model's first)")
+    add(
+        "--column",
+        action="append",
+        metavar="ROLE=NAME",
+        help="the column for a role, or a number for all rows",
+    )
+    add("--level", type=float, help="the probability that an interval holds (default: 0.95)")
+    add(
+        "--out",
+        metavar="RESULT",
+        help="write all rows to a CSV, TSV or Parquet file, or - for standard output",
+    )
+    add("--separator", metavar="CHAR", help="between fields (default: a tab in .tsv files, else a comma)")
+    add("--decimal", metavar="CHAR", help="the decimal mark (default: .)")
+    add("--skip-rows", type=int, metavar="N", help="lines above the header (default: 0)")
+    add("--encoding", help="of the text (default: utf-8)")
+    return parser
+
+
+def _job(flags: dict[str, Any]) -> Job:
+    values = load_config(Path(flags.pop("config"))) if "config" in flags else {}
+    columns = dict(values.get("columns", {}))
+    for pair in flags.pop("column", []):
+        role, _, name = pair.partition("=")
+        if not name:
+            raise ValueError(f"--column takes ROLE=NAME, but got {pair!r}")
+        columns[role] = name
+    return Job.from_values(values | flags | {"columns": columns})
+
+
+def _fit(job: Job) -> None:
+    from jaxbayes.tables import files
+
+    files.check_output(job)
+    table = files.read(job)
+    _keep_compiled_code()
+    from jaxbayes.tables.shrink import analyse
+    from jaxbayes.tables.summary import summarise
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", jaxbayes.NumericalWarning)  # the summary says it
+        analysis = analyse(table, job.settings)
+        summary = summarise(analysis)
+    if job.out is not None:
+        summary += f"\n\n{files.write(analysis.table, job.out)}"
+    print(summary, file=sys.stderr if job.out == "-" else sys.stdout)
+
+
+def _keep_compiled_code() -> None:
+    """Compiling is most of the time that a small file takes, so reuse it between runs."""
+    import jax
+
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxbayes"
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    warnings.filterwarnings("ignore", message="Error (reading|writing) persistent compilation cache")

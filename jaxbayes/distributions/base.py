@@ -1,0 +1,144 @@
+"""What every distribution offers."""
+
+import functools
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxbayes.numerics.checks import Checked, enforce, positive, within
+from jaxbayes.numerics.elementary import safe_sqrt
+from jaxbayes.numerics.precision import ArrayLike, as_array, compiled, derived, public
+from jaxbayes.numerics.pytree import describe, is_traced
+from jaxbayes.numerics.rows import per_event
+from jaxbayes.numerics.support import REAL, UNIT, Support
+
+
+class Distribution(Checked):
+    """A batch of distributions: a prior, a noise model or a posterior.
+
+    For vectors, `variance`, `cdf`, `quantile` and `interval` describe each component.
+    Subclasses write the methods with a leading underscore, which receive JAX arrays.
+    """
+
+    parameter_ranges: ClassVar[dict[str, Support]] = {}
+    """The constructor's arguments, which `fit` can estimate, and the range of each."""
+
+    centre_names: ClassVar[tuple[str, ...]] = ()
+    dispersion_names: ClassVar[tuple[str, ...]] = ()
+    """For a conjugate prior, the parameters that each determine its centre or its dispersion."""
+
+    @property
+    def support(self) -> Support:
+        """Where the values, or each of their components, lie."""
+        return REAL
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        """The shape of one value."""
+        return ()
+
+    @compiled
+    def log_prob(self, value: ArrayLike) -> jax.Array:
+        """The log density."""
+        return jnp.where(self.invalid, jnp.nan, self._log_prob(jnp.asarray(value)))
+
+    @compiled
+    def cdf(self, value: ArrayLike) -> jax.Array:
+        """The probability of a value at most this large."""
+        return self._unless_invalid(self._cdf(jnp.asarray(value)))
+
+    def quantile(self, probability: ArrayLike) -> jax.Array:
+        """The inverse of `cdf`. Probabilities broadcast against the batch."""
+        enforce(within("probability", as_array(probability), UNIT))
+        return _quantile(self, as_array(probability))
+
+    def interval(self, level: ArrayLike = 0.95) -> tuple[jax.Array, jax.Array]:
+        """The ends of the interval that holds `level` of the mass, with equal tails."""
+        enforce(within("level", as_array(level), UNIT))
+        tail = (1 - as_array(level)) / 2
+        return _quantile(self, tail), _quantile(self, 1 - tail)
+
+    def sample(self, key: jax.Array, shape: int | tuple[int, ...] = ()) -> jax.Array:
+        """Draws of shape `(*shape, *batch, *event)`."""
+        if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+            key = jax.random.wrap_key_data(key)
+        draws = (shape,) if isinstance(shape, int) else tuple(shape)
+        return public(functools.partial(_sample, draws=draws))(self, key)  # type: ignore[no-any-return]
+
+    @derived
+    def mean(self) -> jax.Array:
+        """The mean: infinite or NaN where there is none."""
+        return self._unless_invalid(self._mean())
+
+    @derived
+    def variance(self) -> jax.Array:
+        """The variance: infinite or NaN where there is none."""
+        return self._unless_invalid(self._variance())
+
+    @derived
+    def sd(self) -> jax.Array:
+        """The standard deviation."""
+        return safe_sqrt(self.variance)
+
+    def parameters(self) -> dict[str, Any]:
+        """The textbook parameters, by name."""
+        return {name: getattr(self, name) for name in self.parameter_ranges}
+
+    def __repr__(self) -> str:
+        shown = self.parameters()
+        return describe(type(self).__name__, shown) if shown else super().__repr__()
+
+    def _unless_invalid(self, values: jax.Array) -> jax.Array:
+        return jnp.where(per_event(self.invalid, len(self.event_shape)), jnp.nan, values)
+
+    def _log_prob(self, value: jax.Array) -> jax.Array:
+        raise self._lacks("log_prob")
+
+    def _cdf(self, value: jax.Array) -> jax.Array:
+        raise self._lacks("cdf")
+
+    def _quantile(self, probability: jax.Array) -> jax.Array:
+        """Quantiles at probabilities strictly between 0 and 1."""
+        raise self._lacks("quantile")
+
+    def _ends(self) -> tuple[jax.Array | float, jax.Array | float]:
+        """The quantiles at 0 and 1."""
+        return self.support
+
+    def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        """Draws of the given shape, which includes the batch and the event."""
+        dtype = jnp.result_type(*(x for x in jax.tree.leaves(self) if jnp.issubdtype(x.dtype, jnp.floating)))
+        return self._quantile(jax.random.uniform(key, shape, dtype, minval=jnp.finfo(dtype).tiny))
+
+    def _mean(self) -> jax.Array:
+        raise self._lacks("mean")
+
+    def _variance(self) -> jax.Array:
+        raise self._lacks("variance")
+
+    def _lacks(self, feature: str) -> Exception:
+        return NotImplementedError(f"{type(self).__name__} has no {feature}")
+
+
+def positive_arguments(**arguments: ArrayLike) -> list[Any]:
+    """A constructor's arguments as arrays, checked before any arithmetic is done on them."""
+    arrays = {name: as_array(value) for name, value in arguments.items()}
+    with jax.core.eval_context():
+        enforce(*(positive(name, x) for name, x in arrays.items() if not is_traced(x)))
+    return list(arrays.values())
+
+
+@compiled
+def _quantile(distribution: Distribution, probability: jax.Array) -> jax.Array:
+    inside = (probability > 0) & (probability < 1)
+    low, high = distribution._ends()
+    ends = jnp.where(probability == 0, low, jnp.where(probability == 1, high, jnp.nan))
+    values = distribution._quantile(jnp.where(inside, probability, 0.5))
+    return distribution._unless_invalid(jnp.where(inside, values, ends))
+
+
+@functools.partial(jax.jit, static_argnames="draws")
+def _sample(distribution: Distribution, key: jax.Array, draws: tuple[int, ...]) -> jax.Array:
+    shape = draws + distribution.batch_shape + distribution.event_shape
+    return distribution._unless_invalid(distribution._sample(key, shape))

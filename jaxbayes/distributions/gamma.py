@@ -1,0 +1,111 @@
+"""The gamma and inverse gamma distributions."""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxbayes.distributions.base import positive_arguments
+from jaxbayes.distributions.centred import Centred
+from jaxbayes.numerics.elementary import ratio
+from jaxbayes.numerics.precision import ArrayLike, derived
+from jaxbayes.numerics.special import log_gamma_peak
+from jaxbayes.numerics.support import POSITIVE
+from jaxbayes.numerics.unimodal import Unimodal
+
+
+def log_gamma_density(shape: jax.Array, sign: int) -> Unimodal:
+    """The density of sign * log(x), for a gamma variable x with mean one."""
+
+    def log_kernel(z: jax.Array) -> jax.Array:
+        return shape * (sign * z - jnp.expm1(sign * z))
+
+    pivot = sign * jnp.log1p(1 / shape)
+    return Unimodal(log_kernel, log_gamma_peak(shape), lax.rsqrt(shape), pivot)
+
+
+def draw_log_gamma(key: jax.Array, shape: jax.Array, size: tuple[int, ...]) -> jax.Array:
+    """Logs of gamma variables with mean one. The variables themselves underflow at small shapes."""
+    return jax.random.loggamma(key, shape, size, shape.dtype) - jnp.log(shape)
+
+
+def log_power_limit(exponent: jax.Array, factor: jax.Array) -> jax.Array:
+    """The limit of log(factor * x ** exponent) as x falls to zero."""
+    return jnp.where(exponent == 0, jnp.log(factor), jnp.where(exponent < 0, jnp.inf, -jnp.inf))
+
+
+class Gamma(Centred):
+    """The conjugate prior of a Poisson rate. Its centre is the mean and its dispersion 1 / rate."""
+
+    parameter_ranges: ClassVar = {"shape": POSITIVE, "rate": POSITIVE}
+    dispersion_names = ("dispersion", "rate")
+    support = POSITIVE
+
+    def __init__(self, shape: ArrayLike, rate: ArrayLike) -> None:
+        a, b = positive_arguments(shape=shape, rate=rate)
+        self._store(centre=a / b, dispersion=1 / b)
+
+    @derived
+    def shape(self) -> jax.Array:
+        """The shape: infinite for a point mass."""
+        return ratio(self.centre, self.dispersion, jnp.inf)
+
+    @derived
+    def rate(self) -> jax.Array:
+        """The rate: infinite for a point mass."""
+        return ratio(1, self.dispersion, jnp.inf)
+
+    def _unimodal(self) -> Unimodal:
+        return log_gamma_density(self.shape, 1)
+
+    def _log_prob_at_ends(self, value: jax.Array) -> jax.Array:
+        return log_power_limit(self.shape - 1, self.rate)
+
+    def _draw(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        return self._from_line(draw_log_gamma(key, self.shape, shape))
+
+    def _variance(self) -> jax.Array:
+        return self.centre * self.dispersion
+
+
+class InverseGamma(Centred):
+    """The conjugate prior of a variance, or of the mean of gamma data.
+
+    Its centre is scale / shape, which is 1 / E[1 / x], and its dispersion is 1 / shape. In
+    limma's terms the centre is the prior variance, and the prior df is twice the shape.
+    """
+
+    parameter_ranges: ClassVar = {"shape": POSITIVE, "scale": POSITIVE}
+    centre_names = ("centre",)
+    dispersion_names = ("dispersion", "shape", "df")
+    extra_weight: ClassVar[int] = 1
+    support = POSITIVE
+
+    def __init__(self, shape: ArrayLike, scale: ArrayLike) -> None:
+        a, b = positive_arguments(shape=shape, scale=scale)
+        self._store(centre=b / a, dispersion=1 / a)
+
+    @derived
+    def shape(self) -> jax.Array:
+        """The shape: infinite for a point mass."""
+        return ratio(1, self.dispersion, jnp.inf)
+
+    @derived
+    def scale(self) -> jax.Array:
+        """The scale: infinite for a point mass."""
+        return ratio(self.centre, self.dispersion, jnp.inf)
+
+    @derived
+    def df(self) -> jax.Array:
+        """The degrees of freedom, as a scaled inverse chi-squared."""
+        return 2 * self.shape
+
+    def _unimodal(self) -> Unimodal:
+        return log_gamma_density(self.shape, -1)
+
+    def _draw(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        return self._from_line(-draw_log_gamma(key, self.shape, shape))
+
+    def _variance(self) -> jax.Array:
+        return ratio(self._mean() ** 2 * self.dispersion, 1 - 2 * self.dispersion, jnp.inf)

@@ -1,0 +1,105 @@
+"""The multivariate normal distribution."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes.distributions.base import Distribution
+from jaxbayes.distributions.location_scale import Normal
+from jaxbayes.numerics.checks import Rule, finite
+from jaxbayes.numerics.elementary import ratio, safe_sqrt
+from jaxbayes.numerics.linear import diagonal, matvec, solve_positive
+from jaxbayes.numerics.precision import ArrayLike, as_array, epsilon
+from jaxbayes.numerics.pytree import events
+from jaxbayes.numerics.rows import array_library
+from jaxbayes.numerics.special import LOG_2PI
+
+
+class MultivariateNormal(Distribution):
+    """A normal vector. The covariance may be singular, except in `log_prob`."""
+
+    loc: jax.Array = events(1)
+    covariance: jax.Array = events(2)
+
+    def __init__(self, loc: ArrayLike, covariance: ArrayLike) -> None:
+        require_square(loc, covariance)
+        self._store(loc=loc, covariance=covariance)
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        return self.loc.shape[-1:]
+
+    def rules(self) -> list[Rule]:
+        return [
+            finite("loc", self.loc),
+            finite("covariance", self.covariance),
+            *covariance_rules(self.covariance),
+        ]
+
+    def parameters(self) -> dict[str, Any]:
+        return {"loc": self.loc, "covariance": self.covariance}
+
+    def _marginals(self) -> Normal:
+        return Normal.unchecked(loc=self.loc, scale=safe_sqrt(jnp.maximum(self._variance(), 0)))
+
+    def _log_prob(self, value: jax.Array) -> jax.Array:
+        return log_normal_vector(value - self.loc, self.covariance, self.event_shape[0])
+
+    def _cdf(self, value: jax.Array) -> jax.Array:
+        return self._marginals()._cdf(value)
+
+    def _quantile(self, probability: jax.Array) -> jax.Array:
+        return self._marginals()._quantile(probability)
+
+    def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        return self.loc + matvec(_square_root(self.covariance), jax.random.normal(key, shape, self.loc.dtype))
+
+    def _mean(self) -> jax.Array:
+        return self.loc
+
+    def _variance(self) -> jax.Array:
+        return diagonal(self.covariance)
+
+
+def log_normal_vector(residual: jax.Array, covariance: jax.Array, dimension: jax.Array | int) -> jax.Array:
+    """The log density of a normal vector with mean zero."""
+    solved, log_determinant = solve_positive(covariance, residual[..., None])
+    return -(jnp.sum(residual * solved[..., 0], axis=-1) + log_determinant + dimension * LOG_2PI) / 2
+
+
+def require_square(vector: Any, covariance: Any) -> None:
+    """Raise unless the covariance has one row and one column per component of the vector."""
+    vectors, matrices = (np.shape(as_array(x)) for x in (vector, covariance))
+    if not vectors or matrices[-2:] != vectors[-1:] * 2:
+        raise ValueError(f"vectors of shape {vectors} do not match a covariance of shape {matrices}")
+
+
+def covariance_rules(covariance: Any) -> list[Rule]:
+    """A covariance is symmetric and positive semidefinite, up to rounding. NaN is let through."""
+    xp = array_library(covariance)
+    variances = xp.diagonal(covariance, axis1=-2, axis2=-1)[..., None]
+    scale = xp.where((variances > 0) & (variances < np.inf), variances, 1) ** 0.5
+    correlation = xp.where(xp.isfinite(covariance), covariance, 0) / scale / scale.mT
+    slack = 1e-4 if correlation.dtype == np.float32 else 1e-7
+    fixed = jax.lax.stop_gradient(correlation) if xp is jnp else correlation
+    smallest = xp.linalg.eigvalsh(fixed)[..., :1, None]
+    return [
+        Rule("covariance", "have no negative variance", variances, variances < 0),
+        Rule("covariance", "be symmetric", covariance, abs(correlation - correlation.mT) > slack),
+        Rule("covariance", "have no negative eigenvalue", smallest, smallest < -slack),
+    ]
+
+
+def _square_root(covariance: jax.Array) -> jax.Array:
+    """A Cholesky factor that tolerates a singular matrix, by leaving out exhausted directions."""
+    size = covariance.shape[-1]
+    negligible = size * epsilon(covariance) * diagonal(covariance)
+
+    def next_column(rest: jax.Array, k: jax.Array) -> tuple[jax.Array, jax.Array]:
+        pivot = jnp.where(rest[..., k, k] > negligible[..., k], rest[..., k, k], 0)
+        column = ratio(rest[..., k], safe_sqrt(pivot)[..., None], 0)
+        return rest - column[..., None] * column[..., None, :], column
+
+    return jnp.moveaxis(jax.lax.scan(next_column, covariance, jnp.arange(size))[1], 0, -1)

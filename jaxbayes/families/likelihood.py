@@ -1,0 +1,206 @@
+"""Data with their sampling model: what any likelihood offers, and what a conjugate one adds."""
+
+from typing import ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes.distributions.base import Distribution
+from jaxbayes.distributions.centred import Hyper, to_mean
+from jaxbayes.distributions.conjugate import Conjugate, ConjugateForm
+from jaxbayes.families.normalizer import LogNormalizer
+from jaxbayes.numerics.checks import Checked
+from jaxbayes.numerics.elementary import ratio
+from jaxbayes.numerics.precision import ArrayLike, compiled
+from jaxbayes.numerics.pytree import map_numbers
+from jaxbayes.numerics.rows import per_event
+from jaxbayes.numerics.status import Status, flag
+from jaxbayes.numerics.support import Support
+
+
+class Likelihood(Checked):
+    """One row of data per group. NaN marks a row that carries no information."""
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        """The shape of one group's parameter."""
+        return ()
+
+    @property
+    def support(self) -> Support:
+        """Where the reported parameter lies."""
+        raise NotImplementedError
+
+    @property
+    def absent(self) -> jax.Array:
+        """Which rows carry no information."""
+        raise NotImplementedError
+
+    @property
+    def usable(self) -> jax.Array:
+        """Which rows update a prior."""
+        return ~self.absent & ~self.invalid
+
+    @property
+    def fittable(self) -> jax.Array:
+        """Which rows take part in a fit."""
+        return self.usable
+
+    def row_status(self) -> jax.Array:
+        """What the data alone say about each row."""
+        return flag(self.absent, Status.NO_DATA) | flag(self.usable & ~self.fittable, Status.LEFT_OUT)
+
+    def only(self, keep: jax.Array) -> Self:
+        """The same data with harmless values in the other rows, which keeps gradients finite."""
+        return map_numbers(lambda x, event_ndim: jnp.where(per_event(keep, event_ndim), x, 1), self)
+
+    @compiled
+    def log_prob(self, parameter: ArrayLike) -> jax.Array:
+        """The log likelihood of each row at the reported parameter, with all constants."""
+        values = self.only(self.usable)._log_prob(jnp.asarray(parameter))
+        return jnp.where(self.invalid, jnp.nan, jnp.where(self.absent, 0, values))
+
+    def conjugate(self, prior: Distribution) -> Distribution | None:
+        """The prior, ready for a closed-form update, or None if it is not conjugate."""
+        return None
+
+    def _log_prob(self, parameter: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+
+class Chart(NamedTuple):
+    """The origin of a fit's centre and the unit of its dispersion, which make the fit unit-free."""
+
+    origin: jax.Array
+    unit: jax.Array
+
+
+class ExponentialLikelihood(Likelihood):
+    """Rows that each hold the `total` of `weight` observations from an exponential family.
+
+    A subclass names its family and its prior, and states the log marginal. The posterior's mean
+    and variance follow from the family.
+    """
+
+    approximate: ClassVar[bool] = False
+    """Whether results come from quadrature, and so may miss their tolerance."""
+
+    @property
+    def family(self) -> LogNormalizer:
+        """The family of one observation, or of one component of a vector of counts."""
+        raise NotImplementedError
+
+    @property
+    def form(self) -> ConjugateForm:
+        """The conjugate priors."""
+        raise NotImplementedError
+
+    def statistics(self) -> tuple[jax.Array, jax.Array]:
+        """Each row's total and weight."""
+        raise NotImplementedError
+
+    def log_marginal(self, hyper: Hyper) -> jax.Array:
+        """The log density of each usable row under a conjugate prior."""
+        raise NotImplementedError
+
+    @property
+    def support(self) -> Support:
+        return self.form.support
+
+    @property
+    def absent(self) -> jax.Array:
+        total, weight = self.statistics()
+        missing = jnp.isnan(total).any(axis=tuple(range(-len(self.event_shape), 0)))
+        return missing | ~(weight > 0)
+
+    def conjugate(self, prior: Distribution) -> Distribution | None:
+        if isinstance(prior, Conjugate) and prior.family is None:
+            return Conjugate(prior.mean, prior.dispersion, self.form)
+        return prior if getattr(prior, "family", type(prior)) == self.form else None
+
+    def update(self, hyper: Hyper) -> Hyper:
+        """The posterior's centre and dispersion (F4.6)."""
+        total, weight = self._usable_statistics()
+        damping = 1 / (1 + hyper.dispersion * weight)
+        centre = (hyper.centre + self.per_event(hyper.dispersion) * total) * self.per_event(damping)
+        return Hyper(centre, hyper.dispersion * damping)
+
+    def credibility(self, hyper: Hyper) -> jax.Array:
+        """The weight Z that the posterior mean gives to the data (F2.9)."""
+        _, weight = self._usable_statistics()
+        dispersion = to_mean(hyper, self.form.extra_weight).dispersion
+        return dispersion * weight / (1 + dispersion * weight)
+
+    def posterior_mean(self, hyper: Hyper) -> jax.Array:
+        """E[m | data]."""
+        return self.form.from_hyper(self.update(hyper))._mean()
+
+    def posterior_variance(self, hyper: Hyper) -> jax.Array:
+        """Var[m | data] = V(mₙ) / (nₙ - V″ / 2), which holds where the variance V is quadratic."""
+        posterior = self.update(hyper)
+        family, extra_weight = self.family, self.form.extra_weight
+        inside = jnp.asarray(family.domain.middle, posterior.centre.dtype)
+        curvature = jnp.round(family.variance_derivative(2)(inside) / 2)
+        share = 1 - (extra_weight + curvature) * posterior.dispersion
+        mean = self._mean_for_variance(hyper)
+        variance = self.unit_variance(jnp.where(self.per_event(share > 0), mean, self.support.middle))
+        return ratio(variance * self.per_event(posterior.dispersion), self.per_event(share), jnp.inf)
+
+    def posterior_status(self, hyper: Hyper) -> jax.Array:
+        """What the computation says about each row."""
+        finite = jnp.isfinite(self.posterior_variance(hyper))
+        return flag(~finite.all(axis=tuple(range(-len(self.event_shape), 0))), Status.NO_MOMENT)
+
+    def unit_variance(self, mean: jax.Array) -> jax.Array:
+        """V(m): the variance of one observation whose mean is m."""
+        certain = (mean == self.support.low) | (mean == self.support.high)
+        eta = self.family.natural(jnp.where(certain, self.support.middle, mean))
+        return jnp.where(certain, 0, self.family.variance(eta))
+
+    def per_event(self, values: jax.Array) -> jax.Array:
+        """One value per row, shaped to broadcast against the totals."""
+        return per_event(values, len(self.event_shape))
+
+    # What `fit` asks of a likelihood. It measures the centre by an offset from the chart's
+    # origin, and the dispersion in the chart's unit.
+
+    centre_step: ClassVar[float] = 2.0
+    """The longest sensible step in the offset."""
+
+    @property
+    def separable(self) -> bool:
+        """Whether each column of `fit_terms` depends on its own component of the offset alone."""
+        return True
+
+    @property
+    def informs_dispersion(self) -> jax.Array:
+        """Which rows have a marginal density that depends on the dispersion."""
+        return jnp.array(True)
+
+    def centre_at(self, chart: Chart, offset: jax.Array) -> jax.Array:
+        """The centre at an offset."""
+        return self.support.move(chart.origin, offset)
+
+    def balance(self, chart: Chart, offset: jax.Array) -> jax.Array:
+        """The offset, adjusted to meet any constraint that ties the centre's components together."""
+        return offset
+
+    def fit_terms(self, chart: Chart, offset: jax.Array, dispersion: jax.Array) -> jax.Array:
+        """Terms that add up to the log marginal, or differ from it by a constant."""
+        return self.log_marginal(Hyper(self.centre_at(chart, offset), chart.unit * dispersion))
+
+    def tabulate(self, weights: np.ndarray) -> tuple["ExponentialLikelihood", np.ndarray] | None:
+        """Fewer rows, with their weights, that give the same log likelihood; None if there are none."""
+        return None
+
+    def _usable_statistics(self) -> tuple[jax.Array, jax.Array]:
+        usable = self.usable
+        total, weight = self.only(usable).statistics()
+        return jnp.where(self.per_event(usable), total, 0), jnp.where(usable, weight, 0)
+
+    def _mean_for_variance(self, hyper: Hyper) -> jax.Array:
+        return self.posterior_mean(hyper)
+
+    def _log_prob(self, parameter: jax.Array) -> jax.Array:
+        return self.log_marginal(Hyper(parameter, jnp.zeros((), parameter.dtype)))

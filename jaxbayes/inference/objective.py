@@ -1,0 +1,82 @@
+"""What a fit minimises."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxbayes.distributions import Distribution
+from jaxbayes.likelihoods import Likelihood
+from jaxbayes.numerics import newton
+from jaxbayes.numerics.checks import non_negative
+from jaxbayes.numerics.linear import matmul, restrict
+from jaxbayes.numerics.pytree import Node, integers
+
+
+def frequencies(data: Likelihood, weights: jax.Array | None) -> jax.Array:
+    """How often each row counts in a fit: its weight, or zero if it takes no part."""
+    return jnp.where(data.fittable, 1.0 if weights is None else weights, 0).astype(
+        jax.tree.leaves(data)[0].dtype
+    )
+
+
+@jax.jit
+def census(data: Likelihood, weights: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """How many rows take part in a fit, and whether any row that should is impossible."""
+    invalid = data.invalid
+    if weights is not None:
+        invalid = (invalid & (weights != 0)) | non_negative("weights", weights).broken
+    return frequencies(data, weights).sum(), invalid.any()
+
+
+class Objective(Node):
+    """Minus the log marginal likelihood per row, as a function of unit-free coordinates."""
+
+    data: Likelihood
+    weights: jax.Array | None
+    size: jax.Array
+    """The number of rows to divide by."""
+    box: newton.Box
+    status: jax.Array = integers()
+    """What the data alone say about the fit."""
+
+    def value(self, point: jax.Array) -> jax.Array:
+        """The objective."""
+        raise NotImplementedError
+
+    def prior(self, point: jax.Array) -> Distribution:
+        """The prior at a point."""
+        raise NotImplementedError
+
+    def status_at(self, point: jax.Array) -> jax.Array:
+        """The status of a fit that ends at this point."""
+        return self.status
+
+    def parameters(self, point: jax.Array) -> Any:
+        """What to report, with standard errors."""
+        return self.prior(point).parameters()
+
+    def expand(self, point: jax.Array) -> newton.Expansion:
+        """The objective and its derivatives."""
+        return newton.expand(self.value, point)
+
+    def information(self, point: jax.Array) -> jax.Array:
+        """The observed information per row."""
+        return jax.hessian(self.value)(point)  # type: ignore[no-any-return]
+
+    def minimise(self, start: jax.Array, optimizer: newton.Optimizer) -> newton.Minimum:
+        """The nearest minimum. The result is not differentiable."""
+        frozen = jax.lax.stop_gradient(self)
+        return newton.minimise(frozen.value, frozen.expand, start, frozen.box, optimizer)
+
+    def standard_errors(self, found: newton.Minimum) -> Any:
+        """By the delta method; NaN for a parameter that was fixed or is on its boundary."""
+        covariance = jnp.linalg.inv(restrict(self.size * self.information(found.point), found.free))
+
+        def error(value: jax.Array, jacobian: jax.Array) -> jax.Array:
+            jacobian = jnp.where(found.free, jacobian, 0)
+            variance = jnp.sum(matmul(jacobian, covariance) * jacobian, axis=-1)
+            known = (variance > 0) & jnp.isfinite(value)
+            return jnp.where(known, jnp.sqrt(jnp.where(known, variance, 1)), jnp.nan)
+
+        return jax.tree.map(error, self.parameters(found.point), jax.jacfwd(self.parameters)(found.point))

@@ -1,0 +1,99 @@
+"""The marginal likelihood of any prior that is a function of some parameters."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+from jaxbayes.distributions import Distribution
+from jaxbayes.inference.engines import log_marginal
+from jaxbayes.inference.objective import Objective, census, frequencies
+from jaxbayes.likelihoods import Likelihood
+from jaxbayes.numerics import newton
+from jaxbayes.numerics.pytree import static
+from jaxbayes.numerics.status import Status, flag
+
+MAX_PARAMETERS = 512
+
+
+class FromFunction(NamedTuple):
+    """A user's function from unconstrained parameters to a prior."""
+
+    function: Callable[[Any], Distribution]
+
+    def parameters(self, free: Any, given: Any) -> Any:
+        """The parameters are the coordinates themselves."""
+        return free
+
+    def prior(self, parameters: Any) -> Distribution:
+        """Call the function."""
+        return self.function(parameters)
+
+
+class FromInstance(NamedTuple):
+    """A distribution's own parameters, each free one as an offset from its given value."""
+
+    kind: type[Distribution]
+
+    def parameters(self, free: dict[str, jax.Array], given: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        """The given parameters, with the free ones moved."""
+        ranges = self.kind.parameter_ranges
+        return given | {
+            name: ranges[name].move(lax.stop_gradient(given[name]), x) for name, x in free.items()
+        }
+
+    def prior(self, parameters: dict[str, jax.Array]) -> Distribution:
+        """Call the constructor."""
+        return self.kind(**parameters)
+
+
+class ParametricObjective(Objective):
+    """The objective for the parameters of a recipe. Only the nearest maximum is found."""
+
+    start: Any
+    given: Any
+    recipe: FromFunction | FromInstance = static()
+
+    def value(self, point: jax.Array) -> jax.Array:
+        counts = frequencies(self.data, self.weights)
+        rows = log_marginal(self.data.only(counts != 0), self.prior(point))
+        if rows.shape != counts.shape:
+            raise ValueError(
+                f"the prior must have at most the data's shape {counts.shape}, but gives {rows.shape}"
+            )
+        return -jnp.sum(counts * jnp.where(counts != 0, rows, 0)) / self.size
+
+    def parameters(self, point: jax.Array) -> Any:
+        return self.recipe.parameters(ravel_pytree(self.start)[1](point), self.given)
+
+    def prior(self, point: jax.Array) -> Distribution:
+        return self.recipe.prior(self.parameters(point))
+
+
+@functools.partial(jax.jit, static_argnames=("recipe", "optimizer"))
+def maximise(
+    data: Likelihood,
+    weights: jax.Array | None,
+    start: Any,
+    given: Any,
+    recipe: FromFunction | FromInstance,
+    optimizer: newton.Optimizer,
+) -> tuple[ParametricObjective, newton.Minimum]:
+    """The objective, and the minimum nearest to the start."""
+    point = ravel_pytree(start)[0]
+    if not 0 < len(point) <= MAX_PARAMETERS:
+        raise ValueError(
+            f"fit takes 1 to {MAX_PARAMETERS} free parameters, but got {len(point)}; "
+            "to train more, give log_marginal to an optimiser"
+        )
+    size, invalid = census(data, weights)
+    status = flag(invalid, Status.INVALID) | flag(size == 0, Status.NO_DATA | Status.UNIDENTIFIED)
+    size = lax.stop_gradient(jnp.where(size > 0, size, 1))
+    objective = ParametricObjective(
+        data, weights, size, newton.Box.unbounded(point, 2.0), status, start, given, recipe
+    )
+    return objective, objective.minimise(point, optimizer)

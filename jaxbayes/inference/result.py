@@ -1,0 +1,141 @@
+"""A fitted prior, with what the fit says about itself."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes import likelihoods
+from jaxbayes.distributions import Distribution
+from jaxbayes.inference.engines import log_marginal, posterior_after_fit
+from jaxbayes.inference.objective import Objective, frequencies
+from jaxbayes.inference.posterior import Posterior
+from jaxbayes.numerics import newton
+from jaxbayes.numerics.elementary import safe_sqrt
+from jaxbayes.numerics.precision import derived
+from jaxbayes.numerics.pytree import Node, describe, integers, is_traced, map_numbers, static
+from jaxbayes.numerics.special import LOG_2PI
+from jaxbayes.numerics.status import Status, flag
+
+T = TypeVar("T")
+
+
+def per_fit(function: Callable[[Any], T]) -> derived[T]:
+    """A derived property that also works on the batch of fits that vmap returns."""
+
+    @functools.wraps(function)
+    def mapped(fit: "Fit") -> T:
+        return functools.reduce(lambda f, _: jax.vmap(f), range(fit.status.ndim), function)(fit)
+
+    return derived(mapped)
+
+
+class Fit(Node):
+    """What `fit` returns. Summaries that cost a pass over the data are computed on first use."""
+
+    prior: Distribution
+    """The fitted prior."""
+    data: likelihoods.Likelihood
+    weights: jax.Array | None
+    gradient_norm: jax.Array
+    """The length of the log likelihood's gradient per row, in the fit's unit-free coordinates."""
+    status: jax.Array = integers()
+    """The fit's `Status` flags."""
+    method: str = static()
+
+    def posterior(self) -> Posterior:
+        """The posterior of the rows that were fitted."""
+        return self.apply(self.data)
+
+    def apply(self, new_data: likelihoods.Likelihood) -> Posterior:
+        """The posterior of other rows, under everything that was learned."""
+        return posterior_after_fit(new_data, self.prior, self.status)
+
+    @per_fit
+    def log_likelihood(self) -> jax.Array:
+        """The log marginal likelihood at the fitted prior, with all constants."""
+        counts = frequencies(self.data, self.weights)
+        rows = log_marginal(self.data.only(counts != 0), self.prior)
+        return jnp.where(
+            self.status & Status.INVALID, jnp.nan, jnp.sum(counts * jnp.where(counts != 0, rows, 0))
+        )
+
+    @per_fit
+    def params(self) -> Any:
+        """The fitted parameters: by name, or shaped like the `params` that `fit` was given."""
+        return nan_if_invalid(self.status, self._params())
+
+    @per_fit
+    def standard_errors(self) -> Any:
+        """The standard error of each of `params`; NaN for one that is fixed or on its boundary."""
+        return nan_if_invalid(self.status, self._standard_errors())
+
+    @per_fit
+    def restricted_log_likelihood(self) -> jax.Array:
+        """For normal data and a normal prior, the log likelihood with the mean integrated out."""
+        return self.log_likelihood + (LOG_2PI + jnp.log(self._mean_error())) / 2
+
+    @per_fit
+    def blup_se(self) -> jax.Array:
+        """For normal data and a normal prior, the posterior sd widened by the fitted mean's error."""
+        rows = self.posterior()
+        return safe_sqrt(rows.variance + (1 - rows.credibility) ** 2 * self._mean_error())
+
+    def __repr__(self) -> str:
+        readable = not is_traced(self) and np.ndim(self.status) == 0
+        status = Status(int(self.status)).words if readable else self.status
+        return describe(
+            "Fit",
+            {
+                "prior": self.prior,
+                "method": self.method,
+                "log_likelihood": self.log_likelihood,
+                "status": status,
+            },
+        )
+
+    def _params(self) -> Any:
+        raise NotImplementedError
+
+    def _standard_errors(self) -> Any:
+        raise NotImplementedError
+
+    def _mean_error(self) -> jax.Array:
+        """The variance of the generalised least-squares mean."""
+        if not isinstance(self.data, likelihoods.Normal) or self.data.conjugate(self.prior) is None:
+            raise AttributeError("this is defined for normal data with a normal prior only")
+        counts = frequencies(self.data, self.weights)
+        return 1 / jnp.sum(counts / (self.data.only(counts != 0).se ** 2 + self.prior.variance))
+
+
+class LikelihoodFit(Fit):
+    """A fit that maximises a marginal likelihood."""
+
+    objective: Objective
+    minimum: newton.Minimum = integers()
+
+    def _params(self) -> Any:
+        return self.objective.parameters(self.minimum.point)
+
+    def _standard_errors(self) -> Any:
+        return self.objective.standard_errors(self.minimum)
+
+
+def nan_if_invalid(status: jax.Array, tree: T) -> T:
+    """NaN in every array, if the status says so."""
+    return map_numbers(lambda x, _: jnp.where(status & Status.INVALID, jnp.nan, x), tree)
+
+
+@functools.partial(jax.jit, static_argnames="differentiable")
+def conclude(
+    objective: Objective, found: newton.Minimum, differentiable: bool
+) -> tuple[Distribution, jax.Array, newton.Minimum]:
+    """The prior and the status at a minimum. Tracing the implicit derivative takes time, so it is optional."""
+    if differentiable:
+        found = found._replace(point=newton.implicit(objective.value, found))
+    status = objective.status_at(found.point) | flag(~found.converged, Status.NOT_CONVERGED)
+    status = jnp.where(status & Status.INVALID, jnp.int32(Status.INVALID), status)
+    return nan_if_invalid(status, objective.prior(found.point)), status, found

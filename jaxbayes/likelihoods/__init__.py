@@ -1,0 +1,22 @@
+"""Data with their sampling model, one row per group."""
+
+from jaxbayes.families.likelihood import Likelihood
+from jaxbayes.likelihoods.binomial import Binomial
+from jaxbayes.likelihoods.gamma import Gamma, Variance
+from jaxbayes.likelihoods.multinomial import Multinomial
+from jaxbayes.likelihoods.multivariate_normal import MultivariateNormal
+from jaxbayes.likelihoods.negative_binomial import NegativeBinomial
+from jaxbayes.likelihoods.normal import Normal
+from jaxbayes.likelihoods.poisson import Poisson
+
+__all__ = [
+    "Binomial",
+    "Gamma",
+    "Likelihood",
+    "Multinomial",
+    "MultivariateNormal",
+    "NegativeBinomial",
+    "Normal",
+    "Poisson",
+    "Variance",
+]

@@ -1,0 +1,66 @@
+"""Positive measurements: waiting times, claim sizes and sample variances."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxbayes import distributions, families
+from jaxbayes.distributions.centred import Hyper
+from jaxbayes.distributions.gamma import log_power_limit
+from jaxbayes.families.likelihood import ExponentialLikelihood
+from jaxbayes.numerics.checks import Rule, amount
+from jaxbayes.numerics.elementary import log, reciprocal
+from jaxbayes.numerics.precision import ArrayLike
+from jaxbayes.numerics.special import log_negative_binomial
+
+
+class _GammaTotal(ExponentialLikelihood):
+    family = families.gamma
+    form = distributions.InverseGamma
+
+    @property
+    def fittable(self) -> jax.Array:
+        # A zero makes the likelihood grow without bound as the prior's centre shrinks.
+        return self.usable & (self.statistics()[0] > 0)
+
+    def log_marginal(self, hyper: Hyper) -> jax.Array:
+        total, shape = self.statistics()
+        positive = jnp.where(total == 0, hyper.centre, total)
+        density = log(shape / positive) + log_negative_binomial(
+            shape, positive * reciprocal(hyper.centre), hyper.dispersion
+        )
+        return jnp.where(total == 0, log_power_limit(shape - 1, 1 / hyper.centre), density)
+
+
+class Gamma(_GammaTotal):
+    """The total of `shape` exponential observations. The parameter is the mean of one."""
+
+    total: jax.Array
+    shape: jax.Array
+
+    def __init__(self, total: ArrayLike, shape: ArrayLike = 1.0) -> None:
+        self._store(total=total, shape=shape)
+
+    def rules(self) -> list[Rule]:
+        return [amount("total", self.total), amount("shape", self.shape)]
+
+    def statistics(self) -> tuple[jax.Array, jax.Array]:
+        return self.total, self.shape
+
+
+class Variance(_GammaTotal):
+    """variance ~ σ² χ²(df) / df. The parameter is σ². It is gamma data with shape df / 2."""
+
+    variance: jax.Array
+    df: jax.Array
+
+    def __init__(self, variance: ArrayLike, df: ArrayLike) -> None:
+        self._store(variance=variance, df=df)
+
+    def rules(self) -> list[Rule]:
+        return [amount("variance", self.variance), amount("df", self.df)]
+
+    def statistics(self) -> tuple[jax.Array, jax.Array]:
+        return self.variance * self.df / 2, self.df / 2
+
+    def log_marginal(self, hyper: Hyper) -> jax.Array:
+        return super().log_marginal(hyper) + log(self.df / 2)

@@ -1,0 +1,97 @@
+"""Vectors of estimates with known covariances."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes import distributions
+from jaxbayes.distributions.multivariate_normal import covariance_rules, log_normal_vector, require_square
+from jaxbayes.families.likelihood import Likelihood
+from jaxbayes.numerics.checks import Rule, measurement
+from jaxbayes.numerics.linear import matmul, matvec, restrict, solve_positive
+from jaxbayes.numerics.precision import ArrayLike
+from jaxbayes.numerics.pytree import events
+from jaxbayes.numerics.rows import array_library
+from jaxbayes.numerics.support import REAL
+
+
+class MultivariateNormal(Likelihood):
+    """estimate ~ N(mean, covariance), with outcomes on the last axis. The parameter is the mean.
+
+    An outcome whose estimate is NaN, or whose variance is NaN or infinite, is marginalised.
+    """
+
+    estimate: jax.Array = events(1)
+    covariance: jax.Array = events(2)
+
+    support = REAL
+
+    def __init__(self, estimate: ArrayLike, covariance: ArrayLike) -> None:
+        require_square(estimate, covariance)
+        self._store(estimate=estimate, covariance=covariance)
+
+    def rules(self) -> list[Rule]:
+        xp, seen = array_library(self.covariance), self.observed
+        pairs = seen[..., :, None] & seen[..., None, :]
+        unknown = pairs & ~xp.isfinite(self.covariance)
+        return [
+            measurement("estimate", self.estimate),
+            Rule("covariance", "be finite between observed outcomes", self.covariance, unknown),
+            *covariance_rules(xp.where(pairs, self.covariance, 0)),
+        ]
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        return self.estimate.shape[-1:]
+
+    @property
+    def observed(self) -> jax.Array:
+        """Which outcomes of each row carry information."""
+        return (abs(self.estimate) <= np.inf) & (self.covariance.diagonal(0, -2, -1) < np.inf)
+
+    @property
+    def absent(self) -> jax.Array:
+        return ~self.observed.any(axis=-1)
+
+    def only(self, keep: jax.Array) -> Self:
+        return self.replace(estimate=jnp.where(keep[..., None], self.estimate, jnp.nan))
+
+    def conjugate(self, prior: distributions.Distribution) -> distributions.Distribution | None:
+        if isinstance(prior, distributions.Conjugate):
+            # F4.4 with a known covariance: the prior is worth 1 / dispersion observations.
+            covariance = prior.dispersion[..., None, None] * self.covariance
+            return distributions.MultivariateNormal(prior.mean, covariance)
+        return prior if isinstance(prior, distributions.MultivariateNormal) else None
+
+    def log_marginal(self, loc: jax.Array, covariance: jax.Array) -> jax.Array:
+        """The log density of each row's observed outcomes under a normal prior."""
+        return log_normal_vector(self._residual(loc), self._total(covariance), self.observed.sum(axis=-1))
+
+    def credibility(self, covariance: jax.Array) -> jax.Array:
+        """Z = D (E + D)⁻¹ (F2.8), with zero columns for the outcomes that were not observed."""
+        return solve_positive(self._total(covariance), jnp.where(self.observed[..., None], covariance, 0))[
+            0
+        ].mT
+
+    def update(self, loc: jax.Array, covariance: jax.Array) -> distributions.MultivariateNormal:
+        """The posterior."""
+        credibility = self.credibility(covariance)
+        shrinkage = jnp.eye(self.event_shape[0], dtype=loc.dtype) - credibility
+        noise = restrict(self.covariance, self.observed)
+        # Joseph's form stays positive semidefinite however vague the prior is.
+        remaining = matmul(matmul(shrinkage, covariance), shrinkage.mT) + matmul(
+            matmul(credibility, noise), credibility.mT
+        )
+        mean = loc + matvec(credibility, self._residual(loc))
+        return distributions.MultivariateNormal.unchecked(loc=mean, covariance=(remaining + remaining.mT) / 2)
+
+    def _residual(self, loc: jax.Array) -> jax.Array:
+        return jnp.where(self.observed, self.estimate - loc, 0)
+
+    def _total(self, covariance: jax.Array) -> jax.Array:
+        return restrict(self.covariance + covariance, self.observed)
+
+    def _log_prob(self, parameter: jax.Array) -> jax.Array:
+        return self.log_marginal(parameter, jnp.zeros_like(self.covariance))

@@ -1,0 +1,41 @@
+"""Over-dispersed counts."""
+
+import jax
+
+from jaxbayes import distributions, families
+from jaxbayes.distributions.centred import Hyper
+from jaxbayes.families.likelihood import ExponentialLikelihood
+from jaxbayes.numerics.checks import Rule, amount
+from jaxbayes.numerics.elementary import log1p, reciprocal
+from jaxbayes.numerics.precision import ArrayLike
+from jaxbayes.numerics.special import log_beta_binomial
+
+
+class NegativeBinomial(ExponentialLikelihood):
+    """The total of `size` geometric counts. The parameter is the mean of one: E[count] / size."""
+
+    count: jax.Array
+    size: jax.Array
+
+    family = families.negative_binomial
+    form = distributions.BetaPrime
+
+    def __init__(self, count: ArrayLike, size: ArrayLike) -> None:
+        self._store(count=count, size=size)
+
+    def rules(self) -> list[Rule]:
+        return [
+            amount("count", self.count),
+            amount("size", self.size),
+            Rule("count", "be 0 where size is 0", self.count, (self.size == 0) & (self.count > 0)),
+        ]
+
+    def statistics(self) -> tuple[jax.Array, jax.Array]:
+        return self.count, self.size
+
+    def log_marginal(self, hyper: Hyper) -> jax.Array:
+        # A beta-binomial in which the last trial is known to be a failure.
+        failure = reciprocal(1 + hyper.centre)
+        shares = hyper.centre * failure, failure
+        trials = log_beta_binomial(self.count, self.size, shares, hyper.dispersion * failure)
+        return trials - log1p(self.count / self.size)

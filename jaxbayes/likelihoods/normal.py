@@ -1,0 +1,96 @@
+"""Estimates with known standard errors."""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxbayes import distributions, families
+from jaxbayes.distributions.centred import Hyper
+from jaxbayes.families.likelihood import Chart, ExponentialLikelihood
+from jaxbayes.numerics.checks import Rule, measurement
+from jaxbayes.numerics.elementary import log, reciprocal
+from jaxbayes.numerics.precision import ArrayLike
+from jaxbayes.numerics.special import LOG_2PI
+from jaxbayes.numerics.status import Status, flag
+
+
+class Normal(ExponentialLikelihood):
+    """estimate ~ N(mean, se²). The parameter is the mean.
+
+    An infinite se carries no information, and an se of zero marks an exact value.
+    """
+
+    estimate: jax.Array
+    se: jax.Array
+
+    family = families.normal
+    form = distributions.Normal
+    centre_step: ClassVar[float] = float("inf")
+
+    def __init__(self, estimate: ArrayLike, se: ArrayLike) -> None:
+        self._store(estimate=estimate, se=se)
+
+    def rules(self) -> list[Rule]:
+        return [measurement("estimate", self.estimate), Rule("se", "be non-negative", self.se, self.se < 0)]
+
+    @property
+    def absent(self) -> jax.Array:
+        return jnp.isnan(self.estimate) | ~(self.se**2 < jnp.inf)
+
+    @property
+    def fittable(self) -> jax.Array:
+        return self.usable & (self.se**2 > 0)
+
+    def row_status(self) -> jax.Array:
+        return flag(self.absent, Status.NO_DATA) | flag(self.usable & ~self.fittable, Status.EXACT)
+
+    def statistics(self) -> tuple[jax.Array, jax.Array]:
+        precision = 1 / self.se**2
+        return self.estimate * precision, precision
+
+    def log_marginal(self, hyper: Hyper) -> jax.Array:
+        residual, variance = self.estimate - hyper.centre, self.se**2 + hyper.dispersion
+        density = _log_kernel(residual, jnp.where(variance == 0, 1, variance)) - LOG_2PI / 2
+        return jnp.where(variance == 0, jnp.where(residual == 0, jnp.inf, -jnp.inf), density)
+
+    def update(self, hyper: Hyper) -> Hyper:
+        # Written with variances, not weights, so that it also holds where se is zero.
+        credibility, shrinkage = self._shares(hyper)
+        estimate = self.only(self.usable).estimate
+        residual = estimate - hyper.centre
+        centre = jnp.where(
+            credibility < 0.5, hyper.centre + credibility * residual, estimate - shrinkage * residual
+        )
+        return Hyper(centre, shrinkage * hyper.dispersion)
+
+    def credibility(self, hyper: Hyper) -> jax.Array:
+        return self._shares(hyper)[0]
+
+    def centre_at(self, chart: Chart, offset: jax.Array) -> jax.Array:
+        return chart.origin + offset * jnp.sqrt(chart.unit)
+
+    def fit_terms(self, chart: Chart, offset: jax.Array, dispersion: jax.Array) -> jax.Array:
+        # Taking the origin off first keeps the offset's digits when the data are far from zero.
+        residual = (self.estimate - chart.origin) * jax.lax.rsqrt(chart.unit) - offset
+        return _log_kernel(residual, self._variance(chart, dispersion))
+
+    def precision_terms(self, chart: Chart, dispersion: jax.Array) -> jax.Array:
+        """What each row adds to the precision of the offset."""
+        return reciprocal(self._variance(chart, dispersion))
+
+    def _variance(self, chart: Chart, dispersion: jax.Array) -> jax.Array:
+        return self.se**2 * (1 / chart.unit) + dispersion
+
+    def _shares(self, hyper: Hyper) -> tuple[jax.Array, jax.Array]:
+        """Z and 1 - Z, each to full precision."""
+        usable = self.usable
+        noise = self.only(usable).se ** 2
+        total = noise + hyper.dispersion
+        inverse = 1 / jnp.where(total == 0, 1, total)
+        credibility = jnp.where(total == 0, 1, hyper.dispersion * inverse)
+        return jnp.where(usable, credibility, 0), jnp.where(usable, noise * inverse, 1)
+
+
+def _log_kernel(residual: jax.Array, variance: jax.Array) -> jax.Array:
+    return -(log(variance) + residual * (residual * reciprocal(variance))) / 2

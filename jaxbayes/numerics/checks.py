@@ -1,0 +1,118 @@
+"""Rules on inputs, each written once: as an error for concrete values, as a mask under a trace."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes.numerics.precision import as_array
+from jaxbayes.numerics.pytree import Node, is_traced, map_numbers, on_host
+
+
+class InvalidValueError(ValueError):
+    """An impossible input, with the argument, the position and the value."""
+
+    def __init__(self, argument: str, requirement: str, index: tuple[int, ...], value: float) -> None:
+        super().__init__(argument, requirement, index, value)
+        self.argument, self.requirement, self.index, self.value = argument, requirement, index, value
+
+    def __str__(self) -> str:
+        row = self.index[0] if len(self.index) == 1 else self.index
+        place = f"row {row} has" if self.index else "got"
+        return f"{self.argument} must {self.requirement}, but {place} {self.value:.15g}"
+
+
+class Rule(NamedTuple):
+    """`argument` must meet `requirement`; `broken` is true where it does not.
+
+    Masks are built from operators alone, so that they serve NumPy and JAX arrays alike.
+    """
+
+    argument: str
+    requirement: str
+    value: Any
+    broken: Any
+
+
+def finite(argument: str, value: Any) -> Rule:
+    """A parameter may be neither infinite nor NaN."""
+    return Rule(argument, "be finite", value, (abs(value) < np.inf) ^ True)
+
+
+def positive(argument: str, value: Any) -> Rule:
+    """A parameter lies in (0, inf)."""
+    return Rule(argument, "be positive and finite", value, ((value > 0) & (value < np.inf)) ^ True)
+
+
+def non_negative(argument: str, value: Any) -> Rule:
+    """A parameter lies in [0, inf)."""
+    broken = ((value >= 0) & (value < np.inf)) ^ True
+    return Rule(argument, "be non-negative and finite", value, broken)
+
+
+def within(argument: str, value: Any, interval: tuple[float, float]) -> Rule:
+    """A value lies in an interval, ends included, or is missing."""
+    low, high = interval
+    return Rule(argument, f"lie between {low:g} and {high:g}", value, (value < low) | (value > high))
+
+
+def amount(argument: str, value: Any) -> Rule:
+    """A count or an exposure lies in [0, inf), or is missing."""
+    return Rule(argument, "be non-negative and finite", value, (value < 0) | (value == np.inf))
+
+
+def measurement(argument: str, value: Any) -> Rule:
+    """An observed value is finite, or is missing."""
+    return Rule(argument, "be finite", value, abs(value) == np.inf)
+
+
+def enforce(*rules: Rule) -> None:
+    """Raise for the first concrete value that breaks a rule."""
+    for rule in rules:
+        if not is_traced(rule.broken) and np.any(np.asarray(rule.broken)):
+            broken, value = np.broadcast_arrays(rule.broken, rule.value)
+            index = tuple(map(int, np.unravel_index(np.argmax(broken), broken.shape)))
+            raise InvalidValueError(rule.argument, rule.requirement, index, float(value[index]))
+
+
+class Checked(Node):
+    """A record of user input that knows which of its values are impossible."""
+
+    def rules(self) -> list[Rule]:
+        """What the stored fields must satisfy."""
+        return []
+
+    @property
+    def invalid(self) -> jax.Array:
+        """Which rows break a rule."""
+        invalid = jnp.zeros((), bool)
+        for rule in self.rules():
+            event = range(-self.event_ndim_of(rule.argument), 0)
+            invalid |= jnp.any(rule.broken, axis=tuple(event))
+        return jnp.broadcast_to(invalid, self.batch_shape)
+
+    def _store(self, **arrays: Any) -> None:
+        """Finish a constructor: keep the arrays as given, then check shapes and values."""
+        for name, value in arrays.items():
+            try:
+                vars(self)[name] = value if isinstance(value, Node) else as_array(value)
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"{name} must be a numeric array: {error}") from None
+            if np.ndim(vars(self)[name]) < self.event_ndim_of(name):
+                raise ValueError(f"{name} needs at least {self.event_ndim_of(name)} axes")
+        try:
+            _ = self.batch_shape
+        except ValueError:
+            shapes = ", ".join(f"{name} {np.shape(vars(self)[name])}" for name in arrays)
+            raise ValueError(f"the shapes do not broadcast together: {shapes}") from None
+        if is_traced(self):
+            return
+        with jax.core.eval_context():
+            if on_host(self) or _any_invalid(self):
+                enforce(*map_numbers(lambda x, _: np.asarray(x), self).rules())
+
+
+@jax.jit
+def _any_invalid(record: Checked) -> jax.Array:
+    return record.invalid.any()

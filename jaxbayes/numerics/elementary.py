@@ -1,0 +1,140 @@
+"""Elementary functions where JAX's own are slow, inexact or unsafe to differentiate."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
+_MANTISSA_BITS = 52
+
+
+def polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
+    """Horner's rule, constant term first, unrolled so that it fuses with its neighbours."""
+    total = coefficients[-1] * x + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        total = total * x + coefficient
+    return total
+
+
+def share_derivatives(function: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
+    """An elementwise function whose derivatives are traced once and serve every direction.
+
+    Otherwise each entry of a Hessian gets its own copy of the differentiated code to compile.
+    """
+    shared = jax.custom_jvp(jax.jit(function))
+
+    @functools.cache
+    def derivative() -> Callable[[jax.Array], jax.Array]:
+        return share_derivatives(lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1])
+
+    shared.defjvps(lambda tangent, _, x: tangent * derivative()(x))
+    return shared
+
+
+def _atanh_excess(square: jax.Array) -> jax.Array:
+    """(atanh(s) - s) / s³ from s², for |s| < 0.18."""
+    terms = 10 if square.dtype == jnp.float64 else 5
+    return polynomial([1 / (2 * k + 3) for k in range(terms)], square)
+
+
+@jax.custom_jvp
+def reciprocal(x: jax.Array) -> jax.Array:
+    """1 / x, with derivatives that cost no further division."""
+    return 1 / x
+
+
+reciprocal.defjvps(lambda tangent, value, _: -(tangent * value) * value)
+
+
+def _power_of_two(exponent: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type((exponent + 1023) << _MANTISSA_BITS, jnp.float64)
+
+
+@jax.custom_jvp
+@jax.jit
+def log(x: jax.Array) -> jax.Array:
+    """The logarithm. Before JAX 0.12 the float64 one stops a whole CPU loop from vectorising."""
+    if x.dtype != jnp.float64:
+        return jnp.log(x)
+    exponent = (lax.bitcast_convert_type(x, jnp.int64) - _SQRT_HALF_BITS) >> _MANTISSA_BITS
+    # Scale by multiplying: inside a scan, second derivatives bypass the custom rule and land here.
+    half = exponent >> 1
+    mantissa = x * _power_of_two(-half) * _power_of_two(half - exponent)
+    s = (mantissa - 1) / (mantissa + 1)
+    value = exponent.astype(x.dtype) * math.log(2) + 2 * (s + s * s * s * _atanh_excess(s * s))
+    edge = jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan))
+    return jnp.where((x > 0) & (x < jnp.inf), value, edge)
+
+
+log.defjvps(lambda tangent, _, x: tangent * reciprocal(x))
+
+
+@jax.custom_jvp
+@jax.jit
+def log1p(x: jax.Array) -> jax.Array:
+    """log(1 + x). Before JAX 0.12 the float64 one is off by up to 120 ulp."""
+    if x.dtype != jnp.float64:
+        return jnp.log1p(x)
+    s = x / (2 + x)
+    return jnp.where(abs(s) < 0.17, 2 * (s + s * s * s * _atanh_excess(s * s)), log(1 + x))
+
+
+log1p.defjvps(lambda tangent, _, x: tangent * reciprocal(1 + x))
+
+
+@share_derivatives
+def _small_log1p_remainder(x: jax.Array) -> jax.Array:
+    inverse = reciprocal(2 + x)
+    s = x * inverse
+    return inverse * (1 - 2 * s * inverse * _atanh_excess(s * s))
+
+
+def log1p_remainder(x: jax.Array, one_plus_x: jax.Array) -> jax.Array:
+    """(x - log(1 + x)) / x², which is smooth through zero, where it is one half.
+
+    The caller supplies 1 + x as well, since forming it here would lose it when it is tiny.
+    """
+    near = abs(x) < 0.29
+    inverse = reciprocal(jnp.where(near, 1, x))
+    return jnp.where(
+        near, _small_log1p_remainder(jnp.where(near, x, 0)), (1 - log(one_plus_x) * inverse) * inverse
+    )
+
+
+def safe_sqrt(x: jax.Array) -> jax.Array:
+    """A square root whose gradient is zero, not infinite, at zero."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def ratio(numerator: jax.Array | float, denominator: jax.Array, otherwise: float) -> jax.Array:
+    """The quotient where the denominator is positive, with finite gradients elsewhere."""
+    undefined = denominator <= 0
+    return jnp.where(undefined, otherwise, numerator / jnp.where(undefined, 1, denominator))
+
+
+@jax.custom_jvp
+def softplus(x: jax.Array) -> jax.Array:
+    """log(1 + exp(x)), with derivatives that keep both tails. JAX's second one is 0 at 40."""
+    return jnp.where(x > 0, x, 0) + log1p(jnp.exp(jnp.where(x > 0, -x, x)))
+
+
+@jax.custom_jvp
+def _sigmoid(x: jax.Array) -> jax.Array:
+    return jax.nn.sigmoid(x)
+
+
+softplus.defjvps(lambda tangent, _, x: tangent * _sigmoid(x))
+_sigmoid.defjvps(lambda tangent, value, x: tangent * value * _sigmoid(-x))
+
+
+@jax.custom_jvp
+def minus_log1mexp(x: jax.Array) -> jax.Array:
+    """-log(1 - exp(x)) for negative x, with derivatives that keep both tails."""
+    return -jnp.where(x > -1, log(-jnp.expm1(x)), log1p(-jnp.exp(x)))
+
+
+minus_log1mexp.defjvps(lambda tangent, _, x: -tangent * jnp.exp(x) * reciprocal(jnp.expm1(x)))

@@ -1,0 +1,78 @@
+"""Small symmetric linear systems, and the credibility algebra built on them."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import cho_solve
+
+from jaxbayes.numerics.precision import epsilon
+
+# Up to this size, unrolled elimination beats a LAPACK call per matrix in a batch.
+UNROLLED_SIZE = 6
+
+
+def matmul(left: jax.Array, right: jax.Array) -> jax.Array:
+    """A matrix product at full precision, which is not the default on accelerators."""
+    return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)
+
+
+def matvec(matrix: jax.Array, vector: jax.Array) -> jax.Array:
+    """A batched matrix-vector product."""
+    return jnp.sum(matrix * vector[..., None, :], axis=-1)
+
+
+def diagonal(matrix: jax.Array) -> jax.Array:
+    """The diagonal of each matrix in a batch."""
+    return jnp.diagonal(matrix, axis1=-2, axis2=-1)
+
+
+def restrict(matrix: jax.Array, keep: jax.Array) -> jax.Array:
+    """The matrix with the rows and columns that are not kept replaced by the identity's."""
+    identity = jnp.eye(matrix.shape[-1], dtype=matrix.dtype)
+    return jnp.where(keep[..., :, None] & keep[..., None, :], matrix, identity)
+
+
+def solve_positive(matrix: jax.Array, right: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """matrix⁻¹ right and log det matrix, for batches of positive definite matrices."""
+    if matrix.shape[-1] <= UNROLLED_SIZE:
+        solution, pivots = _eliminate(matrix, right, floor=None)
+        return solution, sum(map(jnp.log, pivots[1:]), jnp.log(pivots[0]))
+    factor = jnp.linalg.cholesky(matrix)
+    batch = jnp.broadcast_shapes(matrix.shape[:-2], right.shape[:-2])
+    factors, rights = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in (factor, right))
+    return cho_solve((factors, True), rights), 2 * jnp.log(diagonal(factor)).sum(axis=-1)
+
+
+def solve_convexified(matrix: jax.Array, vector: jax.Array) -> jax.Array:
+    """Solve one symmetric system, first making the matrix positive definite if it is not."""
+    size = abs(diagonal(matrix))
+    scale = lax.rsqrt(jnp.where(size > 0, size, 1))
+    matrix, vector = matrix * scale * scale[:, None], vector * scale
+    if len(vector) <= UNROLLED_SIZE:
+        return scale * _eliminate(matrix, vector[:, None], floor=epsilon(matrix))[0][:, 0]
+
+    def shifted(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        shift = state[0]
+        factor = jnp.linalg.cholesky(matrix + shift * jnp.eye(len(vector), dtype=matrix.dtype))
+        return jnp.maximum(10 * shift, 1e-3), cho_solve((factor, True), vector)
+
+    unsolved = jnp.zeros((), matrix.dtype), jnp.full_like(vector, jnp.nan)
+    return scale * lax.while_loop(lambda s: jnp.isnan(s[1]).any() & (s[0] < 1e6), shifted, unsolved)[1]
+
+
+def _eliminate(matrix: jax.Array, right: jax.Array, floor: float | None) -> tuple[jax.Array, list[jax.Array]]:
+    """Gaussian elimination on scalars. With a floor, pivots are forced to be positive."""
+    size = matrix.shape[-1]
+    upper = [[matrix[..., i, j, None] for j in range(size)] for i in range(size)]
+    rows = [right[..., i, :] for i in range(size)]
+    pivots = []
+    for k in range(size):
+        pivots.append(upper[k][k] if floor is None else jnp.maximum(abs(upper[k][k]), floor))
+        for i in range(k + 1, size):
+            factor = upper[k][i] / pivots[k]
+            rows[i] = rows[i] - factor * rows[k]
+            for j in range(i, size):
+                upper[i][j] = upper[i][j] - factor * upper[k][j]
+    for k in reversed(range(size)):
+        rows[k] = (rows[k] - sum(upper[k][j] * rows[j] for j in range(k + 1, size))) / pivots[k]
+    return jnp.stack(jnp.broadcast_arrays(*rows), axis=-2), [pivot[..., 0] for pivot in pivots]

@@ -1,0 +1,131 @@
+"""The precision rule, applied once at the public boundary.
+
+Given JAX arrays or tracers, a call follows their dtype and stays on the device. Given only host
+data, it computes in float64 whatever `jax_enable_x64` says, and returns NumPy arrays.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing
+
+from jaxbayes.numerics.pytree import Node, is_traced, map_numbers
+
+P = ParamSpec("P")
+T = TypeVar("T")
+ArrayLike = jax.Array | numpy.typing.ArrayLike
+
+_ALIGNMENT = 64  # XLA's CPU backend reads a host buffer in place if it is aligned like this
+_WORTH_ALIGNING = 4096
+
+
+def as_array(value: Any) -> Any:
+    """Lists and data frame columns as arrays. Arrays and Python floats stay as they are."""
+    if isinstance(value, np.ma.MaskedArray):
+        return value.astype(float).filled(np.nan)
+    if isinstance(value, jax.Array | float):
+        return value
+    if isinstance(value, int):
+        return float(value)
+    if isinstance(value, list | tuple) and is_traced(value):
+        return jnp.asarray(value)
+    array = np.asarray(value)
+    return array if array.dtype.kind in "fiub" else array.astype(float)
+
+
+def public(function: Callable[P, T]) -> Callable[P, T]:
+    """Apply the precision rule to a function whose arguments are arrays and records."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        inputs = tuple(map(_numeric, args)), {k: _numeric(v) for k, v in kwargs.items()}
+        dtype = _device_dtype(inputs)
+        if dtype is not None:
+            cast_args, cast_kwargs = map_numbers(lambda x, _: _to_device(x, dtype), inputs)
+            return function(*cast_args, **cast_kwargs)
+        # Stepping out of any enclosing trace makes it safe to switch on float64.
+        with jax.core.eval_context(), jax.enable_x64(True):
+            cast_args, cast_kwargs = map_numbers(lambda x, _: _snapshot(x), inputs)
+            return jax.tree.map(_to_host, function(*cast_args, **cast_kwargs))  # type: ignore[no-any-return]
+
+    return call
+
+
+def compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """`public`, with the body under `jax.jit`."""
+    jitted = jax.jit(function)
+    return public(functools.wraps(function)(lambda *args, **kwargs: jitted(*args, **kwargs)))
+
+
+class derived(Generic[T]):  # noqa: N801 - reads like `property`
+    """A compiled property that is computed on first use and then kept."""
+
+    def __init__(self, function: Callable[[Any], T]) -> None:
+        self._compute = compiled(function)
+        self._name = function.__name__
+        self.__doc__ = inspect.getdoc(function)
+
+    @overload
+    def __get__(self, node: None, owner: type) -> "derived[T]": ...
+    @overload
+    def __get__(self, node: Node, owner: type) -> T: ...
+    def __get__(self, node: Node | None, owner: type) -> "T | derived[T]":
+        if node is None:
+            return self
+        value = self._compute(node)
+        if not is_traced(value):
+            vars(node)[self._name] = value
+        return value
+
+
+def epsilon(like: jax.Array) -> float:
+    """The relative spacing of the array's dtype."""
+    return float(jnp.finfo(jnp.result_type(like)).eps)
+
+
+def _numeric(argument: Any) -> Any:
+    return as_array(argument) if isinstance(argument, list) or hasattr(argument, "__array__") else argument
+
+
+def _is_key(array: Any) -> bool:
+    return isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _device_dtype(inputs: Any) -> np.dtype[Any] | None:
+    """The dtype to compute in on the device, or None if all the data are on the host."""
+    arrays = [leaf for leaf in jax.tree.leaves(inputs) if isinstance(leaf, jax.Array)]
+    if all(_is_key(array) and not is_traced(array) for array in arrays):
+        return None
+    floats = [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
+    return jnp.promote_types(jnp.result_type(*floats, float), jnp.float32)
+
+
+def _to_device(array: Any, dtype: np.dtype[Any]) -> Any:
+    if _is_key(array) or (isinstance(array, jax.Array) and array.dtype == dtype and not array.weak_type):
+        return array
+    return jnp.asarray(array, dtype)
+
+
+def _snapshot(array: Any) -> Any:
+    """A read-only float64 copy, so that a result does not change when its input is overwritten."""
+    if _is_key(array):
+        return array
+    if np.size(array) < _WORTH_ALIGNING:
+        return np.array(array, np.float64)
+    if array.dtype == np.float64 and not array.flags.writeable and array.ctypes.data % _ALIGNMENT == 0:
+        return array
+    spare = np.empty(array.size + _ALIGNMENT // 8)
+    start = -spare.ctypes.data % _ALIGNMENT // 8
+    copy = spare[start : start + array.size].reshape(array.shape)
+    copy[...] = array
+    copy.flags.writeable = False
+    return copy
+
+
+def _to_host(array: Any) -> Any:
+    return np.asarray(array)[()] if isinstance(array, jax.Array | np.ndarray) else array

@@ -1,0 +1,130 @@
+"""Immutable records that JAX can trace."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+T = TypeVar("T")
+
+
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """A hashable field that is part of the structure, such as a function or an option."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+def integers() -> Any:
+    """An array field that is never cast to floating point, such as a status."""
+    return dataclasses.field(metadata={"integers": True})
+
+
+def events(ndim: int) -> Any:
+    """An array field whose last `ndim` axes belong to a single row."""
+    return dataclasses.field(metadata={"event_ndim": ndim})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, integers, events))
+class Node:
+    """Base of every record. A subclass is a frozen dataclass and a pytree.
+
+    Unflattening skips `__init__`, so constructors may validate: a gradient with respect to a
+    record is a record too, and its values need not be legal.
+    """
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(cls, frozen=True, eq=False, repr=False, init="__init__" not in vars(cls))  # type: ignore[call-overload]
+        fields = _fields(cls)
+        traced = [name for name, field in fields.items() if "static" not in field.metadata]
+        fixed = [name for name in fields if name not in traced]
+        keys = [jax.tree_util.GetAttrKey(name) for name in traced]
+
+        def flatten(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
+            return [vars(node)[n] for n in traced], tuple(vars(node)[n] for n in fixed)
+
+        def flatten_with_keys(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
+            children, structure = flatten(node)
+            return list(zip(keys, children, strict=True)), structure
+
+        def unflatten(structure: tuple[Any, ...], children: Any) -> Node:
+            return cls.unchecked(**dict(zip(fixed + traced, (*structure, *children), strict=True)))
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+
+    @classmethod
+    def unchecked(cls, **fields: Any) -> Self:
+        """Build from the stored fields, without the constructor's conversions and checks."""
+        node = object.__new__(cls)
+        vars(node).update(fields)
+        return node
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some stored fields changed, unchecked."""
+        return self.unchecked(**{name: vars(self)[name] for name in _fields(type(self))} | changes)
+
+    def event_ndim_of(self, name: str) -> int:
+        """How many trailing axes of a field belong to a single row."""
+        return int(_fields(type(self))[name].metadata.get("event_ndim", 0))
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The shape of the rows: that of all fields broadcast together, less their event axes."""
+        shapes: list[tuple[int, ...]] = []
+        map_numbers(lambda x, event: shapes.append(np.shape(x)[: np.ndim(x) - event]), self)
+        return np.broadcast_shapes(*shapes)
+
+    def __repr__(self) -> str:
+        return describe(type(self).__name__, {n: vars(self)[n] for n in _fields(type(self))})
+
+
+def _fields(cls: type) -> dict[str, dataclasses.Field[Any]]:
+    if "_field_table" not in vars(cls):
+        cls._field_table = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[attr-defined]
+    return vars(cls)["_field_table"]  # type: ignore[no-any-return]
+
+
+def describe(title: str, values: dict[str, Any]) -> str:
+    """A constructor-like line in which long arrays are abridged."""
+
+    def show(value: Any) -> str:
+        if isinstance(value, jax.Array | np.ndarray | float) and not is_traced(value):
+            short = {"float_kind": "{:.6g}".format}
+            return np.array2string(np.asarray(value), threshold=6, edgeitems=2, formatter=short)  # type: ignore[call-overload,no-any-return]
+        return str(value)
+
+    return f"{title}({', '.join(f'{name}={show(value)}' for name, value in values.items())})"
+
+
+def map_numbers(function: Callable[[Any, int], Any], tree: T, event_ndim: int = 0) -> T:
+    """Apply `function(array, event_ndim)` to each numeric array in a record, tuple or dict."""
+    if isinstance(tree, Node):
+        changes = {
+            name: map_numbers(function, vars(tree)[name], tree.event_ndim_of(name))
+            for name, field in _fields(type(tree)).items()
+            if "static" not in field.metadata and "integers" not in field.metadata
+        }
+        return tree.replace(**changes)
+    if isinstance(tree, jax.Array | np.ndarray | np.generic | float | int):
+        return function(tree, event_ndim)  # type: ignore[no-any-return]
+    return jax.tree.map(  # type: ignore[no-any-return]
+        lambda child: child if child is tree else map_numbers(function, child, event_ndim),
+        tree,
+        is_leaf=lambda child: child is not tree and child is not None,
+    )
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any array in the tree is being transformed by jit, vmap or grad."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def on_host(tree: Any) -> bool:
+    """Whether the tree is free of JAX arrays."""
+    return not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree))
+
+
+def select(condition: jax.Array, chosen: T, otherwise: T) -> T:
+    """`where` on each pair of leaves."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)  # type: ignore[no-any-return]

@@ -1,0 +1,146 @@
+"""From rows to groups: each model's likelihood, with the rows that share a group pooled."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from jaxbayes import likelihoods
+from jaxbayes.inference.fit import MAX_CATEGORIES
+from jaxbayes.numerics.checks import InvalidValueError
+from jaxbayes.tables.columns import Columns
+
+MAX_CELLS = 10**8
+
+
+class Groups(NamedTuple):
+    """The data of each group, in order of first appearance."""
+
+    data: likelihoods.Likelihood
+    labels: pl.DataFrame
+    """One row for each row of the result."""
+    raw: np.ndarray
+    weight: np.ndarray
+    missing_rows: int
+    """How many of the input's rows had a missing value."""
+
+
+def pool(columns: Columns, model: str) -> Groups:
+    """Check the rows, and pool them."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return _POOLERS[model](columns)
+
+
+def _counts(
+    likelihood: Callable[..., likelihoods.Likelihood], count: str, weight: str
+) -> Callable[[Columns], Groups]:
+    def pool_counts(columns: Columns) -> Groups:
+        _require_whole(columns, count)
+        if weight == "trials":
+            _require_whole(columns, weight)
+        labels, (counts, weights), missing = _pooled(
+            columns, likelihood, {count: pl.col(count).sum(), weight: pl.col(weight).sum()}
+        )
+        return Groups(likelihood(counts, weights), labels, counts / weights, weights, missing)
+
+    return pool_counts
+
+
+def _normal(columns: Columns) -> Groups:
+    estimate, se = pl.col("estimate"), pl.col("se")
+    if "group" in columns.frame.columns:
+        first_exact = estimate.filter((se == 0) & estimate.is_not_nan()).first().over("group")
+        conflict = columns.frame.select(
+            (se == 0) & estimate.is_not_nan() & (estimate != first_exact)
+        ).to_series()
+        columns.refuse("estimate", conflict, "{value} has se 0, but so has another value in its group")
+    # Weights relative to the best row's, so that an exact row takes all the weight.
+    weight = pl.when(se == se.min()).then(1.0).otherwise((se.min() / se) ** 2)
+    pooled = {"estimate": (weight * estimate).sum() / weight.sum(), "se": se.min() / weight.sum().sqrt()}
+    labels, (estimates, errors), missing = _pooled(columns, likelihoods.Normal, pooled)
+    return Groups(likelihoods.Normal(estimates, errors), labels, estimates, errors**-2.0, missing)
+
+
+def _variance(columns: Columns) -> Groups:
+    df = pl.col("df")
+    pooled = {"variance": (df * pl.col("variance")).sum() / df.sum(), "df": df.sum()}
+    labels, (variances, dfs), missing = _pooled(columns, likelihoods.Variance, pooled)
+    return Groups(likelihoods.Variance(variances, dfs), labels, variances, dfs, missing)
+
+
+def _multinomial(columns: Columns) -> Groups:
+    _require_whole(columns, "count")
+    _check(columns, likelihoods.Poisson, ["count"])
+    (groups, rows), (categories, cells) = (
+        index_labels(columns.frame[role]) for role in ("group", "category")
+    )
+    shape = len(groups), len(categories)
+    if not 2 <= shape[1] <= MAX_CATEGORIES or shape[0] * shape[1] > MAX_CELLS:
+        raise ValueError(
+            f"the multinomial model takes 2 to {MAX_CATEGORIES:,} categories and up to {MAX_CELLS:,} cells, "
+            f"but got {shape[0]:,} groups of {shape[1]:,} categories"
+        )
+    values = columns.frame["count"].to_numpy()
+    counts = np.bincount(rows * shape[1] + cells, values, shape[0] * shape[1]).reshape(shape)
+    totals = counts.sum(axis=1, keepdims=True)
+    labels = groups.to_frame().join(categories.to_frame(), how="cross", maintain_order="left_right")
+    return Groups(
+        likelihoods.Multinomial(counts), labels, counts / totals, totals, int(np.isnan(values).sum())
+    )
+
+
+def index_labels(labels: pl.Series) -> tuple[pl.Series, np.ndarray]:
+    """The distinct labels in order of first appearance, and each row's position among them."""
+    first_seen = (
+        labels.to_frame("label")
+        .with_row_index()
+        .select(pl.col("index").min().over("label"))
+        .to_series()
+        .to_numpy()
+    )
+    is_first = first_seen == np.arange(len(labels))
+    return labels.filter(is_first), (np.cumsum(is_first) - 1)[first_seen]
+
+
+def _pooled(
+    columns: Columns, likelihood: Callable[..., likelihoods.Likelihood], pooled: dict[str, pl.Expr]
+) -> tuple[pl.DataFrame, list[np.ndarray], int]:
+    """Each group's label and pooled values, and the number of rows that had a missing value."""
+    _check(columns, likelihood, list(pooled))
+    frame = columns.frame
+    complete = pl.all_horizontal(pl.col(*pooled).is_not_nan())
+    missing = frame.height - frame.select(complete.sum()).item()
+    if "group" not in frame.columns:
+        frame = frame.with_columns(group=pl.int_range(1, frame.height + 1))
+    elif frame["group"].n_unique() < frame.height:
+        sums = frame.filter(complete).group_by("group").agg(**pooled)
+        frame = (
+            frame.select("group")
+            .unique(maintain_order=True)
+            .join(sums, "group", "left", maintain_order="left")
+        )
+    return frame.select("group"), [frame[role].to_numpy() for role in pooled], missing
+
+
+def _check(columns: Columns, likelihood: Callable[..., likelihoods.Likelihood], roles: list[str]) -> None:
+    """Apply the likelihood's own rules before pooling can hide a bad row."""
+    try:
+        likelihood(*(columns.frame[role].to_numpy() for role in roles))
+    except InvalidValueError as error:
+        problem = f"{error.argument} must {error.requirement}, but is {error.value:.15g}"
+        raise columns.complain(error.argument, error.index[0], problem) from None
+
+
+def _require_whole(columns: Columns, role: str) -> None:
+    values = columns.frame[role]
+    columns.refuse(role, values.is_finite() & (values != values.floor()), "{value} is not a whole number")
+
+
+_POOLERS = {
+    "binomial": _counts(likelihoods.Binomial, "successes", "trials"),
+    "poisson": _counts(likelihoods.Poisson, "count", "exposure"),
+    "normal": _normal,
+    "multinomial": _multinomial,
+    "variance": _variance,
+}
