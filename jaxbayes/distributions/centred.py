@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxbayes.distributions.base import Distribution
+from jaxbayes.numerics.blocks import map_rows
 from jaxbayes.numerics.checks import Rule, finite, non_negative, within
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.precision import ArrayLike
@@ -113,15 +114,15 @@ class Centred(Distribution):
 
     def _cdf(self, value: jax.Array) -> jax.Array:
         spread, inside = self._spread_out(), self._inside(value)
-        z, _ = spread._to_line(jnp.where(inside, value, spread.centre))
-        mass = jnp.where(inside, spread._unimodal().cdf(z), value >= self.support.high)
-        return jnp.where(jnp.isnan(value), jnp.nan, jnp.where(self._is_point, value >= self.centre, mass))
+        rows = spread, jnp.where(inside, value, spread.centre)
+        mass = map_rows(lambda pair: pair[0]._unimodal().cdf(pair[0]._to_line(pair[1])[0]), rows)
+        mass = jnp.where(self._is_point, value >= self.centre, jnp.where(inside, mass, value >= self.support.high))
+        return jnp.where(jnp.isnan(value), jnp.nan, mass)
 
     def _quantile(self, probability: jax.Array) -> jax.Array:
-        spread = self._spread_out()
-        return jnp.where(
-            self._is_point, self.centre, spread._from_line(spread._unimodal().quantile(probability))
-        )
+        rows = self._spread_out(), probability
+        values = map_rows(lambda pair: pair[0]._from_line(pair[0]._unimodal().quantile(pair[1])), rows)
+        return jnp.where(self._is_point, self.centre, values)
 
     def _ends(self) -> tuple[jax.Array, jax.Array]:
         low, high = (jnp.where(self._is_point, self.centre, end) for end in self.support)

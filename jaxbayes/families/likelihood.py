@@ -1,6 +1,6 @@
 """Data with their sampling model: what any likelihood offers, and what a conjugate one adds."""
 
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,6 @@ from jaxbayes.distributions.centred import Hyper, to_mean
 from jaxbayes.distributions.conjugate import Conjugate, ConjugateForm
 from jaxbayes.families.normalizer import LogNormalizer
 from jaxbayes.numerics.checks import Checked
-from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.precision import ArrayLike, compiled
 from jaxbayes.numerics.pytree import map_numbers
 from jaxbayes.numerics.rows import per_event
@@ -138,14 +137,18 @@ class ExponentialLikelihood(Likelihood):
 
     def posterior_variance(self, hyper: Hyper) -> jax.Array:
         """Var[m | data] = V(mₙ) / (nₙ - V″ / 2), which holds where the variance V is quadratic."""
-        posterior = self.update(hyper)
-        family, extra_weight = self.family, self.form.extra_weight
-        inside = jnp.asarray(family.domain.middle, posterior.centre.dtype)
-        curvature = jnp.round(family.variance_derivative(2)(inside) / 2)
-        share = 1 - (extra_weight + curvature) * posterior.dispersion
-        mean = self._mean_for_variance(hyper)
-        variance = self.unit_variance(jnp.where(self.per_event(share > 0), mean, self.support.middle))
-        return ratio(variance * self.per_event(posterior.dispersion), self.per_event(share), jnp.inf)
+        constant, linear, quadratic = self.family.variance_coefficients
+        (centre, dispersion), (total, weight) = hyper, self._usable_statistics()
+        prior_weight = 1 - self.form.extra_weight * dispersion  # n₀ and nₙ, both times the dispersion
+        weights = prior_weight + dispersion * weight
+        finite = weights > quadratic * dispersion
+        weights = jnp.where(finite, weights, 1 + quadratic * dispersion)
+        mean = (centre + dispersion * total) / weights
+        # V(m) = constant + m (linear + quadratic m). The bracket is updated like the mean, which
+        # keeps its digits when it is small, as 1 - p is for a probability near one.
+        bracket = linear * prior_weight + quadratic * centre + dispersion * (linear * weight + quadratic * total)
+        variance = (constant + mean * (bracket / weights)) * (dispersion / (weights - quadratic * dispersion))
+        return jnp.where(finite, variance, jnp.inf)
 
     def posterior_status(self, hyper: Hyper) -> jax.Array:
         """What the computation says about each row."""
@@ -154,9 +157,8 @@ class ExponentialLikelihood(Likelihood):
 
     def unit_variance(self, mean: jax.Array) -> jax.Array:
         """V(m): the variance of one observation whose mean is m."""
-        certain = (mean == self.support.low) | (mean == self.support.high)
-        eta = self.family.natural(jnp.where(certain, self.support.middle, mean))
-        return jnp.where(certain, 0, self.family.variance(eta))
+        constant, linear, quadratic = self.family.variance_coefficients
+        return constant + mean * (linear + quadratic * mean)
 
     def per_event(self, values: jax.Array) -> jax.Array:
         """One value per row, shaped to broadcast against the totals."""
@@ -165,6 +167,8 @@ class ExponentialLikelihood(Likelihood):
     # What `fit` asks of a likelihood. It measures the centre by an offset from the chart's
     # origin, and the dispersion in the chart's unit.
 
+    short_terms: ClassVar[bool] = False
+    """Whether `fit_terms` takes only a few operations."""
     centre_step: ClassVar[float] = 2.0
     """The longest sensible step in the offset."""
 
@@ -182,25 +186,33 @@ class ExponentialLikelihood(Likelihood):
         """The centre at an offset."""
         return self.support.move(chart.origin, offset)
 
+    def hyper_at(self, chart: Chart, offset: jax.Array, dispersion: jax.Array) -> Hyper:
+        """The prior at an offset and a dispersion."""
+        return Hyper(self.centre_at(chart, offset), chart.unit * dispersion)
+
     def balance(self, chart: Chart, offset: jax.Array) -> jax.Array:
         """The offset, adjusted to meet any constraint that ties the centre's components together."""
         return offset
 
     def fit_terms(self, chart: Chart, offset: jax.Array, dispersion: jax.Array) -> jax.Array:
         """Terms that add up to the log marginal, or differ from it by a constant."""
-        return self.log_marginal(Hyper(self.centre_at(chart, offset), chart.unit * dispersion))
+        return self.log_marginal(self.hyper_at(chart, offset, dispersion))
 
-    def tabulate(self, weights: np.ndarray) -> tuple["ExponentialLikelihood", np.ndarray] | None:
-        """Fewer rows, with their weights, that give the same log likelihood; None if there are none."""
-        return None
+    def condense(self, weights: np.ndarray | None) -> list["Part"]:
+        """Weighted sets of rows that are cheaper to sum than these fittable host rows, if any."""
+        return []
 
     def _usable_statistics(self) -> tuple[jax.Array, jax.Array]:
         usable = self.usable
         total, weight = self.only(usable).statistics()
         return jnp.where(self.per_event(usable), total, 0), jnp.where(usable, weight, 0)
 
-    def _mean_for_variance(self, hyper: Hyper) -> jax.Array:
-        return self.posterior_mean(hyper)
-
     def _log_prob(self, parameter: jax.Array) -> jax.Array:
         return self.log_marginal(Hyper(parameter, jnp.zeros((), parameter.dtype)))
+
+
+class Part(NamedTuple):
+    """Rows whose weighted sum is a part of a log likelihood."""
+
+    data: ExponentialLikelihood
+    weights: Any

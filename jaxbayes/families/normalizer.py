@@ -83,6 +83,11 @@ class LogNormalizer(Node):
         return REAL if self.event_ndim else _mean_range(self)
 
     @property
+    def variance_coefficients(self) -> tuple[float, ...]:
+        """v₀, v₁ and v₂, for a scalar family whose variance is v₀ + v₁ m + v₂ m²."""
+        return _variance_coefficients(self)
+
+    @property
     def data_range(self) -> Support:
         """Where an average of the data must lie. At a finite end of the domain it is not known."""
         ends = zip(self.support, self.domain, strict=True)
@@ -105,6 +110,17 @@ class LogNormalizer(Node):
         for _ in range(2):
             eta += matvec(jnp.linalg.pinv(self.variance(eta)), mean - self.mean(eta))
         return eta
+
+
+@functools.cache
+def _variance_coefficients(family: LogNormalizer) -> tuple[float, ...]:
+    def at(eta: jax.Array) -> jax.Array:
+        mean, (value, slope, bend) = family.mean(eta), (family.variance_derivative(k)(eta) for k in range(3))
+        return jnp.stack([value - mean * (slope - mean * bend / 2), slope - mean * bend, bend / 2])
+
+    with jax.core.eval_context(), jax.enable_x64(True):
+        # Rounded, so that a variance that should vanish at an end of the support does.
+        return tuple(np.asarray(jax.jit(at)(np.float64(family.domain.middle))).round(12).tolist())
 
 
 @functools.cache

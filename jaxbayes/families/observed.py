@@ -92,7 +92,9 @@ class Observed(ExponentialLikelihood):
     def unit_variance(self, mean: jax.Array) -> jax.Array:
         if self.source.event_ndim:
             return diagonal(self.source.variance(self.source.natural(mean)))
-        return super().unit_variance(mean)
+        certain = (mean == self.support.low) | (mean == self.support.high)
+        eta = self.source.natural(jnp.where(certain, self.support.middle, mean))
+        return jnp.where(certain, 0, self.source.variance(eta))
 
     def centre_at(self, chart: Chart, offset: jax.Array) -> jax.Array:
         if not self.source.event_ndim and self.support != REAL:

@@ -16,17 +16,20 @@ from jax import lax
 from jaxbayes import likelihoods
 from jaxbayes.distributions import Conjugate, Distribution
 from jaxbayes.distributions.centred import Hyper, to_mean
-from jaxbayes.families.likelihood import Chart, ExponentialLikelihood
+from jaxbayes.families.likelihood import Chart, ExponentialLikelihood, Part
 from jaxbayes.inference.objective import Objective, census, frequencies
 from jaxbayes.numerics import newton
+from jaxbayes.numerics.blocks import sum_rows
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.pytree import static
 from jaxbayes.numerics.roots import with_slope
-from jaxbayes.numerics.rows import per_event, sum_rows
+from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.status import Status, flag
 
 Sums = tuple[jax.Array, ...]
+Rows = tuple[Any, jax.Array | None, jax.Array | None]
+"""Data, their weights, and their centres if each row has its own."""
 
 _HEADROOM = 14.0  # in u: a million times the largest dispersion that the data suggest
 _LARGEST_WITH_MEAN = 1 - 1e-4
@@ -55,11 +58,13 @@ class DispersionObjective(Objective):
     held: Held
     top: jax.Array
     """The u beyond which no second maximum is looked for."""
+    condensed: list[Part]
+    """If not empty, what to sum in place of the data."""
     options: Options = static()
 
     def value(self, point: jax.Array) -> jax.Array:
         def sums(offset: jax.Array, u: jax.Array) -> Sums:
-            return tuple(terms.sum() for terms in self._terms(self._rows, offset, u))
+            return _add([tuple(x.sum() for x in self._terms(rows, offset, u)) for rows in self._row_sets()])
 
         return self._combine(sums, point)
 
@@ -72,9 +77,11 @@ class DispersionObjective(Objective):
         if not self.data.separable:
             return super().expand(point)
         here = self._split(point)
-        coefficients = sum_rows(
-            lambda rows: _derivatives(functools.partial(self._terms, rows), *here), self._rows
-        )
+
+        def derivatives(rows: Rows) -> tuple[Sums, ...]:
+            return _derivatives(functools.partial(self._terms, rows), *here)
+
+        coefficients = _add([sum_rows(derivatives, rows, short=rows[0].short_terms) for rows in self._row_sets()])
 
         def sums(offset: jax.Array, u: jax.Array) -> Sums:
             a, b = offset - here[0], u - here[1]
@@ -120,14 +127,10 @@ class DispersionObjective(Objective):
         boundary = self.hyper(point).dispersion == 0
         return self.status | flag(boundary, Status.BOUNDARY) | flag(runaway, Status.UNIDENTIFIED)
 
-    @property
-    def _rows(self) -> tuple[ExponentialLikelihood, jax.Array | None, jax.Array | None]:
+    def _row_sets(self) -> list[Rows]:
         origin, event_shape = self.chart.origin, self.data.event_shape
-        return (
-            self.data,
-            self.weights,
-            origin.reshape(-1, *event_shape) if origin.ndim > len(event_shape) else None,
-        )
+        origins = origin.reshape(-1, *event_shape) if origin.ndim > len(event_shape) else None
+        return [(*part, None) for part in self.condensed] or [(self.data, self.weights, origins)]
 
     def _split(self, point: jax.Array) -> tuple[jax.Array, jax.Array]:
         offset = point[:-1].reshape(self.data.event_shape)
@@ -141,7 +144,7 @@ class DispersionObjective(Objective):
             origin = origin * (1 - self.data.form.extra_weight * self.chart.unit * dispersion)
         return Chart(origin, self.chart.unit)
 
-    def _terms(self, rows: tuple[Any, ...], offset: jax.Array, u: jax.Array) -> Sums:
+    def _terms(self, rows: Rows, offset: jax.Array, u: jax.Array) -> Sums:
         data, weights, origin = rows
         counts = frequencies(data, weights)
         data, dispersion = data.only(counts != 0), self._dispersion(u)
@@ -157,6 +160,10 @@ class DispersionObjective(Objective):
         if precision:
             log_likelihood -= jnp.log(jnp.where(precision[0] > 0, precision[0], 1)) / 2
         return -log_likelihood / self.size
+
+
+def _add(trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *parts: sum(parts[1:], parts[0]), *trees)
 
 
 def _derivatives(
@@ -227,5 +234,5 @@ def survey(
     )
     size = lax.stop_gradient(jnp.where(size > 0, size, 1))
     return DispersionObjective(
-        data, weights, size, box, status, Chart(origin, unit), held, jnp.minimum(top, largest), options
+        data, weights, size, box, status, Chart(origin, unit), held, jnp.minimum(top, largest), [], options
     )

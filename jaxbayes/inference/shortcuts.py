@@ -1,85 +1,96 @@
 """Ways to fit concrete data faster. Their sizes depend on the values; the answer does not change."""
 
 import math
+from typing import TypeVar
 
 import jax
 import numpy as np
 
-from jaxbayes.families.likelihood import ExponentialLikelihood
+from jaxbayes.families.likelihood import ExponentialLikelihood, Part
 from jaxbayes.inference.dispersion import DispersionObjective, Held, Options, survey
 from jaxbayes.inference.objective import census, frequencies
 from jaxbayes.inference.search import search
-from jaxbayes.numerics import newton
-from jaxbayes.numerics.newton import Optimizer
+from jaxbayes.numerics.newton import Minimum, Optimizer
 from jaxbayes.numerics.pytree import is_traced, on_host
 from jaxbayes.numerics.rows import pad, padded_length
 
-_SAMPLE = 2**14
+T = TypeVar("T")
+
+_MANY_ROWS = 2**16
 _DECISIVE = 25.0  # log likelihood by which a sample's one peak must beat both ends of the scan
+
+Solution = tuple[DispersionObjective, Minimum]
 
 
 def maximise(
     data: ExponentialLikelihood, weights: jax.Array | None, held: Held, options: Options, optimizer: Optimizer
-) -> tuple[DispersionObjective, newton.Minimum]:
+) -> Solution:
     """The objective for flat rows, and its global minimum."""
-    rows, inputs = data.batch_shape[0], (data, weights, held)
-    if is_traced(inputs) or np.ndim(held.centre) > len(data.event_shape):
-        objective = survey(*inputs, options)
-        return objective, search(objective, optimizer)[0]
-    if rows > 4 * _SAMPLE and not data.event_shape and optimizer is None:
-        if shortcut := _from_table(*inputs, options) or _from_sample(*inputs, options):
-            return shortcut
-    elif on_host(data):
-        length = padded_length(rows, math.prod(data.event_shape))
-        data, weights = pad(data, length), pad(weights, length, 0)
-    objective = survey(data, weights, held, options)
+    rows, condensed = data.batch_shape[0], []
+    if not is_traced((data, weights, held)) and np.ndim(held.centre) <= len(data.event_shape):
+        if rows > _MANY_ROWS and not data.event_shape and optimizer is None:
+            size, invalid = jax.device_get(census(data, weights))
+            if size and not invalid:
+                condensed = _condense(data, weights, size)
+                if solution := _from_sample(data, weights, condensed, size, held, options):
+                    return solution
+        elif on_host(data):
+            length = padded_length(rows, math.prod(data.event_shape))
+            data, weights = pad(data, length), pad(weights, length, 0)
+    objective = survey(data, weights, held, options).replace(condensed=condensed)
     return objective, search(objective, optimizer)[0]
 
 
-def _from_table(
-    data: ExponentialLikelihood, weights: jax.Array | None, held: Held, options: Options
-) -> tuple[DispersionObjective, newton.Minimum] | None:
-    """Search over the distinct counts, where they are few and sit in the host's memory."""
-    if type(data).tabulate is ExponentialLikelihood.tabulate or jax.default_backend() != "cpu":
-        return None
-    table = data.tabulate(np.asarray(jax.jit(frequencies)(data, weights)))
-    dtype = jax.tree.leaves(data)[0].dtype
-    if table is None or dtype != np.float64 or len(table[1]) > data.batch_shape[0] / 4:
-        return None
-    length = padded_length(len(table[1]))
-    objective = survey(data, weights, held, options).replace(
-        data=pad(table[0], length), weights=pad(table[1], length, 0)
-    )
-    return objective, search(objective, None)[0]
+def _condense(data: ExponentialLikelihood, weights: jax.Array | None, size: np.ndarray) -> list[Part]:
+    # An accelerator sums the rows sooner than the host sorts them, and float32 has no digits to spare.
+    if jax.default_backend() != "cpu" or size.dtype != np.float64:
+        return []
+    if weights is None and size == data.batch_shape[0]:
+        return jax.tree.map(np.asarray, data).condense(None)
+    counts = np.asarray(jax.jit(frequencies)(data, weights))
+    used = np.flatnonzero(counts)
+    return _take(data, used).condense(counts[used]) if len(used) > _MANY_ROWS / 4 else []
 
 
 def _from_sample(
-    data: ExponentialLikelihood, weights: jax.Array | None, held: Held, options: Options
-) -> tuple[DispersionObjective, newton.Minimum] | None:
+    data: ExponentialLikelihood,
+    weights: jax.Array | None,
+    condensed: list[Part],
+    size: np.ndarray,
+    held: Held,
+    options: Options,
+) -> Solution | None:
     """Search a sample of the rows, and finish on all of them, if the sample leaves no doubt."""
-    chosen = _spread_indices(data.batch_shape[0])
-    sample = survey(*jax.tree.map(lambda x: x[chosen], (data, weights)), held, options)
-    rough, margin = search(sample, None)
-    # Frequencies do not add to the evidence that the sample is typical.
-    if sample.status or not float(margin) * min(float(sample.size), _SAMPLE) > _DECISIVE:
+    chosen = _spread_indices(data.batch_shape[0], 2**12 if condensed else 2**14)
+    few = condensed and sum(part.data.batch_shape[0] for part in condensed) <= 4 * len(chosen)
+    if few:  # then the sample only sets the scales, which must suit the most precise row
+        chosen[0] = np.nanargmax(np.asarray(data.statistics()[1]))
+    sample = survey(*_take((data, weights), chosen), held, options)
+    if sample.status:
         return None
-    size, invalid = census(data, weights)
-    objective = sample.replace(data=data, weights=weights, size=size)
-    found = _finish(objective, rough.point)
-    agrees = (
-        abs(float(found.value) - float(rough.value)) < 0.1
-        and abs(np.asarray(found.point)[-1] - np.asarray(rough.point)[-1]) < 0.5
-    )
-    return (objective, found) if agrees and found.converged and not invalid else None
+    objective = sample.replace(data=data, weights=weights, size=size, condensed=condensed)
+    if few:
+        return objective, search(objective, None)[0]
+
+    rough, margin = jax.device_get(search(sample, None))
+    # Frequencies do not add to the evidence that the sample is typical.
+    if not margin * min(float(sample.size), len(chosen)) > _DECISIVE:
+        return None
+    found = jax.device_get(_finish(objective, rough.point))
+    agrees = abs(found.value - rough.value) < 0.1 and abs(found.point[-1] - rough.point[-1]) < 0.5
+    return (objective, found) if agrees and found.converged else None
 
 
-def _spread_indices(rows: int) -> np.ndarray:
+def _take(tree: T, indices: np.ndarray) -> T:
+    on_cpu = jax.default_backend() == "cpu"
+    return jax.tree.map(lambda x: (np.asarray(x) if on_cpu else x)[indices], tree)
+
+
+def _spread_indices(rows: int, count: int) -> np.ndarray:
     """One row from each of equal stretches, at places that no period in the data can follow."""
-    return ((np.arange(_SAMPLE) + np.random.default_rng(0).random(_SAMPLE)) * (rows / _SAMPLE)).astype(
-        np.intp
-    )
+    return ((np.arange(count) + np.random.default_rng(0).random(count)) * (rows / count)).astype(np.intp)
 
 
 @jax.jit
-def _finish(objective: DispersionObjective, start: jax.Array) -> newton.Minimum:
+def _finish(objective: DispersionObjective, start: jax.Array) -> Minimum:
     return objective.minimise(start, None)

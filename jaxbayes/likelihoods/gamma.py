@@ -6,14 +6,14 @@ import jax.numpy as jnp
 from jaxbayes import distributions, families
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.gamma import log_power_limit
-from jaxbayes.families.likelihood import ExponentialLikelihood
+from jaxbayes.likelihoods.condensed import NegativeBinomialMarginal
 from jaxbayes.numerics.checks import Rule, amount
 from jaxbayes.numerics.elementary import log, reciprocal
 from jaxbayes.numerics.precision import ArrayLike
 from jaxbayes.numerics.special import log_negative_binomial
 
 
-class _GammaTotal(ExponentialLikelihood):
+class _GammaTotal(NegativeBinomialMarginal):
     family = families.gamma
     form = distributions.InverseGamma
 
@@ -24,11 +24,12 @@ class _GammaTotal(ExponentialLikelihood):
 
     def log_marginal(self, hyper: Hyper) -> jax.Array:
         total, shape = self.statistics()
-        positive = jnp.where(total == 0, hyper.centre, total)
-        density = log(shape / positive) + log_negative_binomial(
-            shape, positive * reciprocal(hyper.centre), hyper.dispersion
-        )
+        density = log(shape / jnp.where(total == 0, 1, total)) + log_negative_binomial(*self.negative_binomial(hyper))
         return jnp.where(total == 0, log_power_limit(shape - 1, 1 / hyper.centre), density)
+
+    def negative_binomial(self, hyper: Hyper) -> tuple[jax.Array, jax.Array, jax.Array]:
+        total, shape = self.statistics()
+        return shape, total * reciprocal(hyper.centre), hyper.dispersion
 
 
 class Gamma(_GammaTotal):
@@ -36,6 +37,8 @@ class Gamma(_GammaTotal):
 
     total: jax.Array
     shape: jax.Array
+
+    count_field = "shape"
 
     def __init__(self, total: ArrayLike, shape: ArrayLike = 1.0) -> None:
         self._store(total=total, shape=shape)
@@ -52,6 +55,8 @@ class Variance(_GammaTotal):
 
     variance: jax.Array
     df: jax.Array
+
+    count_field = "df"
 
     def __init__(self, variance: ArrayLike, df: ArrayLike) -> None:
         self._store(variance=variance, df=df)

@@ -53,7 +53,7 @@ class Multinomial(ExponentialLikelihood):
         return offset - jnp.log(self.centre_at(chart, offset).sum(axis=-1, keepdims=True))
 
     def fit_terms(self, chart: Chart, offset: jax.Array, dispersion: jax.Array) -> jax.Array:
-        return self._cells(Hyper(self.centre_at(chart, offset), chart.unit * dispersion))
+        return self._cells(self.hyper_at(chart, offset, dispersion))
 
     def _cells(self, hyper: Hyper) -> jax.Array:
         """Each category's part of the log marginal, with an even share of the total's."""

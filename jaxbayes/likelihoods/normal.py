@@ -26,6 +26,7 @@ class Normal(ExponentialLikelihood):
 
     family = families.normal
     form = distributions.Normal
+    short_terms: ClassVar[bool] = True
     centre_step: ClassVar[float] = float("inf")
 
     def __init__(self, estimate: ArrayLike, se: ArrayLike) -> None:
@@ -63,6 +64,9 @@ class Normal(ExponentialLikelihood):
             credibility < 0.5, hyper.centre + credibility * residual, estimate - shrinkage * residual
         )
         return Hyper(centre, shrinkage * hyper.dispersion)
+
+    def posterior_variance(self, hyper: Hyper) -> jax.Array:
+        return self.family.variance_coefficients[0] * self.update(hyper).dispersion
 
     def credibility(self, hyper: Hyper) -> jax.Array:
         return self._shares(hyper)[0]

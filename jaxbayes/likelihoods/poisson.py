@@ -4,13 +4,13 @@ import jax
 
 from jaxbayes import distributions, families
 from jaxbayes.distributions.centred import Hyper
-from jaxbayes.families.likelihood import ExponentialLikelihood
+from jaxbayes.likelihoods.condensed import NegativeBinomialMarginal
 from jaxbayes.numerics.checks import Rule, amount
 from jaxbayes.numerics.precision import ArrayLike
-from jaxbayes.numerics.special import log_gamma_poisson
+from jaxbayes.numerics.special import gamma_poisson, log_negative_binomial
 
 
-class Poisson(ExponentialLikelihood):
+class Poisson(NegativeBinomialMarginal):
     """count ~ Poisson(exposure * rate). The parameter is the rate."""
 
     count: jax.Array
@@ -18,6 +18,7 @@ class Poisson(ExponentialLikelihood):
 
     family = families.poisson
     form = distributions.Gamma
+    count_field = "count"
 
     def __init__(self, count: ArrayLike, exposure: ArrayLike = 1.0) -> None:
         self._store(count=count, exposure=exposure)
@@ -34,4 +35,7 @@ class Poisson(ExponentialLikelihood):
         return self.count, self.exposure
 
     def log_marginal(self, hyper: Hyper) -> jax.Array:
-        return log_gamma_poisson(self.count, self.exposure, *hyper)
+        return log_negative_binomial(*self.negative_binomial(hyper))
+
+    def negative_binomial(self, hyper: Hyper) -> tuple[jax.Array, jax.Array, jax.Array]:
+        return self.count, *gamma_poisson(self.exposure, *hyper)

@@ -64,7 +64,7 @@ def amount(argument: str, value: Any) -> Rule:
 
 def measurement(argument: str, value: Any) -> Rule:
     """An observed value is finite, or is missing."""
-    return Rule(argument, "be finite", value, abs(value) == np.inf)
+    return Rule(argument, "be finite", value, (value == np.inf) | (value == -np.inf))
 
 
 def enforce(*rules: Rule) -> None:

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxbayes.numerics.precision import epsilon
+
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 _MANTISSA_BITS = 52
 
@@ -105,9 +107,21 @@ def log1p_remainder(x: jax.Array, one_plus_x: jax.Array) -> jax.Array:
     )
 
 
+@share_derivatives
+def log1p_quotient(x: jax.Array) -> jax.Array:
+    """log(1 + x) / x, which is smooth through zero."""
+    near = abs(x) < epsilon(x) ** 0.2
+    series = polynomial([(-1) ** k / (k + 1) for k in range(7)], jnp.where(near, x, 0))
+    return jnp.where(near, series, log1p(x) * reciprocal(jnp.where(near, 1, x)))
+
+
+@jax.custom_jvp
 def safe_sqrt(x: jax.Array) -> jax.Array:
     """A square root whose gradient is zero, not infinite, at zero."""
-    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+    return jnp.sqrt(x)
+
+
+safe_sqrt.defjvps(lambda tangent, root, _: tangent * ratio(0.5, root, 0))
 
 
 def ratio(numerator: jax.Array | float, denominator: jax.Array, otherwise: float) -> jax.Array:

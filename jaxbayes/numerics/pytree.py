@@ -71,9 +71,7 @@ class Node:
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The shape of the rows: that of all fields broadcast together, less their event axes."""
-        shapes: list[tuple[int, ...]] = []
-        map_numbers(lambda x, event: shapes.append(np.shape(x)[: np.ndim(x) - event]), self)
-        return np.broadcast_shapes(*shapes)
+        return batch_shape(self)
 
     def __repr__(self) -> str:
         return describe(type(self).__name__, {n: vars(self)[n] for n in _fields(type(self))})
@@ -113,6 +111,13 @@ def map_numbers(function: Callable[[Any, int], Any], tree: T, event_ndim: int = 
         tree,
         is_leaf=lambda child: child is not tree and child is not None,
     )
+
+
+def batch_shape(tree: Any) -> tuple[int, ...]:
+    """The shape of all the arrays broadcast together, less their event axes."""
+    shapes: list[tuple[int, ...]] = []
+    map_numbers(lambda x, event: shapes.append(np.shape(x)[: np.ndim(x) - event]), tree)
+    return np.broadcast_shapes(*shapes)
 
 
 def is_traced(tree: Any) -> bool:

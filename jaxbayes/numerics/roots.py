@@ -29,13 +29,14 @@ def with_slope(function: Elementwise) -> WithSlope:
     return lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))
 
 
-def locate_root(function: WithSlope, start: jax.Array, scale: jax.Array | float) -> jax.Array:
+def locate_root(function: WithSlope, start: jax.Array, scale: jax.Array | float, order: int = 2) -> jax.Array:
     """Where a function crosses from negative to positive. The result is not differentiable.
 
     Newton steps start no longer than `scale` and are kept within the bracket found so far.
-    A NaN is taken to lie beyond the root, as seen from the start.
+    A NaN is taken to lie beyond the root, as seen from the start. `order` is that of the
+    convergence: 3 if the function gives Halley's slope instead of Newton's.
     """
-    tolerance = epsilon(start) ** 0.55
+    tolerance = epsilon(start) ** (0.85 / order)
 
     def advance(search: _Search) -> _Search:
         x = search.point
@@ -62,11 +63,11 @@ def locate_root(function: WithSlope, start: jax.Array, scale: jax.Array | float)
     return lax.while_loop(lambda s: ~s.done.all() & (s.steps < _MAX_STEPS), advance, first).point
 
 
-def find_root(function: WithSlope, start: jax.Array, scale: jax.Array | float) -> jax.Array:
+def find_root(function: WithSlope, start: jax.Array, scale: jax.Array | float, order: int = 2) -> jax.Array:
     """`locate_root`, differentiable in whatever the function closes over."""
     return lax.custom_root(  # type: ignore[no-any-return]
         lambda x: function(x)[0],
         start,
-        lambda _, x: locate_root(function, x, scale),
+        lambda _, x: locate_root(function, x, scale, order),
         lambda linear, y: y / linear(jnp.ones_like(y)),
     )

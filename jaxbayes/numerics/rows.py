@@ -1,18 +1,15 @@
-"""Reshaping, padding and summing records row by row."""
+"""Reshaping and padding records row by row."""
 
 import math
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxbayes.numerics.pytree import map_numbers
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 
 def array_library(array: Any) -> Any:
@@ -73,30 +70,14 @@ def pad(tree: T, length: int, fill: float = np.nan) -> T:
     return map_numbers(extend, tree)
 
 
-def sum_rows(terms: Callable[[T], R], rows: T) -> R:
-    """Sum the arrays in `terms(rows)` over their first axis.
-
-    On a CPU, a block at a time keeps the intermediate arrays in cache, which is ten times faster.
-    """
-    leaves = jax.tree.leaves(rows)
-    count = len(leaves[0])
-    cells = 2**15 if jax.default_backend() == "cpu" else 2**26
-    block = max(1, cells * count // max(leaf.size for leaf in leaves))
-    if count <= block:
-        return jax.tree.map(lambda x: x.sum(axis=0), terms(rows))  # type: ignore[no-any-return]
-    blocks = -(-count // block)
-    block = -(-count // blocks)
-
-    def block_terms(index: jax.Array) -> R:
-        # The last block ends at the last row, and skips the rows that it shares with its neighbour.
-        start = jnp.minimum(index * block, count - block)
-        fresh = start + jnp.arange(block, dtype=jnp.int32) >= index * block
-        values = terms(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, block), rows))
-        return jax.tree.map(lambda x: jnp.where(per_event(fresh, x.ndim - 1), x, 0), values)  # type: ignore[no-any-return]
-
-    def add(total: R, index: jax.Array) -> tuple[R, None]:
-        return jax.tree.map(jnp.add, total, block_terms(index)), None
-
-    indices = jnp.arange(blocks, dtype=jnp.int32)
-    zero = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(block_terms, indices[0]))
-    return jax.tree.map(lambda x: x.sum(axis=0), lax.scan(add, zero, indices)[0])  # type: ignore[no-any-return]
+def tally(values: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values among non-negative host data, and the total weight of each."""
+    if values.max() <= len(values) and ((whole := values.astype(np.intp)) == values).all():
+        totals = np.bincount(whole, weights)
+        seen = np.flatnonzero(totals)
+        return seen.astype(float), totals[seen].astype(float)
+    if weights is None:
+        distinct, totals = np.unique(values, return_counts=True)
+        return distinct, totals.astype(float)
+    distinct, positions = np.unique(values, return_inverse=True)
+    return distinct, np.bincount(positions, weights)

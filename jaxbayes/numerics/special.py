@@ -108,16 +108,20 @@ def _envelope(primals: tuple[jax.Array, ...], tangents: tuple[Any, ...]) -> tupl
     return _best_compromise(*primals), sum(slope() * t for slope, t in moving)  # type: ignore[return-value]
 
 
+def gamma_poisson(exposure: jax.Array, mean: jax.Array, dispersion: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The mean and inverse shape of a count whose rate is gamma, with rate parameter 1 / dispersion."""
+    return exposure * mean, dispersion * reciprocal(jnp.where(mean == 0, 1, mean))
+
+
 def log_gamma_poisson(
     count: jax.Array, exposure: jax.Array, mean: jax.Array, dispersion: jax.Array
 ) -> jax.Array:
-    """The log probability of a count whose rate is gamma, with this mean and rate 1 / dispersion.
+    """The log probability of a count under `gamma_poisson`.
 
     A Dirichlet-multinomial probability is the product of these over its cells, divided by the one
     for their total, whose mean is one. Any common exposure will do; the total itself cancels least.
     """
-    inverse_shape = dispersion * reciprocal(jnp.where(mean == 0, 1, mean))
-    return log_negative_binomial(count, exposure * mean, inverse_shape)  # type: ignore[no-any-return]
+    return log_negative_binomial(count, *gamma_poisson(exposure, mean, dispersion))
 
 
 def log_beta_binomial(

@@ -15,7 +15,7 @@ from jax.scipy.special import ndtri
 
 from jaxbayes.numerics.elementary import log, log1p
 from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.roots import Elementwise, find_root
+from jaxbayes.numerics.roots import Elementwise, find_root, with_slope
 
 T = TypeVar("T")
 
@@ -83,15 +83,18 @@ class Unimodal(NamedTuple):
         lower = probability < 0.5
         target = log(jnp.where(lower, probability, 1 - probability))
 
-        # The log of a tail is concave, or nearly so, which suits Newton's method.
+        # The log of a tail is concave, or nearly so, which suits Halley's method.
         def mismatch(z: jax.Array) -> tuple[jax.Array, jax.Array]:
             log_tail = self._log_tail(z)
             same = (z < self.pivot) == lower
             log_mass = jnp.where(same, log_tail, log1p(-jnp.exp(jnp.where(same, -1, log_tail))))
-            slope = jnp.exp(self.log_peak + self.log_kernel(z) - log_mass)
-            return jnp.where(lower, log_mass - target, target - log_mass), slope
+            log_kernel, descent = with_slope(self.log_kernel)(z)
+            value = jnp.where(lower, log_mass - target, target - log_mass)
+            slope = jnp.exp(self.log_peak + log_kernel - log_mass)
+            halley = value * (descent - jnp.where(lower, slope, -slope)) / 2
+            return value, slope - jnp.clip(halley, -slope / 2, slope / 2)
 
-        return find_root(mismatch, lax.stop_gradient(self._guess(probability)), self.width)
+        return find_root(mismatch, lax.stop_gradient(self._guess(probability)), self.width, order=3)
 
     def _guess(self, probability: jax.Array) -> jax.Array:
         """A Cornish-Fisher quantile, with the skew read off the kernel."""

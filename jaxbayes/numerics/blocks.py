@@ -1,0 +1,76 @@
+"""Working through many rows a block at a time, so that working memory does not grow with them.
+
+On a CPU a block's intermediate arrays stay in cache. Its size is a power of two, because XLA
+vectorises a loop only if its threads get equal shares.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxbayes.numerics.pytree import batch_shape
+from jaxbayes.numerics.rows import flatten, per_event
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def block_size(rows: Any, cells_per_row: int = 1) -> int:
+    """How many of these flat rows to take at once."""
+    leaves = jax.tree.leaves(rows)
+    cells = cells_per_row * max(math.prod(leaf.shape[1:]) for leaf in leaves)
+    budget = 2**15 if jax.default_backend() == "cpu" else 2**25
+    return min(len(leaves[0]), 1 << max(0, (budget // cells).bit_length() - 1))
+
+
+def map_rows(function: Callable[[T], R], tree: T, cells_per_row: int = 1) -> R:
+    """`function(tree)`, for a function that treats the rows of a record independently."""
+    shape = batch_shape(tree)
+    rows, count = flatten(tree, shape), math.prod(shape)
+    size = block_size(rows, cells_per_row)
+    if size == count:
+        results = function(rows)
+    else:
+
+        def split(array: jax.Array) -> jax.Array:
+            padded = jnp.pad(array, [(0, -count % size)] + [(0, 0)] * (array.ndim - 1), mode="edge")
+            return padded.reshape(-1, size, *array.shape[1:])
+
+        blocks = lax.map(function, jax.tree.map(split, rows))
+        results = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], blocks)
+    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), results)
+
+
+def sum_rows(terms: Callable[[T], R], rows: T, *, short: bool) -> R:
+    """Sum the arrays in `terms(rows)` over flat rows. This has no reverse-mode derivative.
+
+    If the code for the terms is `short`, one loop computes them all. A long loop does not vectorise.
+    """
+    count, size = len(jax.tree.leaves(rows)[0]), block_size(rows)
+    if size == count:
+        return _sum(terms(rows), short)
+
+    def block_terms(index: jax.Array | int) -> R:
+        # The last block ends at the last row, and skips the rows that it shares with its neighbour.
+        start = jnp.minimum(index * size, count - size)
+        fresh = jnp.arange(size, dtype=jnp.int32) >= jnp.int32(index * size - start)
+        values = terms(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), rows))
+        values = jax.tree.map(lambda x: jnp.where(per_event(fresh, x.ndim - 1), x, 0), values)
+        # Only a reduction can have several outputs, and only one over pairs vectorises.
+        return _sum(jax.tree.map(lambda x: x.reshape(2, -1), values), short) if short else values
+
+    zero = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(block_terms, 0))
+    total = lax.fori_loop(0, -(-count // size), lambda i, t: jax.tree.map(jnp.add, t, block_terms(i)), zero)
+    return _sum(total, False)
+
+
+def _sum(terms: R, together: bool) -> R:
+    if not together:
+        return jax.tree.map(lambda x: x.sum(axis=0), terms)
+    zeros = jax.tree.map(lambda x: np.zeros((), x.dtype), terms)
+    return lax.reduce(terms, zeros, lambda a, b: jax.tree.map(jnp.add, a, b), (0,))
