@@ -64,7 +64,7 @@ class Distribution(Checked):
         if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
             key = jax.random.wrap_key_data(key)
         draws = (shape,) if isinstance(shape, int) else tuple(shape)
-        return public(functools.partial(_sample, draws=draws))(self, key)  # type: ignore[no-any-return]
+        return public(functools.partial(_sample, draws=draws))(self, key)
 
     @derived
     def mean(self) -> jax.Array:

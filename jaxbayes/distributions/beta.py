@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxbayes.distributions.base import positive_arguments
 from jaxbayes.distributions.centred import Centred
 from jaxbayes.distributions.gamma import draw_log_gamma, log_power_limit
-from jaxbayes.numerics.elementary import log1p, ratio
+from jaxbayes.numerics.elementary import expm1, log1p, ratio
 from jaxbayes.numerics.precision import ArrayLike, derived
 from jaxbayes.numerics.special import log_gamma_peak
 from jaxbayes.numerics.support import POSITIVE, UNIT
@@ -43,7 +43,7 @@ class _GammaRatio(Centred):
 
         def log_kernel(z: jax.Array) -> jax.Array:
             capped = jnp.minimum(sign * z, overflow)
-            return smaller * sign * z - (a + b) * (log1p(share * jnp.expm1(capped)) + (sign * z - capped))
+            return smaller * sign * z - (a + b) * (log1p(share * expm1(capped)) + (sign * z - capped))
 
         log_peak = log_gamma_peak(a) + log_gamma_peak(b) - log_gamma_peak(a + b)
         return Unimodal(log_kernel, log_peak, jnp.sqrt(1 / a + 1 / b), log1p(1 / a) - log1p(1 / b))

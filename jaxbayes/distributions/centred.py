@@ -116,7 +116,9 @@ class Centred(Distribution):
         spread, inside = self._spread_out(), self._inside(value)
         rows = spread, jnp.where(inside, value, spread.centre)
         mass = map_rows(lambda pair: pair[0]._unimodal().cdf(pair[0]._to_line(pair[1])[0]), rows)
-        mass = jnp.where(self._is_point, value >= self.centre, jnp.where(inside, mass, value >= self.support.high))
+        mass = jnp.where(
+            self._is_point, value >= self.centre, jnp.where(inside, mass, value >= self.support.high)
+        )
         return jnp.where(jnp.isnan(value), jnp.nan, mass)
 
     def _quantile(self, probability: jax.Array) -> jax.Array:

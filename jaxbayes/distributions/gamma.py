@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxbayes.distributions.base import positive_arguments
 from jaxbayes.distributions.centred import Centred
-from jaxbayes.numerics.elementary import ratio
+from jaxbayes.numerics.elementary import expm1, log1p, ratio
 from jaxbayes.numerics.precision import ArrayLike, derived
 from jaxbayes.numerics.special import log_gamma_peak
 from jaxbayes.numerics.support import POSITIVE
@@ -19,9 +19,9 @@ def log_gamma_density(shape: jax.Array, sign: int) -> Unimodal:
     """The density of sign * log(x), for a gamma variable x with mean one."""
 
     def log_kernel(z: jax.Array) -> jax.Array:
-        return shape * (sign * z - jnp.expm1(sign * z))
+        return shape * (sign * z - expm1(sign * z))
 
-    pivot = sign * jnp.log1p(1 / shape)
+    pivot = sign * log1p(1 / shape)
     return Unimodal(log_kernel, log_gamma_peak(shape), lax.rsqrt(shape), pivot)
 
 

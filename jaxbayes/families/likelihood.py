@@ -146,7 +146,9 @@ class ExponentialLikelihood(Likelihood):
         mean = (centre + dispersion * total) / weights
         # V(m) = constant + m (linear + quadratic m). The bracket is updated like the mean, which
         # keeps its digits when it is small, as 1 - p is for a probability near one.
-        bracket = linear * prior_weight + quadratic * centre + dispersion * (linear * weight + quadratic * total)
+        bracket = (
+            linear * prior_weight + quadratic * centre + dispersion * (linear * weight + quadratic * total)
+        )
         variance = (constant + mean * (bracket / weights)) * (dispersion / (weights - quadratic * dispersion))
         return jnp.where(finite, variance, jnp.inf)
 

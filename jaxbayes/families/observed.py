@@ -126,7 +126,7 @@ class Observed(ExponentialLikelihood):
         if self.source.log_base_measure is None:
             return 0.0
         signature = "(k),()->()" if self.source.event_ndim else "(),()->()"
-        return jnp.vectorize(self.source.log_base_measure, signature=signature)(self.total, self.weight)  # type: ignore[no-any-return]
+        return jnp.vectorize(self.source.log_base_measure, signature=signature)(self.total, self.weight)
 
     def _typical_mean(self) -> jax.Array:
         return self.source.mean(jnp.full(self.event_shape, self.source.domain.middle, self.total.dtype))

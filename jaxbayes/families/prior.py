@@ -204,7 +204,7 @@ class VectorPrior(FamilyPrior):
         if self.family.log_prior_normalizer is None:
             raise ValueError("a vector family needs a log_prior_normalizer for densities and for fit")
         stated = jnp.vectorize(self.family.log_prior_normalizer, signature="(k),()->()")
-        return stated(self.centre / self.dispersion[..., None], 1 / self.dispersion)  # type: ignore[no-any-return]
+        return stated(self.centre / self.dispersion[..., None], 1 / self.dispersion)
 
     def moments(self) -> Moments:
         covariance, exact = self._covariance()
@@ -224,12 +224,12 @@ class VectorPrior(FamilyPrior):
             return jnp.where((diagonal(covariance) < 0).any(), jnp.inf, covariance), exact
 
         rows = jnp.vectorize(one_row, signature="(k),()->(k,k),()")
-        return rows(self.family.natural(self.centre), self.dispersion)  # type: ignore[no-any-return]
+        return rows(self.family.natural(self.centre), self.dispersion)
 
     def _log_prob(self, value: jax.Array) -> jax.Array:
         eta = self.family.natural(value)
         log_kernel = (jnp.sum(self.centre * eta, axis=-1) - self.family.value(eta)) / self.dispersion
-        return log_kernel - self.log_normalizer() - jnp.linalg.slogdet(self.family.variance(eta))[1]  # type: ignore[no-any-return]
+        return log_kernel - self.log_normalizer() - jnp.linalg.slogdet(self.family.variance(eta))[1]
 
     def _cdf(self, value: jax.Array) -> jax.Array:
         raise self._lacks("cdf")
@@ -252,4 +252,4 @@ def _integrate(
         return area, jnp.exp(log_envelope(sign * end))
 
     both = jax.vmap(side)(jnp.array([-1, 1], width.dtype))
-    return jax.tree.map(lambda x: x.sum(axis=0), both)  # type: ignore[no-any-return]
+    return jax.tree.map(lambda x: x.sum(axis=0), both)

@@ -81,7 +81,9 @@ class DispersionObjective(Objective):
         def derivatives(rows: Rows) -> tuple[Sums, ...]:
             return _derivatives(functools.partial(self._terms, rows), *here)
 
-        coefficients = _add([sum_rows(derivatives, rows, short=rows[0].short_terms) for rows in self._row_sets()])
+        coefficients = _add(
+            [sum_rows(derivatives, rows, short=rows[0].short_terms) for rows in self._row_sets()]
+        )
 
         def sums(offset: jax.Array, u: jax.Array) -> Sums:
             a, b = offset - here[0], u - here[1]

@@ -62,7 +62,7 @@ class Objective(Node):
 
     def information(self, point: jax.Array) -> jax.Array:
         """The observed information per row."""
-        return jax.hessian(self.value)(point)  # type: ignore[no-any-return]
+        return jax.hessian(self.value)(point)
 
     def minimise(self, start: jax.Array, optimizer: newton.Optimizer) -> newton.Minimum:
         """The nearest minimum. The result is not differentiable."""

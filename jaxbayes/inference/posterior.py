@@ -44,7 +44,7 @@ class Posterior(Distribution):
 
     def log_predictive(self, new_data: Likelihood) -> jax.Array:
         """The log density of further data on the same groups (X7)."""
-        from jaxbayes.inference.engines import log_marginal  # noqa: PLC0415 - the engines import this module
+        from jaxbayes.inference.engines import log_marginal
 
         return log_marginal(new_data, self)
 

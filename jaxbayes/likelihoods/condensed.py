@@ -39,7 +39,9 @@ class CountFactors(ExponentialLikelihood):
 
 def condense_binomial(successes: np.ndarray, trials: np.ndarray, weights: np.ndarray | None) -> list[Part]:
     """One table of the distinct successes, failures and trials."""
-    values, totals = zip(*(tally(counts, weights) for counts in (successes, trials - successes, trials)), strict=True)
+    values, totals = zip(
+        *(tally(counts, weights) for counts in (successes, trials - successes, trials)), strict=True
+    )
     size = np.average(values[2], weights=totals[2])
     side = np.repeat([1.0, -1.0, 0.0], [len(counts) for counts in values])
     if size > _LARGEST_MEAN_COUNT or len(side) > len(trials):
@@ -74,8 +76,6 @@ class _MeanTerms(ExponentialLikelihood):
 
     rows: NegativeBinomialMarginal
 
-    short_terms: ClassVar[bool] = True
-
     def statistics(self) -> tuple[jax.Array, jax.Array]:
         return self.rows.statistics()
 
@@ -85,8 +85,6 @@ class _MeanTerms(ExponentialLikelihood):
 
 class _CountTerms(_MeanTerms):
     """The rest, which is the same at any mean."""
-
-    short_terms: ClassVar[bool] = False
 
     def fit_terms(self, chart: Chart, offset: jax.Array, dispersion: jax.Array) -> jax.Array:
         count, _, inverse_shape = self.rows.negative_binomial(self.rows.hyper_at(chart, offset, dispersion))

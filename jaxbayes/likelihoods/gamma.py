@@ -24,7 +24,9 @@ class _GammaTotal(NegativeBinomialMarginal):
 
     def log_marginal(self, hyper: Hyper) -> jax.Array:
         total, shape = self.statistics()
-        density = log(shape / jnp.where(total == 0, 1, total)) + log_negative_binomial(*self.negative_binomial(hyper))
+        density = log(shape / jnp.where(total == 0, 1, total)) + log_negative_binomial(
+            *self.negative_binomial(hyper)
+        )
         return jnp.where(total == 0, log_power_limit(shape - 1, 1 / hyper.centre), density)
 
     def negative_binomial(self, hyper: Hyper) -> tuple[jax.Array, jax.Array, jax.Array]:

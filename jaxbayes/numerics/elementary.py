@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +16,14 @@ _MANTISSA_BITS = 52
 
 
 def polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
-    """Horner's rule, constant term first, unrolled so that it fuses with its neighbours."""
-    total = coefficients[-1] * x + coefficients[-2]
-    for coefficient in reversed(coefficients[:-2]):
-        total = total * x + coefficient
-    return total
+    """Estrin's scheme, constant term first. Its chain of dependent steps is shorter than Horner's."""
+    terms: list[Any] = list(coefficients)
+    while len(terms) > 1:
+        terms = [
+            terms[k] + terms[k + 1] * x if k + 1 < len(terms) else terms[k] for k in range(0, len(terms), 2)
+        ]
+        x = x * x
+    return terms[0]
 
 
 def share_derivatives(function: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
@@ -56,20 +60,27 @@ def _power_of_two(exponent: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type((exponent + 1023) << _MANTISSA_BITS, jnp.float64)
 
 
+def _log(x: jax.Array, less_one: jax.Array) -> jax.Array:
+    """The float64 logarithm, from x and x - 1."""
+    exponent = (lax.bitcast_convert_type(x, jnp.int64) - _SQRT_HALF_BITS) >> _MANTISSA_BITS
+    # Scale by multiplying: inside a scan, second derivatives bypass the custom rule and land here.
+    half = exponent >> 1
+    fraction = jnp.where(
+        exponent == 0, less_one, x * _power_of_two(-half) * _power_of_two(half - exponent) - 1
+    )
+    s = fraction / (2 + fraction)
+    value = exponent.astype(x.dtype) * math.log(2) + 2 * (s + s * s * s * _atanh_excess(s * s))
+    edge = jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan))
+    return jnp.where((x > 0) & (x < jnp.inf), value, edge)
+
+
 @jax.custom_jvp
 @jax.jit
 def log(x: jax.Array) -> jax.Array:
     """The logarithm. Before JAX 0.12 the float64 one stops a whole CPU loop from vectorising."""
     if x.dtype != jnp.float64:
         return jnp.log(x)
-    exponent = (lax.bitcast_convert_type(x, jnp.int64) - _SQRT_HALF_BITS) >> _MANTISSA_BITS
-    # Scale by multiplying: inside a scan, second derivatives bypass the custom rule and land here.
-    half = exponent >> 1
-    mantissa = x * _power_of_two(-half) * _power_of_two(half - exponent)
-    s = (mantissa - 1) / (mantissa + 1)
-    value = exponent.astype(x.dtype) * math.log(2) + 2 * (s + s * s * s * _atanh_excess(s * s))
-    edge = jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan))
-    return jnp.where((x > 0) & (x < jnp.inf), value, edge)
+    return _log(x, x - 1)
 
 
 log.defjvps(lambda tangent, _, x: tangent * reciprocal(x))
@@ -81,11 +92,23 @@ def log1p(x: jax.Array) -> jax.Array:
     """log(1 + x). Before JAX 0.12 the float64 one is off by up to 120 ulp."""
     if x.dtype != jnp.float64:
         return jnp.log1p(x)
-    s = x / (2 + x)
-    return jnp.where(abs(s) < 0.17, 2 * (s + s * s * s * _atanh_excess(s * s)), log(1 + x))
+    return _log(1 + x, x)
 
 
 log1p.defjvps(lambda tangent, _, x: tangent * reciprocal(1 + x))
+
+
+@jax.custom_jvp
+@jax.jit
+def expm1(x: jax.Array) -> jax.Array:
+    """exp(x) - 1. JAX's takes a tanh as well as an exp, and four times as long."""
+    near = abs(x) < 0.25
+    terms = 12 if x.dtype == jnp.float64 else 7
+    series = x * polynomial([1 / math.factorial(k + 1) for k in range(terms)], jnp.where(near, x, 0))
+    return jnp.where(near, series, jnp.exp(x) - 1)
+
+
+expm1.defjvps(lambda tangent, _, x: tangent * jnp.exp(x))
 
 
 @share_derivatives

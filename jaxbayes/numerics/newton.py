@@ -195,6 +195,6 @@ def implicit(function: Scalar, found: Minimum) -> jax.Array:
         return jnp.where(found.free, gradient, point - found.point)
 
     def tangent_solve(linear: Scalar, y: jax.Array) -> jax.Array:
-        return jnp.linalg.solve(jax.jacfwd(linear)(jnp.zeros(y.shape, y.dtype)), y)  # type: ignore[no-any-return]
+        return jnp.linalg.solve(jax.jacfwd(linear)(jnp.zeros(y.shape, y.dtype)), y)
 
-    return lax.custom_root(stationarity, found.point, lambda _, point: point, tangent_solve)  # type: ignore[no-any-return]
+    return lax.custom_root(stationarity, found.point, lambda _, point: point, tangent_solve)

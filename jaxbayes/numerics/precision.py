@@ -51,7 +51,7 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
         # Stepping out of any enclosing trace makes it safe to switch on float64.
         with jax.core.eval_context(), jax.enable_x64(True):
             cast_args, cast_kwargs = map_numbers(lambda x, _: _snapshot(x), inputs)
-            return jax.tree.map(_to_host, function(*cast_args, **cast_kwargs))  # type: ignore[no-any-return]
+            return jax.tree.map(_to_host, function(*cast_args, **cast_kwargs))
 
     return call
 

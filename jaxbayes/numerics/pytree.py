@@ -80,7 +80,7 @@ class Node:
 def _fields(cls: type) -> dict[str, dataclasses.Field[Any]]:
     if "_field_table" not in vars(cls):
         cls._field_table = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[attr-defined]
-    return vars(cls)["_field_table"]  # type: ignore[no-any-return]
+    return vars(cls)["_field_table"]
 
 
 def describe(title: str, values: dict[str, Any]) -> str:
@@ -89,7 +89,7 @@ def describe(title: str, values: dict[str, Any]) -> str:
     def show(value: Any) -> str:
         if isinstance(value, jax.Array | np.ndarray | float) and not is_traced(value):
             short = {"float_kind": "{:.6g}".format}
-            return np.array2string(np.asarray(value), threshold=6, edgeitems=2, formatter=short)  # type: ignore[call-overload,no-any-return]
+            return np.array2string(np.asarray(value), threshold=6, edgeitems=2, formatter=short)  # type: ignore[call-overload]
         return str(value)
 
     return f"{title}({', '.join(f'{name}={show(value)}' for name, value in values.items())})"
@@ -105,8 +105,8 @@ def map_numbers(function: Callable[[Any, int], Any], tree: T, event_ndim: int = 
         }
         return tree.replace(**changes)
     if isinstance(tree, jax.Array | np.ndarray | np.generic | float | int):
-        return function(tree, event_ndim)  # type: ignore[no-any-return]
-    return jax.tree.map(  # type: ignore[no-any-return]
+        return function(tree, event_ndim)
+    return jax.tree.map(
         lambda child: child if child is tree else map_numbers(function, child, event_ndim),
         tree,
         is_leaf=lambda child: child is not tree and child is not None,
@@ -132,4 +132,4 @@ def on_host(tree: Any) -> bool:
 
 def select(condition: jax.Array, chosen: T, otherwise: T) -> T:
     """`where` on each pair of leaves."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)  # type: ignore[no-any-return]
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)

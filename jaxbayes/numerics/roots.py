@@ -34,7 +34,7 @@ def locate_root(function: WithSlope, start: jax.Array, scale: jax.Array | float,
 
     Newton steps start no longer than `scale` and are kept within the bracket found so far.
     A NaN is taken to lie beyond the root, as seen from the start. `order` is that of the
-    convergence: 3 if the function gives Halley's slope instead of Newton's.
+    convergence: the function may adjust its slope to make a step better than Newton's.
     """
     tolerance = epsilon(start) ** (0.85 / order)
 
@@ -65,7 +65,7 @@ def locate_root(function: WithSlope, start: jax.Array, scale: jax.Array | float,
 
 def find_root(function: WithSlope, start: jax.Array, scale: jax.Array | float, order: int = 2) -> jax.Array:
     """`locate_root`, differentiable in whatever the function closes over."""
-    return lax.custom_root(  # type: ignore[no-any-return]
+    return lax.custom_root(
         lambda x: function(x)[0],
         start,
         lambda _, x: locate_root(function, x, scale, order),

@@ -41,7 +41,7 @@ def log_gamma_moments(inverse_shape: jax.Array) -> tuple[jax.Array, jax.Array]:
     """
 
     def mean(h: jax.Array) -> jax.Array:
-        return -h / 2 - h * h * jax.jvp(stirling_error, (h,), (jnp.ones_like(h),))[1]  # type: ignore[no-any-return]
+        return -h / 2 - h * h * jax.jvp(stirling_error, (h,), (jnp.ones_like(h),))[1]
 
     value, slope = jax.jvp(mean, (inverse_shape,), (jnp.ones_like(inverse_shape),))
     return value, inverse_shape - inverse_shape**2 * slope
@@ -89,7 +89,7 @@ def _compromise(
 def _best_compromise(count: jax.Array, mean: jax.Array, inverse_shape: jax.Array) -> jax.Array:
     """The maximum, over the Poisson's mean, of its log likelihood less the prior's deviance."""
     _, growth, deviance = _compromise(count, mean, inverse_shape)
-    return log_poisson(count, mean * growth) - inverse_shape * deviance  # type: ignore[no-any-return]
+    return log_poisson(count, mean * growth) - inverse_shape * deviance
 
 
 @functools.partial(_best_compromise.defjvp, symbolic_zeros=True)
@@ -140,4 +140,4 @@ def log_beta_binomial(
 
 def log_gamma_peak(shape: jax.Array) -> jax.Array:
     """The log density of the log of a gamma variable, at its mode."""
-    return (log(shape) - LOG_2PI) / 2 - stirling_error(1 / shape)  # type: ignore[no-any-return]
+    return (log(shape) - LOG_2PI) / 2 - stirling_error(1 / shape)

@@ -36,7 +36,7 @@ def reach(log_ratio: Elementwise, width: jax.Array) -> jax.Array:
     width = lax.stop_gradient(width)
     bracket = 0.01 * jnp.minimum(width, 1), 200 * jnp.maximum(width, 1) ** 2
     near, _ = lax.fori_loop(0, _BISECTIONS, bisect, bracket)
-    return near  # type: ignore[no-any-return]
+    return near
 
 
 def integrate_outward(
@@ -46,18 +46,18 @@ def integrate_outward(
 
     Nodes are visited in turn, so memory does not grow with their number.
     """
-    knee = lax.stop_gradient(knee)
+    knee = lax.stop_gradient(jnp.minimum(knee, 4 * end))
     span = log1p(end / knee)
 
     @jax.checkpoint
     def add(total: T, node: tuple[jax.Array, jax.Array]) -> tuple[T, None]:
-        distance = knee * jnp.expm1(span * (node[0] + 1) / 2)
+        distance = knee * (jnp.exp(span * (node[0] + 1) / 2) - 1)
         weight = node[1] / 2 * span * (distance + knee)
         return jax.tree.map(lambda a, b: a + weight * b, total, integrand(distance)), None
 
     zero = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), jax.eval_shape(integrand, end))
     rule = tuple(jnp.asarray(part, end.dtype) for part in np.polynomial.legendre.leggauss(nodes))
-    return lax.scan(add, zero, rule)[0]  # type: ignore[no-any-return]
+    return lax.scan(add, zero, rule)[0]
 
 
 class Unimodal(NamedTuple):
@@ -71,7 +71,7 @@ class Unimodal(NamedTuple):
     """Points below it integrate the lower tail, the others the upper one."""
     knee: jax.Array | float = 4.0
     """The scale of the kernel's own features; see `integrate_outward`."""
-    nodes: int = 36
+    nodes: int = 30
 
     def cdf(self, z: jax.Array) -> jax.Array:
         """The probability below z."""
@@ -82,28 +82,47 @@ class Unimodal(NamedTuple):
         """The inverse of `cdf`, for probabilities strictly between 0 and 1."""
         lower = probability < 0.5
         target = log(jnp.where(lower, probability, 1 - probability))
+        sign = jnp.where(lower, 1, -1)
 
         # The log of a tail is concave, or nearly so, which suits Halley's method.
-        def mismatch(z: jax.Array) -> tuple[jax.Array, jax.Array]:
-            log_tail = self._log_tail(z)
-            same = (z < self.pivot) == lower
-            log_mass = jnp.where(same, log_tail, log1p(-jnp.exp(jnp.where(same, -1, log_tail))))
+        def halley(z: jax.Array, log_mass: jax.Array) -> jax.Array:
             log_kernel, descent = with_slope(self.log_kernel)(z)
-            value = jnp.where(lower, log_mass - target, target - log_mass)
             slope = jnp.exp(self.log_peak + log_kernel - log_mass)
-            halley = value * (descent - jnp.where(lower, slope, -slope)) / 2
-            return value, slope - jnp.clip(halley, -slope / 2, slope / 2)
+            bend = (log_mass - target) * (sign * descent - slope) / 2
+            return sign * (target - log_mass) / (slope - jnp.clip(bend, -slope / 2, slope / 2))
 
-        return find_root(mismatch, lax.stop_gradient(self._guess(probability)), self.width, order=3)
+        def mismatch(z: jax.Array) -> tuple[jax.Array, jax.Array]:
+            log_tail, same = self._log_tail(z), (z < self.pivot) == lower
+            log_mass = jnp.where(same, log_tail, log1p(-jnp.exp(jnp.where(same, -1, log_tail))))
+            # The mass within a short step is cheap, so each tail integral pays for two steps.
+            step = halley(z, log_mass)
+            gained = step * integrate_outward(
+                lambda t: jnp.exp(self.log_peak + self.log_kernel(z + t * step) - log_mass),
+                jnp.ones_like(z),
+                4.0,
+                5,
+            )
+            second = halley(z + step, log_mass + log1p(sign * gained))
+            step += jnp.where(abs(second) < abs(step) / 4, second, 0)
+            return sign * (log_mass - target), sign * (target - log_mass) / step
+
+        start = lax.stop_gradient(self._guess(probability))
+        return find_root(mismatch, start, jnp.minimum(self.width, 1), order=7)
 
     def _guess(self, probability: jax.Array) -> jax.Array:
-        """A Cornish-Fisher quantile, with the skew read off the kernel."""
+        """The quantile of the saddle-point approximation, which needs no integral."""
         width = jnp.minimum(self.width, 1)
-        skew = 3 * (self.log_kernel(width) - self.log_kernel(-width))
+        skew = self.log_kernel(width) - self.log_kernel(-width)
         score = ndtri(probability)
-        return width * (
-            score + jnp.clip(skew * (score**2 + 2) / 6, -abs(score) / 2 - 0.3, abs(score) / 2 + 0.3)
-        )
+
+        def improve(_: int, z: jax.Array) -> jax.Array:
+            log_kernel, slope = with_slope(self.log_kernel)(z)
+            root = jnp.sign(z) * jnp.sqrt(-2 * log_kernel)
+            shift = jnp.where(abs(root) > 0.1, log(root / (-slope * self.width)) / root, skew)
+            step = (score + shift - root) * jnp.where(abs(root) > 0.1, root / -slope, width)
+            return z + jnp.where(jnp.isfinite(step), jnp.clip(step, -width - abs(z), width + abs(z)), 0)
+
+        return lax.fori_loop(0, 4, improve, width * jnp.clip(score, -3, 3))
 
     def _log_tail(self, z: jax.Array) -> jax.Array:
         direction = jnp.where(z < self.pivot, -1, 1)
