@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 HEADER = (
-    "| Benchmark | jaxbayes | Peer | Peer's time | Ratio | Target | Met | First call | Peak memory | Difference |\n"
+    "| Benchmark | jaxbayes | Peer | Peer's time | Ratio | Target | Met "
+    "| First call | Peak memory | Difference |\n"
     "|---|--:|---|--:|--:|--:|---|--:|--:|--:|"
 )
 BENCHMARKS: dict[str, Callable] = {}

@@ -13,6 +13,8 @@ from jaxbayes.numerics.pytree import describe, is_traced
 from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.support import REAL, UNIT, Support
 
+Names = tuple[str, ...]
+
 
 class Distribution(Checked):
     """A batch of distributions: a prior, a noise model or a posterior.
@@ -24,8 +26,8 @@ class Distribution(Checked):
     parameter_ranges: ClassVar[dict[str, Support]] = {}
     """The constructor's arguments, which `fit` can estimate, and the range of each."""
 
-    centre_names: ClassVar[tuple[str, ...]] = ()
-    dispersion_names: ClassVar[tuple[str, ...]] = ()
+    centre_names: ClassVar[Names] = ()
+    dispersion_names: ClassVar[Names] = ()
     """For a conjugate prior, the parameters that each determine its centre or its dispersion."""
 
     @property

@@ -6,7 +6,7 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxbayes.distributions.base import positive_arguments
+from jaxbayes.distributions.base import Names, positive_arguments
 from jaxbayes.distributions.centred import Centred
 from jaxbayes.distributions.gamma import draw_log_gamma, log_power_limit
 from jaxbayes.numerics.elementary import expm1, log1p, ratio
@@ -81,8 +81,8 @@ class BetaPrime(_GammaRatio):
     Its centre is alpha / beta and its dispersion 1 / beta.
     """
 
-    centre_names = ("centre",)
-    dispersion_names = ("dispersion", "beta")
+    centre_names: ClassVar[Names] = ("centre",)
+    dispersion_names: ClassVar[Names] = ("dispersion", "beta")
     extra_weight: ClassVar[int] = 1
     support = POSITIVE
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from jaxbayes.distributions.base import Distribution
+from jaxbayes.distributions.base import Distribution, Names
 from jaxbayes.numerics.blocks import map_rows
 from jaxbayes.numerics.checks import Rule, finite, non_negative, within
 from jaxbayes.numerics.elementary import ratio
@@ -30,8 +30,8 @@ class Centred(Distribution):
     centre: jax.Array
     dispersion: jax.Array
 
-    centre_names = ("centre", "mean")
-    dispersion_names = ("dispersion",)
+    centre_names: ClassVar[Names] = ("centre", "mean")
+    dispersion_names: ClassVar[Names] = ("dispersion",)
     event_ndim: ClassVar[int] = 0
     extra_weight: ClassVar[int] = 0
     """1 / dispersion less F4.4's n₀. Where it is 1, priors with no finite mean are covered too."""

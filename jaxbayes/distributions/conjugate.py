@@ -1,16 +1,15 @@
 """The conjugate prior of any family, in the paper's parameters."""
 
-import dataclasses
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import jax
 import numpy as np
 
-from jaxbayes.distributions.base import Distribution
+from jaxbayes.distributions.base import Distribution, Names
 from jaxbayes.distributions.centred import Hyper, from_mean
 from jaxbayes.numerics.checks import Rule, finite, non_negative
 from jaxbayes.numerics.precision import ArrayLike
-from jaxbayes.numerics.pytree import static
+from jaxbayes.numerics.pytree import events, static
 from jaxbayes.numerics.support import Support
 
 
@@ -44,12 +43,12 @@ class Conjugate(Distribution):
     it has a `family`, as the result of `fit` does.
     """
 
-    mean: jax.Array = dataclasses.field()  # type: ignore[assignment]
+    mean: jax.Array = events(0)  # a field here, where other distributions derive it
     dispersion: jax.Array
     family: ConjugateForm | None = static(None)
 
-    centre_names = ("mean",)
-    dispersion_names = ("dispersion",)
+    centre_names: ClassVar[Names] = ("mean",)
+    dispersion_names: ClassVar[Names] = ("dispersion",)
 
     def __init__(self, mean: ArrayLike, dispersion: ArrayLike, family: ConjugateForm | None = None) -> None:
         vars(self)["family"] = family

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes.distributions.base import positive_arguments
+from jaxbayes.distributions.base import Names, positive_arguments
 from jaxbayes.distributions.beta import Beta
 from jaxbayes.distributions.centred import Centred, Hyper
 from jaxbayes.distributions.gamma import draw_log_gamma, log_power_limit
@@ -27,7 +27,7 @@ class Dirichlet(Centred):
     centre: jax.Array = events(1)
 
     parameter_ranges: ClassVar = {"alpha": POSITIVE}
-    dispersion_names = ("dispersion", "concentration")
+    dispersion_names: ClassVar[Names] = ("dispersion", "concentration")
     event_ndim: ClassVar[int] = 1
     support = UNIT
 

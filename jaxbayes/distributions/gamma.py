@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxbayes.distributions.base import positive_arguments
+from jaxbayes.distributions.base import Names, positive_arguments
 from jaxbayes.distributions.centred import Centred
 from jaxbayes.numerics.elementary import expm1, log1p, ratio
 from jaxbayes.numerics.precision import ArrayLike, derived
@@ -39,7 +39,7 @@ class Gamma(Centred):
     """The conjugate prior of a Poisson rate. Its centre is the mean and its dispersion 1 / rate."""
 
     parameter_ranges: ClassVar = {"shape": POSITIVE, "rate": POSITIVE}
-    dispersion_names = ("dispersion", "rate")
+    dispersion_names: ClassVar[Names] = ("dispersion", "rate")
     support = POSITIVE
 
     def __init__(self, shape: ArrayLike, rate: ArrayLike) -> None:
@@ -77,8 +77,8 @@ class InverseGamma(Centred):
     """
 
     parameter_ranges: ClassVar = {"shape": POSITIVE, "scale": POSITIVE}
-    centre_names = ("centre",)
-    dispersion_names = ("dispersion", "shape", "df")
+    centre_names: ClassVar[Names] = ("centre",)
+    dispersion_names: ClassVar[Names] = ("dispersion", "shape", "df")
     extra_weight: ClassVar[int] = 1
     support = POSITIVE
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import ndtr, ndtri
 
-from jaxbayes.distributions.base import Distribution
+from jaxbayes.distributions.base import Distribution, Names
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.numerics.checks import Rule, finite, non_negative
 from jaxbayes.numerics.elementary import safe_sqrt
@@ -23,8 +23,8 @@ class Normal(Distribution):
 
     parameter_ranges: ClassVar = {"loc": REAL, "scale": POSITIVE}
     support = REAL
-    centre_names = ("loc", "mean")
-    dispersion_names = ("scale", "dispersion")
+    centre_names: ClassVar[Names] = ("loc", "mean")
+    dispersion_names: ClassVar[Names] = ("scale", "dispersion")
     event_ndim: ClassVar[int] = 0
     extra_weight: ClassVar[int] = 0
 

@@ -19,7 +19,7 @@ class _ClosedForm(Posterior):
     """A posterior that is a named distribution."""
 
     @derived
-    def distribution(self) -> Distribution:  # type: ignore[override]
+    def distribution(self) -> Distribution:
         """The posterior as a named distribution."""
         return map_numbers(
             lambda x, ndim: jnp.where(per_event(self.invalid, ndim), jnp.nan, x), self._updated()

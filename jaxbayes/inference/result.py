@@ -133,7 +133,7 @@ def nan_if_invalid(status: jax.Array, tree: T) -> T:
 def conclude(
     objective: Objective, found: newton.Minimum, differentiable: bool
 ) -> tuple[Distribution, jax.Array, newton.Minimum]:
-    """The prior and the status at a minimum. Tracing the implicit derivative takes time, so it is optional."""
+    """The prior and the status at a minimum. The implicit derivative is optional, as tracing it is slow."""
     if differentiable:
         found = found._replace(point=newton.implicit(objective.value, found))
     status = objective.status_at(found.point) | flag(~found.converged, Status.NOT_CONVERGED)

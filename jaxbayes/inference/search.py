@@ -59,7 +59,7 @@ class _Scan(NamedTuple):
 
 
 class _Search(NamedTuple):
-    index: jax.Array
+    visits: jax.Array
     scan: _Scan
     run: Run
     runs_done: jax.Array
@@ -77,12 +77,12 @@ def search(objective: DispersionObjective, optimizer: Optimizer) -> tuple[Minimu
     intervals = jnp.minimum(jnp.ceil(objective.top / _SPACING), _MOST_INTERVALS)
 
     def advance(state: _Search) -> _Search:
-        scanning = state.index <= intervals
-        on_grid = state.scan.last.point.at[-1].set(objective.top * state.index / jnp.maximum(intervals, 1))
+        scanning = state.visits <= intervals
+        on_grid = state.scan.last.point.at[-1].set(objective.top * state.visits / jnp.maximum(intervals, 1))
         local = objective.expand(jnp.where(scanning, on_grid, state.run.found.point))
 
         scan = state.scan.visit(
-            _Profile.near(on_grid, local, objective.box), state.index == 0, state.index == intervals
+            _Profile.near(on_grid, local, objective.box), state.visits == 0, state.visits == intervals
         )
         scan = select(scanning, scan, state.scan)
         run = state.run.advance(objective.value, local, objective.box, optimizer)
@@ -90,7 +90,7 @@ def search(objective: DispersionObjective, optimizer: Optimizer) -> tuple[Minimu
         improves = finished & ((state.runs_done == 0) | (run.found.value < state.found.value))
         fresh = Run.start(jnp.where(scanning, scan.best.point, scan.second.point), optimizer)
         return _Search(
-            index=state.index + 1,
+            visits=state.visits + 1,
             scan=scan,
             run=select(scanning | finished, fresh, run),
             runs_done=state.runs_done + finished,

@@ -27,7 +27,9 @@ def maximise(
 ) -> Solution:
     """The objective for flat rows, and its global minimum."""
     rows, condensed = data.batch_shape[0], []
-    if not is_traced((data, weights, held)) and np.ndim(held.centre) <= len(data.event_shape):
+    if not is_traced((data, weights, held)) and (
+        held.centre is None or held.centre.shape == data.event_shape
+    ):
         if rows > _MANY_ROWS and not data.event_shape and optimizer is None:
             size, invalid = jax.device_get(census(data, weights))
             if size and not invalid:

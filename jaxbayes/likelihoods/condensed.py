@@ -46,7 +46,7 @@ def condense_binomial(successes: np.ndarray, trials: np.ndarray, weights: np.nda
     side = np.repeat([1.0, -1.0, 0.0], [len(counts) for counts in values])
     if size > _LARGEST_MEAN_COUNT or len(side) > len(trials):
         return []
-    table = CountFactors(np.concatenate(values), np.full_like(side, size), side)
+    table = CountFactors.unchecked(count=np.concatenate(values), size=np.full_like(side, size), side=side)
     return [_padded(table, np.where(side == 0, -1, 1) * np.concatenate(totals))]
 
 

@@ -1,7 +1,7 @@
 """Bounded minimisation with optax, and a Newton method written as an optax transformation."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.pytree import select
 
 Scalar = Callable[[jax.Array], jax.Array]
-Optimizer = optax.GradientTransformation | None
+Optimizer: TypeAlias = optax.GradientTransformation | None
 """None stands for `newton()`."""
 
 _NEWTON_STEPS = 100

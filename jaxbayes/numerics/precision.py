@@ -27,7 +27,7 @@ _WORTH_ALIGNING = 4096
 def as_array(value: Any) -> Any:
     """Lists and data frame columns as arrays. Arrays and Python floats stay as they are."""
     if isinstance(value, np.ma.MaskedArray):
-        return value.astype(float).filled(np.nan)
+        return np.ma.filled(value.astype(float), np.nan)
     if isinstance(value, jax.Array | float):
         return value
     if isinstance(value, int):

@@ -35,7 +35,7 @@ class Node:
     """
 
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(cls, frozen=True, eq=False, repr=False, init="__init__" not in vars(cls))  # type: ignore[call-overload]
+        dataclasses.dataclass(cls, frozen=True, eq=False, repr=False, init="__init__" not in vars(cls))
         fields = _fields(cls)
         traced = [name for name, field in fields.items() if "static" not in field.metadata]
         fixed = [name for name in fields if name not in traced]
@@ -88,8 +88,8 @@ def describe(title: str, values: dict[str, Any]) -> str:
 
     def show(value: Any) -> str:
         if isinstance(value, jax.Array | np.ndarray | float) and not is_traced(value):
-            short = {"float_kind": "{:.6g}".format}
-            return np.array2string(np.asarray(value), threshold=6, edgeitems=2, formatter=short)  # type: ignore[call-overload]
+            short: Any = {"float_kind": "{:.6g}".format}
+            return np.array2string(np.asarray(value), threshold=6, edgeitems=2, formatter=short)
         return str(value)
 
     return f"{title}({', '.join(f'{name}={show(value)}' for name, value in values.items())})"

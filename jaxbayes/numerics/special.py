@@ -7,6 +7,7 @@ saddle-point form of the binomial, so that only small terms are left to add.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -95,9 +96,9 @@ def _best_compromise(count: jax.Array, mean: jax.Array, inverse_shape: jax.Array
 @functools.partial(_best_compromise.defjvp, symbolic_zeros=True)
 def _envelope(primals: tuple[jax.Array, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
     """At a maximum the maximiser's own movement does not count, which leaves very short derivatives."""
-    count, mean, inverse_shape = primals
+    count, mean, _ = primals
     residual, growth, deviance = _compromise(*primals)
-    slopes = (
+    slopes: tuple[Callable[[], jax.Array], ...] = (
         lambda: jax.jvp(lambda y: log_poisson(y, mean * growth), (count,), (jnp.ones_like(count),))[1],
         lambda: jnp.where(mean == 0, -1, residual * reciprocal(jnp.where(mean == 0, 1, mean))),
         lambda: deviance,
