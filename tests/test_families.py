@@ -150,7 +150,7 @@ COUNTS = np.array([[10.0, 2, 8], [1, 14, 5], [7, 7, 6], [3, 1, 16], [9, 9, 2]])
 def test_a_users_vector_family_gets_moments_and_the_linear_mean():
     data = jb.ExponentialFamily(two_of_three_cells).observe(COUNTS[:, :2], 20.0)
     posterior = jb.posterior(data, dist.Conjugate([0.2, 0.5], 0.1))
-    exact = [stats.dirichlet([*row, 2, 5, 3]) for row in COUNTS]
+    exact = [stats.dirichlet(shapes) for shapes in COUNTS + np.array([2, 5, 3])]
     np.testing.assert_allclose(posterior.mean, [d.mean()[:2] for d in exact], rtol=1e-13)
     np.testing.assert_allclose(posterior.variance, [d.var()[:2] for d in exact], rtol=1e-10)
     with pytest.raises(ValueError, match="log_prior_normalizer"):

@@ -8,7 +8,7 @@ import optax
 import pytest
 from pairs import BY_NAME
 from reference import central_difference, load
-from scipy import differentiate, optimize, stats
+from scipy import optimize, special, stats
 
 import jaxbayes as jb
 from jaxbayes import Status, likelihoods
@@ -90,12 +90,14 @@ def test_standard_errors_invert_the_observed_information():
     successes, trials = columns["successes"], columns["trials"]
     fit = jb.fit(likelihoods.Binomial(successes, trials), dist.Beta, method="ml")
 
-    def loss(shapes):
-        return -stats.betabinom.logpmf(successes, trials, *shapes[..., None]).sum(axis=-1)
+    a, b = fit.prior.alpha, fit.prior.beta
 
-    information = differentiate.hessian(loss, [fit.prior.alpha, fit.prior.beta], initial_step=0.1).ddf
+    def gain(shape, counts):
+        return np.sum(special.polygamma(1, shape) - special.polygamma(1, shape + counts))
+
+    information = np.diag([gain(a, successes), gain(b, trials - successes)]) - gain(a + b, trials)
     errors = [fit.standard_errors[name] for name in ("alpha", "beta")]
-    np.testing.assert_allclose(errors, np.sqrt(np.diag(np.linalg.inv(information))), rtol=1e-5)
+    np.testing.assert_allclose(errors, np.sqrt(np.diag(np.linalg.inv(information))), rtol=1e-10)
 
 
 def best_of(loss):

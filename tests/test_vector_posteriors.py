@@ -74,7 +74,10 @@ def test_multivariate_normal(dtype, rtol, transform):
     exact = np.linalg.inv(np.linalg.inv(BETWEEN) + np.linalg.inv(WITHIN))
     np.testing.assert_allclose(covariance[0], exact, rtol=rtol)
     np.testing.assert_allclose(
-        mean, [exact @ ([4, 1, *np.linalg.solve(BETWEEN, [1, -1])]), [3, 0]], rtol=rtol, atol=rtol
+        mean,
+        [exact @ (np.linalg.solve(WITHIN, [4, 2]) + np.linalg.solve(BETWEEN, [1, -1])), [3, 0]],
+        rtol=rtol,
+        atol=rtol,
     )
     np.testing.assert_allclose(credibility[0], np.array([[5, 1], [2, 2]]) / 8, rtol=rtol)
     expected = (

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,6 +52,7 @@ def sum_rows(terms: Callable[[T], R], rows: T, *, short: bool) -> R:
 
     If the code for the terms is `short`, one loop computes them all. A long loop does not vectorise.
     """
+    chex.assert_equal_shape_prefix(jax.tree.leaves(rows), 1)
     count, size = len(jax.tree.leaves(rows)[0]), block_size(rows)
     if size == count:
         return _sum(terms(rows), short)

@@ -99,6 +99,7 @@ class Checked(Node):
                 vars(self)[name] = value if isinstance(value, Node) else as_array(value)
             except (TypeError, ValueError) as error:
                 raise ValueError(f"{name} must be a numeric array: {error}") from None
+        for name in arrays:
             if np.ndim(vars(self)[name]) < self.event_ndim_of(name):
                 raise ValueError(f"{name} needs at least {self.event_ndim_of(name)} axes")
         try:

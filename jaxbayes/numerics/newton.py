@@ -159,8 +159,7 @@ class Run(NamedTuple):
             value=local.value,
             grad=gradient,
             value_fn=lambda x: function(box.clip(x)),
-            direction=direction,
-            box=box,
+            **({"direction": direction, "box": box} if optimizer is None else {}),
         )
         point = box.clip(point + jnp.where(converged, direction, updates))
         norm = jnp.sqrt(jnp.sum(gradient**2))

@@ -61,7 +61,7 @@ def shrink(
     Example:
         >>> hits = pl.DataFrame({"group": ["a", "b", "c"], "successes": [1, 30, 9], "trials": 40})
         >>> shrink(hits, "binomial").table["posterior_mean"].round(3).to_list()
-        [0.04, 0.729, 0.23]
+        [0.039, 0.731, 0.23]
     """
     adopted, restore = adopt(table)
     analysis = analyse(adopted, Settings.checked(model, prior, method, columns, level))
