@@ -64,7 +64,7 @@ def _assemble(data: Likelihood, prior: Distribution, fit_ndim: int) -> Posterior
     shapes = data.batch_shape, conjugate.batch_shape
     ndim = max(map(len, shapes))
     kind = ConjugatePosterior if isinstance(data, ExponentialLikelihood) else NormalVectorPosterior
-    result = align(kind.unchecked(data=data, prior=conjugate, fit_status=None), ndim, after=fit_ndim)
+    result = kind.unchecked(data=align(data, ndim), prior=align(conjugate, ndim, fit_ndim), fit_status=None)
     try:
         _ = result.batch_shape
     except ValueError:

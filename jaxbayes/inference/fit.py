@@ -22,7 +22,7 @@ from jaxbayes.numerics.checks import enforce, non_negative
 from jaxbayes.numerics.newton import Minimum, Optimizer
 from jaxbayes.numerics.precision import ArrayLike, as_array, public
 from jaxbayes.numerics.pytree import is_traced
-from jaxbayes.numerics.rows import flatten
+from jaxbayes.numerics.rows import align, flatten
 from jaxbayes.numerics.status import warn_if_unreliable
 
 Prior = type[Distribution] | Distribution | Callable[[Any], Distribution]
@@ -139,7 +139,7 @@ def _fit_named(
     if method == "moments":
         if not isinstance(data, likelihoods.Variance) or kind is not InverseGamma or fixed:
             raise ValueError("moments fits an InverseGamma to Variance data, with nothing fixed")
-        return fit_moments(data, weights)
+        return fit_moments(*align((data, weights), len(data.batch_shape)))
 
     held = Held() if given is None else _held(data, posterior(data, given).prior, fixed)
     if method == "reml" and not (isinstance(data, likelihoods.Normal) and held and held.centre is None):
@@ -189,4 +189,5 @@ def _result(
     data: Likelihood, weights: jax.Array | None, method: str, objective: Objective, found: Minimum
 ) -> Fit:
     prior, status, found = conclude(objective, found, is_traced((objective, found)))
+    data, weights = align((data, weights), len(data.batch_shape))
     return LikelihoodFit(prior, data, weights, found.gradient_norm, status, method, objective, found)

@@ -99,7 +99,7 @@ def map_numbers(function: Callable[[Any, int], Any], tree: T, event_ndim: int = 
     """Apply `function(array, event_ndim)` to each numeric array in a record, tuple or dict."""
     if isinstance(tree, Node):
         changes = {
-            name: map_numbers(function, vars(tree)[name], tree.event_ndim_of(name))
+            name: map_numbers(function, vars(tree)[name], event_ndim + tree.event_ndim_of(name))
             for name, field in _fields(type(tree)).items()
             if "static" not in field.metadata and "integers" not in field.metadata
         }
