@@ -1,5 +1,6 @@
 """The multivariate normal distribution."""
 
+import functools
 from typing import Any
 
 import jax
@@ -9,8 +10,9 @@ import numpy as np
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.distributions.location_scale import Normal
 from jaxbayes.numerics.checks import Rule, finite
+from jaxbayes.numerics.covariance import diagonal_matrix, pivots
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
-from jaxbayes.numerics.linear import diagonal, matvec, solve_positive
+from jaxbayes.numerics.linear import UNROLLED_SIZE, diagonal, matvec, solve_positive
 from jaxbayes.numerics.precision import ArrayLike, as_array, epsilon
 from jaxbayes.numerics.pytree import events
 from jaxbayes.numerics.rows import array_library
@@ -54,7 +56,7 @@ class MultivariateNormal(Distribution):
         return self._marginals()._quantile(probability)
 
     def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        return self.loc + matvec(_square_root(self.covariance), jax.random.normal(key, shape, self.loc.dtype))
+        return self.loc + matvec(square_root(self.covariance), jax.random.normal(key, shape, self.loc.dtype))
 
     def _mean(self) -> jax.Array:
         return self.loc
@@ -76,23 +78,30 @@ def require_square(vector: Any, covariance: Any) -> None:
         raise ValueError(f"vectors of shape {vectors} do not match a covariance of shape {matrices}")
 
 
-def covariance_rules(covariance: Any) -> list[Rule]:
+def covariance_rules(covariance: Any, argument: str = "covariance") -> list[Rule]:
     """A covariance is symmetric and positive semidefinite, up to rounding. NaN is let through."""
-    xp = array_library(covariance)
+    xp, size = array_library(covariance), covariance.shape[-1]
     variances = xp.diagonal(covariance, axis1=-2, axis2=-1)[..., None]
-    scale = xp.where((variances > 0) & (variances < np.inf), variances, 1) ** 0.5
-    correlation = xp.where(xp.isfinite(covariance), covariance, 0) / scale / scale.mT
-    slack = 1e-4 if correlation.dtype == np.float32 else 1e-7
-    fixed = jax.lax.stop_gradient(correlation) if xp is jnp else correlation
-    smallest = xp.linalg.eigvalsh(fixed)[..., :1, None]
+    scale = xp.where((variances > 0) & (variances < np.inf), variances, 1)
+    known = xp.where(xp.isfinite(covariance), covariance, 0)
+    slack = 1e-4 if known.dtype == np.float32 else 1e-7
+    if xp is jnp and size <= UNROLLED_SIZE:
+        # Pivots have the signs of the eigenvalues, and cost far less.
+        lifted = pivots(known + diagonal_matrix(slack * scale[..., 0]))
+        smallest, limit = functools.reduce(jnp.minimum, lifted)[..., None, None], 0.0
+    else:
+        correlation = known / scale**0.5 / scale.mT**0.5
+        fixed = jax.lax.stop_gradient(correlation) if xp is jnp else correlation
+        smallest, limit = xp.linalg.eigvalsh(fixed)[..., :1, None], -slack
+    lopsided = (known - known.mT) ** 2 > slack**2 * scale * scale.mT
     return [
-        Rule("covariance", "have no negative variance", variances, variances < 0),
-        Rule("covariance", "be symmetric", covariance, abs(correlation - correlation.mT) > slack),
-        Rule("covariance", "have no negative eigenvalue", smallest, smallest < -slack),
+        Rule(argument, "have no negative variance", variances, variances < 0),
+        Rule(argument, "be symmetric", covariance, lopsided),
+        Rule(argument, "have no negative eigenvalue", smallest, smallest < limit),
     ]
 
 
-def _square_root(covariance: jax.Array) -> jax.Array:
+def square_root(covariance: jax.Array) -> jax.Array:
     """A Cholesky factor that tolerates a singular matrix, by leaving out exhausted directions."""
     size = covariance.shape[-1]
     negligible = size * epsilon(covariance) * diagonal(covariance)

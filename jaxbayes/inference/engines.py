@@ -9,7 +9,9 @@ from jaxbayes.distributions import Distribution
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.conjugate import ConjugatePosterior, NormalVectorPosterior
 from jaxbayes.inference.posterior import Posterior
+from jaxbayes.inference.updated import UpdatedPosterior
 from jaxbayes.likelihoods import Likelihood
+from jaxbayes.likelihoods.updating import SelfUpdating
 from jaxbayes.numerics.precision import public
 from jaxbayes.numerics.rows import align
 from jaxbayes.numerics.status import warn_if_unreliable
@@ -63,7 +65,8 @@ def _assemble(data: Likelihood, prior: Distribution, fit_ndim: int) -> Posterior
         )
     shapes = data.batch_shape, conjugate.batch_shape
     ndim = max(map(len, shapes))
-    kind = ConjugatePosterior if isinstance(data, ExponentialLikelihood) else NormalVectorPosterior
+    vector = UpdatedPosterior if isinstance(data, SelfUpdating) else NormalVectorPosterior
+    kind = ConjugatePosterior if isinstance(data, ExponentialLikelihood) else vector
     result = kind.unchecked(data=align(data, ndim), prior=align(conjugate, ndim, fit_ndim), fit_status=None)
     try:
         _ = result.batch_shape

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import likelihoods
-from jaxbayes.distributions import Conjugate, Distribution, InverseGamma
+from jaxbayes.distributions import Conjugate, Distribution, InverseGamma, MultivariateNormal
 from jaxbayes.families.likelihood import ExponentialLikelihood
-from jaxbayes.inference import parametric, shortcuts
+from jaxbayes.inference import multivariate, parametric, shortcuts
 from jaxbayes.inference.dispersion import Held, Options
 from jaxbayes.inference.engines import posterior, require_likelihood
 from jaxbayes.inference.log_moments import fit_moments
@@ -130,6 +130,10 @@ def _fit_named(
     method: str,
     optimizer: Optimizer,
 ) -> Fit:
+    if isinstance(data, likelihoods.MultivariateNormal) and kind is MultivariateNormal:
+        if method != "ml" or fixed:
+            raise ValueError("a MultivariateNormal is fitted by ml with nothing fixed; or pass a function")
+        return multivariate.fit_covariance(data, weights, optimizer)
     if not isinstance(data, ExponentialLikelihood) or not (
         kind in (Conjugate, data.form) or (given and data.conjugate(given))
     ):

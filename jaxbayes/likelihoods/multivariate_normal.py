@@ -10,7 +10,8 @@ from jaxbayes import distributions
 from jaxbayes.distributions.multivariate_normal import covariance_rules, log_normal_vector, require_square
 from jaxbayes.families.likelihood import Likelihood
 from jaxbayes.numerics.checks import Rule, measurement
-from jaxbayes.numerics.linear import matmul, matvec, restrict, solve_positive
+from jaxbayes.numerics.covariance import identity_like, independent, inverse, nonsingular, outer
+from jaxbayes.numerics.linear import diagonal, matmul, matvec, restrict, solve_positive
 from jaxbayes.numerics.precision import ArrayLike
 from jaxbayes.numerics.pytree import events
 from jaxbayes.numerics.rows import array_library
@@ -55,6 +56,11 @@ class MultivariateNormal(Likelihood):
     def absent(self) -> jax.Array:
         return ~self.observed.any(axis=-1)
 
+    @property
+    def fittable(self) -> jax.Array:
+        # A direction without noise makes the likelihood unbounded as the prior shrinks onto it.
+        return self.usable & independent(restrict(self.covariance, self.observed)).all(axis=-1)
+
     def only(self, keep: jax.Array) -> Self:
         return self.replace(estimate=jnp.where(keep[..., None], self.estimate, jnp.nan))
 
@@ -69,11 +75,18 @@ class MultivariateNormal(Likelihood):
         """The log density of each row's observed outcomes under a normal prior."""
         return log_normal_vector(self._residual(loc), self._total(covariance), self.observed.sum(axis=-1))
 
+    def precision(self, loc: jax.Array, covariance: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each row's inverse marginal covariance, padded with zeros, and its product with the residual."""
+        precision = jnp.where(outer(self.observed), inverse(self._total(covariance)), 0)
+        return precision, matvec(precision, self._residual(loc))
+
     def credibility(self, covariance: jax.Array) -> jax.Array:
         """Z = D (E + D)⁻¹ (F2.8), with zero columns for the outcomes that were not observed."""
-        return solve_positive(self._total(covariance), jnp.where(self.observed[..., None], covariance, 0))[
-            0
-        ].mT
+        cross = jnp.where(self.observed[..., None], covariance, 0)
+        credibility = solve_positive(nonsingular(self._total(covariance)), cross)[0].mT
+        # An outcome without noise keeps its estimate, even where a singular prior rules that out.
+        exact = self.observed & (diagonal(self.covariance) == 0)
+        return jnp.where(exact[..., None], identity_like(credibility), credibility)
 
     def update(self, loc: jax.Array, covariance: jax.Array) -> distributions.MultivariateNormal:
         """The posterior."""
