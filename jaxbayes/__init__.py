@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxbayes import distributions, families, likelihoods
+    from jaxbayes import credibility, distributions, families, likelihoods
     from jaxbayes.families import ExponentialFamily
     from jaxbayes.inference.engines import log_marginal, posterior
     from jaxbayes.inference.fit import fit
@@ -20,6 +20,7 @@ __all__ = [
     "NumericalWarning",
     "Posterior",
     "Status",
+    "credibility",
     "distributions",
     "families",
     "fit",

@@ -1,0 +1,142 @@
+"""Weighted observations of groups: the input of every estimator of structure parameters."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes.credibility.grouping import Grouping, group_rows
+from jaxbayes.numerics.checks import Rule, amount, enforce, measurement
+from jaxbayes.numerics.elementary import ratio
+from jaxbayes.numerics.precision import ArrayLike, as_array
+from jaxbayes.numerics.pytree import Node, is_traced, map_numbers, static
+from jaxbayes.numerics.slices import map_slices
+from jaxbayes.numerics.status import Status, warn_if_unreliable
+
+_BLOCK_CELLS = 2**18
+
+
+class Averages(NamedTuple):
+    """What each group's rows say. The mean is `rough + fine`, which keeps its digits far from zero."""
+
+    weight: jax.Array
+    rough: jax.Array
+    fine: jax.Array
+    squares: jax.Array
+    rows: jax.Array
+    """How many rows carry information; NaN if one is impossible."""
+
+
+class Experience(Node):
+    """Rows that each have a value and a weight. They are checked while they are first read."""
+
+    value: jax.Array
+    weight: jax.Array
+    covariates: jax.Array | None
+    grouping: Grouping
+    vectors: bool = static()
+
+    @classmethod
+    def of(
+        cls,
+        value: ArrayLike,
+        weight: ArrayLike,
+        group: ArrayLike | None,
+        groups: int | None,
+        *,
+        covariates: ArrayLike | None = None,
+        vectors: bool = False,
+    ) -> Self:
+        """Check the shapes of a user's arrays."""
+        value, weight = as_array(value), as_array(weight)
+        if 0 in np.shape(value):
+            raise ValueError("there are no rows")
+        grouping = group_rows(group, groups)
+        axes = ["groups", "periods"] if grouping.index is None else ["rows"]
+        shape = np.shape(value)[: len(axes)]
+        if np.ndim(value) != len(axes) + vectors:
+            layout = ", ".join(axes + ["outcomes"] * vectors)
+            hint = "; for long data, give group=" if grouping.index is None else ""
+            raise ValueError(f"value must have the axes ({layout}), but has shape {np.shape(value)}{hint}")
+        if grouping.index is not None and grouping.index.shape != shape:
+            raise ValueError(f"group has {len(grouping.index)} rows, but value has {shape[0]}")
+        require_broadcast("weight", np.shape(weight), shape)
+        design = None if covariates is None else as_array(covariates)
+        if design is not None:
+            design = design[:, None] if np.ndim(design) == 1 else design
+            require_broadcast("covariates, less their last axis,", np.shape(design)[:-1], shape)
+        return cls(value, weight, design, grouping, vectors)
+
+    @property
+    def group_count(self) -> int:
+        """How many groups there are."""
+        return self.grouping.count or len(self.value)
+
+    def rules(self) -> list[Rule]:
+        """What the rows must satisfy."""
+        rules = [measurement("value", self.value), amount("weight", self.weight)]
+        return rules if self.covariates is None else [*rules, measurement("covariates", self.covariates)]
+
+    def report(self, status: jax.Array, *more: Rule) -> None:
+        """Raise or warn, if a concrete status calls for it."""
+        if not is_traced(status) and np.any(np.asarray(status) & Status.INVALID):
+            with jax.core.eval_context():
+                enforce(*map_numbers(lambda x, _: np.asarray(x), self).rules(), *more)
+        warn_if_unreliable(status)
+
+    def cleaned(self) -> tuple[Self, jax.Array]:
+        """The same with zeros in the rows without information, and 1, 0 or NaN to count each row."""
+        ndim = self.value.ndim - self.vectors
+
+        def by_row(mask: jax.Array, has_axis: bool) -> jax.Array:
+            return mask.any(axis=-1) if has_axis else mask
+
+        arrays = {"value": self.vectors, "weight": False} | (
+            {} if self.covariates is None else {"covariates": True}
+        )
+        broken, absent = jnp.zeros(self.value.shape[:ndim], bool), ~(self.weight > 0)
+        for rule in self.rules():
+            broken |= by_row(rule.broken, arrays[rule.argument])
+            absent |= by_row(jnp.isnan(rule.value), arrays[rule.argument])
+        skip = absent | broken
+        zeroed = {
+            name: jnp.where(skip[..., None] if has_axis else skip, 0, getattr(self, name))
+            for name, has_axis in arrays.items()
+        }
+        return self.replace(**zeroed), jnp.where(broken, jnp.nan, (~absent).astype(self.value.dtype))
+
+    def averages(self) -> Averages:
+        """Each group's total weight, weighted mean and sum of squares, for scalar values."""
+        if self.grouping.index is not None:
+            return self._averages()
+
+        def block(rows: tuple[jax.Array, jax.Array]) -> Averages:
+            return self.replace(value=rows[0], weight=rows[1])._averages()
+
+        size = 1 << max(0, (_BLOCK_CELLS // self.value.shape[1]).bit_length() - 1)
+        return map_slices(block, (self.value, jnp.atleast_2d(self.weight)), size)
+
+    def _averages(self) -> Averages:
+        rows, counted = self.cleaned()
+        weight, total, count = self.grouping.totals(rows.weight, rows.weight * rows.value, counted)
+        rough = jax.lax.stop_gradient(ratio(total, weight, 0))
+        residual = rows.value - self.grouping.spread(rough)
+        excess, squares = self.grouping.totals(rows.weight * residual, rows.weight * residual**2)
+        fine = ratio(excess, weight, 0)
+        squares = jnp.where(count > 1, jnp.maximum(squares - excess * fine, 0), 0)
+        return Averages(weight, rough, fine, squares, count)
+
+
+def require_broadcast(argument: str, shape: tuple[int, ...], target: tuple[int, ...]) -> None:
+    """Raise unless an array of this shape broadcasts to the target."""
+    if len(shape) > len(target) or any(
+        n not in (1, m) for n, m in zip(shape[::-1], target[::-1], strict=False)
+    ):
+        raise ValueError(f"{argument} must broadcast to shape {target}, but has shape {shape}")
+
+
+def require_choice(argument: str, value: Any, choices: tuple[Any, ...]) -> None:
+    """Raise unless the value is one of the choices."""
+    if value not in choices:
+        raise ValueError(f"{argument} must be one of {', '.join(map(str, choices))}, but got {value!r}")

@@ -1,0 +1,119 @@
+"""Which rows make up a group, and which groups make up a node of a hierarchy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxbayes.numerics.checks import Rule, enforce
+from jaxbayes.numerics.pytree import Node, integers, is_traced, static
+from jaxbayes.numerics.rows import array_library
+
+MAX_GROUPS = 10**8
+
+
+@jax.custom_jvp
+def _sum_periods(terms: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    """One loop for all the terms, which reads the rows once."""
+    zeros = tuple(np.zeros((), term.dtype) for term in terms)
+    return tuple(lax.reduce(terms, zeros, lambda a, b: tuple(map(jnp.add, a, b)), (1,)))
+
+
+_sum_periods.defjvp(lambda terms, tangents: (_sum_periods(*terms), tuple(x.sum(axis=1) for x in tangents[0])))
+
+
+class Grouping(Node):
+    """Members belong together by an `index` below `count`, or else by lying along one `axis`."""
+
+    index: jax.Array | None = integers()
+    count: int = static(default=0)
+    axis: int = static(default=0)
+
+    def totals(self, *terms: jax.Array) -> Sequence[jax.Array]:
+        """Each of the members' terms, which have one shape, summed by group."""
+        if self.index is not None:
+            return [jax.ops.segment_sum(term, self.index, self.count) for term in terms]
+        if self.axis == 0:
+            return [term.sum(axis=0, keepdims=True) for term in terms]
+        return _sum_periods(terms)
+
+    def total(self, term: jax.Array) -> jax.Array:
+        """One term summed by group."""
+        return self.totals(term)[0]
+
+    def spread(self, values: jax.Array) -> jax.Array:
+        """Each group's value, shaped to broadcast against its members."""
+        if self.index is not None:
+            return jnp.take(values, self.index, axis=0, mode="clip")
+        return values[:, None] if self.axis else values
+
+    @property
+    def stray(self) -> jax.Array:
+        """Whether any member's index is out of range."""
+        if self.index is None:
+            return jnp.array(False)
+        return (self.index.min() < 0) | (self.index.max() >= self.count)
+
+
+ALL = Grouping(None, axis=0)
+"""All members form one group."""
+PANEL = Grouping(None, axis=1)
+"""Members are laid out as (groups, periods)."""
+
+
+def group_rows(group: Any, groups: int | None) -> Grouping:
+    """The grouping of long rows by a user's indices, or of a panel if there are none."""
+    if group is None:
+        if groups is not None:
+            raise ValueError("groups is the number of values that group can take, so it needs group")
+        return PANEL
+    index = integer_labels("group", group)
+    if is_traced(index):
+        if groups is None:
+            raise ValueError("under jit or vmap, give the number of groups as groups=")
+        return Grouping(index, groups)
+    on_host = np.asarray(index)
+    count = int(on_host.max()) + 1 if groups is None else groups
+    if count > MAX_GROUPS:
+        raise ValueError(f"there can be {MAX_GROUPS:,} groups at most, not {count:,}; number them from 0")
+    enforce(Rule("group", f"lie between 0 and {count - 1}", on_host, (on_host < 0) | (on_host >= count)))
+    return Grouping(index, count)
+
+
+def integer_labels(argument: str, labels: Any) -> Any:
+    """A vector of integers, where it was given."""
+    array = labels if isinstance(labels, jax.Array) else np.asarray(labels)
+    if array.ndim != 1 or not array.size or array.dtype.kind not in "iu":
+        raise ValueError(
+            f"{argument} must be a vector of integers, but has shape {array.shape} and type {array.dtype}; "
+            "for other labels use jaxbayes.shrink, or numpy.unique(labels, return_inverse=True)"
+        )
+    return array
+
+
+def number_nodes(nest: Sequence[Any]) -> tuple[Any, ...]:
+    """For each level, a number for each group's node. A label counts only within its own parent."""
+    levels: list[Any] = []
+    for depth, labels in enumerate(nest):
+        xp = jnp if any(isinstance(x, jax.Array) for x in nest) else np
+        keys = [labels, *levels[depth - 1 : depth]]
+        order = xp.lexsort(keys)
+        changes = sum(xp.diff(key[order], prepend=key[order[:1]]) != 0 for key in map(xp.asarray, keys))
+        levels.append(xp.cumsum(changes > 0)[xp.argsort(order)])
+    return tuple(levels)
+
+
+def match_nodes(known: Sequence[Any], new: Sequence[Any]) -> tuple[Any, ...]:
+    """For each level, a known group in the same node as each new group, or -1 if there is none."""
+    if not known:
+        return ()
+    xp = jnp if any(array_library(x) is jnp for x in (*known, *new)) else np
+    count, matches = len(known[0]), []
+    for nodes in number_nodes([xp.concatenate(pair) for pair in zip(known, new, strict=True)]):
+        order = xp.argsort(nodes[:count])
+        found = order[xp.minimum(xp.searchsorted(nodes[order], nodes[count:]), count - 1)]
+        matches.append(xp.where(nodes[found] == nodes[count:], found, -1))
+    return tuple(matches)

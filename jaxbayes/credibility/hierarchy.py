@@ -1,0 +1,321 @@
+"""Credibility for scalar means: Jewell's hierarchy, and the models that are special cases of it."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxbayes.credibility.between import METHODS, Between, Level
+from jaxbayes.credibility.experience import Averages, Experience, require_broadcast, require_choice
+from jaxbayes.credibility.grouping import ALL, Grouping, integer_labels, match_nodes, number_nodes
+from jaxbayes.credibility.premiums import Premiums, settled, void_invalid
+from jaxbayes.numerics.checks import Rule, enforce, finite, measurement, non_negative
+from jaxbayes.numerics.elementary import ratio
+from jaxbayes.numerics.precision import ArrayLike, as_array, epsilon, public
+from jaxbayes.numerics.pytree import Node, describe, integers, static
+from jaxbayes.numerics.status import Status, flag
+
+MAX_LEVELS = 16
+
+
+class _Indices(Node):
+    """One vector of integers per level, which the precision rule must leave as integers."""
+
+    levels: tuple[jax.Array, ...] = integers()
+
+
+class CredibilityFit(Node):
+    """Structure parameters, with the premiums that follow from them."""
+
+    collective_mean: jax.Array
+    """The credibility-weighted mean of all groups. With a tariff, the tariff's weighted mean."""
+    collective_mse: jax.Array
+    within: jax.Array
+    """The variance of a value with unit weight around its group's mean."""
+    variances: jax.Array
+    """Each level's variance around the level above, top first. The groups' comes last."""
+    untruncated: jax.Array
+    """The moment estimates of `variances`, before negative ones are set to zero."""
+    levels: tuple[Premiums, ...]
+    """For each level, top first, the premium of the node that each group belongs to."""
+    tariff: jax.Array | None
+    nest: tuple[jax.Array, ...] = integers()
+    status: jax.Array = integers()
+    method: str = static()
+
+    @property
+    def between(self) -> jax.Array:
+        """The variance of a group's mean around its parent's."""
+        return self.variances[..., -1]
+
+    def posterior(self) -> Premiums:
+        """The premiums of the groups that were fitted."""
+        return self.levels[-1]
+
+    def apply(
+        self,
+        value: ArrayLike,
+        weight: ArrayLike = 1.0,
+        *,
+        nest: Sequence[ArrayLike] = (),
+        group: ArrayLike | None = None,
+        groups: int | None = None,
+        tariff: ArrayLike | None = None,
+    ) -> Premiums:
+        """The premiums of other groups, with the variances and the parents' premiums frozen.
+
+        A group without data gets its parent's premium, and so does a parent that the fit never saw.
+        """
+        rows = Experience.of(value, weight, group, groups)
+        labels = _checked_nest(nest, rows.group_count)
+        if len(labels) != len(self.nest):
+            raise ValueError(f"nest must have {len(self.nest)} levels like the fit's, but has {len(labels)}")
+        if (tariff is None) != (self.tariff is None):
+            raise ValueError("give a tariff if, and only if, the fit had one")
+        given = _checked_tariff(tariff, rows.group_count)
+        premiums = public(_apply)(self, rows, _Indices(match_nodes(self.nest, labels)), given)
+        rows.report(premiums.flags)
+        return premiums
+
+    def __repr__(self) -> str:
+        names = ("collective_mean", "within", "variances", "method", "status")
+        return describe("CredibilityFit", {name: getattr(self, name) for name in names})
+
+
+def hierarchical(
+    value: ArrayLike,
+    weight: ArrayLike = 1.0,
+    *,
+    nest: Sequence[ArrayLike] = (),
+    group: ArrayLike | None = None,
+    groups: int | None = None,
+    method: str = "unbiased",
+    tariff: ArrayLike | None = None,
+    within: ArrayLike | None = None,
+) -> CredibilityFit:
+    """Jewell's model: each node's mean varies around its parent's, to any depth.
+
+    Args:
+        value: a panel of shape (groups, periods), or long rows. NaN marks an absent row.
+        weight: a value's variance is `within / weight`. A row of weight zero is absent.
+        nest: for each level above the groups, top first, an integer label for each group. A label
+            that recurs under two parents names two nodes.
+        group: for long rows, each row's group, numbered from zero.
+        groups: how many groups there are. It is needed only if `group` is traced.
+        method: `unbiased` (Bühlmann and Gisler) averages the parents' truncated estimates,
+            `ohlsson` pools them first, and `iterative` solves the pseudo-estimator's equation.
+        tariff: a known prior mean, for all groups or for each, in place of the collective mean.
+        within: a known within variance, such as the claim frequency for Poisson counts.
+    """
+    require_choice("method", method, METHODS)
+    rows = Experience.of(value, weight, group, groups)
+    labels = _checked_nest(nest, rows.group_count)
+    if within is not None:
+        require_broadcast("within", np.shape(within), ())
+        enforce(non_negative("within", as_array(within)))
+    fit = public(functools.partial(_fit, method=method))(
+        rows, _Indices(number_nodes(labels)), _checked_tariff(tariff, rows.group_count), within
+    )
+    rows.report(fit.status)
+    return fit.replace(nest=tuple(x.copy() for x in labels))
+
+
+def buhlmann_straub(
+    value: ArrayLike,
+    weight: ArrayLike = 1.0,
+    *,
+    group: ArrayLike | None = None,
+    groups: int | None = None,
+    method: str = "unbiased",
+    tariff: ArrayLike | None = None,
+    within: ArrayLike | None = None,
+) -> CredibilityFit:
+    """The Bühlmann-Straub model: `hierarchical` with no level above the groups.
+
+    Example:
+        >>> fit = buhlmann_straub([[1, 3], [5, 7], [9, 11]], [[1, 1], [1, 1], [2, 2]])
+        >>> print(f"{fit.within:.2f} {fit.between:.2f}", fit.posterior().mean.round(2))
+        2.67 16.53 [2.3  6.   9.85]
+    """
+    return hierarchical(
+        value, weight, group=group, groups=groups, method=method, tariff=tariff, within=within
+    )
+
+
+def buhlmann(
+    value: ArrayLike, *, group: ArrayLike | None = None, groups: int | None = None
+) -> CredibilityFit:
+    """Bühlmann's model: `buhlmann_straub` with equal weights."""
+    return hierarchical(value, group=group, groups=groups)
+
+
+def james_stein(
+    estimate: ArrayLike, variance: ArrayLike = 1.0, *, target: ArrayLike | None = None
+) -> CredibilityFit:
+    """The positive-part James-Stein estimator, towards the grand mean or a known `target`.
+
+    With k equal variances v, Z = max(0, 1 - (k - 3) v / Σ(x - x̄)²), or k - 2 with a target. With
+    unequal ones, the between variance a solves Σ(x - x̄)² / (a + v) = k - 3.
+
+    Example:
+        >>> james_stein([-3, -1, 1, 3], 5).posterior().mean
+        array([-2.25, -0.75,  0.75,  2.25])
+    """
+    estimate, variance, least = as_array(estimate), as_array(variance), 3 + (target is None)
+    if np.ndim(estimate) != 1 or np.size(estimate) < least:
+        raise ValueError(f"estimate must be a vector of {least} or more, but has shape {np.shape(estimate)}")
+    require_broadcast("variance", np.shape(variance), np.shape(estimate))
+    enforce(*_stein_rules(estimate, variance))
+    return public(_james_stein)(estimate, variance, _checked_tariff(target, np.size(estimate), "target"))
+
+
+def _checked_nest(nest: Sequence[ArrayLike], groups: int) -> tuple[Any, ...]:
+    if len(nest) > MAX_LEVELS or any(np.ndim(labels) == 0 for labels in nest):
+        raise ValueError(f"nest must be a list of at most {MAX_LEVELS} levels, each with a label per group")
+    levels = tuple(integer_labels("each level of nest", labels) for labels in nest)
+    for labels in levels:
+        if len(labels) != groups:
+            raise ValueError(f"nest needs a label for each of the {groups} groups, but has {len(labels)}")
+    return levels
+
+
+def _checked_tariff(tariff: ArrayLike | None, groups: int, argument: str = "tariff") -> Any:
+    if tariff is None:
+        return None
+    require_broadcast(argument, np.shape(tariff), (groups,))
+    enforce(finite(argument, as_array(tariff)))
+    return as_array(tariff)
+
+
+def _stein_rules(estimate: Any, variance: Any) -> list[Rule]:
+    return [measurement("estimate", estimate), Rule("variance", "be non-negative", variance, variance < 0)]
+
+
+@jax.jit
+def _james_stein(estimate: jax.Array, variance: jax.Array, target: jax.Array | None) -> CredibilityFit:
+    first, second = _stein_rules(estimate, variance)
+    broken, present = first.broken | second.broken, jnp.isfinite(estimate) & (variance < jnp.inf)
+    value = jnp.where(present, estimate, 0)
+    weight = ratio(1, jnp.where(present, variance, 0), 0)
+    zero = jnp.zeros_like(value)
+    averages = Averages(weight, value, zero, zero, jnp.where(broken, jnp.nan, zero))
+    fit = _fit_averages(averages, (), target, jnp.ones_like(value[0]), "iterative", lost_df=2)
+    exact = present & (variance == 0)
+    premiums = fit.posterior().replace(average=value, weight=jnp.where(exact, jnp.inf, weight))
+    return fit.replace(levels=(premiums,), method="james-stein")
+
+
+@functools.partial(jax.jit, static_argnames="method")
+def _fit(
+    rows: Experience, nodes: _Indices, tariff: jax.Array | None, within: jax.Array | None, method: str
+) -> CredibilityFit:
+    averages = rows.averages()
+    averages = averages._replace(rows=jnp.where(rows.grouping.stray, jnp.nan, averages.rows))
+    return _fit_averages(averages, nodes.levels, tariff, within, method)
+
+
+def _fit_averages(
+    averages: Averages,
+    nodes: tuple[jax.Array, ...],
+    tariff: jax.Array | None,
+    known_within: jax.Array | None,
+    method: str,
+    lost_df: int = 0,
+) -> CredibilityFit:
+    """Work upwards for the variances, then downwards for the premiums. Every level has one slot per group."""
+    origin, value = _deviations(averages, tariff)
+    parents = _parents(nodes, len(value))
+    df = jnp.maximum(averages.rows - 1, 0).sum()
+    invalid = jnp.isnan(df) | ~jnp.isfinite(origin).all()
+    level = Level(value, averages.weight, df, parents[-1], tariff is not None and not nodes)
+    if known_within is None:
+        # Without a repeated row, noise cannot be told from real differences. Call it all noise.
+        separable = df > 0
+        within = lax.cond(separable, lambda: ratio(averages.squares.sum(), df, 0), level.scatter)
+    else:
+        separable, within = jnp.array(True), known_within
+        invalid |= non_negative("within", within).broken
+
+    climbed: list[tuple[Level, Between, jax.Array]] = []
+    weight, noise, exposure = averages.weight, within, averages.weight
+    for grouping in reversed(parents):
+        level = Level(value, weight, noise, grouping, tariff is not None and grouping.index is None)
+        between = level.between(method, lost_df)
+        if not climbed:
+            between = jax.tree.map(lambda x: jnp.where(separable, x, jnp.zeros_like(x)), between)
+        climbed.insert(0, (level, between, exposure))
+        (value, weight, noise), exposure = level.upwards(between.variance), grouping.total(exposure)
+
+    estimates = jax.tree.map(lambda *x: jnp.stack(x), *(between for _, between, _ in climbed))
+    status = settled(
+        flag(invalid, Status.INVALID)
+        | flag(exposure[0] == 0, Status.NO_DATA)
+        | flag(~estimates.identified.all(), Status.UNIDENTIFIED)
+        | flag((estimates.variance == 0).any(), Status.BOUNDARY)
+    )
+    if tariff is None:
+        mean, mse = value, ratio(noise, weight, 0)
+        collective = origin[0] + mean[0]
+    else:
+        mean = mse = jnp.zeros_like(value)
+        collective = ratio(jnp.sum(averages.weight * origin), exposure[0], 0)
+    structure = void_invalid(status, (collective, mse[0], within, estimates.variance, estimates.untruncated))
+
+    levels = []
+    for (level, between, exposure), members in zip(climbed, (*nodes, None), strict=True):
+        own = level.value, exposure, ratio(level.noise, level.weight, 0)
+        inherited = level.parents.spread(mean), level.parents.spread(mse)
+        premiums = Premiums(*own, *inherited, between.variance[None], status[None])
+        mean, mse = premiums.mean, premiums.mse
+        if members is not None:
+            premiums = jax.tree.map(lambda x, members=members: x[members] if len(x) > 1 else x, premiums)
+        levels.append(
+            premiums.replace(average=origin + premiums.average, complement=origin + premiums.complement)
+        )
+    return CredibilityFit(*structure, tuple(levels), None if tariff is None else origin, (), status, method)
+
+
+def _deviations(averages: Averages, tariff: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """An origin, and the groups' means measured from it."""
+    seen = averages.weight > 0
+    if tariff is None:
+        heaviest = averages.weight == averages.weight.max()
+        origin = lax.stop_gradient(jnp.where(heaviest, averages.rough + averages.fine, -jnp.inf).max())[None]
+    else:
+        origin = jnp.atleast_1d(tariff)
+    value = jnp.where(seen, (averages.rough - origin) + averages.fine, 0)
+    # Rounding must not make constant data look heterogeneous.
+    residue = jnp.where(abs(value) < epsilon(value) ** 1.5 * abs(origin), value, 0)
+    return origin, value - lax.stop_gradient(residue)
+
+
+def _parents(nodes: tuple[jax.Array, ...], groups: int) -> list[Grouping]:
+    """For each level, top first, how its nodes form those of the level above."""
+    inner = [jnp.zeros_like(up).at[down].set(up) for up, down in itertools.pairwise(nodes)]
+    return [ALL, *(Grouping(index, groups) for index in (*inner, *nodes[-1:]))]
+
+
+@jax.jit
+def _apply(fit: CredibilityFit, rows: Experience, matches: _Indices, tariff: jax.Array | None) -> Premiums:
+    averages = rows.averages()
+    mean = fit.collective_mean[None] if tariff is None else jnp.atleast_1d(tariff)
+    mse, between = fit.collective_mse[None], jnp.zeros_like(fit.within)[None]
+    for depth, match in enumerate(matches.levels):
+        level, known = fit.levels[depth], match >= 0
+        premium = level.mean[match]
+        if tariff is not None and fit.tariff is not None:
+            premium = tariff + (level.mean - fit.tariff)[match]
+        mean, mse = jnp.where(known, premium, mean), jnp.where(known, level.mse[match], mse)
+        # The unknown effect of an unseen parent is one more way in which the group can differ.
+        between = jnp.where(known, 0, between + fit.variances[depth])
+    invalid = jnp.isnan(averages.rows) | ~jnp.isfinite(mean) | rows.grouping.stray
+    noise = ratio(fit.within, averages.weight, 0)
+    flags = fit.status | flag(invalid, Status.INVALID)
+    return Premiums(
+        averages.rough + averages.fine, averages.weight, noise, mean, mse, between + fit.between, flags
+    )

@@ -1,0 +1,231 @@
+"""The best affine estimate from known moments (F1.2, F2.7 to F2.13).
+
+`mean` is m*, `within` is E and `between` is D. Leading axes are a batch, and broadcast.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes.credibility.premiums import Premiums
+from jaxbayes.distributions.multivariate_normal import covariance_rules
+from jaxbayes.numerics import covariance as cov
+from jaxbayes.numerics.checks import Rule, amount, enforce, finite, measurement, non_negative
+from jaxbayes.numerics.elementary import ratio
+from jaxbayes.numerics.linear import matvec, restrict, solve_positive
+from jaxbayes.numerics.precision import ArrayLike, as_array, compiled, public
+from jaxbayes.numerics.pytree import Node, events, is_traced, map_numbers
+from jaxbayes.numerics.rows import per_event
+from jaxbayes.numerics.slices import map_slices
+from jaxbayes.numerics.status import Status, flag
+
+_BLOCK_ROWS = 2**12
+
+
+class LinearEstimate(NamedTuple):
+    """A scalar estimate, its credibility Z, and its mean squared error over data sets."""
+
+    estimate: jax.Array
+    credibility: jax.Array
+    mse: jax.Array
+
+
+def ericson(
+    average: ArrayLike, mean: ArrayLike, within: ArrayLike, between: ArrayLike, n: ArrayLike = 1.0
+) -> LinearEstimate:
+    """The scalar estimate (D x̄ + E* m*) / (D + E*), with E* = within / n (F1.2).
+
+    Example:
+        >>> print(*ericson(average=10, mean=5, within=4, between=1))
+        6.0 0.2 0.8
+    """
+    arrays = [as_array(x) for x in (average, mean, within, between, n)]
+    enforce(*_scalar_rules(*arrays))
+    return _ericson(*arrays)
+
+
+def linear_estimate(
+    average: ArrayLike, mean: ArrayLike, within: ArrayLike, between: ArrayLike, n: ArrayLike = 1.0
+) -> jax.Array:
+    """Z x̄ + (I - Z) m*, from the average of n vectors (F2.7). A NaN component is left out.
+
+    Example:
+        >>> linear_estimate([8, 0], [0, 0], [[1, 0], [0, 2]], [[2, 1], [1, 1]])
+        array([5., 2.])
+    """
+    return _Problem.of(within, between, n, average, mean).solve(_Problem.estimate)
+
+
+def credibility_matrix(within: ArrayLike, between: ArrayLike, n: ArrayLike = 1.0) -> jax.Array:
+    """Z = nD (E + nD)⁻¹ (F2.8). D may be singular, and Z need not be symmetric."""
+    return _Problem.of(within, between, n).solve(_Problem.credibility)
+
+
+def error_matrix(within: ArrayLike, between: ArrayLike, n: ArrayLike = 1.0) -> jax.Array:
+    """(I - Z) D: the estimate's error, averaged over data sets. It is no posterior covariance."""
+    return _Problem.of(within, between, n).solve(_Problem.error)
+
+
+def prediction_error(within: ArrayLike, between: ArrayLike, n: ArrayLike = 1.0) -> jax.Array:
+    """E + (I - Z) D: the error of the estimate as a forecast of one more observation."""
+    return _Problem.of(within, between, n).solve(_Problem.prediction_error)
+
+
+def time_constant(within: ArrayLike, between: ArrayLike) -> jax.Array:
+    """N = E D⁻¹, for which Z = n (N + nI)⁻¹ (F2.9, F2.10). It is NaN where D is singular."""
+    return _Problem.of(within, between, 1.0).solve(_Problem.time_constant)
+
+
+@compiled
+def within_of_average(joint: ArrayLike) -> jax.Array:
+    """E* = E[Var(x̄ | θ)] for dependent observations, to pass as `within` with n = 1 (F2.11 to F2.13).
+
+    `joint[..., s, i, t, j]` is the expected conditional covariance of component i of observation
+    s with component j of observation t.
+    """
+    blocks = jnp.asarray(joint)
+    if blocks.ndim < 4 or blocks.shape[-4:-2] != blocks.shape[-2:]:
+        raise ValueError(f"joint must have shape (..., n, p, n, p), but has shape {blocks.shape}")
+    return blocks.mean(axis=(-4, -2))
+
+
+def _scalar_rules(average: Any, mean: Any, within: Any, between: Any, n: Any) -> list[Rule]:
+    return [
+        measurement("average", average),
+        finite("mean", mean),
+        Rule("within", "be non-negative", within, (within >= 0) ^ True),
+        non_negative("between", between),
+        amount("n", n),
+    ]
+
+
+@compiled
+def _ericson(*arrays: jax.Array) -> LinearEstimate:
+    average, mean, within, between, n = jnp.broadcast_arrays(*arrays)
+    invalid = functools.reduce(jnp.logical_or, (rule.broken for rule in _scalar_rules(*arrays)))
+    seen = jnp.isfinite(average) & (n > 0) & (within < jnp.inf)
+    average, within, n = (jnp.where(seen, x, 0) for x in (average, within, n))
+    weight = jnp.where(seen & (within == 0) & (between == 0), jnp.inf, n)
+    flags = flag(invalid, Status.INVALID)
+    premiums = Premiums(average, weight, ratio(within, n, 0), mean, jnp.zeros_like(mean), between, flags)
+    return LinearEstimate(premiums.mean, premiums.credibility, premiums.mse)
+
+
+class _Problem(Node):
+    """A batch of problems. They are checked in the loop that solves them, which reads them once."""
+
+    within: jax.Array = events(2)
+    between: jax.Array = events(2)
+    n: jax.Array
+    average: jax.Array = events(1)
+    mean: jax.Array = events(1)
+
+    @classmethod
+    def of(cls, within: Any, between: Any, n: Any, average: Any = None, mean: Any = None) -> Self:
+        within, between = as_array(within), as_array(between)
+        size = sum(np.shape(within)[-1:])
+        average, mean = (np.zeros(size) if x is None else as_array(x) for x in (average, mean))
+        problem = cls(within, between, as_array(n), average, mean)
+        for name in ("within", "between", "average", "mean"):
+            ndim, shape = problem.event_ndim_of(name), np.shape(getattr(problem, name))
+            if not size or shape[-ndim:] != (size,) * ndim:
+                wanted = ", ".join(["...", *[str(size or "p")] * ndim])
+                raise ValueError(
+                    f"{name} must have shape ({wanted}), but has shape {shape}; for scalars use ericson"
+                )
+        try:
+            _ = problem.batch_shape
+        except ValueError:
+            shapes = ", ".join(f"{name} {np.shape(value)}" for name, value in vars(problem).items())
+            raise ValueError(f"the shapes do not broadcast together: {shapes}") from None
+        return problem
+
+    def rules(self) -> list[Rule]:
+        return [
+            measurement("average", self.average),
+            finite("mean", self.mean),
+            amount("n", self.n),
+            finite("within", self.within),
+            finite("between", self.between),
+            *covariance_rules(self.within, "within"),
+            *covariance_rules(self.between, "between"),
+        ]
+
+    def solve(self, answer: Callable[[Any], jax.Array]) -> jax.Array:
+        result, suspect = public(functools.partial(_solve, answer=answer))(self)
+        if not is_traced(suspect) and suspect:
+            enforce(*map_numbers(lambda x, _: np.asarray(x), self).rules())
+            if answer is not _Problem.time_constant:
+                raise ValueError("within + n between must be invertible; for a multinomial, drop a category")
+        return result
+
+    def harmless(self) -> tuple[Self, jax.Array]:
+        """The same with finite gradients in the invalid rows, and which those are."""
+        broken = dict.fromkeys(vars(self), jnp.array(False))
+        for rule in self.rules():
+            broken[rule.argument] |= rule.broken.any(axis=tuple(range(-self.event_ndim_of(rule.argument), 0)))
+        safe = {
+            name: jnp.where(
+                per_event(mask, ndim := self.event_ndim_of(name)),
+                cov.identity_like(self.within) if ndim == 2 else 0,
+                getattr(self, name),
+            )
+            for name, mask in broken.items()
+        }
+        return self.replace(**safe), functools.reduce(jnp.logical_or, broken.values())
+
+    def estimate(self) -> jax.Array:
+        seen = ~jnp.isnan(self.average) & (self.n > 0)[..., None]
+        residual = jnp.where(seen, self.average - self.mean, 0)
+        solved = solve_positive(restrict(self._total(), seen), residual[..., None])[0][..., 0]
+        return self.mean + self._count()[..., 0] * matvec(self.between, solved)
+
+    def credibility(self) -> jax.Array:
+        return solve_positive(self._total(), self._count() * self.between)[0].mT
+
+    def error(self) -> jax.Array:
+        # D (E + nD)⁻¹ E subtracts nothing, so it keeps its digits where Z is nearly I.
+        error = cov.symmetric(cov.product(self.between, solve_positive(self._total(), self.within)[0]))
+        return jnp.where(self._count() > 0, error, self.between)
+
+    def prediction_error(self) -> jax.Array:
+        return self.within + self.error()
+
+    def time_constant(self) -> jax.Array:
+        invertible = cov.independent(self.between).all(axis=-1, keepdims=True)
+        solved = solve_positive(restrict(self.between, invertible), self.within)[0].mT
+        return jnp.where(invertible[..., None], solved, jnp.nan)
+
+    def _count(self) -> jax.Array:
+        return jnp.where(self.n > 0, self.n, 0)[..., None, None]
+
+    def _total(self) -> jax.Array:
+        total = self.within + self._count() * self.between
+        return jnp.where(self._count() > 0, total, cov.identity_like(total))
+
+
+@functools.partial(jax.jit, static_argnames="answer")
+def _solve(problem: _Problem, answer: Callable[[_Problem], jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """The answer, with NaN in invalid rows, and whether any row is not finite."""
+    shape = problem.batch_shape
+
+    def flat(array: jax.Array, ndim: int) -> jax.Array:
+        event = array.shape[array.ndim - ndim :]
+        if array.size == math.prod(event):
+            return array.reshape(1, *event)
+        return jnp.broadcast_to(array, shape + event).reshape(-1, *event)
+
+    def block(rows: _Problem) -> jax.Array:
+        safe, invalid = rows.harmless()
+        result = answer(safe)
+        return jnp.where(per_event(invalid, result.ndim - 1), jnp.nan, result)
+
+    result = map_slices(block, map_numbers(flat, problem), _BLOCK_ROWS)
+    chex.assert_axis_dimension(result, 0, math.prod(shape))
+    return result.reshape(shape + result.shape[1:]), ~jnp.isfinite(result.sum())

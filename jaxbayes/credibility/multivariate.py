@@ -1,0 +1,110 @@
+"""Bühlmann-Straub for several outcomes at once, with a full credibility matrix."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxbayes.credibility.between import METHODS
+from jaxbayes.credibility.experience import Experience, require_choice
+from jaxbayes.credibility.premiums import VectorPremiums, void_invalid
+from jaxbayes.credibility.vector import Estimates, Structure, VectorFit, finished, require_size
+from jaxbayes.numerics.covariance import identity_like
+from jaxbayes.numerics.elementary import ratio
+from jaxbayes.numerics.linear import matmul
+from jaxbayes.numerics.precision import ArrayLike, public
+
+
+class MultivariateFit(VectorFit):
+    """What `multivariate_buhlmann_straub` returns. `within` is a matrix."""
+
+    def apply(
+        self,
+        value: ArrayLike,
+        weight: ArrayLike = 1.0,
+        *,
+        group: ArrayLike | None = None,
+        groups: int | None = None,
+    ) -> VectorPremiums:
+        """The premiums of other groups, with the structure parameters frozen."""
+        rows = Experience.of(value, weight, group, groups, vectors=True)
+        if (given := rows.value.shape[-1]) != (fitted := self.between.shape[-1]):
+            raise ValueError(f"the fit has {fitted} outcomes, but value has {given}")
+        premiums = public(_apply)(self, rows)
+        rows.report(premiums.status)
+        return premiums
+
+
+def multivariate_buhlmann_straub(
+    value: ArrayLike,
+    weight: ArrayLike = 1.0,
+    *,
+    group: ArrayLike | None = None,
+    groups: int | None = None,
+    method: str = "unbiased",
+) -> MultivariateFit:
+    """Credibility for vectors, where each outcome borrows strength from the others.
+
+    The arguments are those of `buhlmann_straub`, with the outcomes on a last axis of `value`. A row
+    has one weight, and is absent if any of its outcomes is NaN.
+    """
+    require_choice("method", method, METHODS)
+    rows = Experience.of(value, weight, group, groups, vectors=True)
+    require_size(rows.value.shape[-1], "outcomes")
+    fit = public(functools.partial(_fit, method=method))(rows)
+    rows.report(fit.status)
+    return fit
+
+
+@functools.partial(jax.jit, static_argnames="method")
+def _fit(rows: Experience, method: str) -> MultivariateFit:
+    rows, counted = rows.cleaned()
+    size = rows.value.shape[-1]
+    origin = lax.stop_gradient(rows.value.reshape(-1, size)[rows.weight.argmax()])
+    rows = rows.replace(value=rows.value - origin)
+    weight, mean, count = _averages(rows, counted)
+
+    def covariance(centre: jax.Array, df: jax.Array) -> jax.Array:
+        residual = (rows.value - centre).reshape(-1, size)
+        return ratio(matmul(residual.T * rows.weight.ravel(), residual), df, 0)
+
+    df = jnp.maximum(count - 1, 0).sum()
+    overall = ratio(matmul(weight, mean), weight.sum(), 0)
+    # Without a repeated row, noise cannot be told from real differences. Call it all noise.
+    within = jnp.where(
+        df > 0, covariance(rows.grouping.spread(mean), df), covariance(overall, count.sum() - 1)
+    )
+    estimates = _estimates(weight, mean, count, within)
+    structure, status = estimates.conclude(within, estimates.spread(weight, method), df > 0)
+    premiums = _shifted(estimates.premiums(structure, status), origin)
+    structure = void_invalid(status, structure._replace(mean=origin + structure.mean))
+    return MultivariateFit(*structure, premiums, status, method)
+
+
+@jax.jit
+def _apply(fit: MultivariateFit, rows: Experience) -> VectorPremiums:
+    rows, counted = rows.cleaned()
+    origin = fit.collective_mean
+    estimates = _estimates(*_averages(rows.replace(value=rows.value - origin), counted), fit.within)
+    structure = Structure(
+        jnp.zeros_like(origin), fit.collective_mse, fit.within, fit.between, fit.untruncated
+    )
+    return _shifted(estimates.premiums(structure, fit.status), origin)
+
+
+def _averages(rows: Experience, counted: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    weight, count = rows.grouping.totals(rows.weight, counted)
+    mean = ratio(rows.grouping.total(rows.weight[..., None] * rows.value), weight[:, None], 0)
+    return weight, mean, jnp.where(rows.grouping.stray, jnp.nan, count)
+
+
+def _estimates(weight: jax.Array, mean: jax.Array, count: jax.Array, within: jax.Array) -> Estimates:
+    noise = ratio(within, weight[:, None, None], 0)
+    reach = jnp.where(weight[:, None, None] > 0, identity_like(within), 0)
+    return Estimates(mean, reach, noise, noise, weight, jnp.isnan(count))
+
+
+def _shifted(premiums: VectorPremiums, origin: jax.Array) -> VectorPremiums:
+    moved = {name: origin + getattr(premiums, name) for name in ("raw", "prior_mean", "mean")}
+    return finished(premiums.replace(**moved))

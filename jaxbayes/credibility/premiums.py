@@ -1,0 +1,122 @@
+"""Credibility estimates of groups, with their errors."""
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxbayes.numerics.elementary import ratio, safe_sqrt
+from jaxbayes.numerics.linear import diagonal
+from jaxbayes.numerics.precision import derived
+from jaxbayes.numerics.pytree import Node, describe, integers, map_numbers
+from jaxbayes.numerics.rows import per_event
+from jaxbayes.numerics.status import Status, flag
+
+T = TypeVar("T")
+
+
+class Premiums(Node):
+    """One entry per group. Summaries are computed when they are first asked for."""
+
+    average: jax.Array
+    """The group's own estimate, or zero if it has none."""
+    weight: jax.Array
+    """The group's total weight."""
+    noise: jax.Array
+    """The error variance of its own estimate."""
+    complement: jax.Array
+    """What it is shrunk towards, which broadcasts against the groups."""
+    complement_mse: jax.Array
+    between: jax.Array
+    flags: jax.Array = integers()
+
+    @derived
+    def raw(self) -> jax.Array:
+        """The group's own estimate, or NaN if it has none."""
+        return self._checked(jnp.where(self.weight > 0, self.average, jnp.nan))
+
+    @derived
+    def prior_mean(self) -> jax.Array:
+        """The parent's premium, the collective mean or the tariff."""
+        return self._checked(jnp.broadcast_to(self.complement, self.weight.shape))
+
+    @derived
+    def credibility(self) -> jax.Array:
+        """The weight Z that the premium gives to the group's own data."""
+        return self._checked(self._shares()[0])
+
+    @derived
+    def mean(self) -> jax.Array:
+        """The premium."""
+        (credibility, shrinkage), gap = self._shares(), self.average - self.complement
+        from_prior, from_data = self.complement + credibility * gap, self.average - shrinkage * gap
+        return self._checked(jnp.where(credibility < 0.5, from_prior, from_data))
+
+    @derived
+    def mse_known_mean(self) -> jax.Array:
+        """The mean squared error if the prior mean were exact."""
+        return self._checked(self._shares()[1] * self.between)
+
+    @derived
+    def mse(self) -> jax.Array:
+        """The mean squared error, including that of the prior mean. The variances count as known."""
+        return self.mse_known_mean + self._shares()[1] ** 2 * self.complement_mse
+
+    @derived
+    def sd(self) -> jax.Array:
+        """The root of `mse`."""
+        return safe_sqrt(self.mse)
+
+    @derived
+    def status(self) -> jax.Array:
+        """Each group's `Status` flags, including those of the fit."""
+        own = flag(self.weight == 0, Status.NO_DATA) | flag(self.weight == jnp.inf, Status.EXACT)
+        return settled(self.flags | own)
+
+    def __repr__(self) -> str:
+        return describe("Premiums", {"mean": self.mean, "sd": self.sd, "status": self.status})
+
+    def _shares(self) -> tuple[jax.Array, jax.Array]:
+        """Z and 1 - Z, each to full precision."""
+        inverse = jnp.where(self.weight > 0, ratio(1, self.between + self.noise, 0), 0)
+        exact = self.weight == jnp.inf
+        shrinkage = jnp.where(inverse > 0, self.noise * inverse, 1)
+        return jnp.where(exact, 1, self.between * inverse), jnp.where(exact, 0, shrinkage)
+
+    def _checked(self, values: jax.Array) -> jax.Array:
+        return jnp.where(self.flags & Status.INVALID, jnp.nan, values)
+
+
+class VectorPremiums(Node):
+    """One vector per group: its coefficients or its outcomes."""
+
+    raw: jax.Array
+    """The group's own estimate, or NaN if its rows do not determine one."""
+    weight: jax.Array
+    prior_mean: jax.Array
+    credibility: jax.Array
+    """The matrix Z."""
+    mean: jax.Array
+    """The credibility estimate."""
+    mse: jax.Array
+    """Its error matrix, including the error of the collective mean."""
+    status: jax.Array = integers()
+
+    @derived
+    def sd(self) -> jax.Array:
+        """The root mean squared error of each component."""
+        return safe_sqrt(jnp.maximum(diagonal(self.mse), 0))
+
+    def __repr__(self) -> str:
+        return describe("VectorPremiums", {"mean": self.mean, "sd": self.sd, "status": self.status})
+
+
+def settled(status: jax.Array) -> jax.Array:
+    """An invalid result has no other flag."""
+    return jnp.where(status & Status.INVALID, jnp.int32(Status.INVALID), status)
+
+
+def void_invalid(status: jax.Array, tree: T) -> T:
+    """NaN in each array wherever the status, which covers its leading axes, is invalid."""
+    invalid = status & Status.INVALID
+    return map_numbers(lambda x, _: jnp.where(per_event(invalid, x.ndim - invalid.ndim), jnp.nan, x), tree)

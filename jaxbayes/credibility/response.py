@@ -1,0 +1,133 @@
+"""Linear Bayes for exponential response models (X9), which is an approximation."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes.credibility.experience import require_broadcast
+from jaxbayes.distributions import MultivariateNormal
+from jaxbayes.families import ExponentialFamily
+from jaxbayes.numerics import covariance as cov
+from jaxbayes.numerics.checks import Rule, amount, enforce, finite, measurement
+from jaxbayes.numerics.elementary import ratio, safe_sqrt
+from jaxbayes.numerics.linear import diagonal, matmul, restrict, solve_positive
+from jaxbayes.numerics.precision import ArrayLike, as_array, public
+from jaxbayes.numerics.support import REAL
+
+MAX_RESPONSES = 5000
+MAX_PREDICTOR_SD = 4.0
+_TERMS = 200
+_STEP, _REACH = 1 / 16, 20.0
+
+
+class ResponseEstimate(NamedTuple):
+    """The best affine estimate of the coefficients, and its error matrix over data sets."""
+
+    estimate: jax.Array
+    mse: jax.Array
+
+
+def response_estimate(
+    family: ExponentialFamily,
+    total: ArrayLike,
+    design: ArrayLike,
+    prior: MultivariateNormal,
+    weight: ArrayLike = 1.0,
+) -> ResponseEstimate:
+    """The best affine estimate of β, where row i of the design times β is the natural parameter of total i.
+
+    This is b + B S⁻¹ (y - E[μ]). It is the posterior mean for normal responses only. For any other
+    family it is inconsistent: its error does not vanish as the data grow.
+
+    Args:
+        family: a scalar family whose natural parameter can be any real number.
+        total: shape (..., responses). Leading axes are data sets, and NaN is an absent response.
+        design: shape (responses, coefficients).
+        prior: of the coefficients.
+        weight: how many observations each total sums, such as its exposure or trials.
+    """
+    total, design, weight = as_array(total), as_array(design), as_array(weight)
+    if family.event_ndim or family.domain != REAL:
+        raise ValueError("the family must be scalar, with a natural parameter that can be any real number")
+    if not isinstance(prior, MultivariateNormal) or prior.batch_shape:
+        raise TypeError("prior must be one MultivariateNormal; use jax.vmap for several")
+    shape = np.shape(total)[-1:] + prior.event_shape
+    if np.shape(design) != shape or len(shape) != 2:
+        raise ValueError(
+            f"design must have shape (responses, coefficients) = {shape}, but has {np.shape(design)}"
+        )
+    if shape[0] > MAX_RESPONSES:
+        raise ValueError(
+            f"there can be {MAX_RESPONSES:,} responses at most, not {shape[0]:,}; sum equal rows first"
+        )
+    require_broadcast("weight", np.shape(weight), np.shape(total))
+    enforce(*_rules(total, design, weight))
+    result, spread = public(functools.partial(_estimate, family=family))(total, design, prior, weight)
+    enforce(_too_wide(spread))
+    return result
+
+
+def _rules(total: ArrayLike, design: ArrayLike, weight: ArrayLike) -> list[Rule]:
+    return [measurement("total", total), amount("weight", weight), finite("design", design)]
+
+
+def _too_wide(spread: jax.Array) -> Rule:
+    limit = MAX_PREDICTOR_SD
+    return Rule("the prior sd of design times β", f"be at most {limit:g}", spread, spread > limit)
+
+
+@functools.partial(jax.jit, static_argnames="family")
+def _estimate(
+    total: jax.Array,
+    design: jax.Array,
+    prior: MultivariateNormal,
+    weight: jax.Array,
+    family: ExponentialFamily,
+) -> tuple[ResponseEstimate, jax.Array]:
+    cross = matmul(design, prior.covariance)
+    joint = matmul(cross, design.T)
+    centre, spread = matmul(design, prior.loc), safe_sqrt(jnp.maximum(diagonal(joint), 0))
+    nodes, masses, hermite = (jnp.asarray(x, design.dtype) for x in _hermite_rule())
+    eta = centre[:, None] + spread[:, None] * nodes
+    means, within = family.mean(eta), matmul(family.variance(eta), masses)
+    mean = matmul(means, masses)
+
+    # Mehler's formula gives the covariance of two functions of correlated normals from their
+    # Hermite coefficients, which avoids a double integral for each pair of responses.
+    coefficients = matmul(means - mean[:, None], hermite.T)
+    correlation = ratio(joint, cov.outer(spread), 0)
+    between, _ = jax.lax.scan(
+        lambda rest, c: (correlation * (cov.outer(c) + rest), None),
+        jnp.zeros_like(joint),
+        coefficients.T[::-1],
+    )
+    slope = within[:, None] * cross  # Cov(μ, β), by Stein's lemma
+
+    def one_data_set(total: jax.Array, weight: jax.Array) -> ResponseEstimate:
+        invalid = jnp.array(
+            [rule.broken.any() for rule in (*_rules(total, design, weight), _too_wide(spread))]
+        )
+        seen = jnp.isfinite(total) & (weight > 0)
+        total, weight = jnp.where(seen, total, 0), jnp.where(seen, weight, 1)
+        system = restrict(between + cov.diagonal_matrix(within / weight), seen)
+        gain = solve_positive(system, jnp.where(seen[:, None], slope, 0))[0].T
+        estimate = prior.loc + matmul(gain, total / weight - mean)
+        result = ResponseEstimate(estimate, cov.symmetric(prior.covariance - matmul(gain, slope)))
+        return jax.tree.map(lambda x: jnp.where(invalid.any() | prior.invalid, jnp.nan, x), result)
+
+    each = jnp.vectorize(lambda *x: tuple(one_data_set(*x)), signature="(n),(n)->(p),(p,p)")
+    return ResponseEstimate(*each(total, jnp.broadcast_to(weight, total.shape))), spread
+
+
+@functools.cache
+def _hermite_rule() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A standard normal's nodes and masses, and the masses times Hermite polynomials 1, 2 and so on."""
+    nodes = np.arange(-_REACH, _REACH + _STEP / 2, _STEP)
+    masses = _STEP * np.exp(-(nodes**2) / 2) / np.sqrt(2 * np.pi)
+    rows = [masses, masses * nodes]
+    for k in range(1, _TERMS):
+        rows.append((nodes * rows[k] - np.sqrt(k) * rows[k - 1]) / np.sqrt(k + 1))
+    return nodes, masses, np.array(rows[1:])
