@@ -57,6 +57,10 @@ def _parser() -> argparse.ArgumentParser:
         metavar="ROLE=NAME",
         help="the column for a role, or a number for all rows",
     )
+    add("--nest", action="append", metavar="NAME", help="a level above the groups; repeat it, top first")
+    add("--covariate", action="append", dest="covariates", metavar="NAME", help="a column to regress on")
+    add("--intercept", metavar="PLACE", help="of a credibility regression: barycentre (default) or origin")
+    add("--at", action="append", metavar="NAME=VALUE", help="a covariate's value at which to predict")
     add("--level", type=float, help="the probability that an interval holds (default: 0.95)")
     add(
         "--out",
@@ -72,13 +76,18 @@ def _parser() -> argparse.ArgumentParser:
 
 def _job(flags: dict[str, Any]) -> Job:
     values = load_config(Path(flags.pop("config"))) if "config" in flags else {}
-    columns = dict(values.get("columns", {}))
-    for pair in flags.pop("column", []):
-        role, _, name = pair.partition("=")
-        if not name:
-            raise ValueError(f"--column takes ROLE=NAME, but got {pair!r}")
-        columns[role] = name
-    return Job.from_values(values | flags | {"columns": columns})
+    columns = values.get("columns", {}) | _pairs(flags.pop("column", []), "--column takes ROLE=NAME")
+    at = values.get("at", {}) | _pairs(flags.pop("at", []), "--at takes NAME=VALUE")
+    return Job.from_values(values | flags | {"columns": columns, "at": at})
+
+
+def _pairs(texts: list[str], usage: str) -> dict[str, str]:
+    pairs = {}
+    for text in texts:
+        key, _, pairs[key] = text.partition("=")
+        if not pairs[key]:
+            raise ValueError(f"{usage}, but got {text!r}")
+    return pairs
 
 
 def _fit(job: Job) -> None:

@@ -1,5 +1,6 @@
 """Giving a table's columns their roles: labels stay as typed, and numbers are parsed strictly."""
 
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import polars as pl
@@ -47,19 +48,29 @@ class Columns(NamedTuple):
             raise self.complain(role, position, problem.format(value=self.frame[role][position]))
 
 
+class _Wanted(NamedTuple):
+    """A column to look for."""
+
+    role: str
+    name: str | float
+    numeric: bool
+    required: bool
+    flag: str
+
+
 def assign_roles(table: Table, settings: Settings) -> Columns:
     """Find and parse the columns that the model reads. Only wholly blank rows are dropped."""
-    model = MODELS[settings.model]
-    series, names = {}, {}
-    for role in model.roles:
-        wanted = settings.columns.get(role, role)
-        position = _find(table.header, str(wanted))
+    series, names, numeric = {}, {}, []
+    for wanted in _wanted(table.header, settings):
+        role, position = wanted.role, _find(table.header, str(wanted.name))
         if position is not None:
             series[role], names[role] = table.cells.to_series(position), table.header[position].strip()
-        elif role in model.numbers and (constant := _constant(wanted)) is not None:
+        elif wanted.numeric and role in settings.columns and (constant := _constant(wanted.name)) is not None:
             series[role] = pl.repeat(constant, table.cells.height, eager=True)
-        elif role in (*model.labels, *model.numbers, *settings.columns):
-            raise _not_found(table, role, str(wanted))
+        elif wanted.required:
+            raise _not_found(table, wanted)
+        if wanted.numeric and role in series:
+            numeric.append(role)
 
     series[ROW] = pl.int_range(table.first_row, table.first_row + table.cells.height, eager=True)
     blank = (
@@ -70,10 +81,28 @@ def assign_roles(table: Table, settings: Settings) -> Columns:
     columns = Columns(pl.DataFrame(series).filter(~blank), names)
     if columns.frame.is_empty():
         raise ValueError("the table has a header but no rows")
-    for role in series.keys() - {ROW, *model.numbers}:
+    for role in [role for role in series if role not in (ROW, *numeric)]:
         columns.refuse(role, _is_blank(columns.frame[role]), "the label is empty")
-    numbers = [_parse(columns, role, settings.decimal) for role in model.numbers]
+    numbers = [_parse(columns, role, settings.decimal) for role in numeric]
     return Columns(columns.frame.with_columns(numbers), names)
+
+
+def numbered(prefix: str, names: Sequence[str]) -> list[str]:
+    """The roles of the columns that `--nest` or `--covariate` names."""
+    return [f"{prefix} {position + 1}" for position in range(len(names))]
+
+
+def _wanted(header: list[str], settings: Settings) -> Iterator[_Wanted]:
+    model, structure = MODELS[settings.model], settings.structure
+    for prefix, names in (("nest", structure.nest), ("covariate", structure.covariates)):
+        for role, name in zip(numbered(prefix, names), names, strict=True):
+            yield _Wanted(role, name, prefix == "covariate", True, f"--{prefix} NAME")
+    found = [name.strip().casefold() for name in header]
+    series = [role for role in (*settings.columns, *found) if model.wildcard_covers(role)]
+    for role in dict.fromkeys([role for role in model.roles if not role.endswith("*")] + series):
+        required = role in (*model.labels, *model.numbers, *settings.columns)
+        numeric = role not in ("group", *model.labels)
+        yield _Wanted(role, settings.columns.get(role, role), numeric, required, f"--column {role}=NAME")
 
 
 def _find(header: list[str], name: str) -> int | None:
@@ -94,12 +123,13 @@ def _constant(text: str | float) -> float | None:
         return None
 
 
-def _not_found(table: Table, role: str, name: str) -> ValueError:
+def _not_found(table: Table, wanted: _Wanted) -> ValueError:
+    name = str(wanted.name)
     shown = ", ".join(repr(found[:60]) for found in table.header[:_SHOWN_NAMES])
     more = ", ..." if len(table.header) > _SHOWN_NAMES else ""
     return ValueError(
         f"there is no column {name!r}{suggestion(name, table.header)} among {shown}{more}; "
-        f"name the right one with --column {role}=NAME{table.hint and '; ' + table.hint}"
+        f"name the right one with {wanted.flag}{table.hint and '; ' + table.hint}"
     )
 
 

@@ -94,7 +94,8 @@ def _as_utf8(content: bytes, job: Job) -> bytes:
         return content.decode(job.encoding).encode()
     except UnicodeError:
         raise ValueError(
-            f"{job.data} is not {job.encoding} text; save it as CSV, or name its --encoding, such as cp1252 or utf-16"
+            f"{job.data} is not {job.encoding} text; "
+            "save it as CSV, or name its --encoding, such as cp1252 or utf-16"
         ) from None
     except LookupError:
         raise ValueError(f"{job.encoding!r} is not an encoding") from None

@@ -1,6 +1,7 @@
 """From rows to groups: each model's likelihood, with the rows that share a group pooled."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from jaxbayes import likelihoods
 from jaxbayes.inference.fit import MAX_CATEGORIES
 from jaxbayes.numerics.checks import InvalidValueError
 from jaxbayes.tables.columns import Columns
+from jaxbayes.tables.labels import each_with, index_labels
 
 MAX_CELLS = 10**8
 
@@ -24,18 +26,16 @@ class Groups(NamedTuple):
     weight: np.ndarray
     missing_rows: int
     """How many of the input's rows had a missing value."""
+    notes: tuple[str, ...] = ()
+    """What the summary should say about how the rows were read."""
 
 
-def pool(columns: Columns, model: str) -> Groups:
-    """Check the rows, and pool them."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return _POOLERS[model](columns)
-
-
-def _counts(
+def pool_counts(
     likelihood: Callable[..., likelihoods.Likelihood], count: str, weight: str
 ) -> Callable[[Columns], Groups]:
-    def pool_counts(columns: Columns) -> Groups:
+    """Counts and their weights add up."""
+
+    def pool(columns: Columns) -> Groups:
         _require_whole(columns, count)
         if weight == "trials":
             _require_whole(columns, weight)
@@ -44,10 +44,11 @@ def _counts(
         )
         return Groups(likelihood(counts, weights), labels, counts / weights, weights, missing)
 
-    return pool_counts
+    return pool
 
 
-def _normal(columns: Columns) -> Groups:
+def pool_normal(columns: Columns) -> Groups:
+    """Estimates pool by their precisions."""
     estimate, se = pl.col("estimate"), pl.col("se")
     if "group" in columns.frame.columns:
         first_exact = estimate.filter((se == 0) & estimate.is_not_nan()).first().over("group")
@@ -62,14 +63,16 @@ def _normal(columns: Columns) -> Groups:
     return Groups(likelihoods.Normal(estimates, errors), labels, estimates, errors**-2.0, missing)
 
 
-def _variance(columns: Columns) -> Groups:
+def pool_variance(columns: Columns) -> Groups:
+    """Variances pool by their degrees of freedom."""
     df = pl.col("df")
     pooled = {"variance": (df * pl.col("variance")).sum() / df.sum(), "df": df.sum()}
     labels, (variances, dfs), missing = _pooled(columns, likelihoods.Variance, pooled)
     return Groups(likelihoods.Variance(variances, dfs), labels, variances, dfs, missing)
 
 
-def _multinomial(columns: Columns) -> Groups:
+def pool_multinomial(columns: Columns) -> Groups:
+    """Counts add up within a group and category."""
     _require_whole(columns, "count")
     _check(columns, likelihoods.Poisson, ["count"])
     (groups, rows), (categories, cells) = (
@@ -84,23 +87,10 @@ def _multinomial(columns: Columns) -> Groups:
     values = columns.frame["count"].to_numpy()
     counts = np.bincount(rows * shape[1] + cells, values, shape[0] * shape[1]).reshape(shape)
     totals = counts.sum(axis=1, keepdims=True)
-    labels = groups.to_frame().join(categories.to_frame(), how="cross", maintain_order="left_right")
+    labels = each_with(groups.to_frame(), categories)
     return Groups(
         likelihoods.Multinomial(counts), labels, counts / totals, totals, int(np.isnan(values).sum())
     )
-
-
-def index_labels(labels: pl.Series) -> tuple[pl.Series, np.ndarray]:
-    """The distinct labels in order of first appearance, and each row's position among them."""
-    first_seen = (
-        labels.to_frame("label")
-        .with_row_index()
-        .select(pl.col("index").min().over("label"))
-        .to_series()
-        .to_numpy()
-    )
-    is_first = first_seen == np.arange(len(labels))
-    return labels.filter(is_first), (np.cumsum(is_first) - 1)[first_seen]
 
 
 def _pooled(
@@ -125,8 +115,15 @@ def _pooled(
 
 def _check(columns: Columns, likelihood: Callable[..., likelihoods.Likelihood], roles: list[str]) -> None:
     """Apply the likelihood's own rules before pooling can hide a bad row."""
-    try:
+    with in_users_terms(columns):
         likelihood(*(columns.frame[role].to_numpy() for role in roles))
+
+
+@contextlib.contextmanager
+def in_users_terms(columns: Columns) -> Iterator[None]:
+    """Reword a complaint about a role's whole column with the user's row and column."""
+    try:
+        yield
     except InvalidValueError as error:
         problem = f"{error.argument} must {error.requirement}, but is {error.value:.15g}"
         raise columns.complain(error.argument, error.index[0], problem) from None
@@ -135,12 +132,3 @@ def _check(columns: Columns, likelihood: Callable[..., likelihoods.Likelihood], 
 def _require_whole(columns: Columns, role: str) -> None:
     values = columns.frame[role]
     columns.refuse(role, values.is_finite() & (values != values.floor()), "{value} is not a whole number")
-
-
-_POOLERS = {
-    "binomial": _counts(likelihoods.Binomial, "successes", "trials"),
-    "poisson": _counts(likelihoods.Poisson, "count", "exposure"),
-    "normal": _normal,
-    "multinomial": _multinomial,
-    "variance": _variance,
-}

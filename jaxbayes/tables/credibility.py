@@ -1,0 +1,211 @@
+"""The credibility model: Bühlmann-Straub, with a hierarchy or a regression if the settings name one."""
+
+import statistics
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import polars as pl
+
+from jaxbayes import credibility
+from jaxbayes.numerics.checks import amount, enforce, finite, measurement
+from jaxbayes.numerics.rows import pad, padded_length
+from jaxbayes.numerics.status import Status
+from jaxbayes.tables.columns import Columns, numbered
+from jaxbayes.tables.labels import each_with, index_labels, index_rows
+from jaxbayes.tables.pooling import in_users_terms
+from jaxbayes.tables.result import (
+    Analysis,
+    Description,
+    Estimates,
+    counted,
+    numbers,
+    require_information,
+    tabulate,
+)
+from jaxbayes.tables.settings import Settings
+
+_METHODS = {
+    "unbiased": "unbiased moments",
+    "ohlsson": "Ohlsson's pooled moments",
+    "iterative": "the iterative pseudo-estimator",
+}
+
+
+class _Portfolio(NamedTuple):
+    """The rows, and which group each belongs to. Groups are in order of first appearance."""
+
+    columns: Columns
+    labels: pl.DataFrame
+    first_rows: np.ndarray
+    group: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return self.labels.height
+
+    def arguments(self) -> dict[str, Any]:
+        """What every estimator takes. Empty rows and groups let similar tables share compiled code."""
+        frame, length = self.columns.frame, padded_length(len(self.group))
+        weight = frame["weight"].to_numpy() if "weight" in frame.columns else np.ones(frame.height)
+        return {
+            "value": pad(frame["value"].to_numpy(), length),
+            "weight": pad(weight, length),
+            "group": pad(self.group, length, 0),
+            "groups": padded_length(self.size),
+        }
+
+    def per_group(self, values: np.ndarray) -> np.ndarray:
+        return pad(values, padded_length(self.size), 0)
+
+    def trimmed(self, fit: Any) -> Any:
+        """The fit without the empty groups."""
+        padded = (padded_length(self.size),)
+        return jax.tree.map(lambda x: x[: self.size] if np.shape(x)[:1] == padded else x, fit)
+
+
+def analyse(columns: Columns, settings: Settings) -> Analysis:
+    """Each group's premium, or each coefficient of its line."""
+    frame, structure = columns.frame, settings.structure
+    covariates = numbered("covariate", structure.covariates)
+    if covariates and (structure.nest or "tariff" in frame.columns):
+        raise ValueError(
+            f"a credibility regression takes no {'--nest' if structure.nest else 'tariff column'}"
+        )
+    rules = {"value": measurement, "weight": amount, "tariff": finite} | dict.fromkeys(
+        covariates, measurement
+    )
+    present = [role for role in rules if role in frame.columns]
+    with in_users_terms(columns):
+        enforce(*(rules[role](role, frame[role].to_numpy()) for role in present))
+    missing = frame.select(pl.any_horizontal(pl.col(present).is_nan()).sum()).item()
+
+    keys = frame.select(*numbered("nest", structure.nest), "group")
+    first_rows, group = index_rows(keys.get_columns())
+    portfolio = _Portfolio(columns, keys[first_rows], first_rows, group)
+    fit, table = (_regression if covariates else _hierarchy)(portfolio, settings)
+    describe = _describe_regression if covariates else _describe_hierarchy
+    return Analysis(
+        table, portfolio.trimmed(fit), portfolio.size, missing, lambda: describe(fit, portfolio, settings)
+    )
+
+
+def _hierarchy(portfolio: _Portfolio, settings: Settings) -> tuple[Any, pl.DataFrame]:
+    columns, tariff = portfolio.columns, None
+    if "tariff" in columns.frame.columns:
+        cells = columns.frame["tariff"].to_numpy()
+        tariff = portfolio.per_group(cells[portfolio.first_rows])
+        changes = pl.Series(cells != tariff[portfolio.group])
+        columns.refuse("tariff", changes, "{value} differs from the tariff in its group's first row")
+    levels = numbered("nest", settings.structure.nest)
+    nest = [portfolio.per_group(index_labels(portfolio.labels[role])[1]) for role in levels]
+    fit = credibility.hierarchical(**portfolio.arguments(), nest=nest, method=settings.method, tariff=tariff)
+    require_information(fit.status)
+
+    own = fit.posterior()
+    extras: dict[str, Any] = {}
+    for name, level in zip(settings.structure.nest, fit.levels, strict=False):
+        extras |= {f"{name}_level_credibility": level.credibility, f"{name}_level_premium": level.mean}
+    estimates = _estimates(
+        own.raw, own.weight, own.prior_mean, own.credibility, own.mean, own.sd, own.status, settings.level
+    )
+    return fit, tabulate(columns, portfolio.labels, (portfolio.size,), estimates, extras)
+
+
+def _regression(portfolio: _Portfolio, settings: Settings) -> tuple[Any, pl.DataFrame]:
+    structure, arguments = settings.structure, portfolio.arguments()
+    design = portfolio.columns.frame.select(numbered("covariate", structure.covariates)).to_numpy()
+    fit = credibility.hachemeister(
+        **arguments,
+        covariates=pad(design, len(arguments["value"])),
+        method=settings.method,
+        intercept=structure.intercept or "barycentre",
+    )
+    require_information(fit.status)
+    own, terms = fit.posterior(), ["intercept", *structure.covariates]
+    if np.all(own.status & (Status.NO_DATA | Status.LEFT_OUT)):
+        raise ValueError(
+            "no group's rows determine a line: "
+            "each covariate must vary within groups, and not in step with the others"
+        )
+
+    cells: list[Any] = [own.raw, own.prior_mean, own.credibility.diagonal(0, 1, 2), own.mean, own.sd]
+    if structure.at is not None:
+        line = fit.predict(np.array([list(structure.at.values())]))
+        more: tuple[Any, ...] = line.raw, line.prior_mean, np.full_like(line.mean, np.nan), line.mean, line.sd
+        cells, terms = [np.hstack(pair) for pair in zip(cells, more, strict=True)], [*terms, "prediction"]
+    raw, prior_mean, shares, mean, sd = cells
+    estimates = _estimates(
+        raw, own.weight[:, None], prior_mean, shares, mean, sd, own.status[:, None], settings.level
+    )
+    labels = each_with(portfolio.labels, pl.Series("term", terms))
+    return fit, tabulate(portfolio.columns, labels, (portfolio.size, len(terms)), estimates, {})
+
+
+def _estimates(
+    raw: Any, weight: Any, prior: Any, shares: Any, mean: Any, sd: Any, status: Any, level: float
+) -> Estimates:
+    reach = -statistics.NormalDist().inv_cdf((1 - level) / 2) * sd
+    return Estimates(raw, weight, prior, shares, mean, sd, mean - reach, mean + reach, status)
+
+
+def _describe_hierarchy(fit: Any, portfolio: _Portfolio, settings: Settings) -> Description:
+    names = [*settings.structure.nest, portfolio.columns.names["group"]]
+    kind = "hierarchical" if settings.structure.nest else "Bühlmann-Straub"
+    mean = (
+        "Collective mean",
+        f"{numbers(fit.collective_mean)} (root MSE {numbers(fit.collective_mse**0.5)})",
+    )
+    if fit.tariff is not None:
+        mean = ("Tariff", f"taken as known; its weighted mean is {numbers(fit.collective_mean)}")
+    between = [
+        ("Between", f"{name}: variance {numbers(variance)} (before truncation {numbers(untruncated)})")
+        for name, variance, untruncated in zip(names, fit.variances, fit.untruncated, strict=True)
+    ]
+    flat = " and ".join(name for name, variance in zip(names, fit.variances, strict=True) if variance == 0)
+    at_boundary = f"Noise explains all the differences by {flat}, so that level gets no credibility."
+    return _describe(fit, portfolio, settings, kind, [mean, *between])._replace(at_boundary=at_boundary)
+
+
+def _describe_regression(fit: Any, portfolio: _Portfolio, settings: Settings) -> Description:
+    structure = settings.structure
+    place = "the origin" if structure.intercept == "origin" else f"the barycentre {numbers(fit.barycentre)}"
+    lines = [
+        ("Terms", f"intercept at {place}, {', '.join(structure.covariates)}"),
+        ("Collective mean", numbers(fit.collective_mean)),
+        ("Between", f"covariance {numbers(fit.between)}"),
+        ("", f"before truncation {numbers(fit.untruncated)}"),
+    ]
+    if structure.at is not None:
+        lines.append(
+            ("Prediction", "at " + ", ".join(f"{name} = {x:.15g}" for name, x in structure.at.items()))
+        )
+    return _describe(fit, portfolio, settings, "Hachemeister regression", lines)._replace(
+        at_boundary="The covariance is singular: in some direction, noise explains how the lines differ.",
+        left_out="have too few distinct rows for a line of their own, so add nothing to the covariance",
+    )
+
+
+def _describe(
+    fit: Any, portfolio: _Portfolio, settings: Settings, kind: str, own: list[tuple[str, str]]
+) -> Description:
+    frame = portfolio.columns.frame
+    lines = [
+        ("Model", f"credibility ({kind}), {counted(portfolio.size, 'group')}"),
+        ("Fitted by", _METHODS[settings.method]),
+        *own,
+        ("Within", f"variance {numbers(fit.within)} at weight 1"),
+        ("Status", Status(int(fit.status)).words),
+        (
+            "Uncertainty",
+            "the sd is the root MSE, with the prior mean's error but the variances taken as known;",
+        ),
+        ("", f"the {100 * settings.level:g}% intervals are a normal approximation"),
+    ]
+    if "weight" not in frame.columns:
+        return Description(
+            lines,
+            ["There is no weight column, so all rows count equally; name one with --column weight=NAME."],
+        )
+    weightless = (frame["weight"] == 0).sum()
+    return Description(lines, [f"{weightless:,} of the input's rows had weight 0."] * bool(weightless))

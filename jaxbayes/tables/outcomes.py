@@ -1,0 +1,74 @@
+"""From one row per group and outcome to vectors of estimates with their covariances."""
+
+import numpy as np
+import polars as pl
+
+from jaxbayes import likelihoods
+from jaxbayes.inference.multivariate import MAX_OUTCOMES
+from jaxbayes.numerics.checks import InvalidValueError
+from jaxbayes.tables.columns import ROW, Columns
+from jaxbayes.tables.labels import each_with, index_labels
+from jaxbayes.tables.pooling import MAX_CELLS, Groups, in_users_terms
+
+_PREFIX = "cov_"
+
+
+def pool_outcomes(columns: Columns) -> Groups:
+    """An outcome without a row, or without an estimate, is unobserved."""
+    frame = columns.frame
+    (groups, rows), (outcomes, cells) = (index_labels(frame[role]) for role in ("group", "outcome"))
+    count, size = len(groups), len(outcomes)
+    if size > MAX_OUTCOMES or count * size**2 > MAX_CELLS:
+        raise ValueError(
+            f"the multivariate model takes up to {MAX_OUTCOMES} outcomes and {MAX_CELLS:,} covariances, "
+            f"but got {count:,} groups of {size:,} outcomes"
+        )
+    repeated = ~pl.Series(rows * size + cells).is_first_distinct()
+    columns.refuse("outcome", repeated, "its group already has a row for outcome {value!r}")
+
+    values = frame["estimate"].to_numpy()
+    notes: tuple[str, ...] = ()
+    estimate, covariance = np.full((count, size), np.nan), np.zeros((count, size, size))
+    estimate[rows, cells] = values
+    given = [role for role in frame.columns if role.startswith(_PREFIX)]
+    if bool(given) == ("se" in frame.columns):
+        found = "both" if given else "neither"
+        raise ValueError(
+            f"the multivariate model needs a column se, or else cov_1, cov_2, ...; the table has {found}"
+        )
+    with in_users_terms(columns):
+        likelihoods.Normal(values, 1.0 if given else frame["se"].to_numpy())
+    if given:
+        roles, notes = _match(given, outcomes)
+        covariance[rows, cells] = frame.select(roles).to_numpy()
+    else:
+        covariance[rows, cells, cells] = frame["se"].to_numpy() ** 2
+
+    try:
+        data = likelihoods.MultivariateNormal(estimate, covariance)
+    except InvalidValueError as error:
+        group = error.index[0]
+        raise ValueError(
+            f"row {frame[ROW][int(np.argmax(rows == group))]}, group {groups[group]!r}: "
+            f"the covariance must {error.requirement}{''.join('. ' + note for note in notes)}"
+        ) from None
+    variances = covariance.diagonal(0, 1, 2)
+    missing = int(np.isnan(values + np.minimum(variances[rows, cells], 1)).sum())
+    weight = np.where(data.observed, 1 / variances, 0)
+    return Groups(data, each_with(groups.to_frame(), outcomes), estimate, weight, missing, notes)
+
+
+def _match(given: list[str], outcomes: pl.Series) -> tuple[list[str], tuple[str, ...]]:
+    """Each outcome's column: the one with its label, or else with its place in order of first appearance."""
+    labels = [str(int(x) if isinstance(x, float) and x.is_integer() else x).strip() for x in outcomes]
+    named = [_PREFIX + label.casefold() for label in labels]
+    if set(named) <= set(given) and len(set(named)) == len(named):
+        return named, ()
+    by_place = [f"{_PREFIX}{place + 1}" for place in range(len(labels))]
+    if set(by_place) != set(given):
+        raise ValueError(
+            f"the {len(labels)} outcomes need the columns {', '.join(named)}, "
+            f"or {by_place[0]} to {by_place[-1]}; the table has {', '.join(given[: MAX_OUTCOMES + 1])}"
+        )
+    pairs = ", ".join(f"{role} is {label}" for role, label in zip(by_place, labels, strict=True))
+    return by_place, (f"Outcomes are numbered as they first appear: {pairs}.",)

@@ -1,0 +1,131 @@
+"""The credibility and multivariate models, from a table to a result."""
+
+import numpy as np
+import polars as pl
+import pytest
+from reference import CASES, load
+
+import jaxbayes as jb
+from jaxbayes import cli
+
+
+def read(name):
+    return pl.read_csv(CASES / name / "data.csv")
+
+
+CLAIMS, BERKEY = read("hierarchical_hachemeister"), read("multivariate_berkey")
+
+
+def test_shuffled_rows_with_text_labels_and_rows_of_no_weight():
+    case = load("buhlmann_straub_hachemeister")
+    empty = CLAIMS.head(3).with_columns(group=pl.Series([1, 2, 6]), weight=pl.lit(0, pl.Int64))
+    table = pl.concat([CLAIMS, empty]).sample(fraction=1, shuffle=True, seed=0).cast({"group": pl.String})
+    result, fit = jb.shrink(table, "credibility")
+    assert result["group"].equals(table["group"].unique(maintain_order=True))
+    np.testing.assert_array_equal(fit.posterior().mean, result["posterior_mean"])
+    result, expected = result.sort("group"), case.values["unbiased"]
+    case.check(result["posterior_mean"], [*expected["premium"], expected["collective_mean"]])
+    case.check(result["posterior_sd"][:5] ** 2, expected["mse_estimated_mean"])
+    case.check((result["upper"] - result["lower"]) / result["posterior_sd"], 2 * 1.959963984540054)
+    assert result["status"].to_list() == ["ok"] * 5 + ["no_data"]
+
+
+def test_a_label_counts_only_within_its_parent():
+    case = load("hierarchical_hachemeister")
+    table = CLAIMS.with_columns(
+        group=pl.col("group").replace_strict({1: "a", 2: "a", 3: "b", 4: "b", 5: "c"})
+    )
+    result, _ = jb.shrink(table, "credibility", nest="sector")
+    expected = case.values["buhlmann_gisler"]["premium"]
+    assert result.columns[:3] == ["sector", "group", "raw"]
+    case.check(result["posterior_mean"], expected["group"])
+    case.check(result["prior_mean"], np.array(expected["sector"])[[0, 1, 0, 1, 1]])
+    case.check(result["sector_level_premium"], result["prior_mean"])
+
+
+def test_a_regression_has_a_row_per_term():
+    case = load("regression_hachemeister")
+    result, _ = jb.shrink(CLAIMS, "credibility", covariates=["period"], at={"period": 13})
+    expected = case.values["barycentre_unbiased"]
+    assert result["term"].to_list() == ["intercept", "period", "prediction"] * 5
+    case.check(
+        result["posterior_mean"], np.column_stack([expected["coefficients"], expected["prediction"]]).ravel()
+    )
+
+
+def test_a_tariff_column_is_the_prior_mean():
+    result, _ = jb.shrink(CLAIMS.with_columns(tariff=1000 * pl.col("sector")), "credibility")
+    assert result["prior_mean"].to_list() == [1000, 2000, 1000, 2000, 2000]
+
+
+def test_the_summary_shows_the_variance_before_truncation(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(cli, "_keep_compiled_code", lambda: None)
+    (tmp_path / "data.csv").write_text("group,value\na,0\na,4\nb,1\nb,5\n")
+    assert cli.main(["fit", str(tmp_path / "data.csv"), "--model", "credibility"]) == 0
+    summary = capsys.readouterr().out
+    assert "group: variance 0 (before truncation -3.5)" in summary
+    assert "There is no weight column" in summary
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        BERKEY,
+        BERKEY.reverse(),
+        BERKEY.with_columns(outcome=pl.col("outcome").replace_strict({1: "x", 2: "y"})),
+        BERKEY.with_columns(outcome=pl.col("outcome").replace_strict({1: "X", 2: "y"}))
+        .rename({"cov_1": "cov_X", "cov_2": "cov_y"})
+        .reverse(),
+    ],
+    ids=["numbered", "reversed", "by_place", "by_name"],
+)
+def test_covariance_columns_find_their_outcomes(table):
+    case, result = (
+        load("multivariate_berkey"),
+        jb.shrink(table, "multivariate").table.sort("group", "outcome"),
+    )
+    case.check(result["posterior_mean"], np.ravel(case.values["posterior_mean"]))
+    case.check(result["posterior_sd"], np.ravel(case.values["posterior_sd"]))
+    case.check(result["credibility"], np.diagonal(case.values["credibility_matrix"], 0, 1, 2).ravel())
+
+
+def test_an_outcome_without_a_row_still_gets_a_posterior():
+    result, fit = jb.shrink(BERKEY[:-1].drop("cov_1", "cov_2"), "multivariate", columns={"se": 0.05})
+    (mean, other), between = fit.prior.loc, fit.prior.covariance
+    assert (result["raw"][-1], result["weight"][-1]) == (None, 0)
+    assert result["posterior_mean"][-1] == pytest.approx(
+        other + between[0, 1] / (between[0, 0] + 0.05**2) * (0.56 - mean)
+    )
+
+
+@pytest.mark.parametrize(
+    ("table", "model", "options", "message"),
+    [
+        (
+            CLAIMS.with_columns(weight=-pl.col("weight")),
+            "credibility",
+            {},
+            "row 1, column 'weight': weight must",
+        ),
+        (CLAIMS.with_columns(tariff="period"), "credibility", {}, "row 2, column 'tariff': 2.0 differs"),
+        (CLAIMS, "credibility", {"nest": "sectr"}, "did you mean 'sector'.*--nest NAME"),
+        (CLAIMS, "credibility", {"nest": "sector", "covariates": "period"}, "takes no --nest"),
+        (CLAIMS, "credibility", {"covariates": "sector"}, "must vary within groups"),
+        (CLAIMS, "credibility", {"covariates": "period", "at": {"period": "x"}}, "must be a finite number"),
+        (CLAIMS, "credibility", {"intercept": "origin"}, "--intercept needs --covariate"),
+        (CLAIMS, "credibility", {"method": "ml"}, "not a method for the credibility model"),
+        (BERKEY, "multivariate", {"nest": "group"}, "takes no --nest"),
+        (BERKEY.drop("cov_2"), "multivariate", {}, "need the columns cov_1, cov_2"),
+        (BERKEY.drop("cov_1", "cov_2"), "multivariate", {}, "has neither"),
+        (pl.concat([BERKEY, BERKEY[:1]]), "multivariate", {}, "row 11, column 'outcome': its group already"),
+        (
+            BERKEY.with_columns(cov_1=pl.col("cov_1") * 2),
+            "multivariate",
+            {},
+            "group 1: the covariance must be symmetric",
+        ),
+    ],
+)
+def test_mistakes_are_named(table, model, options, message):
+    with pytest.raises(ValueError, match=message):
+        jb.shrink(table, model, **options)
