@@ -5,7 +5,12 @@ from jaxbayes.distributions.beta import Beta, BetaPrime
 from jaxbayes.distributions.conjugate import Conjugate
 from jaxbayes.distributions.dirichlet import Dirichlet
 from jaxbayes.distributions.gamma import Gamma, InverseGamma
-from jaxbayes.distributions.location_scale import Normal
+from jaxbayes.distributions.normal import Normal
+from jaxbayes.distributions.custom import Custom, ScaleMixture
+from jaxbayes.distributions.exponential_tails import ExponentialPower, Laplace, Logistic
+from jaxbayes.distributions.horseshoe import Horseshoe
+from jaxbayes.distributions.student import Cauchy, StudentT
+from jaxbayes.distributions.transformed import Transformed
 from jaxbayes.distributions.multivariate_normal import MultivariateNormal
 
 __all__ = [
@@ -18,4 +23,13 @@ __all__ = [
     "InverseGamma",
     "MultivariateNormal",
     "Normal",
+    "Custom",
+    "ScaleMixture",
+    "ExponentialPower",
+    "Laplace",
+    "Logistic",
+    "Horseshoe",
+    "Cauchy",
+    "StudentT",
+    "Transformed",
 ]

@@ -10,6 +10,7 @@ from jaxbayes.numerics.checks import Checked, enforce, positive, within
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.precision import ArrayLike, as_array, compiled, derived, public
 from jaxbayes.numerics.pytree import describe, is_traced
+from jaxbayes.numerics.quadrature.integrand import Factor
 from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.support import REAL, UNIT, Support
 
@@ -87,6 +88,17 @@ class Distribution(Checked):
         """The textbook parameters, by name."""
         return {name: getattr(self, name) for name in self.parameter_ranges}
 
+    def point_mass(self) -> tuple[jax.Array, jax.Array]:
+        """Which rows are point masses, and where."""
+        raise self._lacks("density for quadrature")
+
+    def factor(self) -> Factor:
+        """Flat rows as the density of the value, its log or its logit, for quadrature.
+
+        Invalid rows and point masses get a harmless stand-in.
+        """
+        raise self._lacks("density for quadrature")
+
     def __repr__(self) -> str:
         shown = self.parameters()
         return describe(type(self).__name__, shown) if shown else super().__repr__()
@@ -110,8 +122,11 @@ class Distribution(Checked):
 
     def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         """Draws of the given shape, which includes the batch and the event."""
-        dtype = jnp.result_type(*(x for x in jax.tree.leaves(self) if jnp.issubdtype(x.dtype, jnp.floating)))
-        return self._quantile(jax.random.uniform(key, shape, dtype, minval=jnp.finfo(dtype).tiny))
+        return self._quantile(self._uniform(key, shape))
+
+    def _uniform(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        dtype = jax.tree.leaves(self)[0].dtype
+        return jax.random.uniform(key, shape, dtype, minval=jnp.finfo(dtype).epsneg / 2)
 
     def _mean(self) -> jax.Array:
         raise self._lacks("mean")

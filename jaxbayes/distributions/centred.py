@@ -11,6 +11,9 @@ from jaxbayes.numerics.checks import Rule, finite, non_negative, within
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.precision import ArrayLike
 from jaxbayes.numerics.pytree import describe, is_traced
+from jaxbayes.numerics.quadrature.factors import Peak
+from jaxbayes.numerics.quadrature.integrand import Factor
+from jaxbayes.numerics.support import Support
 from jaxbayes.numerics.unimodal import Unimodal
 
 
@@ -60,6 +63,14 @@ class Centred(Distribution):
 
     def rules(self) -> list[Rule]:
         return [*self.centre_rules("centre", self.centre), non_negative("dispersion", self.dispersion)]
+
+    def point_mass(self) -> tuple[jax.Array, jax.Array]:
+        return self._is_point, self.centre
+
+    def factor(self) -> Factor:
+        prior = jax.tree.map(lambda x: x[:, None], self._spread_out())
+        mode = jax.lax.stop_gradient(self.support.to_line(prior.centre))
+        return Peak(prior, mode, mode, jax.lax.stop_gradient(prior._unimodal().width), _log_height, self.support)
 
     def __repr__(self) -> str:
         if not is_traced(self) and not self.batch_shape and self.dispersion == 0:
@@ -135,6 +146,11 @@ class Centred(Distribution):
 
     def _mean(self) -> jax.Array:
         return to_mean(self.hyper, self.extra_weight).centre
+
+
+def _log_height(prior: Centred, point: jax.Array, support: Support) -> jax.Array:
+    line = prior._unimodal()
+    return line.log_peak + line.log_kernel(point - support.to_line(prior.centre))
 
 
 def to_mean(hyper: Hyper, extra_weight: int) -> Hyper:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxbayes.distributions.base import Distribution, positive_arguments
 from jaxbayes.distributions.centred import to_mean
 from jaxbayes.distributions.conjugate import Conjugate
-from jaxbayes.distributions.location_scale import Normal
+from jaxbayes.distributions.normal import Normal
 from jaxbayes.distributions.multivariate_normal import MultivariateNormal, require_square
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.checks import Rule, enforce, finite

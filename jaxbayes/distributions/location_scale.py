@@ -1,75 +1,139 @@
-"""Symmetric distributions with a location and a scale."""
+"""Distributions with a location and a scale: priors and noise for the location model."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import ndtr, ndtri
 
-from jaxbayes.distributions.base import Distribution, Names
-from jaxbayes.distributions.centred import Hyper
+from jaxbayes.distributions.base import Distribution
+from jaxbayes.distributions.shifts import Shifts
 from jaxbayes.numerics.checks import Rule, finite, non_negative
-from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.precision import ArrayLike
-from jaxbayes.numerics.special import LOG_2PI
+from jaxbayes.numerics.quadrature import summaries
+from jaxbayes.numerics.rows import flatten
 from jaxbayes.numerics.support import POSITIVE, REAL
 
 
-class Normal(Distribution):
-    """The normal distribution. As a conjugate prior, its dispersion is scale², which may be zero."""
+class LocationScale(Distribution):
+    """loc + scale * z, for a standard variable z. A scale of zero gives a point mass.
+
+    A subclass states the log density of z. The other hooks tell quadrature about its shape.
+    """
 
     loc: jax.Array
     scale: jax.Array
 
     parameter_ranges: ClassVar = {"loc": REAL, "scale": POSITIVE}
-    support = REAL
-    centre_names: ClassVar[Names] = ("loc", "mean")
-    dispersion_names: ClassVar[Names] = ("scale", "dispersion")
-    event_ndim: ClassVar[int] = 0
-    extra_weight: ClassVar[int] = 0
+    trusted: ClassVar[bool] = True
+    """Whether the density is known to be analytic apart from its kinks."""
+    singular: ClassVar[bool] = False
+    """Whether it may have a pole or an infinite slope at a kink."""
+    piecewise_linear: ClassVar[bool] = False
+    """Whether its log is concave, and straight between kinks."""
 
     def __init__(self, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> None:
         self._store(loc=loc, scale=scale)
 
-    @classmethod
-    def from_hyper(cls, hyper: Hyper) -> Self:
-        """The normal with this mean and variance, unchecked."""
-        return cls.unchecked(loc=hyper.centre, scale=safe_sqrt(hyper.dispersion))
-
-    @classmethod
-    def centre_rules(cls, argument: str, centre: Any) -> list[Rule]:
-        """A mean is finite."""
-        return [finite(argument, centre)]
+    @property
+    def kinks(self) -> tuple[float, ...]:
+        """Where the density of z is not smooth."""
+        return ()
 
     @property
-    def hyper(self) -> Hyper:
-        """The mean and the variance."""
-        return Hyper(self.loc, self.scale**2)
+    def modes(self) -> tuple[float, ...]:
+        """Where the density of z peaks."""
+        return (0.0,)
 
     def rules(self) -> list[Rule]:
         return [finite("loc", self.loc), non_negative("scale", self.scale)]
 
-    def _log_prob(self, value: jax.Array) -> jax.Array:
+    def point_mass(self) -> tuple[jax.Array, jax.Array]:
+        return self.scale == 0, self.loc
+
+    def factor(self) -> Shifts:
+        usable = ~self.invalid & (self.scale > 0)
+        return Shifts(jax.tree.map(lambda x: jnp.where(usable, x, 1)[:, None], self), sign=1)
+
+    def _log_standard(self, z: jax.Array) -> jax.Array:
+        """The log density of z."""
+        raise NotImplementedError
+
+    def _outline(self) -> tuple[Any, Any]:
+        """The scale and 1 / df of a Student t that is roughly like z."""
+        return 1.0, 1 / 3
+
+    def _tail_exponent(self) -> Any:
+        """The power of |z| by which the density falls."""
+        return jnp.inf
+
+    def _off_pole(self, z: jax.Array) -> jax.Array:
+        """z, moved to where the density and its slope are finite."""
+        return jnp.where(abs(z) < 1e-6, 1e-6, z) if self.singular else z
+
+    def _log_reference(self, origin: jax.Array) -> jax.Array:
+        return self._log_standard(self._off_pole(origin))
+
+    def _log_ratio(self, z: jax.Array, origin: jax.Array, step: jax.Array) -> jax.Array:
+        """The log density at z = origin + step, less `_log_reference`. Light tails need the step."""
+        return self._log_standard(z) - self._log_reference(origin)
+
+    def _sum_log_ratios(self, z: jax.Array, origin: jax.Array, step: jax.Array, present: jax.Array) -> jax.Array:
+        """`_log_ratio` summed over the second axis."""
+        return jnp.where(present, self._log_ratio(jnp.where(present, z, 1), origin, step), 0).sum(axis=1)
+
+    def _kink_weight(self, kink: float, shift: jax.Array) -> jax.Array:
+        """See `Factor.kink_terms`: half the jump in the log density's slope, times the shift squared."""
+        raise NotImplementedError
+
+    def _standard_cdf(self, z: jax.Array) -> jax.Array:
+        return self._by_quadrature(summaries.cdf, z)
+
+    def _standard_quantile(self, probability: jax.Array) -> jax.Array:
+        return self._by_quadrature(summaries.quantile, probability)
+
+    def _standard_mean(self) -> Any:
+        return jnp.where(self._tail_exponent() > 2, 0, jnp.nan)
+
+    def _standard_variance(self) -> Any:
+        raise NotImplementedError
+
+    def _draw(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        """Draws of z."""
+        return self._standard_quantile(self._uniform(key, shape))
+
+    def _standard(self) -> Self:
+        return self.replace(loc=jnp.zeros((), self.loc.dtype), scale=jnp.ones((), self.loc.dtype))
+
+    def _by_quadrature(self, summary: Callable[..., jax.Array], argument: jax.Array) -> jax.Array:
+        shape = jnp.broadcast_shapes(self._standard().batch_shape, argument.shape)
+        standard, rows = flatten((self._standard(), argument), shape)
+        return summary((standard.factor(),), rows).reshape(shape)
+
+    def _standardise(self, value: jax.Array) -> tuple[jax.Array, jax.Array]:
         scale = jnp.where(self.scale == 0, 1, self.scale)
-        density = -(((value - self.loc) / scale) ** 2 + LOG_2PI) / 2 - jnp.log(scale)
-        return jnp.where(self.scale == 0, jnp.where(value == self.loc, jnp.inf, -jnp.inf), density)
+        return (value - self.loc) / scale, scale
+
+    def _log_prob(self, value: jax.Array) -> jax.Array:
+        z, scale = self._standardise(value)
+        return jnp.where(self.scale == 0, jnp.where(z == 0, jnp.inf, -jnp.inf), self._log_standard(z) - jnp.log(scale))
 
     def _cdf(self, value: jax.Array) -> jax.Array:
-        mass = ndtr((value - self.loc) / jnp.where(self.scale == 0, 1, self.scale))
-        return jnp.where(self.scale == 0, value >= self.loc, mass)
+        z, _ = self._standardise(value)
+        return jnp.where(self.scale == 0, z >= 0, self._standard_cdf(z))
 
     def _quantile(self, probability: jax.Array) -> jax.Array:
-        return self.loc + self.scale * ndtri(probability)
+        return self.loc + self.scale * self._standard_quantile(probability)
 
     def _ends(self) -> tuple[jax.Array, jax.Array]:
         reach = jnp.where(self.scale == 0, 0, jnp.inf)
         return self.loc - reach, self.loc + reach
 
     def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        return self.loc + self.scale * jax.random.normal(key, shape, self.scale.dtype)
+        return self.loc + self.scale * self._draw(key, shape)
 
     def _mean(self) -> jax.Array:
-        return self.loc
+        return self.loc + self.scale * jnp.where(self.scale == 0, 0, self._standard_mean())
 
     def _variance(self) -> jax.Array:
-        return self.scale**2
+        return self.scale**2 * jnp.where(self.scale == 0, 0, self._standard_variance())

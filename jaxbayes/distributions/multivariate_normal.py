@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes.distributions.base import Distribution
-from jaxbayes.distributions.location_scale import Normal
+from jaxbayes.distributions.normal import Normal
 from jaxbayes.numerics.checks import Rule, finite
 from jaxbayes.numerics.covariance import diagonal_matrix, pivots
 from jaxbayes.numerics.elementary import ratio, safe_sqrt

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.distributions.centred import Hyper, to_mean
@@ -13,9 +14,11 @@ from jaxbayes.families.normalizer import LogNormalizer
 from jaxbayes.numerics.checks import Checked
 from jaxbayes.numerics.precision import ArrayLike, compiled
 from jaxbayes.numerics.pytree import map_numbers
+from jaxbayes.numerics.quadrature.factors import Peak, landmark_on_line, tame
+from jaxbayes.numerics.quadrature.integrand import Factor
 from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.status import Status, flag
-from jaxbayes.numerics.support import Support
+from jaxbayes.numerics.support import REAL, Support
 
 
 class Likelihood(Checked):
@@ -63,6 +66,23 @@ class Likelihood(Checked):
     def conjugate(self, prior: Distribution) -> Distribution | None:
         """The prior, ready for a closed-form update, or None if it is not conjugate."""
         return None
+
+    def reduced(self) -> "Likelihood":
+        """The same likelihood from a sufficient statistic, if there is a shorter one."""
+        return self
+
+    def with_noise_scale(self, scale: jax.Array | None) -> "Likelihood":
+        """The same data under a fitted noise scale, if they have one to replace."""
+        return self
+
+    def factor(self, support: Support) -> Factor:
+        """Flat rows as a function of the log or logit of a parameter on `support`, for quadrature."""
+        raise NotImplementedError
+
+    @property
+    def log_constant(self) -> jax.Array | float:
+        """The part of the log likelihood that `factor` leaves out."""
+        return 0.0
 
     def _log_prob(self, parameter: jax.Array) -> jax.Array:
         raise NotImplementedError
@@ -117,6 +137,17 @@ class ExponentialLikelihood(Likelihood):
         if isinstance(prior, Conjugate) and prior.family is None:
             return Conjugate(prior.mean, prior.dispersion, self.form)
         return prior if getattr(prior, "family", type(prior)) == self.form else None
+
+    def factor(self, support: Support) -> Factor:
+        data = self.only(self.usable)
+        total, weight = lax.stop_gradient(data.statistics())
+        raw = total / weight
+        # A count of zero has no variance of its own; it says about as much as a count of a half.
+        variance = data.unit_variance(raw)
+        width = jnp.where(variance > 0, jnp.sqrt(variance / weight), 0.5 / weight)
+        centre, width = landmark_on_line(raw, jnp.where(self.usable, width, jnp.inf), support)
+        columns = jax.tree.map(lambda x: x[:, None], (data, support.to_line(raw), centre, width))
+        return Peak(*columns, _log_height, support)
 
     def update(self, hyper: Hyper) -> Hyper:
         """The posterior's centre and dispersion (F4.6)."""
@@ -211,6 +242,10 @@ class ExponentialLikelihood(Likelihood):
 
     def _log_prob(self, parameter: jax.Array) -> jax.Array:
         return self.log_marginal(Hyper(parameter, jnp.zeros((), parameter.dtype)))
+
+
+def _log_height(data: Likelihood, point: jax.Array, support: Support) -> jax.Array:
+    return data._log_prob(support.from_line(point if support == REAL else tame(point)))
 
 
 class Part(NamedTuple):

@@ -14,6 +14,7 @@ from jaxbayes.numerics.checks import Rule, finite, non_negative, within
 from jaxbayes.numerics.linear import diagonal
 from jaxbayes.numerics.precision import derived, epsilon
 from jaxbayes.numerics.pytree import static
+from jaxbayes.numerics.quadrature.integrand import Factor
 from jaxbayes.numerics.roots import Elementwise, locate_root, with_slope
 from jaxbayes.numerics.support import Support
 from jaxbayes.numerics.unimodal import Unimodal, integrate_outward, reach
@@ -65,6 +66,9 @@ class FamilyPrior(Centred):
     @property
     def support(self) -> Support:
         return self.family.support
+
+    def factor(self) -> Factor:
+        raise ValueError("a family's conjugate prior serves only data from that family")
 
     def log_normalizer(self) -> jax.Array:
         """The log of the integral of the unnormalised density, for a positive dispersion."""

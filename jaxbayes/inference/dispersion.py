@@ -17,7 +17,7 @@ from jaxbayes import likelihoods
 from jaxbayes.distributions import Conjugate, Distribution
 from jaxbayes.distributions.centred import Hyper, to_mean
 from jaxbayes.families.likelihood import Chart, ExponentialLikelihood, Part
-from jaxbayes.inference.objective import Objective, census, frequencies
+from jaxbayes.inference.objective import ScannedObjective, census, frequencies
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.blocks import sum_rows
 from jaxbayes.numerics.elementary import ratio
@@ -50,14 +50,12 @@ class Held(NamedTuple):
     dispersion: jax.Array | None = None
 
 
-class DispersionObjective(Objective):
+class DispersionObjective(ScannedObjective):
     """The objective for a conjugate prior's centre and dispersion."""
 
     data: ExponentialLikelihood
     chart: Chart
     held: Held
-    top: jax.Array
-    """The u beyond which no second maximum is looked for."""
     condensed: list[Part]
     """If not empty, what to sum in place of the data."""
     options: Options = static()
@@ -236,5 +234,5 @@ def survey(
     )
     size = lax.stop_gradient(jnp.where(size > 0, size, 1))
     return DispersionObjective(
-        data, weights, size, box, status, Chart(origin, unit), held, jnp.minimum(top, largest), [], options
+        data, weights, size, box, status, jnp.minimum(top, largest), Chart(origin, unit), held, [], options
     )

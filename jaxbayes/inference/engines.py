@@ -1,18 +1,23 @@
 """`posterior` and `log_marginal`, which choose the engine that suits a likelihood and a prior."""
 
+import dataclasses
 import functools
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxbayes.distributions import Distribution
+from jaxbayes.distributions import Conjugate, Distribution
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.conjugate import ConjugatePosterior, NormalVectorPosterior
 from jaxbayes.inference.posterior import Posterior
 from jaxbayes.inference.updated import UpdatedPosterior
+from jaxbayes.inference.quadrature import QuadraturePosterior
 from jaxbayes.likelihoods import Likelihood
+from jaxbayes.inference.quadrature import QuadraturePosterior
 from jaxbayes.likelihoods.updating import SelfUpdating
 from jaxbayes.numerics.precision import public
+from jaxbayes.numerics.pytree import is_traced
 from jaxbayes.numerics.rows import align
 from jaxbayes.numerics.status import warn_if_unreliable
 
@@ -30,22 +35,16 @@ def posterior(data: Likelihood, prior: Distribution) -> Posterior:
 
 def log_marginal(data: Likelihood, prior: Distribution) -> jax.Array:
     """The log density of each row's data, with its parameter integrated out over the prior."""
-    return posterior(data, prior).log_marginal
+    values, status = _unchecked_posterior(data, prior, np.int32(0)).marginal_alone()
+    warn_if_unreliable(status)
+    return values
 
 
 def posterior_after_fit(data: Likelihood, prior: Distribution, status: jax.Array | np.int32) -> Posterior:
     """`posterior`, for a prior that a fit gave. A batch of fits has its axes in front."""
-    require_likelihood(data)
-    if not isinstance(prior, Distribution):
-        hint = "; to estimate its parameters, use fit" if isinstance(prior, type) else ""
-        raise TypeError(f"prior must be a distribution, such as Beta(1, 1), but got {prior!r}{hint}")
-    if isinstance(prior, Posterior):
-        prior = prior.distribution
-    result = public(functools.partial(_assemble, fit_ndim=np.ndim(status)))(data, prior)
-    padding = (1,) * (len(result.batch_shape) - np.ndim(status))
-    result = result.replace(fit_status=status.reshape(np.shape(status) + padding))
-    if result.approximate:
-        warn_if_unreliable(result.status)
+    result = _unchecked_posterior(data, prior, status).completed()
+    if result.approximate and not is_traced(result):
+        warn_if_unreliable(result.status & ~result.fit_status)
     return result
 
 
@@ -55,23 +54,47 @@ def require_likelihood(data: Likelihood) -> None:
         raise TypeError(f"data must come from jaxbayes.likelihoods, but got {type(data).__name__}")
 
 
-def _assemble(data: Likelihood, prior: Distribution, fit_ndim: int) -> Posterior:
-    conjugate = data.conjugate(prior)
-    if conjugate is None:
-        raise ValueError(f"{type(prior).__name__} is not the conjugate prior of {type(data).__name__} data")
-    if conjugate.event_shape != data.event_shape:
+def require_quadrature(data: Likelihood, prior: Distribution) -> None:
+    """Raise unless a pair that is not conjugate can be integrated."""
+    names = type(prior).__name__, type(data).__name__
+    if data.event_shape or prior.event_shape or isinstance(prior, Conjugate):
+        raise ValueError("{} is not the conjugate prior of {} data".format(*names))
+    if not data.support.covers(prior.support):
         raise ValueError(
-            f"a row of data has shape {data.event_shape}, but the prior's has {conjugate.event_shape}"
+            f"a {names[0]} prior lies on {prior.support}, but the parameter of {names[1]} data lies in "
+            f"{data.support}; for a prior on its log or logit, use Transformed"
         )
-    shapes = data.batch_shape, conjugate.batch_shape
-    ndim = max(map(len, shapes))
+
+
+def _unchecked_posterior(data: Likelihood, prior: Distribution, status: Any) -> Posterior:
+    require_likelihood(data)
+    if not isinstance(prior, Distribution):
+        hint = "; to estimate its parameters, use fit" if isinstance(prior, type) else ""
+        raise TypeError(f"prior must be a distribution, such as Beta(1, 1), but got {prior!r}{hint}")
+    if isinstance(prior, Posterior):
+        prior = prior.distribution
+    result = public(functools.partial(_assemble, fit_ndim=np.ndim(status)))(data, prior)
+    padding = (1,) * (len(result.batch_shape) - np.ndim(status))
+    return result.replace(fit_status=status.reshape(np.shape(status) + padding))
+
+
+def _assemble(data: Likelihood, prior: Distribution, fit_ndim: int) -> Posterior:
+    data = data.reduced()
     vector = UpdatedPosterior if isinstance(data, SelfUpdating) else NormalVectorPosterior
-    kind = ConjugatePosterior if isinstance(data, ExponentialLikelihood) else vector
-    result = kind.unchecked(data=align(data, ndim), prior=align(conjugate, ndim, fit_ndim), fit_status=None)
+    kind: type[Posterior] = ConjugatePosterior if isinstance(data, ExponentialLikelihood) else vector
+    if (conjugate := data.conjugate(prior)) is not None:
+        prior = conjugate
+    else:
+        require_quadrature(data, prior)
+        kind = QuadraturePosterior
+    if prior.event_shape != data.event_shape:
+        raise ValueError(f"a row of data has shape {data.event_shape}, but the prior's has {prior.event_shape}")
+    shapes = data.batch_shape, prior.batch_shape
+    ndim = max(map(len, shapes))
+    unset = dict.fromkeys(field.name for field in dataclasses.fields(kind))
+    result = kind.unchecked(**unset).replace(data=align(data, ndim), prior=align(prior, ndim, fit_ndim))
     try:
         _ = result.batch_shape
     except ValueError:
-        raise ValueError(
-            f"data of shape {shapes[0]} do not broadcast with priors of shape {shapes[1]}"
-        ) from None
+        raise ValueError(f"data of shape {shapes[0]} do not broadcast with priors of shape {shapes[1]}") from None
     return result

@@ -192,6 +192,6 @@ def _held(data: ExponentialLikelihood, prior: Distribution, fixed: tuple[str, ..
 def _result(
     data: Likelihood, weights: jax.Array | None, method: str, objective: Objective, found: Minimum
 ) -> Fit:
-    prior, status, found = conclude(objective, found, is_traced((objective, found)))
-    data, weights = align((data, weights), len(data.batch_shape))
-    return LikelihoodFit(prior, data, weights, found.gradient_norm, status, method, objective, found)
+    prior, noise_scale, status, found = conclude(objective, found, is_traced((objective, found)))
+    data, weights = align((data.with_noise_scale(noise_scale), weights), len(data.batch_shape))
+    return LikelihoodFit(prior, data, weights, found.gradient_norm, status, method, objective, noise_scale, found)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxbayes.distributions import Distribution
+from jaxbayes.inference.engines import log_marginal
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.checks import non_negative
@@ -18,6 +19,15 @@ def frequencies(data: Likelihood, weights: jax.Array | None) -> jax.Array:
     return jnp.where(data.fittable, 1.0 if weights is None else weights, 0).astype(
         jax.tree.leaves(data)[0].dtype
     )
+
+
+def log_likelihood(data: Likelihood, weights: jax.Array | None, prior: Distribution) -> jax.Array:
+    """The log marginal likelihood of the rows that take part in a fit."""
+    counts = frequencies(data, weights)
+    rows = log_marginal(data.only(counts != 0), prior)
+    if rows.shape != counts.shape:
+        raise ValueError(f"the prior must have at most the data's shape {counts.shape}, but gives {rows.shape}")
+    return jnp.sum(counts * jnp.where(counts != 0, rows, 0))
 
 
 @jax.jit
@@ -47,6 +57,10 @@ class Objective(Node):
     def prior(self, point: jax.Array) -> Distribution:
         """The prior at a point."""
         raise NotImplementedError
+
+    def noise_scale(self, point: jax.Array) -> jax.Array | None:
+        """The scale of the noise, if it is being fitted too."""
+        return None
 
     def status_at(self, point: jax.Array) -> jax.Array:
         """The status of a fit that ends at this point."""
@@ -80,3 +94,10 @@ class Objective(Node):
             return jnp.where(known, jnp.sqrt(jnp.where(known, variance, 1)), jnp.nan)
 
         return jax.tree.map(error, self.parameters(found.point), jax.jacfwd(self.parameters)(found.point))
+
+
+class ScannedObjective(Objective):
+    """An objective whose last coordinate u measures the prior's spread, from none at u = 0."""
+
+    top: jax.Array
+    """The u beyond which no second maximum is looked for."""

@@ -10,8 +10,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from jaxbayes.distributions import Distribution
-from jaxbayes.inference.engines import log_marginal
-from jaxbayes.inference.objective import Objective, census, frequencies
+from jaxbayes.inference.objective import Objective, census, log_likelihood
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.pytree import static
@@ -59,13 +58,7 @@ class ParametricObjective(Objective):
     recipe: FromFunction | FromInstance = static()
 
     def value(self, point: jax.Array) -> jax.Array:
-        counts = frequencies(self.data, self.weights)
-        rows = log_marginal(self.data.only(counts != 0), self.prior(point))
-        if rows.shape != counts.shape:
-            raise ValueError(
-                f"the prior must have at most the data's shape {counts.shape}, but gives {rows.shape}"
-            )
-        return -jnp.sum(counts * jnp.where(counts != 0, rows, 0)) / self.size
+        return -log_likelihood(self.data, self.weights, self.prior(point)) / self.size
 
     def parameters(self, point: jax.Array) -> Any:
         return self.recipe.parameters(ravel_pytree(self.start)[1](point), self.given)

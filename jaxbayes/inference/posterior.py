@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxbayes.distributions import Distribution
 from jaxbayes.likelihoods import Likelihood
-from jaxbayes.numerics.precision import derived
+from jaxbayes.numerics.precision import compiled, derived
 from jaxbayes.numerics.pytree import describe, integers
 from jaxbayes.numerics.status import Status
 from jaxbayes.numerics.support import Support
@@ -34,8 +34,20 @@ class Posterior(Distribution):
     @derived
     def status(self) -> jax.Array:
         """Each row's `Status` flags, including those of the fit that gave the prior."""
-        flags = self.fit_status | self.data.row_status() | self._status()
-        return jnp.where(self.invalid, jnp.int32(Status.INVALID), flags)
+        return self._with_flags(self._status())
+
+    def completed(self) -> "Posterior":
+        """The same, with whatever its summaries share computed."""
+        return self
+
+    def marginal_alone(self) -> tuple[jax.Array, jax.Array]:
+        """`log_marginal` and the flags that concern it, which may cost less than the moments too."""
+        return self.log_marginal, self.status if self.approximate else self.fit_status
+
+    @compiled
+    def predictive_moments(self, noise: Distribution) -> tuple[jax.Array, jax.Array]:
+        """The mean and variance of a further observation that has this noise added (X7)."""
+        return self.mean + noise.mean, self.variance + noise.variance
 
     @property
     def distribution(self) -> Distribution:
@@ -67,6 +79,9 @@ class Posterior(Distribution):
 
     def __repr__(self) -> str:
         return describe("Posterior", {"mean": self.mean, "sd": self.sd, "status": self.status})
+
+    def _with_flags(self, flags: jax.Array) -> jax.Array:
+        return jnp.where(self.invalid, jnp.int32(Status.INVALID), self.fit_status | self.data.row_status() | flags)
 
     def _log_marginal(self) -> jax.Array:
         raise NotImplementedError

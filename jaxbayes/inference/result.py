@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxbayes import likelihoods
 from jaxbayes.distributions import Distribution
-from jaxbayes.inference.engines import log_marginal, posterior_after_fit
-from jaxbayes.inference.objective import Objective, frequencies
+from jaxbayes.inference.engines import posterior_after_fit, require_likelihood
+from jaxbayes.inference.objective import Objective, frequencies, log_likelihood
 from jaxbayes.inference.posterior import Posterior
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import safe_sqrt
@@ -57,11 +57,7 @@ class Fit(Node):
     @per_fit
     def log_likelihood(self) -> jax.Array:
         """The log marginal likelihood at the fitted prior, with all constants."""
-        counts = frequencies(self.data, self.weights)
-        rows = log_marginal(self.data.only(counts != 0), self.prior)
-        return jnp.where(
-            self.status & Status.INVALID, jnp.nan, jnp.sum(counts * jnp.where(counts != 0, rows, 0))
-        )
+        return nan_if_invalid(self.status, log_likelihood(self.data, self.weights, self.prior))
 
     @per_fit
     def params(self) -> Any:
@@ -115,7 +111,13 @@ class LikelihoodFit(Fit):
     """A fit that maximises a marginal likelihood."""
 
     objective: Objective
+    noise_scale: jax.Array | None
+    """The scale of `Location` noise, if that was fitted too. It replaces the scale of new data."""
     minimum: newton.Minimum = integers()
+
+    def apply(self, new_data: likelihoods.Likelihood) -> Posterior:
+        require_likelihood(new_data)
+        return super().apply(new_data.with_noise_scale(self.noise_scale))
 
     def _params(self) -> Any:
         return self.objective.parameters(self.minimum.point)
@@ -132,10 +134,11 @@ def nan_if_invalid(status: jax.Array, tree: T) -> T:
 @functools.partial(jax.jit, static_argnames="differentiable")
 def conclude(
     objective: Objective, found: newton.Minimum, differentiable: bool
-) -> tuple[Distribution, jax.Array, newton.Minimum]:
-    """The prior and the status at a minimum. The implicit derivative is optional, as tracing it is slow."""
+) -> tuple[Distribution, jax.Array | None, jax.Array, newton.Minimum]:
+    """What a minimum gives. The implicit derivative is optional, as tracing it is slow."""
     if differentiable:
         found = found._replace(point=newton.implicit(objective.value, found))
     status = objective.status_at(found.point) | flag(~found.converged, Status.NOT_CONVERGED)
     status = jnp.where(status & Status.INVALID, jnp.int32(Status.INVALID), status)
-    return nan_if_invalid(status, objective.prior(found.point)), status, found
+    prior, noise_scale = nan_if_invalid(status, (objective.prior(found.point), objective.noise_scale(found.point)))
+    return prior, noise_scale, status, found

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxbayes.inference.dispersion import DispersionObjective
+from jaxbayes.inference.objective import ScannedObjective
 from jaxbayes.numerics.linear import matvec
 from jaxbayes.numerics.newton import Box, Expansion, Minimum, Optimizer, Run, limit, newton_direction
 from jaxbayes.numerics.pytree import select
@@ -30,6 +30,7 @@ class _Profile(NamedTuple):
     @classmethod
     def near(cls, point: jax.Array, local: Expansion, box: Box) -> "_Profile":
         step = limit(newton_direction(local, box.free(point, local).at[-1].set(False)), box.max_step)
+        step = box.clip(point + step) - point
         gradient = local.gradient + matvec(local.hessian, step)
         return cls(point + step, local.value + jnp.sum((local.gradient + gradient) * step) / 2, gradient[-1])
 
@@ -67,7 +68,7 @@ class _Search(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnames="optimizer")
-def search(objective: DispersionObjective, optimizer: Optimizer) -> tuple[Minimum, jax.Array]:
+def search(objective: ScannedObjective, optimizer: Optimizer) -> tuple[Minimum, jax.Array]:
     """The global minimum, and by how much it beats both ends of the scan if it is the only dip.
 
     One loop does the scan and the runs, so that the objective is compiled once, and so that

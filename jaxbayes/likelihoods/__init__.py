@@ -3,6 +3,7 @@
 from jaxbayes.families.likelihood import Likelihood
 from jaxbayes.likelihoods.binomial import Binomial
 from jaxbayes.likelihoods.gamma import Gamma, Variance
+from jaxbayes.likelihoods.location import Location
 from jaxbayes.likelihoods.multinomial import Multinomial
 from jaxbayes.likelihoods.multivariate_normal import MultivariateNormal
 from jaxbayes.likelihoods.negative_binomial import NegativeBinomial
@@ -13,6 +14,7 @@ __all__ = [
     "Binomial",
     "Gamma",
     "Likelihood",
+    "Location",
     "Multinomial",
     "MultivariateNormal",
     "NegativeBinomial",

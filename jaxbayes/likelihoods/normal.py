@@ -7,10 +7,14 @@ import jax.numpy as jnp
 
 from jaxbayes import distributions, families
 from jaxbayes.distributions.centred import Hyper
+from jaxbayes.distributions.shifts import Shifts
 from jaxbayes.families.likelihood import Chart, ExponentialLikelihood
 from jaxbayes.numerics.checks import Rule, measurement
 from jaxbayes.numerics.elementary import log, reciprocal
 from jaxbayes.numerics.precision import ArrayLike
+from jaxbayes.numerics.quadrature.factors import Warped
+from jaxbayes.numerics.quadrature.integrand import Factor
+from jaxbayes.numerics.support import REAL, Support
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.status import Status, flag
 
@@ -43,8 +47,18 @@ class Normal(ExponentialLikelihood):
     def fittable(self) -> jax.Array:
         return self.usable & (self.se**2 > 0)
 
+    @property
+    def exact(self) -> jax.Array:
+        """Which rows have no noise."""
+        return self.usable & ~self.fittable
+
+    def factor(self, support: Support) -> Factor:
+        noise = distributions.Normal.unchecked(loc=jnp.where(self.fittable, self.estimate, jnp.nan), scale=jnp.where(self.fittable, self.se, 1))
+        factor = Shifts(jax.tree.map(lambda x: x[:, None], noise), sign=-1)
+        return factor if support == REAL else Warped(factor, support)
+
     def row_status(self) -> jax.Array:
-        return flag(self.absent, Status.NO_DATA) | flag(self.usable & ~self.fittable, Status.EXACT)
+        return flag(self.absent, Status.NO_DATA) | flag(self.exact, Status.EXACT)
 
     def statistics(self) -> tuple[jax.Array, jax.Array]:
         precision = 1 / self.se**2

@@ -21,19 +21,21 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def block_size(rows: Any, cells_per_row: int = 1) -> int:
-    """How many of these flat rows to take at once."""
-    leaves = jax.tree.leaves(rows)
-    cells = cells_per_row * max(math.prod(leaf.shape[1:]) for leaf in leaves)
+def block_size(rows: int, cells_per_row: int) -> int:
+    """How many rows to take at once."""
     budget = 2**15 if jax.default_backend() == "cpu" else 2**25
-    return min(len(leaves[0]), 1 << max(0, (budget // cells).bit_length() - 1))
+    return min(rows, 1 << max(0, (budget // cells_per_row).bit_length() - 1))
+
+
+def _cells_per_row(rows: Any) -> int:
+    return max(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(rows))
 
 
 def map_rows(function: Callable[[T], R], tree: T, cells_per_row: int = 1) -> R:
     """`function(tree)`, for a function that treats the rows of a record independently."""
     shape = batch_shape(tree)
     rows, count = flatten(tree, shape), math.prod(shape)
-    size = block_size(rows, cells_per_row)
+    size = block_size(count, cells_per_row * _cells_per_row(rows))
     if size == count:
         results = function(rows)
     else:
@@ -53,7 +55,8 @@ def sum_rows(terms: Callable[[T], R], rows: T, *, short: bool) -> R:
     If the code for the terms is `short`, one loop computes them all. A long loop does not vectorise.
     """
     chex.assert_equal_shape_prefix(jax.tree.leaves(rows), 1)
-    count, size = len(jax.tree.leaves(rows)[0]), block_size(rows)
+    count = len(jax.tree.leaves(rows)[0])
+    size = block_size(count, _cells_per_row(rows))
     if size == count:
         return _sum(terms(rows), short)
 

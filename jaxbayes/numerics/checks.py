@@ -88,7 +88,7 @@ class Checked(Node):
         """Which rows break a rule."""
         invalid = jnp.zeros((), bool)
         for rule in self.rules():
-            event = range(-self.event_ndim_of(rule.argument), 0)
+            event = range(-min(self.event_ndim_of(rule.argument), np.ndim(rule.broken)), 0)
             invalid |= jnp.any(rule.broken, axis=tuple(event))
         return jnp.broadcast_to(invalid, self.batch_shape)
 
@@ -100,7 +100,7 @@ class Checked(Node):
             except (TypeError, ValueError) as error:
                 raise ValueError(f"{name} must be a numeric array: {error}") from None
         for name in arrays:
-            if np.ndim(vars(self)[name]) < self.event_ndim_of(name):
+            if not isinstance(arrays[name], Node) and np.ndim(vars(self)[name]) < self.event_ndim_of(name):
                 raise ValueError(f"{name} needs at least {self.event_ndim_of(name)} axes")
         try:
             _ = self.batch_shape

@@ -29,7 +29,7 @@ def with_slope(function: Elementwise) -> WithSlope:
     return lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))
 
 
-def locate_root(function: WithSlope, start: jax.Array, scale: jax.Array | float, order: int = 2) -> jax.Array:
+def locate_root(function: WithSlope, start: jax.Array, scale: jax.Array | float, order: float = 2) -> jax.Array:
     """Where a function crosses from negative to positive. The result is not differentiable.
 
     Newton steps start no longer than `scale` and are kept within the bracket found so far.
@@ -63,7 +63,7 @@ def locate_root(function: WithSlope, start: jax.Array, scale: jax.Array | float,
     return lax.while_loop(lambda s: ~s.done.all() & (s.steps < _MAX_STEPS), advance, first).point
 
 
-def find_root(function: WithSlope, start: jax.Array, scale: jax.Array | float, order: int = 2) -> jax.Array:
+def find_root(function: WithSlope, start: jax.Array, scale: jax.Array | float, order: float = 2) -> jax.Array:
     """`locate_root`, differentiable in whatever the function closes over."""
     return lax.custom_root(
         lambda x: function(x)[0],

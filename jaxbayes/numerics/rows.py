@@ -18,7 +18,7 @@ def array_library(array: Any) -> Any:
 
 
 def _event_shape(array: Any, event_ndim: int) -> tuple[int, ...]:
-    return np.shape(array)[np.ndim(array) - event_ndim :]
+    return ((1,) * event_ndim + np.shape(array))[np.ndim(array) :]
 
 
 def per_event(values: jax.Array, event_ndim: int) -> jax.Array:
@@ -39,11 +39,16 @@ def align(tree: T, ndim: int, after: int = 0) -> T:
     return map_numbers(expand, tree)
 
 
-def flatten(tree: T, shape: tuple[int, ...]) -> T:
-    """Broadcast every array to rows of the given shape, and lay those along one axis."""
+def flatten(tree: T, shape: tuple[int, ...], *, keep_shared: bool = False) -> T:
+    """Broadcast every array to rows of the given shape, and lay those along one axis.
+
+    With `keep_shared`, an array that is the same for all rows gets an axis of length one instead.
+    """
 
     def spread(array: Any, event_ndim: int) -> Any:
         event = _event_shape(array, event_ndim)
+        if keep_shared and np.size(array) == math.prod(event):
+            return array.reshape((1, *event))
         if np.shape(array) != shape + event:
             array = array_library(array).broadcast_to(array, shape + event)
         return array if len(shape) == 1 else array.reshape((math.prod(shape), *event))

@@ -52,6 +52,14 @@ class Support(NamedTuple):
         below_high = 1 if math.isinf(high) else (high - point) / (high - origin)
         return jnp.log(above_low / below_high)
 
+    def from_line(self, coordinate: jax.Array) -> jax.Array:
+        """The inverse of `to_line`."""
+        return self.move(self.middle, coordinate)
+
+    def to_line(self, point: jax.Array) -> jax.Array:
+        """A point's identity, log or logit; infinite at and beyond the ends."""
+        return self.offset(self.middle, jnp.clip(point, self.low, self.high))
+
     def log_stretch(self, point: jax.Array) -> jax.Array:
         """The log of the derivative of `move` in its offset, at the point it reached."""
         gaps = [jnp.log(abs(point - end)) for end in self if math.isfinite(end)]

@@ -1,0 +1,52 @@
+"""The horseshoe: a normal whose sd is half-Cauchy."""
+
+import math
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes.distributions.location_scale import LocationScale
+from jaxbayes.numerics.elementary import log, polynomial
+
+_SERIES_UP_TO = 4.0
+_SERIES = [(-1) ** k / ((k + 1) * math.factorial(k + 1)) for k in range(30)]
+
+
+def _gauss_laguerre_fraction(nodes: int) -> tuple[list[float], list[float]]:
+    """x exp(x) E₁(x) = ∫ exp(-t) / (1 + t / x) dt by a Gauss rule, as two polynomials in 1 / x."""
+    roots, weights = np.polynomial.laguerre.laggauss(nodes)
+    numerator = sum(weight * np.poly(-np.delete(roots, k)) for k, weight in enumerate(weights))
+    return numerator.tolist(), np.poly(-roots).tolist()
+
+
+_NUMERATOR, _DENOMINATOR = _gauss_laguerre_fraction(20)
+
+
+class Horseshoe(LocationScale, init=False):
+    """The density exp(z² / 2) E₁(z² / 2) / √(2π³), with a logarithmic pole and Cauchy tails."""
+
+    kinks = (0.0,)
+    singular: ClassVar[bool] = True
+
+    def _log_standard(self, z: jax.Array) -> jax.Array:
+        x = z * z / 2
+        near = x < _SERIES_UP_TO
+        small, inverse = jnp.where(near, x, 1), 1 / jnp.where(near, _SERIES_UP_TO, x)
+        integral = small * polynomial(_SERIES, small) - np.euler_gamma - log(small)
+        scaled = inverse * polynomial(_NUMERATOR, inverse) / polynomial(_DENOMINATOR, inverse)
+        return log(jnp.where(near, integral, scaled)) + jnp.where(near, x, 0) - math.log(2 * math.pi**3) / 2
+
+    def _outline(self) -> tuple[float, float]:
+        return 1.0, 1.0
+
+    def _tail_exponent(self) -> float:
+        return 2.0
+
+    def _draw(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        first, second = jax.random.split(key)
+        return jax.random.normal(first, shape, self.loc.dtype) * jax.random.cauchy(second, shape, self.loc.dtype)
+
+    def _standard_variance(self) -> float:
+        return math.nan

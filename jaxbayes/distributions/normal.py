@@ -1,0 +1,61 @@
+"""The normal distribution."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import ndtr, ndtri
+
+from jaxbayes.distributions.base import Names
+from jaxbayes.distributions.centred import Hyper
+from jaxbayes.distributions.location_scale import LocationScale
+from jaxbayes.numerics.checks import Rule, finite
+from jaxbayes.numerics.elementary import safe_sqrt
+from jaxbayes.numerics.special import LOG_2PI
+from jaxbayes.numerics.support import REAL
+
+
+class Normal(LocationScale, init=False):
+    """The normal distribution. As a conjugate prior, its dispersion is scale²."""
+
+    support = REAL
+    centre_names: ClassVar[Names] = ("loc", "mean")
+    dispersion_names: ClassVar[Names] = ("scale", "dispersion")
+    event_ndim: ClassVar[int] = 0
+    extra_weight: ClassVar[int] = 0
+
+    @classmethod
+    def from_hyper(cls, hyper: Hyper) -> Self:
+        """The normal with this mean and variance, unchecked."""
+        return cls.unchecked(loc=hyper.centre, scale=safe_sqrt(hyper.dispersion))
+
+    @classmethod
+    def centre_rules(cls, argument: str, centre: Any) -> list[Rule]:
+        """A mean is finite."""
+        return [finite(argument, centre)]
+
+    @property
+    def hyper(self) -> Hyper:
+        """The mean and the variance."""
+        return Hyper(self.loc, self.scale**2)
+
+    def _log_standard(self, z: jax.Array) -> jax.Array:
+        return -(z * z + LOG_2PI) / 2
+
+    def _log_ratio(self, z: jax.Array, origin: jax.Array, step: jax.Array) -> jax.Array:
+        return -step * (z + origin) / 2
+
+    def _outline(self) -> tuple[float, float]:
+        return 1.0, 0.0
+
+    def _standard_cdf(self, z: jax.Array) -> jax.Array:
+        return ndtr(z)
+
+    def _standard_quantile(self, probability: jax.Array) -> jax.Array:
+        return ndtri(probability)
+
+    def _draw(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        return jax.random.normal(key, shape, self.scale.dtype)
+
+    def _standard_variance(self) -> float:
+        return 1.0

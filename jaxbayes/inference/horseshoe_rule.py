@@ -1,0 +1,63 @@
+"""A fast rule for a normal estimate under the horseshoe: integrate over the local scale λ instead.
+
+Given λ the posterior is normal. In log λ the integrand is smooth within a strip of fixed width and
+has exponential tails, so the trapezoid rule's error follows from its spacing alone.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxbayes.numerics.elementary import log
+from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Sums, negligible, sum_columns
+from jaxbayes.numerics.special import LOG_2PI
+
+_NODES = 104  # taken at a time; the second attempt takes four times as many
+_LEFT, _RIGHT = 8.0, 6.0  # past the last feature, to where a tail is a geometric series
+_FAR = 6.0  # in standard errors: beyond this the posterior gathers at the estimate
+
+
+def horseshoe_rule(integrand: Integrand, lift: Lift, attempt: jax.Array) -> Sums:
+    """Integrate a block whose factors are a horseshoe prior and one normal observation."""
+    loc, scale, estimate, se = lax.stop_gradient(_parameters(integrand))
+    far = abs(estimate - loc) > _FAR * se
+    origin = jnp.where(far, estimate, loc)
+    low = jnp.minimum(0, log(se / scale)) - _LEFT
+    high = jnp.maximum(0, log(jnp.maximum(abs(estimate - loc), se) / scale)) + _RIGHT
+    chunks = 1 + 3 * attempt.astype(jnp.int32)
+    last = chunks * _NODES - 1
+    spacing = (high - low) / last
+
+    def chunk(index: jax.Array) -> jax.Array:
+        node = index * _NODES + np.arange(_NODES, dtype=np.int32)
+        local = jnp.exp(low + spacing * node)
+        ends = jnp.where(node == 0, 1 / (1 - jnp.exp(-spacing)), jnp.where(node == last, 1 / (1 - jnp.exp(-2 * spacing)), 1))
+        weights = spacing * ends * (2 / math.pi) * local / (1 + local * local)
+
+        def sums(moved: Integrand) -> jax.Array:
+            centre, width, value, error = _parameters(moved)
+            moving = moved.moving(origin)
+            spread = (width / error * local) ** 2
+            shrinkage, score = 1 / (1 + spread), (value - centre) / error
+            log_scale = -LOG_2PI / 2 - log(error * se) - moved.total(lambda f: f.log_reference(moving))
+            masses = weights * jnp.sqrt(shrinkage) * jnp.exp(-score * score / 2 * shrinkage)
+            mean = jnp.where(far, value - moving, centre - moving) / error + score * shrinkage * jnp.where(far, -1, spread)
+            columns = [masses, masses * mean, masses * (mean * mean + spread * shrinkage)][: moved.order + 1]
+            return jnp.concatenate([sum_columns(x) * (error / se) ** k for k, x in enumerate(columns)], axis=1) * jnp.exp(log_scale)
+
+        return lift(sums, integrand)
+
+    zero = jnp.zeros_like(jax.eval_shape(chunk, chunks))
+    values = lax.fori_loop(jnp.int32(0), chunks, lambda index, total: total + chunk(index), zero)
+    error = 10 * jnp.exp(-(math.pi**2) / 2 / spacing) + negligible(se)
+    error = jnp.where(error < 50 * negligible(se), error, jnp.inf)
+    return Sums(origin, se, error, error, values)
+
+
+def _parameters(integrand: Any) -> tuple[jax.Array, ...]:
+    prior, noise = (factor.density for factor in integrand.factors)
+    return prior.loc, prior.scale, noise.loc, noise.scale

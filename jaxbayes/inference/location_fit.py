@@ -1,0 +1,148 @@
+"""The marginal likelihood of a location-scale prior that needs quadrature.
+
+A point holds the prior's loc, 1 / df or 1 / power, the log of the noise's scale, and last a
+coordinate u for the prior's scale that reaches zero, as in `dispersion`.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxbayes import distributions, likelihoods
+from jaxbayes.distributions import Distribution
+from jaxbayes.distributions.location_scale import LocationScale
+from jaxbayes.inference.objective import ScannedObjective, census, frequencies, log_likelihood
+from jaxbayes.numerics import newton
+from jaxbayes.numerics.elementary import safe_sqrt
+from jaxbayes.numerics.pytree import static
+from jaxbayes.numerics.rows import flatten
+from jaxbayes.numerics.status import Status, flag
+
+_SUMMARISED_ROWS = 255
+_HEADROOM = 5.0
+_INVERSE_SHAPES = {"df": (1e-3, 2.0), "power": (0.1, 4.0)}
+DEFAULT_STARTS = {"df": 4.0, "power": 1.5}
+
+
+class LocationObjective(ScannedObjective):
+    """The objective for the free parameters of a prior, and perhaps the scale of the noise."""
+
+    template: Distribution
+    """The prior at the start, which holds the fixed parameters."""
+    spread: jax.Array
+    """The unit of the loc."""
+    unit: jax.Array
+    """The unit of the scale."""
+    noise_start: jax.Array
+    free: tuple[str, ...] = static()
+
+    def value(self, point: jax.Array) -> jax.Array:
+        prior = self._prior(point, _floor(point))
+        return -log_likelihood(self.data.with_noise_scale(self.noise_scale(point)), self.weights, prior) / self.size
+
+    def prior(self, point: jax.Array) -> Distribution:
+        return self._prior(point, jnp.where(point[-1] > 0, _floor(point), 0))
+
+    def noise_scale(self, point: jax.Array) -> jax.Array | None:
+        return self.noise_start * jnp.exp(point[2]) if "noise_scale" in self.free else None
+
+    def parameters(self, point: jax.Array) -> dict[str, Any]:
+        noise = {"noise_scale": self.noise_scale(point)} if "noise_scale" in self.free else {}
+        return self.prior(point).parameters() | noise
+
+    def status_at(self, point: jax.Array) -> jax.Array:
+        return self.status | flag(self.prior(point).point_mass()[0].all(), Status.BOUNDARY)
+
+    def _prior(self, point: jax.Array, floor: jax.Array | float) -> Distribution:
+        base = _base(self.template)
+        growth = jnp.expm1(point[3]) + floor
+        values = {"loc": base.loc + point[0] * self.spread, "scale": self.unit * (growth if _is_spiky(base) else safe_sqrt(growth))}
+        values |= {name: 1 / (1 / getattr(base, name) + point[1]) for name in _shape_names(base)}
+        return _with_base(self.template, base.replace(**{name: values[name] for name in values if name in self.free}))
+
+
+@functools.partial(jax.jit, static_argnames="free")
+def survey(data: likelihoods.Likelihood, weights: jax.Array | None, template: Distribution, free: tuple[str, ...]) -> LocationObjective:
+    """Set up the objective, with starts and units from the medians of a few rows."""
+    size, invalid = census(data, weights)
+    shape, base = data.batch_shape, _base(template)
+    counts = lax.stop_gradient(frequencies(data, weights)).ravel()
+    factor = flatten(lax.stop_gradient(data), shape).factor(template.support)
+    centres, widths, _ = factor.landmarks()
+    centres = jnp.where((widths < jnp.inf) & (counts > 0)[:, None], centres, jnp.nan)
+
+    places = (jnp.arange(_SUMMARISED_ROWS) + 0.5) / _SUMMARISED_ROWS * size
+    chosen = jnp.minimum(jnp.searchsorted(jnp.cumsum(counts), lax.stop_gradient(places), method="scan"), len(counts) - 1)
+    middles = jnp.nanmedian(centres[chosen], axis=1)
+    origin = jnp.nan_to_num(jnp.median(middles))
+    noise = jnp.median(jnp.sum(widths[chosen] ** -2, axis=1) ** -0.5)
+
+    noise_start, repeated = jnp.ones_like(noise), jnp.array(False)
+    if "noise_scale" in free and isinstance(data, likelihoods.Location):
+        given = lax.stop_gradient(data.noise.scale).reshape(())
+        noise_start, repeated = _noise_start(centres, given)
+        noise *= noise_start / given
+    noise = jnp.where((noise > 0) & (noise < jnp.inf), noise, 1)
+
+    if "loc" in free:
+        base = base.replace(loc=origin)
+    locs = jnp.broadcast_to(lax.stop_gradient(base.loc), shape).reshape(-1, 1)
+    unit, farthest = noise / 2, jnp.nan_to_num(jnp.nanmax(abs(centres - locs)))
+    top = jnp.log1p(1 + (2 * farthest / unit) ** (1 if _is_spiky(base) else 2))
+
+    stuck = invalid | (size == 0)
+    lone = (size <= 1) & ("loc" in free) & ("scale" in free)
+    names = _shape_names(base)
+    inverse_shapes = [bound - 1 / lax.stop_gradient(getattr(base, names[0])).ravel()[0] for bound in _INVERSE_SHAPES[names[0]]] if names else [0, 0]
+    moves = ~stuck & jnp.array(["loc" in free, bool(set(names) & set(free)) & ~lone, repeated, ("scale" in free) & ~lone])
+    box = newton.Box(
+        lower=jnp.where(moves, jnp.array([-jnp.inf, inverse_shapes[0], -_HEADROOM * 3, 0], unit.dtype), 0),
+        upper=jnp.where(moves, jnp.array([jnp.inf, inverse_shapes[1], jnp.inf, top + _HEADROOM], unit.dtype), 0),
+        max_step=jnp.array([1, 0.3, 1, 1], unit.dtype),
+    )
+    unidentified = lone | (size == 0) | (("noise_scale" in free) & ~repeated)
+    status = flag(unidentified, Status.UNIDENTIFIED) | flag(size == 0, Status.NO_DATA) | flag(invalid, Status.INVALID)
+    spread = noise + jnp.nan_to_num(jnp.median(abs(middles - origin)))
+    size = lax.stop_gradient(jnp.where(size > 0, size, 1))
+    return LocationObjective(data, weights, size, box, status, jnp.minimum(top, box.upper[-1]), _with_base(template, base), spread, unit, noise_start, free)
+
+
+def _noise_start(values: jax.Array, given: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A typical distance between two observations of a row, and whether there is any."""
+    count = jnp.cumsum(~jnp.isnan(values), axis=1)
+    first, second = (jnp.nansum(jnp.where(count == k, values, jnp.nan), axis=1) for k in (1, 2))
+    gaps = jnp.where((count[:, -1] > 1) & (first != second), abs(first - second), jnp.nan)
+    typical = jnp.exp(jnp.nanmean(jnp.log(gaps)))
+    widest = jnp.nanmax(jnp.nanmax(values, axis=1) - jnp.nanmin(values, axis=1))
+    return jnp.where(typical > 0, typical, jnp.where(widest > 0, widest, given)), widest > 0
+
+
+def fittable_base(prior: Distribution) -> LocationScale | None:
+    """The location-scale distribution that a prior is, or is made from."""
+    base = _base(prior)
+    return base if isinstance(base, LocationScale) else None
+
+
+def _floor(point: jax.Array) -> float:
+    """Quadrature cannot differentiate at a scale of zero, so the objective stays this far above it."""
+    return 1e-6 if point.dtype == jnp.float64 else 1e-3
+
+
+def _base(prior: Any) -> LocationScale:
+    return prior.base if isinstance(prior, distributions.Transformed) else prior
+
+
+def _with_base(prior: Distribution, base: LocationScale) -> Distribution:
+    return prior.replace(base=base) if isinstance(prior, distributions.Transformed) else base
+
+
+def _shape_names(base: LocationScale) -> list[str]:
+    return [name for name in _INVERSE_SHAPES if name in base.parameter_ranges]
+
+
+def _is_spiky(base: LocationScale) -> bool:
+    """Whether the likelihood changes in proportion to a small scale, rather than to its square."""
+    return isinstance(base, distributions.Cauchy | distributions.Horseshoe)

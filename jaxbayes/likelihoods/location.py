@@ -1,0 +1,119 @@
+"""Repeated measurements of one value, with noise of any shape."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes import distributions
+from jaxbayes.distributions.centred import Hyper
+from jaxbayes.distributions.location_scale import LocationScale
+from jaxbayes.distributions.shifts import Shifts
+from jaxbayes.families.likelihood import Likelihood
+from jaxbayes.likelihoods.normal import Normal
+from jaxbayes.numerics.checks import Rule, measurement, positive
+from jaxbayes.numerics.precision import ArrayLike, as_array
+from jaxbayes.numerics.pytree import map_numbers
+from jaxbayes.numerics.quadrature.factors import Warped
+from jaxbayes.numerics.quadrature.integrand import Factor
+from jaxbayes.numerics.special import LOG_2PI
+from jaxbayes.numerics.support import REAL, Support
+
+
+class Location(Likelihood):
+    """y = θ + noise, with a group's observations on the last axis and NaN for absent ones.
+
+    The noise's parameters may have one value per row or broadcast against `y`.
+    """
+
+    y: jax.Array
+    noise: LocationScale
+
+    support = REAL
+
+    def __init__(self, y: ArrayLike, noise: LocationScale) -> None:
+        if not isinstance(noise, LocationScale) or (noise.singular and noise.trusted):
+            raise TypeError(f"noise must be a Normal, StudentT, Cauchy, Laplace, Logistic or Custom, but got {noise!r}")
+        y = as_array(y)
+        if not np.size(y) and np.shape(y)[-1] == 0:
+            raise ValueError("y needs at least one column; use NaN for an absent observation")
+        self._store(y=y, noise=map_numbers(lambda x, _: _per_observation(x, np.shape(y)), noise))
+
+    def event_ndim_of(self, name: str) -> int:
+        return 1
+
+    def rules(self) -> list[Rule]:
+        return [measurement("y", self.y), positive("scale", self.noise.scale), *self.noise.rules()]
+
+    @property
+    def absent(self) -> jax.Array:
+        return jnp.isnan(self.y).all(axis=-1)
+
+    def with_noise_scale(self, scale: jax.Array | None) -> "Location":
+        if scale is None:
+            return self
+        return self.replace(noise=self.noise.replace(scale=scale[(..., *[None] * (self.y.ndim - scale.ndim))]))
+
+    def reduced(self) -> Likelihood:
+        # With normal noise, the weighted mean holds all that the observations say about θ.
+        if not isinstance(self.noise, distributions.Normal):
+            return self
+        return _reduce(self)
+
+    def factor(self, support: Support) -> Factor:
+        points = jnp.where(self.usable[:, None], self.y - self.noise.loc, jnp.nan)
+        factor = Shifts(self.only(self.usable).noise.replace(loc=points), sign=-1)
+        return factor if support == REAL else Warped(factor, support)
+
+    def only(self, keep: jax.Array) -> "Location":
+        # Parameters that all rows share stay shared, which spares memory and many logarithms.
+        noise = map_numbers(lambda x, _: jnp.where((x > 0) & (x < jnp.inf), x, 1), self.noise)
+        loc = jnp.where(jnp.isfinite(self.noise.loc), self.noise.loc, 0)
+        return self.replace(y=jnp.where(keep[..., None], self.y, 0), noise=noise.replace(loc=loc))
+
+    def _log_prob(self, parameter: jax.Array) -> jax.Array:
+        present = ~jnp.isnan(self.y)
+        logs = self.noise._log_prob(jnp.where(present, self.y, 0) - parameter[..., None])
+        return jnp.where(present, logs, 0).sum(axis=-1)
+
+
+class SampleMean(Normal):
+    """The mean of normal observations, which remembers how likely their scatter was."""
+
+    log_scatter: jax.Array
+
+    @property
+    def log_constant(self) -> jax.Array:
+        return jnp.where(self.usable, self.log_scatter, 0)
+
+    def log_marginal(self, hyper: Hyper) -> jax.Array:
+        return super().log_marginal(hyper) + self.log_scatter
+
+
+@jax.jit
+def _reduce(data: Location) -> SampleMean:
+    valid = data.only(data.usable)
+    present = ~jnp.isnan(valid.y)
+    values, weights = jnp.where(present, valid.y, 0) - valid.noise.loc, jnp.where(present, valid.noise.scale**-2, 0)
+    precision = weights.sum(axis=-1)
+    mean = (weights * values).sum(axis=-1) / precision
+    log_scatter = valid._log_prob(mean) + (LOG_2PI - jnp.log(precision)) / 2
+    se = jnp.where(data.invalid, -1, jnp.where(data.absent, jnp.inf, precision**-0.5))
+    return SampleMean.unchecked(estimate=mean, se=se, log_scatter=log_scatter)
+
+
+def _per_observation(parameter: jax.Array, observations: tuple[int, ...]) -> jax.Array:
+    """A noise parameter, shaped to broadcast against the observations."""
+    shape = np.shape(parameter)
+    fits = all(n in (1, m) for n, m in zip(shape[::-1], observations[::-1], strict=False))
+    if shape and shape == observations[:-1] and math.prod(shape) > 1:
+        if fits:
+            raise ValueError(
+                f"a noise parameter of shape {shape} could be per row or per observation of y, whose shape is "
+                f"{observations}; give it the shape {(*shape, 1)} or {(1, *shape)}"
+            )
+        return parameter[..., None]
+    if not fits:
+        raise ValueError(f"a noise parameter of shape {shape} fits neither the rows nor the observations of y {observations}")
+    return parameter

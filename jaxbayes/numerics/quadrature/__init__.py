@@ -1,0 +1,6 @@
+"""Integrals over the line of a product of densities, with error control, for many rows at once.
+
+`integrand` says what is integrated. `trapezoid` is a fast rule that accepts the easy rows, and
+`sweep` an adaptive one for the rest. `driver` runs them and differentiates the result, and
+`summaries` turns sums into moments, tail probabilities and quantiles.
+"""

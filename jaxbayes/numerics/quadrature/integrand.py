@@ -1,0 +1,176 @@
+"""What quadrature needs to know about the function that it integrates.
+
+Arrays have the rows on their first axis, which has length one if all rows share the value.
+A point is `origin + base + offset`, kept in parts so that distances to nearby data stay exact.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxbayes.numerics.elementary import expm1
+from jaxbayes.numerics.pytree import Node, static
+from jaxbayes.numerics.support import POSITIVE, REAL, Support
+
+_CENTRING_STEPS = 5
+
+
+class Landmarks(NamedTuple):
+    """The peaks of a factor, each described as a Student t. An absent one has infinite width."""
+
+    centre: jax.Array
+    width: jax.Array
+    inverse_df: jax.Array | float
+
+    @property
+    def smoothness(self) -> jax.Array:
+        """The distance over which the factor is smooth: for a t, that to its complex poles."""
+        return self.width * lax.rsqrt(jnp.maximum(self.inverse_df, 0.3)).astype(self.width.dtype)
+
+
+class Kinks(NamedTuple):
+    """The points at which a factor is not smooth. An absent one is NaN."""
+
+    position: jax.Array
+    singular: bool
+    """Whether the factor may have a pole or an infinite slope there."""
+
+
+class Factor(Node):
+    """A function that rises and falls only at its landmarks: a prior, or a row's likelihood."""
+
+    trusted: ClassVar[bool] = True
+    """Whether it is known to be analytic apart from its kinks, which justifies a looser test."""
+
+    @property
+    def regular(self) -> bool:
+        """Whether it is smooth, and so well described by its few landmarks that the fast rule applies."""
+        return False
+
+    def landmarks(self) -> Landmarks:
+        """Its peaks, of shape (rows, peaks)."""
+        raise NotImplementedError
+
+    def kinks(self) -> Kinks | None:
+        """Where it is not smooth."""
+        return None
+
+    def tail_exponent(self) -> jax.Array | float:
+        """The power of the distance by which it falls far away; infinite for light tails."""
+        return jnp.inf
+
+    def log_reference(self, origin: jax.Array) -> jax.Array:
+        """The log of its value at the origin, or of a finite stand-in. `origin` is (rows, 1)."""
+        raise NotImplementedError
+
+    def log_ratio(self, origin: jax.Array, base: jax.Array, offset: jax.Array) -> jax.Array:
+        """Its log at (rows, nodes) points, less `log_reference`."""
+        raise NotImplementedError
+
+    def log_ratio_between_kinks(self, origin: jax.Array, base: jax.Array, offset: jax.Array) -> jax.Array:
+        """`log_ratio`, given that no kink separates a row's points."""
+        return self.log_ratio(origin, base, offset)
+
+    def ceiling(self, origin: jax.Array, edge: jax.Array, direction: jax.Array) -> jax.Array:
+        """A bound on `log_ratio` everywhere beyond `origin + edge`, in the direction of 1 or -1."""
+        raise NotImplementedError
+
+    def kink_terms(self, origin: jax.Array) -> tuple[jax.Array, jax.Array] | None:
+        """Nodes at the kinks, with weights that are zero but supply the second derivative.
+
+        Fixed nodes never see a kink move past them. That costs nothing to first order.
+        """
+        return None
+
+    @property
+    def anchor(self) -> jax.Array | None:
+        """A kink that the nodes move with when differentiated, so that it needs no such terms."""
+        return None
+
+
+class Integrand(Node):
+    """A product of factors, the first of which is the prior, and what to measure of it."""
+
+    factors: tuple[Factor, ...]
+    threshold: jax.Array | None
+    """If given, measure the mass on each side of it instead of moments."""
+    order: int = static()
+    """The highest moment to measure."""
+    support: Support = static()
+    """Moments are of the parameter on this support, whose log or logit is the variable of integration."""
+
+    def total(self, term: Callable[[Factor], jax.Array]) -> jax.Array:
+        """The sum of a term over the factors."""
+        return functools.reduce(jnp.add, map(term, self.factors))
+
+    def moving(self, origin: jax.Array) -> jax.Array:
+        """The origin, made to follow the prior's kink under differentiation."""
+        anchor = self.factors[0].anchor
+        return origin if anchor is None else origin + (anchor - lax.stop_gradient(anchor))
+
+    def tail_exponent(self) -> jax.Array:
+        """The power of the distance by which the integrand falls far away."""
+        return self.total(lambda factor: jnp.asarray(factor.tail_exponent()))
+
+    def existing_moments(self) -> jax.Array:
+        """How many of the moments to be measured are finite. On a log scale only integrating tells."""
+        return jnp.clip(jnp.ceil(self.tail_exponent() - 2), 0 if self.support == REAL else self.order, self.order)
+
+    def centre(self) -> tuple[jax.Array, jax.Array]:
+        """A local mode and the width around it, both rough, from reweighted means of the landmarks."""
+        landmarks = [factor.landmarks() for factor in self.factors]
+
+        def reweigh(step: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            centre, _ = state
+            pull, precision = jnp.zeros_like(centre), jnp.zeros_like(centre)
+            for position, width, inverse_df in landmarks:
+                distance = position - centre
+                weight = (1 + inverse_df) / (width**2 + jnp.where(step > 0, inverse_df * distance**2, 0))
+                pull += sum_columns(weight * distance)
+                precision += sum_columns(weight)
+            return centre + pull / precision, lax.rsqrt(precision)
+
+        rows = max(len(leaf) for leaf in jax.tree.leaves(self))
+        start = jnp.broadcast_to(landmarks[0].centre[:, :1], (rows, 1))
+        return lax.fori_loop(0, _CENTRING_STEPS + 1, reweigh, (start, jnp.ones_like(start)))
+
+
+def deviation(support: Support, origin: jax.Array, offset: jax.Array) -> jax.Array:
+    """The parameter at an offset along the line less that at the origin, over its slope at the origin."""
+    if support == REAL:
+        return offset
+    if support == POSITIVE:
+        return expm1(offset)
+    sign = jnp.where(offset > 0, 1, -1)
+    rise = -expm1(-sign * offset)
+    return sign * rise / (jax.nn.sigmoid(sign * origin) * rise + jnp.exp(-sign * offset))
+
+
+def sum_columns(values: jax.Array) -> jax.Array:
+    """The sum over the second axis, which is kept."""
+    return values.sum(axis=1, keepdims=True)
+
+
+class Sums(NamedTuple):
+    """What a rule gives for each row. All are columns but `values`."""
+
+    origin: jax.Array
+    unit: jax.Array
+    mass_error: jax.Array
+    moment_error: jax.Array
+    """Relative to the highest moment that exists."""
+    values: jax.Array
+    """The moments about the origin in units of `unit`, or the two masses; then any derivatives."""
+
+
+Lift = Callable[[Callable[[Integrand], jax.Array], Integrand], jax.Array]
+"""Evaluates a function of the integrand, with whichever derivatives are being asked for."""
+
+
+def negligible(like: jax.Array) -> float:
+    """The share of an integral that a rule may lose in one place."""
+    return 2e-11 if like.dtype == jnp.float64 else 1e-7

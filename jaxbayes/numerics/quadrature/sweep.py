@@ -1,0 +1,259 @@
+"""The adaptive rule: Gauss-Legendre panels laid outwards from a mode, first one way, then the other.
+
+A panel ends at the next kink, and is never long compared with its distance from a landmark, so no
+peak can hide between its nodes. It is shortened until its Legendre series has converged. A side is
+finished once a bound on all that lies beyond is negligible. Meeting a much higher point restarts
+the sweep from there, which is how the mode is found.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxbayes.numerics.elementary import log
+from jaxbayes.numerics.linear import matmul
+from jaxbayes.numerics.pytree import select
+from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Sums, deviation, negligible, sum_columns
+
+_NODES = 24
+_POWER = 5  # nodes crowd towards a singular end as this power of their position
+_HIGHER = 6.0  # a rise in the log density that restarts the sweep
+# The limits on a panel's length keep poles far enough away for the series' terms to fall by
+# this factor again, between the last one seen and the first that the rule gets wrong.
+_FURTHER_DECAY = 1e-4
+
+_ROOTS, _WEIGHTS = np.polynomial.legendre.leggauss(_NODES)
+_LAST_TERMS = np.polynomial.legendre.legvander(_ROOTS, _NODES - 1)[:, -2:] * np.sqrt(2 * _NODES)
+_SUM_AND_TERMS = np.column_stack([np.ones(_NODES), _LAST_TERMS])
+_PLAIN = (_ROOTS + 1) / 2, _WEIGHTS / 2
+_CROWDED = _PLAIN[0] ** _POWER, _PLAIN[1] * _POWER * _PLAIN[0] ** (_POWER - 1)
+
+
+class _Totals(NamedTuple):
+    mass: jax.Array
+    moment: jax.Array
+    outer_mass: jax.Array
+    """That beyond the threshold, which is measured to its own relative accuracy."""
+    mass_error: jax.Array
+    moment_error: jax.Array
+    values: jax.Array
+
+
+class _State(NamedTuple):
+    origin: jax.Array
+    direction: jax.Array
+    distance: jax.Array
+    """How far from the origin this side has been integrated."""
+    step: jax.Array
+    sides_done: jax.Array
+    totals: _Totals
+
+
+class _Panel(NamedTuple):
+    end: jax.Array
+    base: jax.Array
+    offsets: jax.Array
+    weights: jax.Array
+    effort: jax.Array
+    """The length of a plain panel that would be as hard."""
+    arriving: jax.Array
+    """Whether it ends at a singular kink."""
+
+
+def sweep(integrand: Integrand, lift: Lift, derivatives: int) -> Sums:
+    """Integrate every row of a block."""
+    frozen = lax.stop_gradient(integrand)
+    origin, unit = frozen.centre()
+    zero = jnp.zeros_like(origin)
+    values = jax.eval_shape(lambda: lift(lambda f: _measure(f, origin, unit, zero, zero, zero), integrand))
+    first = _State(origin, zero + 1, zero, 6 * unit, zero, _Totals(*[zero] * 5, jnp.zeros(values.shape, zero.dtype)))
+    kinks = sum(k.position.shape[1] for factor in frozen.factors if (k := factor.kinks()))
+
+    def unfinished(carry: tuple[int, _State]) -> jax.Array:
+        return (carry[0] < 500 + 4 * kinks) & (carry[1].sides_done < 2).any()
+
+    _, last = lax.while_loop(unfinished, lambda c: (c[0] + 1, _advance(c[1], integrand, unit, lift)), (0, first))
+    totals, failed = last.totals, jnp.where(last.sides_done == 2, 0, jnp.inf)
+    values = totals.values
+    if derivatives:
+        values += lift(lambda f: _moving_edges(f, last.origin, unit, derivatives), integrand)
+    return Sums(last.origin, unit, totals.mass_error / totals.mass + failed, totals.moment_error / totals.moment, values)
+
+
+def _advance(state: _State, integrand: Integrand, unit: jax.Array, lift: Lift) -> _State:
+    """Try one panel in each row."""
+    frozen, origin, totals = lax.stop_gradient(integrand), state.origin, state.totals
+    panel = _next_panel(state, frozen)
+    logs = frozen.total(lambda f: f.log_ratio_between_kinks(origin, panel.base, panel.offsets))
+    masses = jnp.exp(logs) * (panel.weights / unit)
+    order = frozen.existing_moments()
+    moments = masses * _power(frozen, origin, unit, panel.base + panel.offsets, order)
+
+    decay = _FURTHER_DECAY if all(factor.trusted for factor in frozen.factors) else 1e-2
+    (mass, mass_error), (moment, moment_error) = (_sum_and_error(x, decay) for x in (masses, moments))
+    top, hidden = _peaks(logs)
+    mass_error = jnp.maximum(mass_error, jnp.exp(hidden) * panel.effort / unit)
+
+    threshold = jnp.inf if frozen.threshold is None else state.direction * (frozen.threshold - origin)
+    outer = (threshold >= 0) & (state.distance >= threshold)
+    grown = _Totals(
+        totals.mass + mass,
+        totals.moment + moment,
+        totals.outer_mass + jnp.where(outer, mass, 0),
+        totals.mass_error + mass_error,
+        totals.moment_error + moment_error,
+        totals.values + lift(lambda f: _measure(f, origin, unit, panel.base, panel.offsets, panel.weights), integrand),
+    )
+    tiny = jnp.finfo(unit.dtype).tiny
+    allowed = [negligible(unit) * x + tiny for x in (jnp.where(outer, grown.outer_mass, grown.mass), grown.moment)]
+    excess = jnp.maximum(mass_error / allowed[0], moment_error / allowed[1]) / 5
+    accept = excess <= 1
+
+    tails = _beyond(frozen, state, panel.end, unit, order)
+    wanted = (threshold >= 0) & (threshold < jnp.inf) & ~outer & (tails[0] > 0)
+    overflows = ~(_power(frozen, origin, unit, 8 * state.direction * panel.end, 2) < jnp.finfo(unit.dtype).max ** 0.6)
+    finished = accept & (((tails[0] <= allowed[0]) & (tails[1] <= allowed[1]) & ~wanted) | overflows)
+    grown = grown._replace(
+        mass_error=grown.mass_error + jnp.where(finished, tails[0], 0),
+        moment_error=grown.moment_error + jnp.where(finished, tails[1], 0),
+    )
+
+    factor = jnp.clip(0.85 * jnp.exp(-log(excess) / 14), 0.25, 7)
+    # A panel that a kink cut short says little about how long the next can be.
+    step = jnp.where(accept & (factor > 2), jnp.maximum(state.step, panel.effort * factor), panel.effort * factor)
+    # Falling steeply from the start, the peak is more likely on the other side.
+    turn = ~accept & (state.sides_done == 0) & (state.distance == 0) & (top < -_HIGHER)
+    following = _State(
+        origin,
+        jnp.where(finished | turn, -state.direction, state.direction),
+        jnp.where(finished, 0, jnp.where(accept, panel.end, state.distance)),
+        jnp.where(finished, jnp.minimum(step, 6 * unit), step),
+        jnp.where(jnp.isnan(top), 3, state.sides_done + finished),
+        select(accept, grown, totals),
+    )
+    restarted = _restart(state, frozen, panel, logs == top)
+    following = select((top > _HIGHER) & (restarted.origin != origin), restarted, following)
+    return select(state.sides_done < 2, following, state)
+
+
+def _next_panel(state: _State, integrand: Integrand) -> _Panel:
+    def outward(position: jax.Array) -> jax.Array:
+        return state.direction * (position - state.origin)
+
+    def nearest(values: jax.Array) -> jax.Array:
+        return values.min(axis=1, keepdims=True)
+
+    start, length = state.distance, state.step
+    kink = singular = jnp.full_like(start, jnp.inf)
+    leaving = jnp.zeros(start.shape, bool)
+    if integrand.threshold is not None:
+        kink = jnp.where(outward(integrand.threshold) > start, outward(integrand.threshold), jnp.inf)
+    for factor in integrand.factors:
+        landmarks = factor.landmarks()
+        ahead, span = outward(landmarks.centre) - start, 4 * landmarks.smoothness
+        length = jnp.minimum(length, nearest(jnp.where(ahead > 0, jnp.maximum(span, (span + 6 * ahead) / 7), span - 6 * ahead)))
+        if kinks := factor.kinks():
+            position = outward(kinks.position)
+            first = nearest(jnp.where(position > start, position, jnp.inf))
+            kink = jnp.minimum(kink, first)
+            if kinks.singular:
+                singular = jnp.minimum(singular, first)
+                leaving |= (position == start).any(axis=1, keepdims=True)
+                length = jnp.minimum(length, nearest(jnp.where(position < start, 6 * (start - position), jnp.inf)))
+
+    arriving = ~leaving & (singular <= kink) & (singular - start <= length / 3)
+    short_of_singular = jnp.minimum(length, (singular - start) * 6 / 7) / jnp.where(leaving, 3, 1)
+    end = jnp.where(arriving, singular, jnp.minimum(start + short_of_singular, kink))
+    crowded = arriving | leaving
+    places, weights = (jnp.where(crowded, a.astype(end.dtype), b.astype(end.dtype)) for a, b in zip(_CROWDED, _PLAIN, strict=True))
+    return _Panel(
+        end=end,
+        base=state.direction * jnp.where(arriving, end, start),
+        offsets=state.direction * jnp.where(arriving, start - end, end - start) * places,
+        weights=(end - start) * weights,
+        effort=(end - start) * jnp.where(crowded, 3, 1),
+        arriving=arriving,
+    )
+
+
+def _restart(state: _State, integrand: Integrand, panel: _Panel, highest: jax.Array) -> _State:
+    offset = jnp.max(jnp.where(highest, panel.offsets, -jnp.inf), axis=1, keepdims=True)
+    origin = state.origin + (panel.base + offset)
+    if (anchor := integrand.factors[0].anchor) is not None:  # next to a pole is a poor place to start
+        origin = jnp.where(panel.arriving & (abs(origin - anchor) < 1e-3 * panel.effort), anchor, origin)
+    step = jnp.where(highest[:, -1:] & ~panel.arriving, 4 * panel.effort, panel.effort / 4)
+    zero = jnp.zeros_like(origin)
+    return _State(origin, state.direction, zero, step, zero, jax.tree.map(jnp.zeros_like, state.totals))
+
+
+def _sum_and_error(terms: jax.Array, decay: float) -> tuple[jax.Array, jax.Array]:
+    sums = matmul(terms, _SUM_AND_TERMS.astype(terms.dtype))
+    return sums[:, :1], decay * (abs(sums[:, 1:2]) + abs(sums[:, 2:]))
+
+
+def _peaks(logs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The highest log, and a bound on any peak so sharp that the nodes only hint at it."""
+    before, middle, after = logs[:, :-2], logs[:, 1:-1], logs[:, 2:]
+    bend = 2 * middle - before - after
+    sharp = (middle >= before) & (middle >= after) & (bend > 4) & (bend < jnp.inf)
+    return logs.max(axis=1, keepdims=True), jnp.where(sharp, middle + bend / 4, -jnp.inf).max(axis=1, keepdims=True)
+
+
+def _power(integrand: Integrand, origin: jax.Array, unit: jax.Array, offset: jax.Array, order: jax.Array | int) -> jax.Array:
+    size = abs(deviation(integrand.support, origin, offset) / unit)
+    return jnp.where(order > 0, size, 1) * jnp.where(order > 1, size, 1)
+
+
+def _beyond(integrand: Integrand, state: _State, end: jax.Array, unit: jax.Array, order: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Bounds on the mass and on the moment that lie past the end of the panel."""
+    origin, direction = state.origin, state.direction
+    extents = (
+        jnp.where(marks.width < jnp.inf, direction * (marks.centre - origin), 0).max(axis=1, keepdims=True)
+        for marks in (factor.landmarks() for factor in integrand.factors)
+    )
+    extent = functools.reduce(jnp.maximum, extents, end)
+    slack = jnp.clip(integrand.tail_exponent() - 1 - order, 1e-3, 1)
+    log_mass = integrand.total(lambda f: f.ceiling(origin, direction * end, direction)) + log(extent / unit / slack)
+    size = jnp.minimum(_power(integrand, origin, unit, direction * extent, order), jnp.finfo(unit.dtype).max)
+    return jnp.exp(log_mass), jnp.exp(log_mass + log(size))
+
+
+def _measure(
+    integrand: Integrand, origin: jax.Array, unit: jax.Array, base: jax.Array, offsets: jax.Array, weights: jax.Array
+) -> jax.Array:
+    """The wanted sums over one panel, differentiably."""
+    moving = integrand.moving(origin)
+    logs = integrand.total(lambda f: f.log_ratio_between_kinks(moving, base, offsets))
+    return _sums(integrand, origin, unit, base + offsets, jnp.exp(logs) * (weights / unit))
+
+
+def _sums(integrand: Integrand, origin: jax.Array, unit: jax.Array, points: jax.Array, masses: jax.Array) -> jax.Array:
+    if integrand.threshold is not None:
+        below = points < lax.stop_gradient(integrand.threshold) - origin
+        columns = [jnp.where(below, masses, 0), jnp.where(below, 0, masses)]
+    else:
+        scaled = deviation(integrand.support, integrand.moving(origin), points) / unit
+        columns = [masses * scaled**k for k in range(integrand.order + 1)]
+    return jnp.concatenate([sum_columns(column) for column in columns], axis=1)
+
+
+def _moving_edges(integrand: Integrand, origin: jax.Array, unit: jax.Array, derivatives: int) -> jax.Array:
+    """Terms of value zero that carry the derivatives which fixed nodes miss: see `Factor.kink_terms`."""
+    moving, zero = integrand.moving(origin), jnp.zeros_like(origin)
+
+    def masses(points: jax.Array, weights: jax.Array) -> jax.Array:
+        return jnp.exp(integrand.total(lambda f: f.log_ratio(moving, zero, points))) * (weights / unit)
+
+    total = _sums(integrand, origin, unit, zero, zero)
+    for factor in integrand.factors:
+        if (derivatives > 1 or not factor.trusted) and (terms := factor.kink_terms(moving)):
+            total += _sums(integrand, origin, unit, terms[0], masses(*terms))
+    if integrand.threshold is not None:
+        edge = integrand.threshold - moving
+        shift = edge - lax.stop_gradient(edge)
+        total += masses(edge - shift / 2, shift) * jnp.array([1, -1], unit.dtype)
+    return total
