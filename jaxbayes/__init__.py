@@ -8,8 +8,11 @@ if TYPE_CHECKING:
     from jaxbayes.families import ExponentialFamily
     from jaxbayes.inference.engines import log_marginal, posterior
     from jaxbayes.inference.fit import fit
+    from jaxbayes.inference.modes import laplace_approximation
+    from jaxbayes.inference.polson import polson
     from jaxbayes.inference.posterior import Posterior
     from jaxbayes.inference.result import Fit
+    from jaxbayes.inference.scores import influence, masreliez, score
     from jaxbayes.numerics.status import NumericalWarning, Status
     from jaxbayes.tables.shrink import shrink
 
@@ -24,9 +27,14 @@ __all__ = [
     "distributions",
     "families",
     "fit",
+    "influence",
+    "laplace_approximation",
     "likelihoods",
     "log_marginal",
+    "masreliez",
+    "polson",
     "posterior",
+    "score",
     "shrink",
 ]
 
@@ -38,8 +46,13 @@ _HOMES = {
     "Posterior": "inference.posterior",
     "Status": "numerics.status",
     "fit": "inference.fit",
+    "influence": "inference.scores",
+    "laplace_approximation": "inference.modes",
     "log_marginal": "inference.engines",
+    "masreliez": "inference.scores",
+    "polson": "inference.polson",
     "posterior": "inference.engines",
+    "score": "inference.scores",
     "shrink": "tables.shrink",
 }
 

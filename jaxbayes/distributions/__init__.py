@@ -3,33 +3,33 @@
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.distributions.beta import Beta, BetaPrime
 from jaxbayes.distributions.conjugate import Conjugate
-from jaxbayes.distributions.dirichlet import Dirichlet
-from jaxbayes.distributions.gamma import Gamma, InverseGamma
-from jaxbayes.distributions.normal import Normal
 from jaxbayes.distributions.custom import Custom, ScaleMixture
+from jaxbayes.distributions.dirichlet import Dirichlet
 from jaxbayes.distributions.exponential_tails import ExponentialPower, Laplace, Logistic
+from jaxbayes.distributions.gamma import Gamma, InverseGamma
 from jaxbayes.distributions.horseshoe import Horseshoe
+from jaxbayes.distributions.multivariate_normal import MultivariateNormal
+from jaxbayes.distributions.normal import Normal
 from jaxbayes.distributions.student import Cauchy, StudentT
 from jaxbayes.distributions.transformed import Transformed
-from jaxbayes.distributions.multivariate_normal import MultivariateNormal
 
 __all__ = [
     "Beta",
     "BetaPrime",
+    "Cauchy",
     "Conjugate",
+    "Custom",
     "Dirichlet",
     "Distribution",
-    "Gamma",
-    "InverseGamma",
-    "MultivariateNormal",
-    "Normal",
-    "Custom",
-    "ScaleMixture",
     "ExponentialPower",
+    "Gamma",
+    "Horseshoe",
+    "InverseGamma",
     "Laplace",
     "Logistic",
-    "Horseshoe",
-    "Cauchy",
+    "MultivariateNormal",
+    "Normal",
+    "ScaleMixture",
     "StudentT",
     "Transformed",
 ]

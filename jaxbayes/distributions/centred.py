@@ -70,7 +70,9 @@ class Centred(Distribution):
     def factor(self) -> Factor:
         prior = jax.tree.map(lambda x: x[:, None], self._spread_out())
         mode = jax.lax.stop_gradient(self.support.to_line(prior.centre))
-        return Peak(prior, mode, mode, jax.lax.stop_gradient(prior._unimodal().width), _log_height, self.support)
+        return Peak(
+            prior, mode, mode, jax.lax.stop_gradient(prior._unimodal().width), _log_height, self.support
+        )
 
     def __repr__(self) -> str:
         if not is_traced(self) and not self.batch_shape and self.dispersion == 0:

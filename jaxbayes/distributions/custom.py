@@ -97,7 +97,9 @@ class Custom(_Measured):
     ) -> None:
         if not len(modes):
             raise ValueError("modes must list at least one peak")
-        vars(self).update(log_density=log_density, kinks=tuple(map(float, kinks)), modes=tuple(map(float, modes)))
+        vars(self).update(
+            log_density=log_density, kinks=tuple(map(float, kinks)), modes=tuple(map(float, modes))
+        )
         self._store(loc=loc, scale=scale)
 
     def _log_standard(self, z: jax.Array) -> jax.Array:
@@ -141,7 +143,12 @@ class ScaleMixture(_Measured):
 
         def log_terms(z: jax.Array, line: jax.Array) -> jax.Array:
             sd = self.bounds.move(self.bounds.middle, line)
-            logs = self.log_mixing_density(sd) + self.bounds.log_stretch(sd) - jnp.log(sd) - (z[..., None] / sd) ** 2 / 2
+            logs = (
+                self.log_mixing_density(sd)
+                + self.bounds.log_stretch(sd)
+                - jnp.log(sd)
+                - (z[..., None] / sd) ** 2 / 2
+            )
             return jnp.where(jnp.isnan(logs), -jnp.inf, logs)
 
         depth = -math.log(epsilon(z))

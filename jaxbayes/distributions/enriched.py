@@ -10,8 +10,8 @@ import numpy as np
 from jaxbayes.distributions.base import Distribution, positive_arguments
 from jaxbayes.distributions.centred import to_mean
 from jaxbayes.distributions.conjugate import Conjugate
-from jaxbayes.distributions.normal import Normal
 from jaxbayes.distributions.multivariate_normal import MultivariateNormal, require_square
+from jaxbayes.distributions.normal import Normal
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.checks import Rule, enforce, finite
 from jaxbayes.numerics.elementary import ratio, safe_sqrt

@@ -22,7 +22,9 @@ def _magnitude(z: jax.Array) -> jax.Array:
 
 def _magnitude_gain(z: jax.Array, origin: jax.Array, step: jax.Array) -> jax.Array:
     """|z| - |origin|, without cancellation far from zero."""
-    return jnp.where((z < 0) == (origin < 0), jnp.where(z < 0, -step, step), _magnitude(z) - _magnitude(origin))
+    return jnp.where(
+        (z < 0) == (origin < 0), jnp.where(z < 0, -step, step), _magnitude(z) - _magnitude(origin)
+    )
 
 
 class Laplace(LocationScale, init=False):

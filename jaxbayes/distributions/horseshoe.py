@@ -17,7 +17,7 @@ _SERIES = [(-1) ** k / ((k + 1) * math.factorial(k + 1)) for k in range(30)]
 def _gauss_laguerre_fraction(nodes: int) -> tuple[list[float], list[float]]:
     """x exp(x) E₁(x) = ∫ exp(-t) / (1 + t / x) dt by a Gauss rule, as two polynomials in 1 / x."""
     roots, weights = np.polynomial.laguerre.laggauss(nodes)
-    numerator = sum(weight * np.poly(-np.delete(roots, k)) for k, weight in enumerate(weights))
+    numerator = weights @ np.array([np.poly(-np.delete(roots, k)) for k in range(nodes)])
     return numerator.tolist(), np.poly(-roots).tolist()
 
 
@@ -46,7 +46,9 @@ class Horseshoe(LocationScale, init=False):
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         first, second = jax.random.split(key)
-        return jax.random.normal(first, shape, self.loc.dtype) * jax.random.cauchy(second, shape, self.loc.dtype)
+        return jax.random.normal(first, shape, self.loc.dtype) * jax.random.cauchy(
+            second, shape, self.loc.dtype
+        )
 
     def _standard_variance(self) -> float:
         return math.nan

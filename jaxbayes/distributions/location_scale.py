@@ -78,7 +78,9 @@ class LocationScale(Distribution):
         """The log density at z = origin + step, less `_log_reference`. Light tails need the step."""
         return self._log_standard(z) - self._log_reference(origin)
 
-    def _sum_log_ratios(self, z: jax.Array, origin: jax.Array, step: jax.Array, present: jax.Array) -> jax.Array:
+    def _sum_log_ratios(
+        self, z: jax.Array, origin: jax.Array, step: jax.Array, present: jax.Array
+    ) -> jax.Array:
         """`_log_ratio` summed over the second axis."""
         return jnp.where(present, self._log_ratio(jnp.where(present, z, 1), origin, step), 0).sum(axis=1)
 
@@ -116,7 +118,9 @@ class LocationScale(Distribution):
 
     def _log_prob(self, value: jax.Array) -> jax.Array:
         z, scale = self._standardise(value)
-        return jnp.where(self.scale == 0, jnp.where(z == 0, jnp.inf, -jnp.inf), self._log_standard(z) - jnp.log(scale))
+        return jnp.where(
+            self.scale == 0, jnp.where(z == 0, jnp.inf, -jnp.inf), self._log_standard(z) - jnp.log(scale)
+        )
 
     def _cdf(self, value: jax.Array) -> jax.Array:
         z, _ = self._standardise(value)

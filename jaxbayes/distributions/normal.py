@@ -3,7 +3,6 @@
 from typing import Any, ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 from jax.scipy.special import ndtr, ndtri
 
 from jaxbayes.distributions.base import Names

@@ -46,7 +46,9 @@ class Shifts(Factor):
     def kinks(self) -> Kinks | None:
         if not (kinks := self.density.kinks):
             return None
-        return Kinks(jnp.where(jnp.tile(self._present, len(kinks)), self._at(kinks), jnp.nan), self.density.singular)
+        return Kinks(
+            jnp.where(jnp.tile(self._present, len(kinks)), self._at(kinks), jnp.nan), self.density.singular
+        )
 
     def tail_exponent(self) -> jax.Array:
         return sum_columns(jnp.where(self._present, self.density._tail_exponent(), 0).astype(self._loc.dtype))
@@ -72,12 +74,16 @@ class Shifts(Factor):
         at_origin, step = (origin - self._loc)[..., None] * stretch, edge[:, None] * stretch
         onward = jnp.broadcast_to(direction, edge.shape)[:, None] * self.sign
         # Each term is highest at the edge or at a mode beyond it.
-        best = jnp.stack([jnp.where((mode - at_origin - step) * onward > 0, mode, jnp.nan) for mode in self.density.modes])
+        best = jnp.stack(
+            [jnp.where((mode - at_origin - step) * onward > 0, mode, jnp.nan) for mode in self.density.modes]
+        )
         z = jnp.where(jnp.isnan(best), at_origin + step, best)
         if len(z) > 1:
             heights = self._per_node()._log_standard(z)
             best, z = (jnp.take_along_axis(x, jnp.argmax(heights, axis=0)[None], axis=0) for x in (best, z))
-        bound = self._sum(origin, self.density._off_pole(z[0]), jnp.where(jnp.isnan(best[0]), step, z[0] - at_origin))
+        bound = self._sum(
+            origin, self.density._off_pole(z[0]), jnp.where(jnp.isnan(best[0]), step, z[0] - at_origin)
+        )
         if self.density.piecewise_linear:  # being concave, the sum keeps falling once it falls
             value, slope = with_slope(lambda x: self.log_ratio(origin, jnp.zeros_like(origin), x))(edge)
             bound = jnp.where(slope * direction < 0, value, bound)
@@ -90,7 +96,10 @@ class Shifts(Factor):
         present = jnp.tile(self._present, len(kinks))
         position = jnp.where(present, self._at(kinks) - origin, 0)
         shift = position - lax.stop_gradient(position)
-        weights = [self.density._kink_weight(kink, part / self.density.scale) * self.density.scale for kink, part in zip(kinks, jnp.split(shift, len(kinks), axis=1), strict=True)]
+        weights = [
+            self.density._kink_weight(kink, part / self.density.scale) * self.density.scale
+            for kink, part in zip(kinks, jnp.split(shift, len(kinks), axis=1), strict=True)
+        ]
         return lax.stop_gradient(position), jnp.where(present, jnp.concatenate(weights, axis=1), 0)
 
     @property
@@ -103,11 +112,13 @@ class Shifts(Factor):
 
     @property
     def _stretch(self) -> jax.Array:
-        """The standardised distance per unit of θ. It is zero in an absent column, which then never changes."""
+        """The standardised distance per unit of θ: zero in an absent column, which then never changes."""
         return jnp.where(self._present, self.sign / self.density.scale, 0)
 
     def _at(self, standard: tuple[float, ...]) -> jax.Array:
-        return jnp.concatenate([self._loc + self.sign * z * self.density.scale if z else self._loc for z in standard], axis=1)
+        return jnp.concatenate(
+            [self._loc + self.sign * z * self.density.scale if z else self._loc for z in standard], axis=1
+        )
 
     def _per_node(self) -> "LocationScale":
         return jax.tree.map(lambda x: x[..., None], self.density)

@@ -31,7 +31,9 @@ class _PowerTailed(LocationScale, init=False):
     def _log_ratio(self, z: jax.Array, origin: jax.Array, step: jax.Array) -> jax.Array:
         return self._log_kernel(z) - self._log_kernel(origin)
 
-    def _sum_log_ratios(self, z: jax.Array, origin: jax.Array, step: jax.Array, present: jax.Array) -> jax.Array:
+    def _sum_log_ratios(
+        self, z: jax.Array, origin: jax.Array, step: jax.Array, present: jax.Array
+    ) -> jax.Array:
         """Where the terms share their df, multiply many of them and take one log."""
         df, count = self._df, z.shape[1]
         if count == 1 or df.shape[1] > 1 or z.dtype != jnp.float64:
@@ -51,7 +53,9 @@ class _PowerTailed(LocationScale, init=False):
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         first, second = jax.random.split(key)
-        return jax.random.normal(first, shape, self.loc.dtype) * jnp.exp(-draw_log_gamma(second, self._df / 2, shape) / 2)
+        return jax.random.normal(first, shape, self.loc.dtype) * jnp.exp(
+            -draw_log_gamma(second, self._df / 2, shape) / 2
+        )
 
     def _standard_variance(self) -> Any:
         return jnp.where(self._df > 1, ratio(self._df, self._df - 2, jnp.inf), jnp.nan)

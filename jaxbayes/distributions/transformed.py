@@ -61,7 +61,11 @@ class Transformed(Distribution):
     def _log_prob(self, value: jax.Array) -> jax.Array:
         outside = (value <= self.support.low) | (value >= self.support.high)
         value = jnp.where(outside, self.support.middle, value)
-        return jnp.where(outside, -jnp.inf, self.base._log_prob(self.support.to_line(value)) - self.support.log_stretch(value))
+        return jnp.where(
+            outside,
+            -jnp.inf,
+            self.base._log_prob(self.support.to_line(value)) - self.support.log_stretch(value),
+        )
 
     def _cdf(self, value: jax.Array) -> jax.Array:
         return self.base._cdf(self.support.to_line(value))

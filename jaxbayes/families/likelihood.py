@@ -146,8 +146,10 @@ class ExponentialLikelihood(Likelihood):
         variance = data.unit_variance(raw)
         width = jnp.where(variance > 0, jnp.sqrt(variance / weight), 0.5 / weight)
         centre, width = landmark_on_line(raw, jnp.where(self.usable, width, jnp.inf), support)
-        columns = jax.tree.map(lambda x: x[:, None], (data, support.to_line(raw), centre, width))
-        return Peak(*columns, _log_height, support)
+        rows, top, centre, width = jax.tree.map(
+            lambda x: x[:, None], (data, support.to_line(raw), centre, width)
+        )
+        return Peak(rows, top, centre, width, _log_height, support)
 
     def update(self, hyper: Hyper) -> Hyper:
         """The posterior's centre and dispersion (F4.6)."""

@@ -11,10 +11,9 @@ from jaxbayes.distributions import Conjugate, Distribution
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.conjugate import ConjugatePosterior, NormalVectorPosterior
 from jaxbayes.inference.posterior import Posterior
+from jaxbayes.inference.quadrature import QuadraturePosterior
 from jaxbayes.inference.updated import UpdatedPosterior
-from jaxbayes.inference.quadrature import QuadraturePosterior
 from jaxbayes.likelihoods import Likelihood
-from jaxbayes.inference.quadrature import QuadraturePosterior
 from jaxbayes.likelihoods.updating import SelfUpdating
 from jaxbayes.numerics.precision import public
 from jaxbayes.numerics.pytree import is_traced
@@ -88,7 +87,9 @@ def _assemble(data: Likelihood, prior: Distribution, fit_ndim: int) -> Posterior
         require_quadrature(data, prior)
         kind = QuadraturePosterior
     if prior.event_shape != data.event_shape:
-        raise ValueError(f"a row of data has shape {data.event_shape}, but the prior's has {prior.event_shape}")
+        raise ValueError(
+            f"a row of data has shape {data.event_shape}, but the prior's has {prior.event_shape}"
+        )
     shapes = data.batch_shape, prior.batch_shape
     ndim = max(map(len, shapes))
     unset = dict.fromkeys(field.name for field in dataclasses.fields(kind))
@@ -96,5 +97,7 @@ def _assemble(data: Likelihood, prior: Distribution, fit_ndim: int) -> Posterior
     try:
         _ = result.batch_shape
     except ValueError:
-        raise ValueError(f"data of shape {shapes[0]} do not broadcast with priors of shape {shapes[1]}") from None
+        raise ValueError(
+            f"data of shape {shapes[0]} do not broadcast with priors of shape {shapes[1]}"
+        ) from None
     return result

@@ -35,7 +35,11 @@ def horseshoe_rule(integrand: Integrand, lift: Lift, attempt: jax.Array) -> Sums
     def chunk(index: jax.Array) -> jax.Array:
         node = index * _NODES + np.arange(_NODES, dtype=np.int32)
         local = jnp.exp(low + spacing * node)
-        ends = jnp.where(node == 0, 1 / (1 - jnp.exp(-spacing)), jnp.where(node == last, 1 / (1 - jnp.exp(-2 * spacing)), 1))
+        ends = jnp.where(
+            node == 0,
+            1 / (1 - jnp.exp(-spacing)),
+            jnp.where(node == last, 1 / (1 - jnp.exp(-2 * spacing)), 1),
+        )
         weights = spacing * ends * (2 / math.pi) * local / (1 + local * local)
 
         def sums(moved: Integrand) -> jax.Array:
@@ -45,9 +49,13 @@ def horseshoe_rule(integrand: Integrand, lift: Lift, attempt: jax.Array) -> Sums
             shrinkage, score = 1 / (1 + spread), (value - centre) / error
             log_scale = -LOG_2PI / 2 - log(error * se) - moved.total(lambda f: f.log_reference(moving))
             masses = weights * jnp.sqrt(shrinkage) * jnp.exp(-score * score / 2 * shrinkage)
-            mean = jnp.where(far, value - moving, centre - moving) / error + score * shrinkage * jnp.where(far, -1, spread)
+            mean = jnp.where(far, value - moving, centre - moving) / error + score * shrinkage * jnp.where(
+                far, -1, spread
+            )
             columns = [masses, masses * mean, masses * (mean * mean + spread * shrinkage)][: moved.order + 1]
-            return jnp.concatenate([sum_columns(x) * (error / se) ** k for k, x in enumerate(columns)], axis=1) * jnp.exp(log_scale)
+            return jnp.concatenate(
+                [sum_columns(x) * (error / se) ** k for k, x in enumerate(columns)], axis=1
+            ) * jnp.exp(log_scale)
 
         return lift(sums, integrand)
 

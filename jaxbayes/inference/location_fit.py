@@ -5,6 +5,7 @@ coordinate u for the prior's scale that reaches zero, as in `dispersion`.
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -14,17 +15,23 @@ from jax import lax
 from jaxbayes import distributions, likelihoods
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.location_scale import LocationScale
+from jaxbayes.inference.engines import require_quadrature
 from jaxbayes.inference.objective import ScannedObjective, census, frequencies, log_likelihood
+from jaxbayes.inference.parametric import require_known
+from jaxbayes.inference.result import Fit, from_minimum
+from jaxbayes.inference.search import search
+from jaxbayes.inference.shortcuts import refine, spread_indices, take_rows
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import safe_sqrt
-from jaxbayes.numerics.pytree import static
+from jaxbayes.numerics.pytree import is_traced, static
 from jaxbayes.numerics.rows import flatten
 from jaxbayes.numerics.status import Status, flag
 
 _SUMMARISED_ROWS = 255
 _HEADROOM = 5.0
 _INVERSE_SHAPES = {"df": (1e-3, 2.0), "power": (0.1, 4.0)}
-DEFAULT_STARTS = {"df": 4.0, "power": 1.5}
+_SAMPLE = 2**12
+_DEFAULT_SHAPES = {"df": 4.0, "power": 1.5}
 
 
 class LocationObjective(ScannedObjective):
@@ -41,7 +48,10 @@ class LocationObjective(ScannedObjective):
 
     def value(self, point: jax.Array) -> jax.Array:
         prior = self._prior(point, _floor(point))
-        return -log_likelihood(self.data.with_noise_scale(self.noise_scale(point)), self.weights, prior) / self.size
+        return (
+            -log_likelihood(self.data.with_noise_scale(self.noise_scale(point)), self.weights, prior)
+            / self.size
+        )
 
     def prior(self, point: jax.Array) -> Distribution:
         return self._prior(point, jnp.where(point[-1] > 0, _floor(point), 0))
@@ -59,13 +69,54 @@ class LocationObjective(ScannedObjective):
     def _prior(self, point: jax.Array, floor: jax.Array | float) -> Distribution:
         base = _base(self.template)
         growth = jnp.expm1(point[3]) + floor
-        values = {"loc": base.loc + point[0] * self.spread, "scale": self.unit * (growth if _is_spiky(base) else safe_sqrt(growth))}
+        values = {
+            "loc": base.loc + point[0] * self.spread,
+            "scale": self.unit * (growth if _is_spiky(base) else safe_sqrt(growth)),
+        }
         values |= {name: 1 / (1 / getattr(base, name) + point[1]) for name in _shape_names(base)}
-        return _with_base(self.template, base.replace(**{name: values[name] for name in values if name in self.free}))
+        return _with_base(
+            self.template, base.replace(**{name: values[name] for name in values if name in self.free})
+        )
+
+
+def default_start(kind: type[Distribution]) -> Distribution:
+    """An instance of a class whose constructor needs only numbers."""
+    if issubclass(kind, distributions.Transformed | distributions.Custom | distributions.ScaleMixture):
+        raise ValueError(f"to fit a {kind.__name__} prior, pass an instance of it")
+    return kind(**{name: value for name, value in _DEFAULT_SHAPES.items() if name in kind.parameter_ranges})
+
+
+def fit_location(
+    data: likelihoods.Likelihood,
+    weights: jax.Array | None,
+    start: Distribution,
+    fixed: tuple[str, ...],
+    fit_noise: bool,
+    optimizer: newton.Optimizer,
+) -> Fit:
+    """`fit`, for a location-scale prior, transformed or not. A free parameter is shared by all rows."""
+    require_quadrature(data, start)
+    names = _base(start).parameter_ranges
+    require_known(start, fixed, names)
+    free = (*(name for name in names if name not in fixed), *["noise_scale"] * fit_noise)
+    dtype, shape = jax.tree.leaves(data)[0].dtype, data.batch_shape
+    start = jax.tree.map(lambda x: jnp.asarray(x, dtype), start)
+    objective, solution = survey(data, weights, start, free), None
+    if math.prod(shape) > 4 * _SAMPLE and not (
+        is_traced(objective) or start.batch_shape or optimizer or objective.status
+    ):
+        rows = take_rows(
+            flatten((data, weights), shape, keep_shared=True), spread_indices(math.prod(shape), _SAMPLE)
+        )
+        if size := census(*rows)[0]:
+            solution = refine(objective.replace(data=rows[0], weights=rows[1], size=size), objective, _SAMPLE)
+    return from_minimum(data, weights, "ml", *(solution or (objective, search(objective, optimizer)[0])))
 
 
 @functools.partial(jax.jit, static_argnames="free")
-def survey(data: likelihoods.Likelihood, weights: jax.Array | None, template: Distribution, free: tuple[str, ...]) -> LocationObjective:
+def survey(
+    data: likelihoods.Likelihood, weights: jax.Array | None, template: Distribution, free: tuple[str, ...]
+) -> LocationObjective:
     """Set up the objective, with starts and units from the medians of a few rows."""
     size, invalid = census(data, weights)
     shape, base = data.batch_shape, _base(template)
@@ -75,7 +126,9 @@ def survey(data: likelihoods.Likelihood, weights: jax.Array | None, template: Di
     centres = jnp.where((widths < jnp.inf) & (counts > 0)[:, None], centres, jnp.nan)
 
     places = (jnp.arange(_SUMMARISED_ROWS) + 0.5) / _SUMMARISED_ROWS * size
-    chosen = jnp.minimum(jnp.searchsorted(jnp.cumsum(counts), lax.stop_gradient(places), method="scan"), len(counts) - 1)
+    chosen = jnp.minimum(
+        jnp.searchsorted(jnp.cumsum(counts), lax.stop_gradient(places), method="scan"), len(counts) - 1
+    )
     middles = jnp.nanmedian(centres[chosen], axis=1)
     origin = jnp.nan_to_num(jnp.median(middles))
     noise = jnp.median(jnp.sum(widths[chosen] ** -2, axis=1) ** -0.5)
@@ -87,8 +140,10 @@ def survey(data: likelihoods.Likelihood, weights: jax.Array | None, template: Di
         noise *= noise_start / given
     noise = jnp.where((noise > 0) & (noise < jnp.inf), noise, 1)
 
-    if "loc" in free:
-        base = base.replace(loc=origin)
+    shared = {
+        name: lax.stop_gradient(getattr(base, name)).ravel()[0] for name in _shape_names(base) if name in free
+    }
+    base = base.replace(**shared, **({"loc": origin} if "loc" in free else {}))
     locs = jnp.broadcast_to(lax.stop_gradient(base.loc), shape).reshape(-1, 1)
     unit, farthest = noise / 2, jnp.nan_to_num(jnp.nanmax(abs(centres - locs)))
     top = jnp.log1p(1 + (2 * farthest / unit) ** (1 if _is_spiky(base) else 2))
@@ -96,18 +151,45 @@ def survey(data: likelihoods.Likelihood, weights: jax.Array | None, template: Di
     stuck = invalid | (size == 0)
     lone = (size <= 1) & ("loc" in free) & ("scale" in free)
     names = _shape_names(base)
-    inverse_shapes = [bound - 1 / lax.stop_gradient(getattr(base, names[0])).ravel()[0] for bound in _INVERSE_SHAPES[names[0]]] if names else [0, 0]
-    moves = ~stuck & jnp.array(["loc" in free, bool(set(names) & set(free)) & ~lone, repeated, ("scale" in free) & ~lone])
+    inverse_shapes = (
+        [
+            bound - 1 / lax.stop_gradient(getattr(base, names[0])).ravel()[0]
+            for bound in _INVERSE_SHAPES[names[0]]
+        ]
+        if names
+        else [0, 0]
+    )
+    moves = ~stuck & jnp.array(
+        ["loc" in free, bool(set(names) & set(free)) & ~lone, repeated, ("scale" in free) & ~lone]
+    )
     box = newton.Box(
         lower=jnp.where(moves, jnp.array([-jnp.inf, inverse_shapes[0], -_HEADROOM * 3, 0], unit.dtype), 0),
-        upper=jnp.where(moves, jnp.array([jnp.inf, inverse_shapes[1], jnp.inf, top + _HEADROOM], unit.dtype), 0),
+        upper=jnp.where(
+            moves, jnp.array([jnp.inf, inverse_shapes[1], jnp.inf, top + _HEADROOM], unit.dtype), 0
+        ),
         max_step=jnp.array([1, 0.3, 1, 1], unit.dtype),
     )
     unidentified = lone | (size == 0) | (("noise_scale" in free) & ~repeated)
-    status = flag(unidentified, Status.UNIDENTIFIED) | flag(size == 0, Status.NO_DATA) | flag(invalid, Status.INVALID)
+    status = (
+        flag(unidentified, Status.UNIDENTIFIED)
+        | flag(size == 0, Status.NO_DATA)
+        | flag(invalid, Status.INVALID)
+    )
     spread = noise + jnp.nan_to_num(jnp.median(abs(middles - origin)))
     size = lax.stop_gradient(jnp.where(size > 0, size, 1))
-    return LocationObjective(data, weights, size, box, status, jnp.minimum(top, box.upper[-1]), _with_base(template, base), spread, unit, noise_start, free)
+    return LocationObjective(
+        data,
+        weights,
+        size,
+        box,
+        status,
+        jnp.minimum(top, box.upper[-1]),
+        _with_base(template, base),
+        spread,
+        unit,
+        noise_start,
+        free,
+    )
 
 
 def _noise_start(values: jax.Array, given: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -118,12 +200,6 @@ def _noise_start(values: jax.Array, given: jax.Array) -> tuple[jax.Array, jax.Ar
     typical = jnp.exp(jnp.nanmean(jnp.log(gaps)))
     widest = jnp.nanmax(jnp.nanmax(values, axis=1) - jnp.nanmin(values, axis=1))
     return jnp.where(typical > 0, typical, jnp.where(widest > 0, widest, given)), widest > 0
-
-
-def fittable_base(prior: Distribution) -> LocationScale | None:
-    """The location-scale distribution that a prior is, or is made from."""
-    base = _base(prior)
-    return base if isinstance(base, LocationScale) else None
 
 
 def _floor(point: jax.Array) -> float:

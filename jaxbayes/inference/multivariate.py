@@ -12,13 +12,12 @@ from jax import lax
 
 from jaxbayes import distributions, likelihoods
 from jaxbayes.inference.objective import Objective, census, frequencies
-from jaxbayes.inference.result import LikelihoodFit, conclude, per_fit
+from jaxbayes.inference.result import LikelihoodFit, from_minimum, per_fit
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import diagonal, matmul, matvec
 from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.pytree import is_traced
 from jaxbayes.numerics.rows import flatten
 from jaxbayes.numerics.status import Status, flag
 
@@ -114,8 +113,7 @@ def fit_covariance(
     if data.event_shape[0] > MAX_OUTCOMES:
         raise ValueError(f"fit takes at most {MAX_OUTCOMES} outcomes, but got {data.event_shape[0]}")
     objective, found = _maximise(data, weights, optimizer)
-    prior, status, found = conclude(objective, found, is_traced((objective, found)))
-    return CovarianceFit(prior, data, weights, found.gradient_norm, status, "ml", objective, found)
+    return from_minimum(data, weights, "ml", objective, found, CovarianceFit)
 
 
 @functools.partial(jax.jit, static_argnames="optimizer")

@@ -26,7 +26,9 @@ def log_likelihood(data: Likelihood, weights: jax.Array | None, prior: Distribut
     counts = frequencies(data, weights)
     rows = log_marginal(data.only(counts != 0), prior)
     if rows.shape != counts.shape:
-        raise ValueError(f"the prior must have at most the data's shape {counts.shape}, but gives {rows.shape}")
+        raise ValueError(
+            f"the prior must have at most the data's shape {counts.shape}, but gives {rows.shape}"
+        )
     return jnp.sum(counts * jnp.where(counts != 0, rows, 0))
 
 

@@ -1,7 +1,7 @@
 """The marginal likelihood of any prior that is a function of some parameters."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.objective import Objective, census, log_likelihood
+from jaxbayes.inference.result import Fit, from_minimum
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.pytree import static
@@ -19,7 +20,7 @@ from jaxbayes.numerics.status import Status, flag
 MAX_PARAMETERS = 512
 
 
-class FromFunction(NamedTuple):
+class _FromFunction(NamedTuple):
     """A user's function from unconstrained parameters to a prior."""
 
     function: Callable[[Any], Distribution]
@@ -33,7 +34,7 @@ class FromFunction(NamedTuple):
         return self.function(parameters)
 
 
-class FromInstance(NamedTuple):
+class _FromInstance(NamedTuple):
     """A distribution's own parameters, each free one as an offset from its given value."""
 
     kind: type[Distribution]
@@ -55,7 +56,7 @@ class ParametricObjective(Objective):
 
     start: Any
     given: Any
-    recipe: FromFunction | FromInstance = static()
+    recipe: _FromFunction | _FromInstance = static()
 
     def value(self, point: jax.Array) -> jax.Array:
         return -log_likelihood(self.data, self.weights, self.prior(point)) / self.size
@@ -67,13 +68,50 @@ class ParametricObjective(Objective):
         return self.recipe.prior(self.parameters(point))
 
 
+def fit_function(
+    data: Likelihood,
+    weights: jax.Array | None,
+    function: Callable[[Any], Distribution],
+    params: Any,
+    optimizer: newton.Optimizer,
+) -> Fit:
+    """`fit`, for a function from parameters to a prior."""
+    return from_minimum(
+        data, weights, "ml", *_maximise(data, weights, params, None, _FromFunction(function), optimizer)
+    )
+
+
+def fit_instance(
+    data: Likelihood,
+    weights: jax.Array | None,
+    start: Distribution,
+    fixed: tuple[str, ...],
+    optimizer: newton.Optimizer,
+) -> Fit:
+    """`fit`, for the parameters of a distribution's constructor."""
+    require_known(start, fixed, start.parameter_ranges)
+    values = start.parameters()
+    free = {name: jnp.zeros_like(values[name]) for name in start.parameter_ranges if name not in fixed}
+    return from_minimum(
+        data, weights, "ml", *_maximise(data, weights, free, values, _FromInstance(type(start)), optimizer)
+    )
+
+
+def require_known(prior: Distribution, fixed: Iterable[str], known: Iterable[str]) -> None:
+    """Raise if a name to hold is not one of the prior's."""
+    if unknown := sorted(set(fixed) - set(known)):
+        raise ValueError(
+            f"{type(prior).__name__} cannot hold {unknown[0]!r}; choose from {', '.join(sorted(known))}"
+        )
+
+
 @functools.partial(jax.jit, static_argnames=("recipe", "optimizer"))
-def maximise(
+def _maximise(
     data: Likelihood,
     weights: jax.Array | None,
     start: Any,
     given: Any,
-    recipe: FromFunction | FromInstance,
+    recipe: _FromFunction | _FromInstance,
     optimizer: newton.Optimizer,
 ) -> tuple[ParametricObjective, newton.Minimum]:
     """The objective, and the minimum nearest to the start."""

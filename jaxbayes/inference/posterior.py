@@ -81,7 +81,9 @@ class Posterior(Distribution):
         return describe("Posterior", {"mean": self.mean, "sd": self.sd, "status": self.status})
 
     def _with_flags(self, flags: jax.Array) -> jax.Array:
-        return jnp.where(self.invalid, jnp.int32(Status.INVALID), self.fit_status | self.data.row_status() | flags)
+        return jnp.where(
+            self.invalid, jnp.int32(Status.INVALID), self.fit_status | self.data.row_status() | flags
+        )
 
     def _log_marginal(self) -> jax.Array:
         raise NotImplementedError

@@ -95,7 +95,10 @@ class QuadraturePosterior(Posterior):
         """The log marginal of all the data, from the integral."""
         pinned = self._pinned()
         # The other rows may sit on a pole here, and their NaN derivatives must not get through.
-        gated = map_numbers(lambda x, ndim: jnp.where(per_event(pinned.rows, ndim), x, lax.stop_gradient(x)), (self, pinned.value))
+        gated = map_numbers(
+            lambda x, ndim: jnp.where(per_event(pinned.rows, ndim), x, lax.stop_gradient(x)),
+            (self, pinned.value),
+        )
         constant = sum(data.log_constant for data in self._history()[1])
         return jnp.where(pinned.rows, gated[0]._log_joint(gated[1]), found + constant)
 
@@ -115,14 +118,16 @@ class QuadraturePosterior(Posterior):
 
     def _raw_moments(self, order: int) -> Moments:
         shape = self.batch_shape
-        shortcut = (
-            isinstance(self.prior, distributions.Horseshoe) and isinstance(self.data, likelihoods.Normal)
+        shortcut = isinstance(self.prior, distributions.Horseshoe) and isinstance(
+            self.data, likelihoods.Normal
         )
         factors = flatten(self._inputs(), shape, keep_shared=True)._factors()
         found = summaries.moments(factors, self.support, order, horseshoe_rule if shortcut else None)
         return jax.tree.map(lambda x: x.reshape(shape), found)
 
-    def _on_line(self, summary: Callable[[tuple[Factor, ...], jax.Array], jax.Array], argument: jax.Array) -> jax.Array:
+    def _on_line(
+        self, summary: Callable[[tuple[Factor, ...], jax.Array], jax.Array], argument: jax.Array
+    ) -> jax.Array:
         return map_rows(lambda rows: summary(rows[0]._factors(), rows[1]), (self._inputs(), argument), 16)
 
     def _mean(self) -> jax.Array:
@@ -145,11 +150,15 @@ class QuadraturePosterior(Posterior):
 
     def _cdf(self, value: jax.Array) -> jax.Array:
         pinned = self._pinned()
-        return jnp.where(pinned.rows, value >= pinned.value, self._on_line(summaries.cdf, self.support.to_line(value)))
+        return jnp.where(
+            pinned.rows, value >= pinned.value, self._on_line(summaries.cdf, self.support.to_line(value))
+        )
 
     def _quantile(self, probability: jax.Array) -> jax.Array:
         pinned = self._pinned()
-        return jnp.where(pinned.rows, pinned.value, self.support.from_line(self._on_line(summaries.quantile, probability)))
+        return jnp.where(
+            pinned.rows, pinned.value, self.support.from_line(self._on_line(summaries.quantile, probability))
+        )
 
 
 def _accuracy(moments: Moments) -> jax.Array:

@@ -17,6 +17,7 @@ from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.precision import derived
 from jaxbayes.numerics.pytree import Node, describe, integers, is_traced, map_numbers, static
+from jaxbayes.numerics.rows import align
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.status import Status, flag
 
@@ -111,9 +112,9 @@ class LikelihoodFit(Fit):
     """A fit that maximises a marginal likelihood."""
 
     objective: Objective
+    minimum: newton.Minimum = integers()
     noise_scale: jax.Array | None
     """The scale of `Location` noise, if that was fitted too. It replaces the scale of new data."""
-    minimum: newton.Minimum = integers()
 
     def apply(self, new_data: likelihoods.Likelihood) -> Posterior:
         require_likelihood(new_data)
@@ -140,5 +141,21 @@ def conclude(
         found = found._replace(point=newton.implicit(objective.value, found))
     status = objective.status_at(found.point) | flag(~found.converged, Status.NOT_CONVERGED)
     status = jnp.where(status & Status.INVALID, jnp.int32(Status.INVALID), status)
-    prior, noise_scale = nan_if_invalid(status, (objective.prior(found.point), objective.noise_scale(found.point)))
+    prior, noise_scale = nan_if_invalid(
+        status, (objective.prior(found.point), objective.noise_scale(found.point))
+    )
     return prior, noise_scale, status, found
+
+
+def from_minimum(
+    data: likelihoods.Likelihood,
+    weights: jax.Array | None,
+    method: str,
+    objective: Objective,
+    found: newton.Minimum,
+    kind: type[LikelihoodFit] = LikelihoodFit,
+) -> Fit:
+    """The fit at a minimum of its objective."""
+    prior, noise_scale, status, found = conclude(objective, found, is_traced((objective, found)))
+    data, weights = align((data.with_noise_scale(noise_scale), weights), len(data.batch_shape))
+    return kind(prior, data, weights, found.gradient_norm, status, method, objective, found, noise_scale)

@@ -8,13 +8,14 @@ import numpy as np
 
 from jaxbayes.families.likelihood import ExponentialLikelihood, Part
 from jaxbayes.inference.dispersion import DispersionObjective, Held, Options, survey
-from jaxbayes.inference.objective import census, frequencies
+from jaxbayes.inference.objective import ScannedObjective, census, frequencies
 from jaxbayes.inference.search import search
 from jaxbayes.numerics.newton import Minimum, Optimizer
 from jaxbayes.numerics.pytree import is_traced, on_host
 from jaxbayes.numerics.rows import pad, padded_length
 
 T = TypeVar("T")
+Scanned = TypeVar("Scanned", bound=ScannedObjective)
 
 _MANY_ROWS = 2**16
 _DECISIVE = 25.0  # log likelihood by which a sample's one peak must beat both ends of the scan
@@ -51,7 +52,7 @@ def _condense(data: ExponentialLikelihood, weights: jax.Array | None, size: np.n
         return jax.tree.map(np.asarray, data).condense(None)
     counts = np.asarray(jax.jit(frequencies)(data, weights))
     used = np.flatnonzero(counts)
-    return _take(data, used).condense(counts[used]) if len(used) > _MANY_ROWS / 4 else []
+    return take_rows(data, used).condense(counts[used]) if len(used) > _MANY_ROWS / 4 else []
 
 
 def _from_sample(
@@ -63,36 +64,42 @@ def _from_sample(
     options: Options,
 ) -> Solution | None:
     """Search a sample of the rows, and finish on all of them, if the sample leaves no doubt."""
-    chosen = _spread_indices(data.batch_shape[0], 2**12 if condensed else 2**14)
+    chosen = spread_indices(data.batch_shape[0], 2**12 if condensed else 2**14)
     few = condensed and sum(part.data.batch_shape[0] for part in condensed) <= 4 * len(chosen)
     if few:  # then the sample only sets the scales, which must suit the most precise row
         chosen[0] = np.nanargmax(np.asarray(data.statistics()[1]))
-    sample = survey(*_take((data, weights), chosen), held, options)
+    sample = survey(*take_rows((data, weights), chosen), held, options)
     if sample.status:
         return None
     objective = sample.replace(data=data, weights=weights, size=size, condensed=condensed)
     if few:
         return objective, search(objective, None)[0]
 
+    return refine(sample, objective, len(chosen))
+
+
+def refine(sample: Scanned, whole: Scanned, rows: int) -> tuple[Scanned, Minimum] | None:
+    """Search the objective of a sample of `rows` rows, and finish on the whole, unless there is doubt."""
     rough, margin = jax.device_get(search(sample, None))
     # Frequencies do not add to the evidence that the sample is typical.
-    if not margin * min(float(sample.size), len(chosen)) > _DECISIVE:
+    if not margin * min(float(sample.size), rows) > _DECISIVE:
         return None
-    found = jax.device_get(_finish(objective, rough.point))
+    found = jax.device_get(_finish(whole, rough.point))
     agrees = abs(found.value - rough.value) < 0.1 and abs(found.point[-1] - rough.point[-1]) < 0.5
-    return (objective, found) if agrees and found.converged else None
+    return (whole, found) if agrees and found.converged else None
 
 
-def _take(tree: T, indices: np.ndarray) -> T:
+def take_rows(tree: T, indices: np.ndarray) -> T:
+    """Some of the flat rows. An array that all rows share stays as it is."""
     on_cpu = jax.default_backend() == "cpu"
-    return jax.tree.map(lambda x: (np.asarray(x) if on_cpu else x)[indices], tree)
+    return jax.tree.map(lambda x: x if len(x) == 1 else (np.asarray(x) if on_cpu else x)[indices], tree)
 
 
-def _spread_indices(rows: int, count: int) -> np.ndarray:
+def spread_indices(rows: int, count: int) -> np.ndarray:
     """One row from each of equal stretches, at places that no period in the data can follow."""
     return ((np.arange(count) + np.random.default_rng(0).random(count)) * (rows / count)).astype(np.intp)
 
 
 @jax.jit
-def _finish(objective: DispersionObjective, start: jax.Array) -> Minimum:
+def _finish(objective: ScannedObjective, start: jax.Array) -> Minimum:
     return objective.minimise(start, None)

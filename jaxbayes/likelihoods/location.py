@@ -34,7 +34,9 @@ class Location(Likelihood):
 
     def __init__(self, y: ArrayLike, noise: LocationScale) -> None:
         if not isinstance(noise, LocationScale) or (noise.singular and noise.trusted):
-            raise TypeError(f"noise must be a Normal, StudentT, Cauchy, Laplace, Logistic or Custom, but got {noise!r}")
+            raise TypeError(
+                f"noise must be a Normal, StudentT, Cauchy, Laplace, Logistic or Custom, but got {noise!r}"
+            )
         y = as_array(y)
         if not np.size(y) and np.shape(y)[-1] == 0:
             raise ValueError("y needs at least one column; use NaN for an absent observation")
@@ -53,7 +55,9 @@ class Location(Likelihood):
     def with_noise_scale(self, scale: jax.Array | None) -> "Location":
         if scale is None:
             return self
-        return self.replace(noise=self.noise.replace(scale=scale[(..., *[None] * (self.y.ndim - scale.ndim))]))
+        return self.replace(
+            noise=self.noise.replace(scale=scale[(..., *[None] * (self.y.ndim - scale.ndim))])
+        )
 
     def reduced(self) -> Likelihood:
         # With normal noise, the weighted mean holds all that the observations say about θ.
@@ -95,7 +99,10 @@ class SampleMean(Normal):
 def _reduce(data: Location) -> SampleMean:
     valid = data.only(data.usable)
     present = ~jnp.isnan(valid.y)
-    values, weights = jnp.where(present, valid.y, 0) - valid.noise.loc, jnp.where(present, valid.noise.scale**-2, 0)
+    values, weights = (
+        jnp.where(present, valid.y, 0) - valid.noise.loc,
+        jnp.where(present, valid.noise.scale**-2, 0),
+    )
     precision = weights.sum(axis=-1)
     mean = (weights * values).sum(axis=-1) / precision
     log_scatter = valid._log_prob(mean) + (LOG_2PI - jnp.log(precision)) / 2
@@ -110,10 +117,10 @@ def _per_observation(parameter: jax.Array, observations: tuple[int, ...]) -> jax
     if shape and shape == observations[:-1] and math.prod(shape) > 1:
         if fits:
             raise ValueError(
-                f"a noise parameter of shape {shape} could be per row or per observation of y, whose shape is "
-                f"{observations}; give it the shape {(*shape, 1)} or {(1, *shape)}"
+                f"a noise parameter of shape {shape} could be per row or per observation of y; "
+                f"give it the shape {(*shape, 1)} or {(1, *shape)}"
             )
         return parameter[..., None]
     if not fits:
-        raise ValueError(f"a noise parameter of shape {shape} fits neither the rows nor the observations of y {observations}")
+        raise ValueError(f"a noise parameter of shape {shape} does not fit y, whose shape is {observations}")
     return parameter

@@ -14,9 +14,9 @@ from jaxbayes.numerics.elementary import log, reciprocal
 from jaxbayes.numerics.precision import ArrayLike
 from jaxbayes.numerics.quadrature.factors import Warped
 from jaxbayes.numerics.quadrature.integrand import Factor
-from jaxbayes.numerics.support import REAL, Support
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.status import Status, flag
+from jaxbayes.numerics.support import REAL, Support
 
 
 class Normal(ExponentialLikelihood):
@@ -53,7 +53,9 @@ class Normal(ExponentialLikelihood):
         return self.usable & ~self.fittable
 
     def factor(self, support: Support) -> Factor:
-        noise = distributions.Normal.unchecked(loc=jnp.where(self.fittable, self.estimate, jnp.nan), scale=jnp.where(self.fittable, self.se, 1))
+        noise = distributions.Normal.unchecked(
+            loc=jnp.where(self.fittable, self.estimate, jnp.nan), scale=jnp.where(self.fittable, self.se, 1)
+        )
         factor = Shifts(jax.tree.map(lambda x: x[:, None], noise), sign=-1)
         return factor if support == REAL else Warped(factor, support)
 

@@ -36,7 +36,9 @@ class Node:
 
     def __init_subclass__(cls, init: bool = True) -> None:
         """With `init=False` a subclass inherits its constructor; otherwise it takes its fields."""
-        dataclasses.dataclass(cls, frozen=True, eq=False, repr=False, init=init and "__init__" not in vars(cls))
+        dataclasses.dataclass(
+            cls, frozen=True, eq=False, repr=False, init=init and "__init__" not in vars(cls)
+        )
         fields = _fields(cls)
         traced = [name for name, field in fields.items() if "static" not in field.metadata]
         fixed = [name for name in fields if name not in traced]

@@ -29,7 +29,9 @@ def with_slope(function: Elementwise) -> WithSlope:
     return lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))
 
 
-def locate_root(function: WithSlope, start: jax.Array, scale: jax.Array | float, order: float = 2) -> jax.Array:
+def locate_root(
+    function: WithSlope, start: jax.Array, scale: jax.Array | float, order: float = 2
+) -> jax.Array:
     """Where a function crosses from negative to positive. The result is not differentiable.
 
     Newton steps start no longer than `scale` and are kept within the bracket found so far.

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from jaxbayes import likelihoods
-from jaxbayes.inference.fit import MAX_CATEGORIES
+from jaxbayes.inference.conjugate_fit import MAX_CATEGORIES
 from jaxbayes.numerics.checks import InvalidValueError
 from jaxbayes.tables.columns import Columns
 from jaxbayes.tables.labels import each_with, index_labels

@@ -32,7 +32,12 @@ Perturbed = tuple[tuple[bool, ...], ...]
 @functools.partial(jax.jit, static_argnames="fast_rule")
 def integrate(integrand: Integrand, fast_rule: FastRule | None = None) -> Sums:
     """The sums for every row. Only `values` has derivatives."""
-    if fast_rule is None and integrand.threshold is None and integrand.support == REAL and all(f.regular for f in integrand.factors):
+    if (
+        fast_rule is None
+        and integrand.threshold is None
+        and integrand.support == REAL
+        and all(f.regular for f in integrand.factors)
+    ):
         fast_rule = trapezoid
     return _differentiable(fast_rule, (), integrand)
 
@@ -51,7 +56,9 @@ def _differentiable(fast_rule: FastRule | None, perturbed: Perturbed, integrand:
 
         def fold(x: jax.Array) -> jax.Array:
             shared = x.shape[:2] == (1, 1)
-            return x[0] if shared else jnp.broadcast_to(x, (size, rows, *x.shape[2:])).reshape(-1, *x.shape[2:])
+            return (
+                x[0] if shared else jnp.broadcast_to(x, (size, rows, *x.shape[2:])).reshape(-1, *x.shape[2:])
+            )
 
         sums = jax.tree.map(lambda x: x.reshape(size, rows, -1), run(jax.tree.map(fold, lanes)))
         return sums, jax.tree.map(lambda _: True, sums)
@@ -66,14 +73,18 @@ def _through_jacobians(
     (integrand,), leaves = primals, jax.tree.leaves(tangents)
     moving = tuple(not isinstance(leaf, SymbolicZero) for leaf in leaves)
     if len(perturbed) > 1 and _has_moving_edges(integrand):
-        raise NotImplementedError("a third derivative through a kinked density, or of a cdf, is not available")
+        raise NotImplementedError(
+            "a third derivative through a kinked density, or of a cdf, is not available"
+        )
     sums = _differentiable(fast_rule, (*perturbed, moving), integrand)
     rows = len(sums.values)
     tangent = _side_by_side([leaf for leaf, moves in zip(leaves, moving, strict=True) if moves], rows)
     count = sums.values.shape[1] // (1 + tangent.shape[1])
     jacobian = sums.values[:, count:].reshape(rows, count, -1)
     unmoved = jax.tree.map(jnp.zeros_like, sums)
-    return sums._replace(values=sums.values[:, :count]), unmoved._replace(values=jnp.sum(jacobian * tangent[:, None], axis=2))
+    return sums._replace(values=sums.values[:, :count]), unmoved._replace(
+        values=jnp.sum(jacobian * tangent[:, None], axis=2)
+    )
 
 
 def _has_moving_edges(integrand: Integrand) -> bool:
@@ -83,10 +94,14 @@ def _has_moving_edges(integrand: Integrand) -> bool:
 
 
 def _side_by_side(arrays: list[jax.Array], rows: int) -> jax.Array:
-    return jnp.concatenate([jnp.broadcast_to(x, (rows, *x.shape[1:])).reshape(rows, -1) for x in arrays], axis=1)
+    return jnp.concatenate(
+        [jnp.broadcast_to(x, (rows, *x.shape[1:])).reshape(rows, -1) for x in arrays], axis=1
+    )
 
 
-def _lift(perturbed: Perturbed, function: Callable[[Integrand], jax.Array], integrand: Integrand) -> jax.Array:
+def _lift(
+    perturbed: Perturbed, function: Callable[[Integrand], jax.Array], integrand: Integrand
+) -> jax.Array:
     """A function's columns, followed by each row's Jacobian of them; and so on for higher derivatives."""
     if not perturbed:
         return function(integrand)
@@ -95,7 +110,11 @@ def _lift(perturbed: Perturbed, function: Callable[[Integrand], jax.Array], inte
 
     def of_chosen(*arrays: jax.Array) -> jax.Array:
         replaced = dict(zip(chosen, arrays, strict=True))
-        return _lift(perturbed[:-1], function, structure.unflatten(replaced.get(i, x) for i, x in enumerate(leaves)))
+        return _lift(
+            perturbed[:-1],
+            function,
+            jax.tree.unflatten(structure, [replaced.get(i, x) for i, x in enumerate(leaves)]),
+        )
 
     values, pull_back = jax.vjp(of_chosen, *(leaves[index] for index in chosen))
     rows, count = values.shape
@@ -135,7 +154,11 @@ def _fill_in(table: jax.Array, rule: Callable[[jax.Array], Sums], size: int) -> 
     pending = ~(_unpack(table).mass_error[:, 0] < jnp.inf)
     places = jnp.cumsum(pending, dtype=jnp.int32)
     count, room = places[-1], len(table)
-    order = jnp.zeros(room, jnp.int32).at[jnp.where(pending, places - 1, room)].set(jnp.arange(len(table), dtype=jnp.int32))
+    order = (
+        jnp.zeros(room, jnp.int32)
+        .at[jnp.where(pending, places - 1, room)]
+        .set(jnp.arange(len(table), dtype=jnp.int32))
+    )
 
     def fill(index: jax.Array, table: jax.Array) -> jax.Array:
         # The last block is filled up with copies of the last pending row.
@@ -147,6 +170,10 @@ def _fill_in(table: jax.Array, rule: Callable[[jax.Array], Sums], size: int) -> 
 
 def _block(integrand: Integrand, chosen: jax.Array) -> Integrand:
     def take(x: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(x, (len(chosen), *x.shape[1:])) if len(x) == 1 else x.at[chosen].get(mode="promise_in_bounds")
+        return (
+            jnp.broadcast_to(x, (len(chosen), *x.shape[1:]))
+            if len(x) == 1
+            else x.at[chosen].get(mode="promise_in_bounds")
+        )
 
     return jax.tree.map(take, integrand)

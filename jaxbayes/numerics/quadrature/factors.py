@@ -40,7 +40,9 @@ class Peak(Factor):
         return self._log((origin + base) + offset) - self._log(origin)
 
     def ceiling(self, origin: jax.Array, edge: jax.Array, direction: jax.Array) -> jax.Array:
-        return self._log(jnp.where((self.top - origin - edge) * direction > 0, self.top, origin + edge)) - self._log(origin)
+        return self._log(
+            jnp.where((self.top - origin - edge) * direction > 0, self.top, origin + edge)
+        ) - self._log(origin)
 
     def _log(self, point: jax.Array) -> jax.Array:
         return jnp.where(self.width < jnp.inf, self.log_height(self.source, point, self.support), 0)
@@ -77,12 +79,16 @@ class Warped(Factor):
 
     def kink_terms(self, origin: jax.Array) -> tuple[jax.Array, jax.Array] | None:
         if self.inner.kinks():
-            raise NotImplementedError("this derivative through a kinked density on a log or logit scale is not available")
+            raise NotImplementedError(
+                "this derivative through a kinked density on a log or logit scale is not available"
+            )
         return None
 
     def _warp(self, origin: jax.Array, offset: jax.Array) -> tuple[jax.Array, jax.Array]:
         centre = self.support.from_line(origin)
-        return centre, jnp.exp(self.support.log_stretch(centre)) * deviation(self.support, origin, tame(offset))
+        return centre, jnp.exp(self.support.log_stretch(centre)) * deviation(
+            self.support, origin, tame(offset)
+        )
 
 
 def landmark_on_line(centre: jax.Array, width: jax.Array, support: Support) -> tuple[jax.Array, jax.Array]:

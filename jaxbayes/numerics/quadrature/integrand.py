@@ -118,7 +118,9 @@ class Integrand(Node):
 
     def existing_moments(self) -> jax.Array:
         """How many of the moments to be measured are finite. On a log scale only integrating tells."""
-        return jnp.clip(jnp.ceil(self.tail_exponent() - 2), 0 if self.support == REAL else self.order, self.order)
+        return jnp.clip(
+            jnp.ceil(self.tail_exponent() - 2), 0 if self.support == REAL else self.order, self.order
+        )
 
     def centre(self) -> tuple[jax.Array, jax.Array]:
         """A local mode and the width around it, both rough, from reweighted means of the landmarks."""

@@ -29,8 +29,10 @@ def tolerance(like: jax.Array) -> float:
     return 1e-8 if like.dtype == jnp.float64 else 1e-4
 
 
-def moments(factors: tuple[Factor, ...], support: Support, order: int, fast_rule: FastRule | None = None) -> Moments:
-    """The integral, with the mean and variance if `order` is 2. A moment that does not exist is NaN or inf."""
+def moments(
+    factors: tuple[Factor, ...], support: Support, order: int, fast_rule: FastRule | None = None
+) -> Moments:
+    """The integral, with the mean and variance if `order` is 2: NaN or inf where they do not exist."""
     integrand = Integrand(factors, None, order, support)
     sums = integrate(integrand, fast_rule)
     origin = integrand.moving(sums.origin)
@@ -51,7 +53,9 @@ def moments(factors: tuple[Factor, ...], support: Support, order: int, fast_rule
     shift, spread = with_slope(jax.grad(log_marginal))(jnp.zeros_like(mass))
     centre, slope = with_slope(support.from_line)(origin)
     cancellation = jnp.where(existing > 1, 1 + shift**2 / abs(spread), 1)
-    error = lax.stop_gradient(jnp.maximum(sums.mass_error, (sums.moment_error + epsilon(mass)) * cancellation))
+    error = lax.stop_gradient(
+        jnp.maximum(sums.mass_error, (sums.moment_error + epsilon(mass)) * cancellation)
+    )
     # A tail that never became negligible would leave an artefact of where it was cut off.
     mean = jnp.where((existing > 0) & (sums.moment_error < 1e-3), centre + slope * sums.unit * shift, jnp.nan)
     variance = jnp.where(sums.moment_error < 1e-3, (slope * sums.unit) ** 2 * spread, jnp.nan)
@@ -62,12 +66,16 @@ def moments(factors: tuple[Factor, ...], support: Support, order: int, fast_rule
 def cdf(factors: tuple[Factor, ...], point: jax.Array) -> jax.Array:
     """The share of each row's integral that lies below a point on the line."""
     below, above, _ = _split(factors, jnp.where(jnp.isfinite(point), point, 0))
-    return jnp.where(jnp.isfinite(point), below / (below + above), jnp.where(jnp.isnan(point), point, point > 0))
+    return jnp.where(
+        jnp.isfinite(point), below / (below + above), jnp.where(jnp.isnan(point), point, point > 0)
+    )
 
 
 def quantile(factors: tuple[Factor, ...], probability: jax.Array) -> jax.Array:
     """The inverse of `cdf`."""
-    centre, width = (x[:, 0] for x in lax.stop_gradient(Integrand(factors, probability[:, None], 0, REAL)).centre())
+    centre, width = (
+        x[:, 0] for x in lax.stop_gradient(Integrand(factors, probability[:, None], 0, REAL)).centre()
+    )
 
     def mismatch(point: jax.Array) -> tuple[jax.Array, jax.Array]:
         below, above, density = _split(factors, point)
@@ -81,6 +89,9 @@ def _split(factors: tuple[Factor, ...], point: jax.Array) -> tuple[jax.Array, ja
     integrand = Integrand(factors, point[:, None], 0, REAL)
     sums = integrate(integrand)
     offset = point[:, None] - sums.origin
-    density = jnp.exp(integrand.total(lambda f: f.log_ratio(sums.origin, offset, jnp.zeros_like(offset)))) / sums.unit
+    density = (
+        jnp.exp(integrand.total(lambda f: f.log_ratio(sums.origin, offset, jnp.zeros_like(offset))))
+        / sums.unit
+    )
     below, above = jnp.where(sums.mass_error < 1e3 * tolerance(point), sums.values, jnp.nan).T
     return below, above, density[:, 0]

@@ -70,18 +70,33 @@ def sweep(integrand: Integrand, lift: Lift, derivatives: int) -> Sums:
     origin, unit = frozen.centre()
     zero = jnp.zeros_like(origin)
     values = jax.eval_shape(lambda: lift(lambda f: _measure(f, origin, unit, zero, zero, zero), integrand))
-    first = _State(origin, zero + 1, zero, 6 * unit, zero, _Totals(*[zero] * 5, jnp.zeros(values.shape, zero.dtype)))
+    first = _State(
+        origin,
+        zero + 1,
+        zero,
+        6 * unit,
+        zero,
+        _Totals(zero, zero, zero, zero, zero, jnp.zeros(values.shape, zero.dtype)),
+    )
     kinks = sum(k.position.shape[1] for factor in frozen.factors if (k := factor.kinks()))
 
     def unfinished(carry: tuple[int, _State]) -> jax.Array:
         return (carry[0] < 500 + 4 * kinks) & (carry[1].sides_done < 2).any()
 
-    _, last = lax.while_loop(unfinished, lambda c: (c[0] + 1, _advance(c[1], integrand, unit, lift)), (0, first))
+    _, last = lax.while_loop(
+        unfinished, lambda c: (c[0] + 1, _advance(c[1], integrand, unit, lift)), (0, first)
+    )
     totals, failed = last.totals, jnp.where(last.sides_done == 2, 0, jnp.inf)
     values = totals.values
     if derivatives:
         values += lift(lambda f: _moving_edges(f, last.origin, unit, derivatives), integrand)
-    return Sums(last.origin, unit, totals.mass_error / totals.mass + failed, totals.moment_error / totals.moment, values)
+    return Sums(
+        last.origin,
+        unit,
+        totals.mass_error / totals.mass + failed,
+        totals.moment_error / totals.moment,
+        values,
+    )
 
 
 def _advance(state: _State, integrand: Integrand, unit: jax.Array, lift: Lift) -> _State:
@@ -106,16 +121,21 @@ def _advance(state: _State, integrand: Integrand, unit: jax.Array, lift: Lift) -
         totals.outer_mass + jnp.where(outer, mass, 0),
         totals.mass_error + mass_error,
         totals.moment_error + moment_error,
-        totals.values + lift(lambda f: _measure(f, origin, unit, panel.base, panel.offsets, panel.weights), integrand),
+        totals.values
+        + lift(lambda f: _measure(f, origin, unit, panel.base, panel.offsets, panel.weights), integrand),
     )
     tiny = jnp.finfo(unit.dtype).tiny
-    allowed = [negligible(unit) * x + tiny for x in (jnp.where(outer, grown.outer_mass, grown.mass), grown.moment)]
+    allowed = [
+        negligible(unit) * x + tiny for x in (jnp.where(outer, grown.outer_mass, grown.mass), grown.moment)
+    ]
     excess = jnp.maximum(mass_error / allowed[0], moment_error / allowed[1]) / 5
     accept = excess <= 1
 
     tails = _beyond(frozen, state, panel.end, unit, order)
     wanted = (threshold >= 0) & (threshold < jnp.inf) & ~outer & (tails[0] > 0)
-    overflows = ~(_power(frozen, origin, unit, 8 * state.direction * panel.end, 2) < jnp.finfo(unit.dtype).max ** 0.6)
+    overflows = ~(
+        _power(frozen, origin, unit, 8 * state.direction * panel.end, 2) < jnp.finfo(unit.dtype).max ** 0.6
+    )
     finished = accept & (((tails[0] <= allowed[0]) & (tails[1] <= allowed[1]) & ~wanted) | overflows)
     grown = grown._replace(
         mass_error=grown.mass_error + jnp.where(finished, tails[0], 0),
@@ -124,7 +144,9 @@ def _advance(state: _State, integrand: Integrand, unit: jax.Array, lift: Lift) -
 
     factor = jnp.clip(0.85 * jnp.exp(-log(excess) / 14), 0.25, 7)
     # A panel that a kink cut short says little about how long the next can be.
-    step = jnp.where(accept & (factor > 2), jnp.maximum(state.step, panel.effort * factor), panel.effort * factor)
+    step = jnp.where(
+        accept & (factor > 2), jnp.maximum(state.step, panel.effort * factor), panel.effort * factor
+    )
     # Falling steeply from the start, the peak is more likely on the other side.
     turn = ~accept & (state.sides_done == 0) & (state.distance == 0) & (top < -_HIGHER)
     following = _State(
@@ -155,7 +177,9 @@ def _next_panel(state: _State, integrand: Integrand) -> _Panel:
     for factor in integrand.factors:
         landmarks = factor.landmarks()
         ahead, span = outward(landmarks.centre) - start, 4 * landmarks.smoothness
-        length = jnp.minimum(length, nearest(jnp.where(ahead > 0, jnp.maximum(span, (span + 6 * ahead) / 7), span - 6 * ahead)))
+        length = jnp.minimum(
+            length, nearest(jnp.where(ahead > 0, jnp.maximum(span, (span + 6 * ahead) / 7), span - 6 * ahead))
+        )
         if kinks := factor.kinks():
             position = outward(kinks.position)
             first = nearest(jnp.where(position > start, position, jnp.inf))
@@ -163,13 +187,18 @@ def _next_panel(state: _State, integrand: Integrand) -> _Panel:
             if kinks.singular:
                 singular = jnp.minimum(singular, first)
                 leaving |= (position == start).any(axis=1, keepdims=True)
-                length = jnp.minimum(length, nearest(jnp.where(position < start, 6 * (start - position), jnp.inf)))
+                length = jnp.minimum(
+                    length, nearest(jnp.where(position < start, 6 * (start - position), jnp.inf))
+                )
 
     arriving = ~leaving & (singular <= kink) & (singular - start <= length / 3)
     short_of_singular = jnp.minimum(length, (singular - start) * 6 / 7) / jnp.where(leaving, 3, 1)
     end = jnp.where(arriving, singular, jnp.minimum(start + short_of_singular, kink))
     crowded = arriving | leaving
-    places, weights = (jnp.where(crowded, a.astype(end.dtype), b.astype(end.dtype)) for a, b in zip(_CROWDED, _PLAIN, strict=True))
+    places, weights = (
+        jnp.where(crowded, a.astype(end.dtype), b.astype(end.dtype))
+        for a, b in zip(_CROWDED, _PLAIN, strict=True)
+    )
     return _Panel(
         end=end,
         base=state.direction * jnp.where(arriving, end, start),
@@ -191,7 +220,7 @@ def _restart(state: _State, integrand: Integrand, panel: _Panel, highest: jax.Ar
 
 
 def _sum_and_error(terms: jax.Array, decay: float) -> tuple[jax.Array, jax.Array]:
-    sums = matmul(terms, _SUM_AND_TERMS.astype(terms.dtype))
+    sums = matmul(terms, jnp.asarray(_SUM_AND_TERMS, terms.dtype))
     return sums[:, :1], decay * (abs(sums[:, 1:2]) + abs(sums[:, 2:]))
 
 
@@ -200,30 +229,45 @@ def _peaks(logs: jax.Array) -> tuple[jax.Array, jax.Array]:
     before, middle, after = logs[:, :-2], logs[:, 1:-1], logs[:, 2:]
     bend = 2 * middle - before - after
     sharp = (middle >= before) & (middle >= after) & (bend > 4) & (bend < jnp.inf)
-    return logs.max(axis=1, keepdims=True), jnp.where(sharp, middle + bend / 4, -jnp.inf).max(axis=1, keepdims=True)
+    return logs.max(axis=1, keepdims=True), jnp.where(sharp, middle + bend / 4, -jnp.inf).max(
+        axis=1, keepdims=True
+    )
 
 
-def _power(integrand: Integrand, origin: jax.Array, unit: jax.Array, offset: jax.Array, order: jax.Array | int) -> jax.Array:
+def _power(
+    integrand: Integrand, origin: jax.Array, unit: jax.Array, offset: jax.Array, order: jax.Array | int
+) -> jax.Array:
     size = abs(deviation(integrand.support, origin, offset) / unit)
     return jnp.where(order > 0, size, 1) * jnp.where(order > 1, size, 1)
 
 
-def _beyond(integrand: Integrand, state: _State, end: jax.Array, unit: jax.Array, order: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _beyond(
+    integrand: Integrand, state: _State, end: jax.Array, unit: jax.Array, order: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """Bounds on the mass and on the moment that lie past the end of the panel."""
     origin, direction = state.origin, state.direction
     extents = (
-        jnp.where(marks.width < jnp.inf, direction * (marks.centre - origin), 0).max(axis=1, keepdims=True)
+        jnp.where(
+            marks.width < jnp.inf, jnp.maximum(direction * (marks.centre - origin), 0) + marks.width, 0
+        ).max(axis=1, keepdims=True)
         for marks in (factor.landmarks() for factor in integrand.factors)
     )
     extent = functools.reduce(jnp.maximum, extents, end)
     slack = jnp.clip(integrand.tail_exponent() - 1 - order, 1e-3, 1)
-    log_mass = integrand.total(lambda f: f.ceiling(origin, direction * end, direction)) + log(extent / unit / slack)
+    log_mass = integrand.total(lambda f: f.ceiling(origin, direction * end, direction)) + log(
+        extent / unit / slack
+    )
     size = jnp.minimum(_power(integrand, origin, unit, direction * extent, order), jnp.finfo(unit.dtype).max)
     return jnp.exp(log_mass), jnp.exp(log_mass + log(size))
 
 
 def _measure(
-    integrand: Integrand, origin: jax.Array, unit: jax.Array, base: jax.Array, offsets: jax.Array, weights: jax.Array
+    integrand: Integrand,
+    origin: jax.Array,
+    unit: jax.Array,
+    base: jax.Array,
+    offsets: jax.Array,
+    weights: jax.Array,
 ) -> jax.Array:
     """The wanted sums over one panel, differentiably."""
     moving = integrand.moving(origin)
@@ -231,7 +275,9 @@ def _measure(
     return _sums(integrand, origin, unit, base + offsets, jnp.exp(logs) * (weights / unit))
 
 
-def _sums(integrand: Integrand, origin: jax.Array, unit: jax.Array, points: jax.Array, masses: jax.Array) -> jax.Array:
+def _sums(
+    integrand: Integrand, origin: jax.Array, unit: jax.Array, points: jax.Array, masses: jax.Array
+) -> jax.Array:
     if integrand.threshold is not None:
         below = points < lax.stop_gradient(integrand.threshold) - origin
         columns = [jnp.where(below, masses, 0), jnp.where(below, 0, masses)]

@@ -29,7 +29,9 @@ def trapezoid(integrand: Integrand, lift: Lift, attempt: jax.Array) -> Sums:
         unit = jnp.minimum(unit, marks.smoothness.min(axis=1, keepdims=True) / 2)
     # With few factors the tails are heavier, and the peak is less like a normal's.
     first = _NARROW if sum(marks.centre.shape[1] for marks in landmarks) > 6 else _WIDE
-    chunks, knee, reach = jnp.where(attempt == 0, jnp.array(first, unit.dtype), jnp.array(_SECOND_TRY, unit.dtype))
+    chunks, knee, reach = jnp.where(
+        attempt == 0, jnp.array(first, unit.dtype), jnp.array(_SECOND_TRY, unit.dtype)
+    )
     spacing = 2 * reach / (chunks * NODES - 1)
 
     def chunk(index: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -38,14 +40,18 @@ def trapezoid(integrand: Integrand, lift: Lift, attempt: jax.Array) -> Sums:
         powers = weights[:, None] * jnp.stack([jnp.ones_like(points), points, points**2], axis=1)
 
         def heights(f: Integrand) -> jax.Array:
-            return jnp.exp(f.total(lambda factor: factor.log_ratio(origin, jnp.zeros_like(origin), unit * points)))
+            return jnp.exp(
+                f.total(lambda factor: factor.log_ratio(origin, jnp.zeros_like(origin), unit * points))
+            )
 
         checks = jnp.concatenate([powers, weights[:, None] * _WAVES.astype(unit.dtype)], axis=1)
         values = lift(lambda f: matmul(heights(f), checks)[:, : f.order + 1], integrand)
         return matmul(heights(frozen), checks), values
 
     zero = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(chunk, 0))
-    checks, values = lax.fori_loop(0, chunks.astype(jnp.int32), lambda i, total: jax.tree.map(jnp.add, total, chunk(i)), zero)
+    checks, values = lax.fori_loop(
+        0, chunks.astype(jnp.int32), lambda i, total: jax.tree.map(jnp.add, total, chunk(i)), zero
+    )
     mass, first_moment, second_moment, half, *third = (checks[:, k : k + 1] for k in range(6))
     variance = second_moment / mass - (first_moment / mass) ** 2
     aliasing = jnp.maximum(10 * (half / mass) ** 2, (jnp.hypot(*third) / mass) ** 3)
@@ -62,7 +68,9 @@ def trapezoid(integrand: Integrand, lift: Lift, attempt: jax.Array) -> Sums:
     resolution = smoothness / (spacing * jnp.sqrt(knee**2 + distance**2))
     logs = frozen.total(lambda factor: factor.log_ratio(origin, jnp.zeros_like(origin), centres))
     inside = (abs(distance) < edge) & (smoothness < jnp.inf)
-    coarse = weighted(jnp.where(inside, 30 * smoothness * jnp.exp(logs - 2 * jnp.pi * resolution), 0), distance)
+    coarse = weighted(
+        jnp.where(inside, 30 * smoothness * jnp.exp(logs - 2 * jnp.pi * resolution), 0), distance
+    )
 
     extent = jnp.maximum(edge, abs(distance).max(axis=1, keepdims=True))
     ceilings = frozen.total(lambda factor: factor.ceiling(origin, sides * edge * unit, sides))

@@ -1,0 +1,72 @@
+"""Fitting a conjugate prior: what to hold, and which method does the rest."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes import likelihoods
+from jaxbayes.distributions import Conjugate, Distribution, InverseGamma
+from jaxbayes.families.likelihood import ExponentialLikelihood
+from jaxbayes.inference import parametric, shortcuts
+from jaxbayes.inference.dispersion import Held, Options
+from jaxbayes.inference.engines import posterior
+from jaxbayes.inference.log_moments import fit_moments
+from jaxbayes.inference.result import Fit, from_minimum
+from jaxbayes.numerics.newton import Optimizer
+from jaxbayes.numerics.rows import align, flatten
+
+MAX_CATEGORIES = 2000
+
+
+def fit_conjugate(
+    data: ExponentialLikelihood,
+    weights: jax.Array | None,
+    given: Distribution | None,
+    kind: type[Distribution],
+    fixed: tuple[str, ...],
+    method: str,
+    optimizer: Optimizer,
+) -> Fit:
+    """`fit`, for a prior of a kind that is conjugate to the data. `given` is its instance, if any."""
+    if np.prod(data.event_shape) > MAX_CATEGORIES:
+        raise ValueError(f"fit takes at most {MAX_CATEGORIES} categories, but got {data.event_shape[0]}")
+    if method == "moments":
+        if not isinstance(data, likelihoods.Variance) or kind is not InverseGamma or fixed:
+            raise ValueError("moments fits an InverseGamma to Variance data, with nothing fixed")
+        return fit_moments(*align((data, weights), len(data.batch_shape)))
+
+    held = Held() if given is None else _held(data, posterior(data, given).prior, fixed)
+    if method == "reml" and not (isinstance(data, likelihoods.Normal) and held and held.centre is None):
+        raise ValueError("reml needs Normal data, and a prior whose mean is not fixed")
+    if held is None:
+        assert given is not None
+        return parametric.fit_instance(data, weights, given, fixed, optimizer)
+
+    options = Options(restricted=method == "reml", as_conjugate=kind is Conjugate)
+    rows = flatten((data, weights), data.batch_shape)
+    return from_minimum(data, weights, method, *shortcuts.maximise(*rows, held, options, optimizer))
+
+
+def _held(data: ExponentialLikelihood, prior: Distribution, fixed: tuple[str, ...]) -> Held | None:
+    """The centre and dispersion to hold, or None if the names are of other parameters."""
+    centre_names, dispersion_names = prior.centre_names, prior.dispersion_names
+    parametric.require_known(prior, fixed, {*centre_names, *dispersion_names, *prior.parameter_ranges})
+    if not set(fixed) <= {*centre_names, *dispersion_names}:
+        if not set(fixed) <= set(prior.parameter_ranges):
+            raise ValueError(f"{' and '.join(fixed)} cannot be held together")
+        return None
+    centre, dispersion = prior.hyper  # type: ignore[attr-defined]
+    if isinstance(prior, Conjugate):
+        centre = prior.mean
+    held = Held()
+    if set(fixed) & set(dispersion_names):
+        if dispersion.size != 1:
+            raise ValueError("a fixed dispersion must be the same for all rows")
+        held = held._replace(dispersion=dispersion.reshape(()))
+    if set(fixed) & set(centre_names):
+        shared = centre.size == np.prod(data.event_shape)
+        shape = data.batch_shape + data.event_shape
+        held = held._replace(
+            centre=centre.reshape(data.event_shape) if shared else jnp.broadcast_to(centre, shape)
+        )
+    return held
