@@ -108,7 +108,7 @@ class CovarianceFit(LikelihoodFit):
 
 def fit_covariance(
     data: likelihoods.MultivariateNormal, weights: jax.Array | None, optimizer: newton.Optimizer
-) -> CovarianceFit:
+) -> Fit:
     """The best of the maxima reached from a few starts."""
     if data.event_shape[0] > MAX_OUTCOMES:
         raise ValueError(f"fit takes at most {MAX_OUTCOMES} outcomes, but got {data.event_shape[0]}")
