@@ -5,11 +5,13 @@ from jaxbayes.distributions.beta import Beta, BetaPrime
 from jaxbayes.distributions.conjugate import Conjugate
 from jaxbayes.distributions.custom import Custom, ScaleMixture
 from jaxbayes.distributions.dirichlet import Dirichlet
+from jaxbayes.distributions.enriched import Enriched
 from jaxbayes.distributions.exponential_tails import ExponentialPower, Laplace, Logistic
 from jaxbayes.distributions.gamma import Gamma, InverseGamma
 from jaxbayes.distributions.horseshoe import Horseshoe
 from jaxbayes.distributions.multivariate_normal import MultivariateNormal
 from jaxbayes.distributions.normal import Normal
+from jaxbayes.distributions.normal_wishart import NormalWishart
 from jaxbayes.distributions.student import Cauchy, StudentT
 from jaxbayes.distributions.transformed import Transformed
 
@@ -21,6 +23,7 @@ __all__ = [
     "Custom",
     "Dirichlet",
     "Distribution",
+    "Enriched",
     "ExponentialPower",
     "Gamma",
     "Horseshoe",
@@ -29,6 +32,7 @@ __all__ = [
     "Logistic",
     "MultivariateNormal",
     "Normal",
+    "NormalWishart",
     "ScaleMixture",
     "StudentT",
     "Transformed",
