@@ -1,5 +1,6 @@
 """Credibility and the multivariate fit, beside NumPy and R's actuar and metafor."""
 
+import functools
 import json
 import shutil
 import subprocess
@@ -63,11 +64,22 @@ def portfolio(groups, means=0.0):
     ) / weight**0.5, weight
 
 
-def numpy_buhlmann_straub(value, weight):
+def plain_sums(value, weight):
+    total = weight.sum(axis=1)
+    mean = (weight * value).sum(axis=1) / total
+    return total, mean, (weight * (value - mean[:, None]) ** 2).sum()
+
+
+def tuned_sums(value, weight):
     total = weight @ np.ones(PERIODS)
     mean = np.einsum("gt,gt->g", weight, value) / total
     residual = value - mean[:, None]
-    within = np.einsum("gt,gt,gt->", weight, residual, residual) / (value.size - len(value))
+    return total, mean, np.einsum("gt,gt,gt->", weight, residual, residual)
+
+
+def numpy_buhlmann_straub(value, weight, sums):
+    total, mean, squares = sums(value, weight)
+    within = squares / (value.size - len(value))
     gap = mean - total @ mean / total.sum()
     between = (total @ gap**2 - (len(value) - 1) * within) / (total.sum() - total @ total / total.sum())
     share = total / (total + within / between)
@@ -82,9 +94,17 @@ def premiums(*panel, **options):
 @benchmark
 def buhlmann_straub():
     panel = portfolio(10**6)
-    for place, arrays, target in (("on the device", map(jnp.asarray, panel), 3), ("from NumPy", panel, 1)):
-        name = f"Bühlmann-Straub, 1e6 groups × 10, {place}"
-        yield Race(name, premiums(*arrays), "NumPy", lambda: numpy_buhlmann_straub(*panel), target, 1e-12)
+    for place, arrays, target in (("on the device", [*map(jnp.asarray, panel)], 3), ("from NumPy", panel, 1)):
+        for peer_name, sums in (("NumPy", plain_sums), ("NumPy with einsum and BLAS", tuned_sums)):
+            peer = functools.partial(numpy_buhlmann_straub, *panel, sums)
+            yield Race(
+                f"Bühlmann-Straub, 1e6 groups × 10, {place}",
+                premiums(*arrays),
+                peer_name,
+                peer,
+                target,
+                1e-12,
+            )
     small = portfolio(10**5)
     yield from against_actuar("Bühlmann-Straub, 1e5 groups × 10, from NumPy", premiums(*small), small, 10)
 
@@ -153,26 +173,27 @@ def linear_estimates():
 
 @benchmark
 def long_table():
-    """Ten times the rows, and ten times the groups, should take about ten times as long."""
+    """Ten times the rows should take about ten times as long, where quadratic growth would take 100."""
 
-    def table(rows):
-        value, weight = portfolio(rows // PERIODS)
-        order = np.random.default_rng(3).permutation(rows)
-        frame = pl.DataFrame(
-            {"group": order // PERIODS, "value": value.flat[order], "weight": weight.flat[order]}
-        )
+    def table(rows, groups):
+        rng = np.random.default_rng(3)
+        group = rng.integers(groups, size=rows)
+        value = rng.normal(size=groups)[group] + rng.normal(size=rows)
+        frame = pl.DataFrame({"group": group, "value": value, "weight": rng.uniform(1, 20, rows)})
         return frame.with_columns(group=pl.format("policy-{}", "group"))
 
-    small, large = table(10**6), table(10**7)
-    yield Race(
-        "shrink, 1e7 shuffled rows with text labels",
-        lambda: jb.shrink(large, "credibility"),
-        "10 × its own time for 1e6 rows",
-        lambda: jb.shrink(small, "credibility"),
-        0.8,
-        None,
-        lambda seconds: 10 * seconds,
-    )
+    small = table(10**6, 10**5)
+    for name, groups in (("1e5", 10**5), ("1e6", 10**6)):
+        large = table(10**7, groups)
+        yield Race(
+            f"`shrink`, 1e7 shuffled rows with {name} text labels",
+            lambda large=large: jb.shrink(large, "credibility"),
+            "10 × its own time on 1e6 rows with 1e5 labels",
+            lambda: jb.shrink(small, "credibility"),
+            0.8,
+            None,
+            lambda seconds: 10 * seconds,
+        )
 
 
 @benchmark

@@ -165,13 +165,16 @@ def test_shuffled_long_rows_give_the_panels_answer():
     chex.assert_trees_all_close(long.levels, wide.levels, rtol=1e-12)
 
 
-def test_a_panel_of_several_blocks():
+@pytest.mark.parametrize("spread", [1, 1e6])
+def test_a_long_panel_that_starts_with_empty_groups(spread):
     rng = np.random.default_rng(0)
-    value = rng.normal(size=(2500, 200)) + rng.normal(size=(2500, 1))
-    fit = credibility.buhlmann(value)
+    value = rng.normal(size=(300, 20)) + spread * rng.normal(size=(300, 1))
+    fit = credibility.buhlmann(np.vstack([np.full((100, 20), np.nan), value]))
     within = value.var(axis=1, ddof=1).mean()
-    np.testing.assert_allclose([fit.within, fit.between], [within, value.mean(1).var(ddof=1) - within / 200])
-    np.testing.assert_allclose(fit.posterior().raw, value.mean(axis=1), atol=1e-14)
+    np.testing.assert_allclose(
+        [fit.within, fit.between], [within, value.mean(1).var(ddof=1) - within / 20], rtol=1e-9
+    )
+    np.testing.assert_allclose(fit.posterior().raw[100:], value.mean(axis=1), atol=1e-14 * spread)
 
 
 @given(st.integers(0, 1000), st.sampled_from([1e-8, 1, 1e8]), st.sampled_from([1e-8, 1e8]))

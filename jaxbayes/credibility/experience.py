@@ -1,31 +1,36 @@
 """Weighted observations of groups: the input of every estimator of structure parameters."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxbayes.credibility.grouping import Grouping, group_rows
 from jaxbayes.numerics.checks import Rule, amount, enforce, measurement
 from jaxbayes.numerics.elementary import ratio
-from jaxbayes.numerics.precision import ArrayLike, as_array
-from jaxbayes.numerics.pytree import Node, is_traced, map_numbers, static
-from jaxbayes.numerics.slices import map_slices
+from jaxbayes.numerics.precision import ArrayLike, as_array, epsilon
+from jaxbayes.numerics.pytree import Node, is_traced, map_numbers, select, static
+from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.status import Status, warn_if_unreliable
 
-_BLOCK_CELLS = 2**18
+_HEAD_ROWS = 64
 
 
 class Averages(NamedTuple):
-    """What each group's rows say. The mean is `rough + fine`, which keeps its digits far from zero."""
+    """What the groups' rows say. Means are measured from an origin, to keep their digits far from zero."""
 
+    origin: jax.Array
+    mean: jax.Array
     weight: jax.Array
-    rough: jax.Array
-    fine: jax.Array
-    squares: jax.Array
     rows: jax.Array
-    """How many rows carry information; NaN if one is impossible."""
+    """How many rows of each group carry information."""
+    invalid: jax.Array
+    """Which groups have an impossible row."""
+    squares: jax.Array
+    """The weighted squares around the groups' means, summed over all groups; NaN if any is invalid."""
 
 
 class Experience(Node):
@@ -106,26 +111,45 @@ class Experience(Node):
         }
         return self.replace(**zeroed), jnp.where(broken, jnp.nan, (~absent).astype(self.value.dtype))
 
+    def origin(self) -> jax.Array:
+        """The value of a heavy row. Subtracting it is exact for values close to it."""
+        ndim = self.value.ndim - self.vectors
+
+        def heaviest(length: int | None) -> tuple[jax.Array, jax.Array]:
+            weight = jnp.broadcast_to(self.weight, self.value.shape[:ndim])[:length]
+            head = self.replace(value=self.value[:length], weight=weight, covariates=None)
+            rows, _ = lax.stop_gradient(head).cleaned()
+            pairs = tuple(jnp.broadcast_arrays(per_event(rows.weight, self.vectors), rows.value))
+            zero = np.zeros((), rows.value.dtype)
+            return lax.reduce(pairs, (zero, zero), lambda a, b: select(a[0] >= b[0], a, b), range(ndim))
+
+        weight, value = heaviest(_HEAD_ROWS)
+        return lax.cond(weight.max() > 0, lambda: value, lambda: heaviest(None)[1])
+
+    @jax.jit
     def averages(self) -> Averages:
-        """Each group's total weight, weighted mean and sum of squares, for scalar values."""
-        if self.grouping.index is not None:
-            return self._averages()
+        """Each group's weighted mean, for scalar values. The rows are read once, if that is accurate."""
+        origin = self.origin()
 
-        def block(rows: tuple[jax.Array, jax.Array]) -> Averages:
-            return self.replace(value=rows[0], weight=rows[1])._averages()
+        def sums(centre: jax.Array | float) -> Sequence[jax.Array]:
+            rows, counted = self.cleaned()
+            residual = rows.value - origin - centre
+            weighted = rows.weight * residual
+            # An impossible row's NaN rides in the squares, which saves an array.
+            squares = weighted * residual * counted
+            return self.grouping.totals(rows.weight, weighted, squares, (rows.weight > 0).astype(jnp.int32))
 
-        size = 1 << max(0, (_BLOCK_CELLS // self.value.shape[1]).bit_length() - 1)
-        return map_slices(block, (self.value, jnp.atleast_2d(self.weight)), size)
+        weight, total, squares, count = sums(0.0)
+        mean, around_origin = ratio(total, weight, 0), squares.sum()
+        within = around_origin - jnp.sum(total * mean)
 
-    def _averages(self) -> Averages:
-        rows, counted = self.cleaned()
-        weight, total, count = self.grouping.totals(rows.weight, rows.weight * rows.value, counted)
-        rough = jax.lax.stop_gradient(ratio(total, weight, 0))
-        residual = rows.value - self.grouping.spread(rough)
-        excess, squares = self.grouping.totals(rows.weight * residual, rows.weight * residual**2)
-        fine = ratio(excess, weight, 0)
-        squares = jnp.where(count > 1, jnp.maximum(squares - excess * fine, 0), 0)
-        return Averages(weight, rough, fine, squares, count)
+        def second_pass() -> jax.Array:
+            _, excess, squares, _ = sums(self.grouping.spread(mean))
+            return jnp.sum(jnp.where(count > 1, jnp.maximum(squares - ratio(excess**2, weight, 0), 0), 0))
+
+        cancels = within < epsilon(within) ** 0.2 * around_origin
+        within = jnp.where(self.grouping.stray, jnp.nan, lax.cond(cancels, second_pass, lambda: within))
+        return Averages(origin, mean, weight, count, jnp.isnan(squares) | self.grouping.stray, within)
 
 
 def require_broadcast(argument: str, shape: tuple[int, ...], target: tuple[int, ...]) -> None:

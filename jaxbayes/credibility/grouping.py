@@ -22,7 +22,14 @@ def _sum_periods(terms: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
     return tuple(lax.reduce(terms, zeros, lambda a, b: tuple(map(jnp.add, a, b)), (1,)))
 
 
-_sum_periods.defjvp(lambda terms, tangents: (_sum_periods(*terms), tuple(x.sum(axis=1) for x in tangents[0])))
+@_sum_periods.defjvp
+def _sum_tangents(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    sums = _sum_periods(*primals)
+    # JAX's own rule cannot take a term that is constant. An integer's tangent is only a shape.
+    return sums, tuple(
+        np.zeros(total.shape, x.dtype) if x.dtype == jax.dtypes.float0 else x.sum(axis=1)
+        for total, x in zip(sums, tangents[0], strict=True)
+    )
 
 
 class Grouping(Node):

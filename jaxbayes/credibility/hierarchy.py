@@ -16,7 +16,7 @@ from jaxbayes.credibility.grouping import ALL, Grouping, integer_labels, match_n
 from jaxbayes.credibility.premiums import Premiums, settled, void_invalid
 from jaxbayes.numerics.checks import Rule, enforce, finite, measurement, non_negative
 from jaxbayes.numerics.elementary import ratio
-from jaxbayes.numerics.precision import ArrayLike, as_array, epsilon, public
+from jaxbayes.numerics.precision import ArrayLike, as_array, public
 from jaxbayes.numerics.pytree import Node, describe, integers, static
 from jaxbayes.numerics.status import Status, flag
 
@@ -202,23 +202,23 @@ def _james_stein(estimate: jax.Array, variance: jax.Array, target: jax.Array | N
     broken, present = first.broken | second.broken, jnp.isfinite(estimate) & (variance < jnp.inf)
     value = jnp.where(present, estimate, 0)
     weight = ratio(1, jnp.where(present, variance, 0), 0)
-    zero = jnp.zeros_like(value)
-    averages = Averages(weight, value, zero, zero, jnp.where(broken, jnp.nan, zero))
+    origin = lax.stop_gradient(value[weight.argmax()])
+    squares = jnp.where(broken.any(), jnp.nan, jnp.zeros_like(origin))
+    averages = Averages(origin, value - origin, weight, present.astype(jnp.int32), broken, squares)
     fit = _fit_averages(averages, (), target, jnp.ones_like(value[0]), "iterative", lost_df=2)
     exact = present & (variance == 0)
     premiums = fit.posterior().replace(average=value, weight=jnp.where(exact, jnp.inf, weight))
     return fit.replace(levels=(premiums,), method="james-stein")
 
 
-@functools.partial(jax.jit, static_argnames="method")
 def _fit(
     rows: Experience, nodes: _Indices, tariff: jax.Array | None, within: jax.Array | None, method: str
 ) -> CredibilityFit:
-    averages = rows.averages()
-    averages = averages._replace(rows=jnp.where(rows.grouping.stray, jnp.nan, averages.rows))
-    return _fit_averages(averages, nodes.levels, tariff, within, method)
+    # Two programs, because a small workspace is reused where a large one is paged in afresh.
+    return _fit_averages(rows.averages(), nodes.levels, tariff, within, method)
 
 
+@functools.partial(jax.jit, static_argnames=("method", "lost_df"))
 def _fit_averages(
     averages: Averages,
     nodes: tuple[jax.Array, ...],
@@ -228,15 +228,17 @@ def _fit_averages(
     lost_df: int = 0,
 ) -> CredibilityFit:
     """Work upwards for the variances, then downwards for the premiums. Every level has one slot per group."""
-    origin, value = _deviations(averages, tariff)
+    origin, value = averages.origin[None], averages.mean
+    if tariff is not None:
+        origin, value = jnp.atleast_1d(tariff), (averages.origin - tariff) + value
     parents = _parents(nodes, len(value))
-    df = jnp.maximum(averages.rows - 1, 0).sum()
-    invalid = jnp.isnan(df) | ~jnp.isfinite(origin).all()
+    df = jnp.maximum(averages.rows - 1, 0).sum(dtype=jnp.int32).astype(value.dtype)
+    invalid = jnp.isnan(averages.squares) | ~jnp.isfinite(origin).all()
     level = Level(value, averages.weight, df, parents[-1], tariff is not None and not nodes)
     if known_within is None:
         # Without a repeated row, noise cannot be told from real differences. Call it all noise.
         separable = df > 0
-        within = lax.cond(separable, lambda: ratio(averages.squares.sum(), df, 0), level.scatter)
+        within = lax.cond(separable, lambda: ratio(averages.squares, df, 0), level.scatter)
     else:
         separable, within = jnp.array(True), known_within
         invalid |= non_negative("within", within).broken
@@ -268,7 +270,8 @@ def _fit_averages(
 
     levels = []
     for (level, between, exposure), members in zip(climbed, (*nodes, None), strict=True):
-        own = level.value, exposure, ratio(level.noise, level.weight, 0)
+        noise = level.noise[None] if members is None else level.noise * ratio(exposure, level.weight, 0)
+        own = level.value, exposure, noise
         inherited = level.parents.spread(mean), level.parents.spread(mse)
         premiums = Premiums(*own, *inherited, between.variance[None], status[None])
         mean, mse = premiums.mean, premiums.mse
@@ -278,20 +281,6 @@ def _fit_averages(
             premiums.replace(average=origin + premiums.average, complement=origin + premiums.complement)
         )
     return CredibilityFit(*structure, tuple(levels), None if tariff is None else origin, (), status, method)
-
-
-def _deviations(averages: Averages, tariff: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    """An origin, and the groups' means measured from it."""
-    seen = averages.weight > 0
-    if tariff is None:
-        heaviest = averages.weight == averages.weight.max()
-        origin = lax.stop_gradient(jnp.where(heaviest, averages.rough + averages.fine, -jnp.inf).max())[None]
-    else:
-        origin = jnp.atleast_1d(tariff)
-    value = jnp.where(seen, (averages.rough - origin) + averages.fine, 0)
-    # Rounding must not make constant data look heterogeneous.
-    residue = jnp.where(abs(value) < epsilon(value) ** 1.5 * abs(origin), value, 0)
-    return origin, value - lax.stop_gradient(residue)
 
 
 def _parents(nodes: tuple[jax.Array, ...], groups: int) -> list[Grouping]:
@@ -313,9 +302,9 @@ def _apply(fit: CredibilityFit, rows: Experience, matches: _Indices, tariff: jax
         mean, mse = jnp.where(known, premium, mean), jnp.where(known, level.mse[match], mse)
         # The unknown effect of an unseen parent is one more way in which the group can differ.
         between = jnp.where(known, 0, between + fit.variances[depth])
-    invalid = jnp.isnan(averages.rows) | ~jnp.isfinite(mean) | rows.grouping.stray
-    noise = ratio(fit.within, averages.weight, 0)
+    invalid = averages.invalid | ~jnp.isfinite(mean)
+    noise = fit.within[None]
     flags = fit.status | flag(invalid, Status.INVALID)
     return Premiums(
-        averages.rough + averages.fine, averages.weight, noise, mean, mse, between + fit.between, flags
+        averages.origin + averages.mean, averages.weight, noise, mean, mse, between + fit.between, flags
     )

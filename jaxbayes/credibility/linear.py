@@ -16,16 +16,16 @@ import numpy as np
 from jaxbayes.credibility.premiums import Premiums
 from jaxbayes.distributions.multivariate_normal import covariance_rules
 from jaxbayes.numerics import covariance as cov
-from jaxbayes.numerics.checks import Rule, amount, enforce, finite, measurement, non_negative
-from jaxbayes.numerics.elementary import ratio
-from jaxbayes.numerics.linear import matvec, restrict, solve_positive
+from jaxbayes.numerics import unrolled
+from jaxbayes.numerics.checks import Checked, Rule, amount, enforce, finite, measurement, non_negative
+from jaxbayes.numerics.linear import UNROLLED_SIZE, matvec, restrict, solve_positive
 from jaxbayes.numerics.precision import ArrayLike, as_array, compiled, public
-from jaxbayes.numerics.pytree import Node, events, is_traced, map_numbers
+from jaxbayes.numerics.pytree import events, is_traced, map_numbers
 from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.slices import map_slices
 from jaxbayes.numerics.status import Status, flag
 
-_BLOCK_ROWS = 2**12
+_BLOCK_ROWS = 2**14
 
 
 class LinearEstimate(NamedTuple):
@@ -113,11 +113,11 @@ def _ericson(*arrays: jax.Array) -> LinearEstimate:
     average, within, n = (jnp.where(seen, x, 0) for x in (average, within, n))
     weight = jnp.where(seen & (within == 0) & (between == 0), jnp.inf, n)
     flags = flag(invalid, Status.INVALID)
-    premiums = Premiums(average, weight, ratio(within, n, 0), mean, jnp.zeros_like(mean), between, flags)
+    premiums = Premiums(average, weight, within, mean, jnp.zeros_like(mean), between, flags)
     return LinearEstimate(premiums.mean, premiums.credibility, premiums.mse)
 
 
-class _Problem(Node):
+class _Problem(Checked):
     """A batch of problems. They are checked in the loop that solves them, which reads them once."""
 
     within: jax.Array = events(2)
@@ -151,7 +151,6 @@ class _Problem(Node):
             measurement("average", self.average),
             finite("mean", self.mean),
             amount("n", self.n),
-            finite("within", self.within),
             finite("between", self.between),
             *covariance_rules(self.within, "within"),
             *covariance_rules(self.between, "between"),
@@ -160,31 +159,31 @@ class _Problem(Node):
     def solve(self, answer: Callable[[Any], jax.Array]) -> jax.Array:
         result, suspect = public(functools.partial(_solve, answer=answer))(self)
         if not is_traced(suspect) and suspect:
-            enforce(*map_numbers(lambda x, _: np.asarray(x), self).rules())
+            host = map_numbers(lambda x, _: np.asarray(x), self)
+            enforce(*host.rules(), finite("within", host.within))  # its NaN needs no mask to spread
             if answer is not _Problem.time_constant:
                 raise ValueError("within + n between must be invertible; for a multinomial, drop a category")
         return result
 
-    def harmless(self) -> tuple[Self, jax.Array]:
-        """The same with finite gradients in the invalid rows, and which those are."""
-        broken = dict.fromkeys(vars(self), jnp.array(False))
-        for rule in self.rules():
-            broken[rule.argument] |= rule.broken.any(axis=tuple(range(-self.event_ndim_of(rule.argument), 0)))
-        safe = {
-            name: jnp.where(
-                per_event(mask, ndim := self.event_ndim_of(name)),
-                cov.identity_like(self.within) if ndim == 2 else 0,
-                getattr(self, name),
-            )
-            for name, mask in broken.items()
-        }
-        return self.replace(**safe), functools.reduce(jnp.logical_or, broken.values())
-
     def estimate(self) -> jax.Array:
-        seen = ~jnp.isnan(self.average) & (self.n > 0)[..., None]
-        residual = jnp.where(seen, self.average - self.mean, 0)
-        solved = solve_positive(restrict(self._total(), seen), residual[..., None])[0][..., 0]
-        return self.mean + self._count()[..., 0] * matvec(self.between, solved)
+        size, n = self.mean.shape[-1], self._count()[..., 0, 0]
+        if size > UNROLLED_SIZE:
+            known = jnp.isfinite(self.average) & (n > 0)[..., None]
+            gaps = jnp.where(known, self.average - self.mean, 0)[..., None]
+            return self.mean + n[..., None] * matvec(
+                self.between, solve_positive(restrict(self._total(), known), gaps)[0][..., 0]
+            )
+        each = range(size)
+        seen = [jnp.isfinite(self.average[..., i]) & (n > 0) for i in each]
+        within, between = unrolled.entries(self.within), unrolled.entries(self.between)
+        total = [
+            [jnp.where(seen[i] & seen[j], within[i][j] + n * between[i][j], i == j) for j in each]
+            for i in each
+        ]
+        solved = unrolled.solve(
+            total, [jnp.where(seen[i], self.average[..., i] - self.mean[..., i], 0) for i in each]
+        )
+        return self.mean + sum((n * solved[j])[..., None] * self.between[..., j] for j in each)
 
     def credibility(self) -> jax.Array:
         return solve_positive(self._total(), self._count() * self.between)[0].mT
@@ -222,9 +221,8 @@ def _solve(problem: _Problem, answer: Callable[[_Problem], jax.Array]) -> tuple[
         return jnp.broadcast_to(array, shape + event).reshape(-1, *event)
 
     def block(rows: _Problem) -> jax.Array:
-        safe, invalid = rows.harmless()
-        result = answer(safe)
-        return jnp.where(per_event(invalid, result.ndim - 1), jnp.nan, result)
+        result = answer(rows)
+        return jnp.where(per_event(rows.invalid, result.ndim - 1), jnp.nan, result)
 
     result = map_slices(block, map_numbers(flat, problem), _BLOCK_ROWS)
     chex.assert_axis_dimension(result, 0, math.prod(shape))

@@ -4,7 +4,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxbayes.credibility.between import METHODS
 from jaxbayes.credibility.experience import Experience, require_choice
@@ -59,9 +58,8 @@ def multivariate_buhlmann_straub(
 
 @functools.partial(jax.jit, static_argnames="method")
 def _fit(rows: Experience, method: str) -> MultivariateFit:
+    origin, size = rows.origin(), rows.value.shape[-1]
     rows, counted = rows.cleaned()
-    size = rows.value.shape[-1]
-    origin = lax.stop_gradient(rows.value.reshape(-1, size)[rows.weight.argmax()])
     rows = rows.replace(value=rows.value - origin)
     weight, mean, count = _averages(rows, counted)
 

@@ -23,7 +23,7 @@ class Premiums(Node):
     weight: jax.Array
     """The group's total weight."""
     noise: jax.Array
-    """The error variance of its own estimate."""
+    """The error variance of its own estimate, times its weight."""
     complement: jax.Array
     """What it is shrunk towards, which broadcasts against the groups."""
     complement_mse: jax.Array
@@ -78,10 +78,11 @@ class Premiums(Node):
 
     def _shares(self) -> tuple[jax.Array, jax.Array]:
         """Z and 1 - Z, each to full precision."""
-        inverse = jnp.where(self.weight > 0, ratio(1, self.between + self.noise, 0), 0)
         exact = self.weight == jnp.inf
-        shrinkage = jnp.where(inverse > 0, self.noise * inverse, 1)
-        return jnp.where(exact, 1, self.between * inverse), jnp.where(exact, 0, shrinkage)
+        signal = jnp.where(exact, 0, self.weight) * self.between
+        inverse = ratio(1, signal + self.noise, 0)
+        shrinkage = jnp.where(signal + self.noise > 0, self.noise * inverse, 1)
+        return jnp.where(exact, 1, signal * inverse), jnp.where(exact, 0, shrinkage)
 
     def _checked(self, values: jax.Array) -> jax.Array:
         return jnp.where(self.flags & Status.INVALID, jnp.nan, values)

@@ -1,6 +1,5 @@
 """The multivariate normal distribution."""
 
-import functools
 from typing import Any
 
 import jax
@@ -10,13 +9,13 @@ import numpy as np
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.distributions.normal import Normal
 from jaxbayes.numerics.checks import Rule, finite
-from jaxbayes.numerics.covariance import diagonal_matrix, pivots
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import UNROLLED_SIZE, diagonal, matvec, solve_positive
 from jaxbayes.numerics.precision import ArrayLike, as_array, epsilon
 from jaxbayes.numerics.pytree import events
 from jaxbayes.numerics.rows import array_library
 from jaxbayes.numerics.special import LOG_2PI
+from jaxbayes.numerics.unrolled import is_no_covariance
 
 
 class MultivariateNormal(Distribution):
@@ -80,24 +79,21 @@ def require_square(vector: Any, covariance: Any) -> None:
 
 def covariance_rules(covariance: Any, argument: str = "covariance") -> list[Rule]:
     """A covariance is symmetric and positive semidefinite, up to rounding. NaN is let through."""
-    xp, size = array_library(covariance), covariance.shape[-1]
-    variances = xp.diagonal(covariance, axis1=-2, axis2=-1)[..., None]
-    scale = xp.where((variances > 0) & (variances < np.inf), variances, 1)
-    known = xp.where(xp.isfinite(covariance), covariance, 0)
-    slack = 1e-4 if known.dtype == np.float32 else 1e-7
+    slack, size = 1e-4 if covariance.dtype == np.float32 else 1e-7, covariance.shape[-1]
+    xp = array_library(covariance)
     if xp is jnp and size <= UNROLLED_SIZE:
-        # Pivots have the signs of the eigenvalues, and cost far less.
-        lifted = pivots(known + diagonal_matrix(slack * scale[..., 0]))
-        smallest, limit = functools.reduce(jnp.minimum, lifted)[..., None, None], 0.0
-    else:
-        correlation = known / scale**0.5 / scale.mT**0.5
-        fixed = jax.lax.stop_gradient(correlation) if xp is jnp else correlation
-        smallest, limit = xp.linalg.eigvalsh(fixed)[..., :1, None], -slack
-    lopsided = (known - known.mT) ** 2 > slack**2 * scale * scale.mT
+        # A mask needs no reason, and pivots cost far less than eigenvalues.
+        broken = is_no_covariance(covariance, slack)[..., None, None]
+        return [Rule(argument, "be symmetric and positive semidefinite", covariance, broken)]
+    variances = xp.diagonal(covariance, axis1=-2, axis2=-1)[..., None]
+    scale = xp.where((variances > 0) & (variances < np.inf), variances, 1) ** 0.5
+    correlation = xp.where(xp.isfinite(covariance), covariance, 0) / scale / scale.mT
+    fixed = jax.lax.stop_gradient(correlation) if xp is jnp else correlation
+    smallest = xp.linalg.eigvalsh(fixed)[..., :1, None]
     return [
         Rule(argument, "have no negative variance", variances, variances < 0),
-        Rule(argument, "be symmetric", covariance, lopsided),
-        Rule(argument, "have no negative eigenvalue", smallest, smallest < limit),
+        Rule(argument, "be symmetric", covariance, abs(correlation - correlation.mT) > slack),
+        Rule(argument, "have no negative eigenvalue", smallest, smallest < -slack),
     ]
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.numerics import unrolled
 from jaxbayes.numerics.linear import UNROLLED_SIZE, diagonal, solve_positive
 from jaxbayes.numerics.precision import epsilon
 
@@ -68,32 +69,21 @@ def inverse(matrix: jax.Array) -> jax.Array:
     return solve_positive(matrix, identity_like(matrix))[0]
 
 
-def pivots(matrix: jax.Array, negligible: float = 0.0) -> list[jax.Array]:
-    """Each variance given the earlier components, of which those with a `negligible` rest are skipped."""
+def independent(matrix: jax.Array) -> jax.Array:
+    """Which components are not linear in the earlier ones."""
     matrix, size = jax.lax.stop_gradient(matrix), matrix.shape[-1]
-
-    def scale(pivot: jax.Array, k: jax.Array | int) -> jax.Array:
-        return jnp.where(pivot > negligible * matrix[..., k, k], 1 / pivot, 0)
+    floors = epsilon(matrix) ** 0.8 * diagonal(matrix)
+    if size <= UNROLLED_SIZE:
+        rows = unrolled.entries(matrix)
+        unrolled.eliminate(rows, [floors[..., k] for k in range(size)])
+        return jnp.stack([rows[k][k] for k in range(size)], axis=-1) > floors
 
     def eliminate(rest: jax.Array, k: jax.Array) -> tuple[jax.Array, jax.Array]:
         pivot = rest[..., k, k]
-        return rest - outer(rest[..., k]) * scale(pivot, k)[..., None, None], pivot
+        usable = pivot > floors[..., k]
+        return rest - outer(rest[..., k]) * jnp.where(usable, 1 / pivot, 0)[..., None, None], usable
 
-    if size > UNROLLED_SIZE:
-        return list(jax.lax.scan(eliminate, matrix, jnp.arange(size))[1])
-    rest = [[matrix[..., i, j] for j in range(i + 1)] for i in range(size)]
-    for k in range(size - 1):
-        factor = scale(rest[k][k], k)
-        for i in range(k + 1, size):
-            for j in range(k + 1, i + 1):
-                rest[i][j] = rest[i][j] - rest[i][k] * factor * rest[j][k]
-    return [rest[k][k] for k in range(size)]
-
-
-def independent(matrix: jax.Array) -> jax.Array:
-    """Which components are not linear in the earlier ones."""
-    negligible = epsilon(matrix) ** 0.8
-    return jnp.stack(pivots(matrix, negligible), axis=-1) > negligible * diagonal(matrix)
+    return jnp.moveaxis(jax.lax.scan(eliminate, matrix, jnp.arange(size))[1], 0, -1)
 
 
 def positive_part(matrix: jax.Array, scale: jax.Array) -> jax.Array:

@@ -73,12 +73,7 @@ def assign_roles(table: Table, settings: Settings) -> Columns:
             numeric.append(role)
 
     series[ROW] = pl.int_range(table.first_row, table.first_row + table.cells.height, eager=True)
-    blank = (
-        pl.DataFrame([_is_blank(column) for column in table.cells])
-        .select(pl.all_horizontal(pl.all()))
-        .to_series()
-    )
-    columns = Columns(pl.DataFrame(series).filter(~blank), names)
+    columns = Columns(pl.DataFrame(series).filter(~_blank_rows(table.cells)), names)
     if columns.frame.is_empty():
         raise ValueError("the table has a header but no rows")
     for role in [role for role in series if role not in (ROW, *numeric)]:
@@ -131,6 +126,15 @@ def _not_found(table: Table, wanted: _Wanted) -> ValueError:
         f"there is no column {name!r}{suggestion(name, table.header)} among {shown}{more}; "
         f"name the right one with {wanted.flag}{table.hint and '; ' + table.hint}"
     )
+
+
+def _blank_rows(cells: pl.DataFrame) -> pl.Series:
+    """Text is slow to check, so it comes last, and only while some row may still be blank."""
+    blank = pl.repeat(True, cells.height, eager=True)
+    for column in sorted(cells, key=lambda column: column.dtype == pl.String):
+        if blank.any():
+            blank &= _is_blank(column)
+    return blank
 
 
 def _is_blank(column: pl.Series) -> pl.Series:
