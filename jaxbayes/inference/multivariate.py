@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxbayes import distributions, likelihoods
 from jaxbayes.inference.objective import Objective, census, frequencies
-from jaxbayes.inference.result import LikelihoodFit, from_minimum, per_fit
+from jaxbayes.inference.result import Fit, LikelihoodFit, from_minimum, per_fit
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
