@@ -12,7 +12,7 @@ from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.precision import ArrayLike
 from jaxbayes.numerics.pytree import describe, is_traced
 from jaxbayes.numerics.quadrature.factors import Peak
-from jaxbayes.numerics.quadrature.integrand import Factor
+from jaxbayes.numerics.quadrature.integrand import Factor, lay_out
 from jaxbayes.numerics.support import Support
 from jaxbayes.numerics.unimodal import Unimodal
 
@@ -68,7 +68,7 @@ class Centred(Distribution):
         return self._is_point, self.centre
 
     def factor(self) -> Factor:
-        prior = jax.tree.map(lambda x: x[:, None], self._spread_out())
+        prior = lay_out(self._spread_out())
         mode = jax.lax.stop_gradient(self.support.to_line(prior.centre))
         return Peak(
             prior, mode, mode, jax.lax.stop_gradient(prior._unimodal().width), _log_height, self.support

@@ -11,6 +11,7 @@ from jaxbayes.distributions.shifts import Shifts
 from jaxbayes.numerics.checks import Rule, finite, non_negative
 from jaxbayes.numerics.precision import ArrayLike
 from jaxbayes.numerics.quadrature import summaries
+from jaxbayes.numerics.quadrature.integrand import lay_out
 from jaxbayes.numerics.rows import flatten
 from jaxbayes.numerics.support import POSITIVE, REAL
 
@@ -53,7 +54,7 @@ class LocationScale(Distribution):
 
     def factor(self) -> Shifts:
         usable = ~self.invalid & (self.scale > 0)
-        return Shifts(jax.tree.map(lambda x: jnp.where(usable, x, 1)[:, None], self), sign=1)
+        return Shifts(lay_out(jax.tree.map(lambda x: jnp.where(usable, x, 1), self)), sign=1)
 
     def _log_standard(self, z: jax.Array) -> jax.Array:
         """The log density of z."""
@@ -81,8 +82,8 @@ class LocationScale(Distribution):
     def _sum_log_ratios(
         self, z: jax.Array, origin: jax.Array, step: jax.Array, present: jax.Array
     ) -> jax.Array:
-        """`_log_ratio` summed over the second axis."""
-        return jnp.where(present, self._log_ratio(jnp.where(present, z, 1), origin, step), 0).sum(axis=1)
+        """`_log_ratio` summed over the first axis."""
+        return jnp.where(present, self._log_ratio(jnp.where(present, z, 1), origin, step), 0).sum(axis=0)
 
     def _kink_weight(self, kink: float, shift: jax.Array) -> jax.Array:
         """See `Factor.kink_terms`: half the jump in the log density's slope, times the shift squared."""

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxbayes.numerics.pytree import static
-from jaxbayes.numerics.quadrature.integrand import Factor, Kinks, Landmarks, sum_columns
+from jaxbayes.numerics.quadrature.integrand import Factor, Kinks, Landmarks, sum_down
 from jaxbayes.numerics.roots import with_slope
 
 if TYPE_CHECKING:
@@ -17,10 +17,10 @@ _FEW = 32
 
 
 class Shifts(Factor):
-    """The product over columns of density(sign * (θ - loc) / scale). A NaN loc marks an absent column."""
+    """The product over terms of density(sign * (θ - loc) / scale). A NaN loc marks an absent term."""
 
     density: "LocationScale"
-    """Its arrays are (rows, columns), and broadcast."""
+    """Its arrays are (terms, rows), and broadcast."""
     sign: int = static()
     """1 for a prior. -1 for noise, where the observation is the loc."""
 
@@ -30,7 +30,7 @@ class Shifts(Factor):
 
     @property
     def regular(self) -> bool:
-        return self.trusted and not self.density.kinks and self._present.shape[1] <= _FEW
+        return self.trusted and not self.density.kinks and self._present.shape[0] <= _FEW
 
     @property
     def anchor(self) -> jax.Array | None:
@@ -40,39 +40,40 @@ class Shifts(Factor):
         width, inverse_df = self.density._outline()
         width = jnp.where(self._present, width * self.density.scale, jnp.inf)
         modes = self.density.modes
-        inverse_df = jnp.tile(jnp.broadcast_to(inverse_df, width.shape), len(modes)).astype(width.dtype)
-        return Landmarks(self._at(modes), jnp.tile(width, len(modes)), inverse_df)
+        inverse_df = jnp.tile(jnp.broadcast_to(inverse_df, width.shape), (len(modes), 1)).astype(width.dtype)
+        return Landmarks(self._at(modes), jnp.tile(width, (len(modes), 1)), inverse_df)
 
     def kinks(self) -> Kinks | None:
         if not (kinks := self.density.kinks):
             return None
         return Kinks(
-            jnp.where(jnp.tile(self._present, len(kinks)), self._at(kinks), jnp.nan), self.density.singular
+            jnp.where(jnp.tile(self._present, (len(kinks), 1)), self._at(kinks), jnp.nan),
+            self.density.singular,
         )
 
     def tail_exponent(self) -> jax.Array:
-        return sum_columns(jnp.where(self._present, self.density._tail_exponent(), 0).astype(self._loc.dtype))
+        return sum_down(jnp.where(self._present, self.density._tail_exponent(), 0).astype(self._loc.dtype))
 
     def log_reference(self, origin: jax.Array) -> jax.Array:
         logs = self.density._log_reference((origin - self._loc) * self._stretch) - jnp.log(self.density.scale)
-        return sum_columns(jnp.where(self._present, logs, 0))
+        return sum_down(jnp.where(self._present, logs, 0))
 
     def log_ratio(self, origin: jax.Array, base: jax.Array, offset: jax.Array) -> jax.Array:
-        stretch, near = self._stretch[..., None], ((origin - self._loc) + base)[..., None]
-        z = near * stretch + offset[:, None] * stretch
-        return self._sum(origin, z, (base + offset)[:, None] * stretch)
+        stretch, near = self._stretch[:, None], ((origin - self._loc) + base)[:, None]
+        z = near * stretch + offset[None] * stretch
+        return self._sum(origin, z, (base + offset)[None] * stretch)
 
     def log_ratio_between_kinks(self, origin: jax.Array, base: jax.Array, offset: jax.Array) -> jax.Array:
         if not self.density.piecewise_linear:
             return self.log_ratio(origin, base, offset)
-        middle = (offset[:, :1] + offset[:, -1:]) / 2
+        middle = (offset[:1] + offset[-1:]) / 2
         value, slope = with_slope(lambda x: self.log_ratio(origin, base, x))(middle)
         return value + slope * (offset - middle)
 
     def ceiling(self, origin: jax.Array, edge: jax.Array, direction: jax.Array) -> jax.Array:
-        stretch = self._stretch[..., None]
-        at_origin, step = (origin - self._loc)[..., None] * stretch, edge[:, None] * stretch
-        onward = jnp.broadcast_to(direction, edge.shape)[:, None] * self.sign
+        stretch = self._stretch[:, None]
+        at_origin, step = (origin - self._loc)[:, None] * stretch, edge[None] * stretch
+        onward = jnp.broadcast_to(direction, edge.shape)[None] * self.sign
         # Each term is highest at the edge or at a mode beyond it.
         best = jnp.stack(
             [jnp.where((mode - at_origin - step) * onward > 0, mode, jnp.nan) for mode in self.density.modes]
@@ -93,14 +94,14 @@ class Shifts(Factor):
         kinks = tuple(kink for kink in self.density.kinks if kink or self.anchor is None)
         if not kinks:
             return None
-        present = jnp.tile(self._present, len(kinks))
+        present = jnp.tile(self._present, (len(kinks), 1))
         position = jnp.where(present, self._at(kinks) - origin, 0)
         shift = position - lax.stop_gradient(position)
         weights = [
             self.density._kink_weight(kink, part / self.density.scale) * self.density.scale
-            for kink, part in zip(kinks, jnp.split(shift, len(kinks), axis=1), strict=True)
+            for kink, part in zip(kinks, jnp.split(shift, len(kinks), axis=0), strict=True)
         ]
-        return lax.stop_gradient(position), jnp.where(present, jnp.concatenate(weights, axis=1), 0)
+        return lax.stop_gradient(position), jnp.where(present, jnp.concatenate(weights, axis=0), 0)
 
     @property
     def _present(self) -> jax.Array:
@@ -112,17 +113,17 @@ class Shifts(Factor):
 
     @property
     def _stretch(self) -> jax.Array:
-        """The standardised distance per unit of θ: zero in an absent column, which then never changes."""
-        return jnp.where(self._present, self.sign / self.density.scale, 0)
+        """The standardised distance per unit of θ: zero in an absent term, which then never changes."""
+        return jnp.where(self._present, self.sign, 0) / self.density.scale
 
     def _at(self, standard: tuple[float, ...]) -> jax.Array:
         return jnp.concatenate(
-            [self._loc + self.sign * z * self.density.scale if z else self._loc for z in standard], axis=1
+            [self._loc + self.sign * z * self.density.scale if z else self._loc for z in standard], axis=0
         )
 
     def _per_node(self) -> "LocationScale":
-        return jax.tree.map(lambda x: x[..., None], self.density)
+        return jax.tree.map(lambda x: x[:, None], self.density)
 
     def _sum(self, origin: jax.Array, z: jax.Array, step: jax.Array) -> jax.Array:
-        at_origin = ((origin - self._loc) * self._stretch)[..., None]
-        return self._per_node()._sum_log_ratios(z, at_origin, step, self._present[..., None])
+        at_origin = ((origin - self._loc) * self._stretch)[:, None]
+        return self._per_node()._sum_log_ratios(z, at_origin, step, self._present[:, None])

@@ -35,15 +35,16 @@ class _PowerTailed(LocationScale, init=False):
         self, z: jax.Array, origin: jax.Array, step: jax.Array, present: jax.Array
     ) -> jax.Array:
         """Where the terms share their df, multiply many of them and take one log."""
-        df, count = self._df, z.shape[1]
-        if count == 1 or df.shape[1] > 1 or z.dtype != jnp.float64:
+        df, count = self._df, z.shape[0]
+        if count == 1 or df.shape[0] > 1 or z.dtype != jnp.float64:
             return super()._sum_log_ratios(z, origin, step, present)
         ratios = (df + z * z) * (1 / (df + origin * origin))
         chunks = -(-count // 16)
         size = -(-count // chunks)
-        ratios = jnp.pad(ratios, [(0, 0), (0, chunks * size - count), (0, 0)], constant_values=1)
-        product = math.prod(jnp.split(ratios, size, axis=1))
-        return -(df[:, 0] + 1) / 2 * log(product).sum(axis=1)
+        ratios = jnp.pad(ratios, [(0, chunks * size - count), (0, 0), (0, 0)], constant_values=1)
+        product = math.prod(jnp.split(ratios, size, axis=0))
+        # The division makes XLA store the product, where it would otherwise compute it twice.
+        return (df[0] + 1) / 2 * log(1 / product).sum(axis=0)
 
     def _outline(self) -> tuple[float, jax.Array]:
         return 1.0, 1 / self._df

@@ -15,7 +15,7 @@ from jaxbayes.numerics.checks import Checked
 from jaxbayes.numerics.precision import ArrayLike, compiled
 from jaxbayes.numerics.pytree import map_numbers
 from jaxbayes.numerics.quadrature.factors import Peak, landmark_on_line, tame
-from jaxbayes.numerics.quadrature.integrand import Factor
+from jaxbayes.numerics.quadrature.integrand import Factor, lay_out
 from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.status import Status, flag
 from jaxbayes.numerics.support import REAL, Support
@@ -146,9 +146,7 @@ class ExponentialLikelihood(Likelihood):
         variance = data.unit_variance(raw)
         width = jnp.where(variance > 0, jnp.sqrt(variance / weight), 0.5 / weight)
         centre, width = landmark_on_line(raw, jnp.where(self.usable, width, jnp.inf), support)
-        rows, top, centre, width = jax.tree.map(
-            lambda x: x[:, None], (data, support.to_line(raw), centre, width)
-        )
+        rows, top, centre, width = lay_out((data, support.to_line(raw), centre, width))
         return Peak(rows, top, centre, width, _log_height, support)
 
     def update(self, hyper: Hyper) -> Hyper:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxbayes.numerics.elementary import log
-from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Sums, negligible, sum_columns
+from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Sums, negligible, sum_down
 from jaxbayes.numerics.special import LOG_2PI
 
 _NODES = 104  # taken at a time; the second attempt takes four times as many
@@ -31,33 +31,47 @@ def horseshoe_rule(integrand: Integrand, lift: Lift, attempt: jax.Array) -> Sums
     chunks = 1 + 3 * attempt.astype(jnp.int32)
     last = chunks * _NODES - 1
     spacing = (high - low) / last
+    left_series, right_series = (1 / (1 - jnp.exp(-rate * spacing)) for rate in (1, 2))
 
     def chunk(index: jax.Array) -> jax.Array:
-        node = index * _NODES + np.arange(_NODES, dtype=np.int32)
+        node = index * _NODES + np.arange(_NODES, dtype=np.int32)[:, None]
         local = jnp.exp(low + spacing * node)
-        ends = jnp.where(
-            node == 0,
-            1 / (1 - jnp.exp(-spacing)),
-            jnp.where(node == last, 1 / (1 - jnp.exp(-2 * spacing)), 1),
-        )
-        weights = spacing * ends * (2 / math.pi) * local / (1 + local * local)
+        # Each end stands for the geometric series beyond it.
+        weights = spacing * jnp.where(node == 0, left_series, jnp.where(node == last, right_series, 1))
 
-        def sums(moved: Integrand) -> jax.Array:
+        def measure(moved: Integrand) -> tuple[jax.Array, None]:
             centre, width, value, error = _parameters(moved)
-            moving = moved.moving(origin)
+            moving, score = moved.moving(origin), (value - centre) / error
             spread = (width / error * local) ** 2
-            shrinkage, score = 1 / (1 + spread), (value - centre) / error
-            log_scale = -LOG_2PI / 2 - log(error * se) - moved.total(lambda f: f.log_reference(moving))
-            masses = weights * jnp.sqrt(shrinkage) * jnp.exp(-score * score / 2 * shrinkage)
-            mean = jnp.where(far, value - moving, centre - moving) / error + score * shrinkage * jnp.where(
-                far, -1, spread
+            shrinkage = 1 / (1 + spread)
+            masses = (
+                weights
+                * local
+                / (1 + local * local)
+                * jnp.sqrt(shrinkage)
+                * jnp.exp(-score * score / 2 * shrinkage)
             )
-            columns = [masses, masses * mean, masses * (mean * mean + spread * shrinkage)][: moved.order + 1]
+            # Given λ, the posterior mean is this share of the way from the origin to the other end.
+            share = jnp.where(far, -shrinkage, spread * shrinkage)
+            terms = masses, masses * share, masses * share * share, masses * spread * shrinkage
+            mass, first, second, noise = map(sum_down, terms)
+            start = (jnp.where(far, value, centre) - moving) / error
+            sums = (
+                mass,
+                start * mass + score * first,
+                start * (start * mass + 2 * score * first) + score**2 * second + noise,
+            )
+            log_factor = (
+                math.log(2 / math.pi)
+                - LOG_2PI / 2
+                - log(error * se)
+                - moved.total(lambda f: f.log_reference(moving))
+            )
             return jnp.concatenate(
-                [sum_columns(x) * (error / se) ** k for k, x in enumerate(columns)], axis=1
-            ) * jnp.exp(log_scale)
+                [x * (error / se) ** k for k, x in enumerate(sums[: moved.order + 1])]
+            ) * jnp.exp(log_factor), None
 
-        return lift(sums, integrand)
+        return lift(measure, integrand)[0]
 
     zero = jnp.zeros_like(jax.eval_shape(chunk, chunks))
     values = lax.fori_loop(jnp.int32(0), chunks, lambda index, total: total + chunk(index), zero)

@@ -122,7 +122,7 @@ def survey(
     shape, base = data.batch_shape, _base(template)
     counts = lax.stop_gradient(frequencies(data, weights)).ravel()
     factor = flatten(lax.stop_gradient(data), shape).factor(template.support)
-    centres, widths, _ = factor.landmarks()
+    centres, widths = (x.T for x in factor.landmarks()[:2])
     centres = jnp.where((widths < jnp.inf) & (counts > 0)[:, None], centres, jnp.nan)
 
     places = (jnp.arange(_SUMMARISED_ROWS) + 0.5) / _SUMMARISED_ROWS * size

@@ -53,7 +53,7 @@ def laplace_approximation(data: Likelihood, prior: Distribution) -> Approximatio
             sum(factor.log_reference(mode) for factor in factors) + (LOG_2PI + jnp.log(spread)) / 2,
             mode,
         )
-        return Approximation(*(x[:, 0] for x in results))
+        return Approximation(*(x[0] for x in results))
 
     defined = ~(data.invalid | prior.invalid | prior.point_mass()[0]) & (data.fittable | data.absent)
     return jax.tree.map(
@@ -62,22 +62,22 @@ def laplace_approximation(data: Likelihood, prior: Distribution) -> Approximatio
 
 
 def highest_point(factors: tuple[Factor, ...]) -> jax.Array:
-    """The global mode of flat rows, as a column: climb from their landmarks and keep the best."""
+    """The global mode of flat rows, of shape (1, rows): climb from their landmarks and keep the best."""
     frozen = lax.stop_gradient(factors)
     origin, width = Integrand(frozen, None, 0, REAL).centre()
     centres = jnp.concatenate(
-        [jnp.where((m := f.landmarks()).width < jnp.inf, m.centre - origin, jnp.nan) for f in frozen], axis=1
+        [jnp.where((m := f.landmarks()).width < jnp.inf, m.centre - origin, jnp.nan) for f in frozen], axis=0
     )
-    if centres.shape[1] > _MOST_STARTS:
-        centres = jnp.nanquantile(centres, jnp.linspace(0, 1, _MOST_STARTS), axis=1).T.astype(origin.dtype)
-    starts = jnp.concatenate([jnp.zeros_like(origin), jnp.nan_to_num(centres)], axis=1)
+    if centres.shape[0] > _MOST_STARTS:
+        centres = jnp.nanquantile(centres, jnp.linspace(0, 1, _MOST_STARTS), axis=0).astype(origin.dtype)
+    starts = jnp.concatenate([jnp.zeros_like(origin), jnp.nan_to_num(centres)], axis=0)
 
     def descent(log_height: Elementwise) -> Elementwise:
         return lambda x: -_derivative(log_height, 1)(x)
 
     peaks = locate_root(with_slope(descent(_log_height(frozen, origin))), starts, width)
     best = jnp.take_along_axis(
-        peaks, jnp.nanargmax(_log_height(frozen, origin)(peaks), axis=1, keepdims=True), axis=1
+        peaks, jnp.nanargmax(_log_height(frozen, origin)(peaks), axis=0, keepdims=True), axis=0
     )
     return origin + find_root(with_slope(descent(_log_height(factors, origin))), best, width)
 

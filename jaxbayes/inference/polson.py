@@ -81,7 +81,7 @@ class Polson(Node):
         if isinstance(data.noise, distributions.Laplace):
             estimate = _weighted_median(data.y - data.noise.loc, 1 / data.noise.scale)
         else:
-            estimate = map_rows(lambda rows: highest_point((rows.factor(REAL),))[:, 0], data, 32)
+            estimate = map_rows(lambda rows: highest_point((rows.factor(REAL),))[0], data, 32)
         return jnp.where(data.usable, estimate, jnp.nan)
 
     @derived

@@ -16,7 +16,7 @@ from jaxbayes.numerics.checks import Rule, measurement, positive
 from jaxbayes.numerics.precision import ArrayLike, as_array
 from jaxbayes.numerics.pytree import map_numbers
 from jaxbayes.numerics.quadrature.factors import Warped
-from jaxbayes.numerics.quadrature.integrand import Factor
+from jaxbayes.numerics.quadrature.integrand import Factor, lay_out
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.support import REAL, Support
 
@@ -67,7 +67,7 @@ class Location(Likelihood):
 
     def factor(self, support: Support) -> Factor:
         points = jnp.where(self.usable[:, None], self.y - self.noise.loc, jnp.nan)
-        factor = Shifts(self.only(self.usable).noise.replace(loc=points), sign=-1)
+        factor = Shifts(lay_out(self.only(self.usable).noise.replace(loc=points)), sign=-1)
         return factor if support == REAL else Warped(factor, support)
 
     def only(self, keep: jax.Array) -> "Location":

@@ -13,7 +13,7 @@ from jaxbayes.numerics.checks import Rule, measurement
 from jaxbayes.numerics.elementary import log, reciprocal
 from jaxbayes.numerics.precision import ArrayLike
 from jaxbayes.numerics.quadrature.factors import Warped
-from jaxbayes.numerics.quadrature.integrand import Factor
+from jaxbayes.numerics.quadrature.integrand import Factor, lay_out
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.status import Status, flag
 from jaxbayes.numerics.support import REAL, Support
@@ -56,7 +56,7 @@ class Normal(ExponentialLikelihood):
         noise = distributions.Normal.unchecked(
             loc=jnp.where(self.fittable, self.estimate, jnp.nan), scale=jnp.where(self.fittable, self.se, 1)
         )
-        factor = Shifts(jax.tree.map(lambda x: x[:, None], noise), sign=-1)
+        factor = Shifts(lay_out(noise), sign=-1)
         return factor if support == REAL else Warped(factor, support)
 
     def row_status(self) -> jax.Array:

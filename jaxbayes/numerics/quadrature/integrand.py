@@ -1,12 +1,13 @@
 """What quadrature needs to know about the function that it integrates.
 
-Arrays have the rows on their first axis, which has length one if all rows share the value.
+Arrays are (anything, rows): with the rows last, loops over a few observations or nodes vectorise.
+The last axis has length one if all rows share the value.
 A point is `origin + base + offset`, kept in parts so that distances to nearby data stay exact.
 """
 
 import functools
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,10 @@ from jaxbayes.numerics.elementary import expm1
 from jaxbayes.numerics.pytree import Node, static
 from jaxbayes.numerics.support import POSITIVE, REAL, Support
 
-_CENTRING_STEPS = 5
+T = TypeVar("T")
+
+_CENTRING_STEPS = 4
+_UNROLLED = 12  # a sum this short is cheaper written out, since it then fuses with its terms
 
 
 class Landmarks(NamedTuple):
@@ -52,7 +56,7 @@ class Factor(Node):
         return False
 
     def landmarks(self) -> Landmarks:
-        """Its peaks, of shape (rows, peaks)."""
+        """Its peaks, of shape (peaks, rows)."""
         raise NotImplementedError
 
     def kinks(self) -> Kinks | None:
@@ -64,11 +68,11 @@ class Factor(Node):
         return jnp.inf
 
     def log_reference(self, origin: jax.Array) -> jax.Array:
-        """The log of its value at the origin, or of a finite stand-in. `origin` is (rows, 1)."""
+        """The log of its value at the origin, or of a finite stand-in. `origin` is (1, rows)."""
         raise NotImplementedError
 
     def log_ratio(self, origin: jax.Array, base: jax.Array, offset: jax.Array) -> jax.Array:
-        """Its log at (rows, nodes) points, less `log_reference`."""
+        """Its log at (nodes, rows) points, less `log_reference`."""
         raise NotImplementedError
 
     def log_ratio_between_kinks(self, origin: jax.Array, base: jax.Array, offset: jax.Array) -> jax.Array:
@@ -132,12 +136,12 @@ class Integrand(Node):
             for position, width, inverse_df in landmarks:
                 distance = position - centre
                 weight = (1 + inverse_df) / (width**2 + jnp.where(step > 0, inverse_df * distance**2, 0))
-                pull += sum_columns(weight * distance)
-                precision += sum_columns(weight)
+                pull += sum_down(weight * distance)
+                precision += sum_down(weight)
             return centre + pull / precision, lax.rsqrt(precision)
 
-        rows = max(len(leaf) for leaf in jax.tree.leaves(self))
-        start = jnp.broadcast_to(landmarks[0].centre[:, :1], (rows, 1))
+        rows = max(leaf.shape[1] for leaf in jax.tree.leaves(self))
+        start = jnp.broadcast_to(landmarks[0].centre[:1], (1, rows))
         return lax.fori_loop(0, _CENTRING_STEPS + 1, reweigh, (start, jnp.ones_like(start)))
 
 
@@ -152,13 +156,20 @@ def deviation(support: Support, origin: jax.Array, offset: jax.Array) -> jax.Arr
     return sign * rise / (jax.nn.sigmoid(sign * origin) * rise + jnp.exp(-sign * offset))
 
 
-def sum_columns(values: jax.Array) -> jax.Array:
-    """The sum over the second axis, which is kept."""
-    return values.sum(axis=1, keepdims=True)
+def lay_out(rows: T) -> T:
+    """Flat rows, with at most one axis of their own, in the layout that quadrature uses."""
+    return jax.tree.map(lambda x: x[None] if x.ndim == 1 else x.T, rows)
+
+
+def sum_down(values: jax.Array) -> jax.Array:
+    """The sum over the first axis, which is kept."""
+    if len(values) > _UNROLLED:
+        return values.sum(axis=0, keepdims=True)
+    return functools.reduce(jnp.add, jnp.split(values, len(values)))
 
 
 class Sums(NamedTuple):
-    """What a rule gives for each row. All are columns but `values`."""
+    """What a rule gives for each row. Each has the shape (1, rows), except `values`."""
 
     origin: jax.Array
     unit: jax.Array
@@ -169,8 +180,11 @@ class Sums(NamedTuple):
     """The moments about the origin in units of `unit`, or the two masses; then any derivatives."""
 
 
-Lift = Callable[[Callable[[Integrand], jax.Array], Integrand], jax.Array]
-"""Evaluates a function of the integrand, with whichever derivatives are being asked for."""
+Measure = Callable[[Integrand], tuple[jax.Array, Any]]
+"""Gives sums for each row, and anything else that was computed on the way."""
+
+Lift = Callable[[Measure, Integrand], tuple[jax.Array, Any]]
+"""Evaluates a measure, and appends to its sums whichever derivatives of them are being asked for."""
 
 
 def negligible(like: jax.Array) -> float:

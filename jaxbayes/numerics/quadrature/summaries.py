@@ -36,13 +36,13 @@ def moments(
     integrand = Integrand(factors, None, order, support)
     sums = integrate(integrand, fast_rule)
     origin = integrand.moving(sums.origin)
-    mass, *powers = jnp.split(sums.values, order + 1, axis=1)
-    log_integral = integrand.total(lambda f: f.log_reference(origin)) + jnp.log(mass * sums.unit)
+    mass, *powers = jnp.split(sums.values, order + 1, axis=0)
+    log_integral = sums.log_reference + jnp.log(mass * sums.unit)
     if not order:
         nothing = jnp.full_like(mass, jnp.nan)
-        return Moments(*(x[:, 0] for x in (log_integral, nothing, nothing, sums.mass_error)))
+        return Moments(*(x[0] for x in (log_integral, nothing, nothing, sums.mass_error)))
 
-    existing = integrand.existing_moments()
+    existing = sums.existing_moments
     first, second = (jnp.where(existing > k, power, 0) for k, power in enumerate(powers))
 
     def log_marginal(tilt: jax.Array) -> jax.Array:
@@ -60,7 +60,7 @@ def moments(
     mean = jnp.where((existing > 0) & (sums.moment_error < 1e-3), centre + slope * sums.unit * shift, jnp.nan)
     variance = jnp.where(sums.moment_error < 1e-3, (slope * sums.unit) ** 2 * spread, jnp.nan)
     variance = jnp.where(existing > 1, variance, jnp.where(existing > 0, jnp.inf, jnp.nan))
-    return Moments(*(x[:, 0] for x in (log_integral, mean, variance, error)))
+    return Moments(*(x[0] for x in (log_integral, mean, variance, error)))
 
 
 def cdf(factors: tuple[Factor, ...], point: jax.Array) -> jax.Array:
@@ -73,9 +73,7 @@ def cdf(factors: tuple[Factor, ...], point: jax.Array) -> jax.Array:
 
 def quantile(factors: tuple[Factor, ...], probability: jax.Array) -> jax.Array:
     """The inverse of `cdf`."""
-    centre, width = (
-        x[:, 0] for x in lax.stop_gradient(Integrand(factors, probability[:, None], 0, REAL)).centre()
-    )
+    centre, width = (x[0] for x in lax.stop_gradient(Integrand(factors, probability[None], 0, REAL)).centre())
 
     def mismatch(point: jax.Array) -> tuple[jax.Array, jax.Array]:
         below, above, density = _split(factors, point)
@@ -86,12 +84,12 @@ def quantile(factors: tuple[Factor, ...], probability: jax.Array) -> jax.Array:
 
 def _split(factors: tuple[Factor, ...], point: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The mass below a point, the mass above it, and the density there, on a common scale."""
-    integrand = Integrand(factors, point[:, None], 0, REAL)
+    integrand = Integrand(factors, point[None], 0, REAL)
     sums = integrate(integrand)
-    offset = point[:, None] - sums.origin
+    offset = point[None] - sums.origin
     density = (
         jnp.exp(integrand.total(lambda f: f.log_ratio(sums.origin, offset, jnp.zeros_like(offset))))
         / sums.unit
     )
-    below, above = jnp.where(sums.mass_error < 1e3 * tolerance(point), sums.values, jnp.nan).T
-    return below, above, density[:, 0]
+    below, above = jnp.where(sums.mass_error < 1e3 * tolerance(point), sums.values, jnp.nan)
+    return below, above, density[0]

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbayes.numerics.elementary import log
+from jaxbayes.numerics.elementary import log, ratio
 from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.pytree import select
-from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Sums, deviation, negligible, sum_columns
+from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Sums, deviation, negligible, sum_down
 
 _NODES = 24
 _POWER = 5  # nodes crowd towards a singular end as this power of their position
@@ -28,8 +28,8 @@ _FURTHER_DECAY = 1e-4
 
 _ROOTS, _WEIGHTS = np.polynomial.legendre.leggauss(_NODES)
 _LAST_TERMS = np.polynomial.legendre.legvander(_ROOTS, _NODES - 1)[:, -2:] * np.sqrt(2 * _NODES)
-_SUM_AND_TERMS = np.column_stack([np.ones(_NODES), _LAST_TERMS])
-_PLAIN = (_ROOTS + 1) / 2, _WEIGHTS / 2
+_SUM_AND_TERMS = np.vstack([np.ones(_NODES), _LAST_TERMS.T])
+_PLAIN = (_ROOTS[:, None] + 1) / 2, _WEIGHTS[:, None] / 2
 _CROWDED = _PLAIN[0] ** _POWER, _PLAIN[1] * _POWER * _PLAIN[0] ** (_POWER - 1)
 
 
@@ -69,7 +69,7 @@ def sweep(integrand: Integrand, lift: Lift, derivatives: int) -> Sums:
     frozen = lax.stop_gradient(integrand)
     origin, unit = frozen.centre()
     zero = jnp.zeros_like(origin)
-    values = jax.eval_shape(lambda: lift(lambda f: _measure(f, origin, unit, zero, zero, zero), integrand))
+    values = jax.eval_shape(lambda: lift(lambda f: _measure(f, origin, unit, zero, zero, zero), integrand)[0])
     first = _State(
         origin,
         zero + 1,
@@ -78,7 +78,7 @@ def sweep(integrand: Integrand, lift: Lift, derivatives: int) -> Sums:
         zero,
         _Totals(zero, zero, zero, zero, zero, jnp.zeros(values.shape, zero.dtype)),
     )
-    kinks = sum(k.position.shape[1] for factor in frozen.factors if (k := factor.kinks()))
+    kinks = sum(k.position.shape[0] for factor in frozen.factors if (k := factor.kinks()))
 
     def unfinished(carry: tuple[int, _State]) -> jax.Array:
         return (carry[0] < 500 + 4 * kinks) & (carry[1].sides_done < 2).any()
@@ -89,7 +89,7 @@ def sweep(integrand: Integrand, lift: Lift, derivatives: int) -> Sums:
     totals, failed = last.totals, jnp.where(last.sides_done == 2, 0, jnp.inf)
     values = totals.values
     if derivatives:
-        values += lift(lambda f: _moving_edges(f, last.origin, unit, derivatives), integrand)
+        values += lift(lambda f: (_moving_edges(f, last.origin, unit, derivatives), None), integrand)[0]
     return Sums(
         last.origin,
         unit,
@@ -103,8 +103,9 @@ def _advance(state: _State, integrand: Integrand, unit: jax.Array, lift: Lift) -
     """Try one panel in each row."""
     frozen, origin, totals = lax.stop_gradient(integrand), state.origin, state.totals
     panel = _next_panel(state, frozen)
-    logs = frozen.total(lambda f: f.log_ratio_between_kinks(origin, panel.base, panel.offsets))
-    masses = jnp.exp(logs) * (panel.weights / unit)
+    values, (logs, masses) = lift(
+        lambda f: _measure(f, origin, unit, panel.base, panel.offsets, panel.weights), integrand
+    )
     order = frozen.existing_moments()
     moments = masses * _power(frozen, origin, unit, panel.base + panel.offsets, order)
 
@@ -121,13 +122,18 @@ def _advance(state: _State, integrand: Integrand, unit: jax.Array, lift: Lift) -
         totals.outer_mass + jnp.where(outer, mass, 0),
         totals.mass_error + mass_error,
         totals.moment_error + moment_error,
-        totals.values
-        + lift(lambda f: _measure(f, origin, unit, panel.base, panel.offsets, panel.weights), integrand),
+        totals.values + values,
     )
     tiny = jnp.finfo(unit.dtype).tiny
-    allowed = [
-        negligible(unit) * x + tiny for x in (jnp.where(outer, grown.outer_mass, grown.mass), grown.moment)
-    ]
+    # The variance is smaller than the moment about the origin, if most of the mass lies to one side.
+    central = grown.moment
+    if frozen.order == 2:
+        central = jnp.where(
+            order == 2,
+            jnp.maximum(central - ratio(grown.values[1:2] ** 2, grown.mass, 0), 1e-4 * central),
+            central,
+        )
+    allowed = [negligible(unit) * x + tiny for x in (jnp.where(outer, grown.outer_mass, grown.mass), central)]
     excess = jnp.maximum(mass_error / allowed[0], moment_error / allowed[1]) / 5
     accept = excess <= 1
 
@@ -167,7 +173,7 @@ def _next_panel(state: _State, integrand: Integrand) -> _Panel:
         return state.direction * (position - state.origin)
 
     def nearest(values: jax.Array) -> jax.Array:
-        return values.min(axis=1, keepdims=True)
+        return values.min(axis=0, keepdims=True)
 
     start, length = state.distance, state.step
     kink = singular = jnp.full_like(start, jnp.inf)
@@ -186,7 +192,7 @@ def _next_panel(state: _State, integrand: Integrand) -> _Panel:
             kink = jnp.minimum(kink, first)
             if kinks.singular:
                 singular = jnp.minimum(singular, first)
-                leaving |= (position == start).any(axis=1, keepdims=True)
+                leaving |= (position == start).any(axis=0, keepdims=True)
                 length = jnp.minimum(
                     length, nearest(jnp.where(position < start, 6 * (start - position), jnp.inf))
                 )
@@ -210,27 +216,27 @@ def _next_panel(state: _State, integrand: Integrand) -> _Panel:
 
 
 def _restart(state: _State, integrand: Integrand, panel: _Panel, highest: jax.Array) -> _State:
-    offset = jnp.max(jnp.where(highest, panel.offsets, -jnp.inf), axis=1, keepdims=True)
+    offset = jnp.max(jnp.where(highest, panel.offsets, -jnp.inf), axis=0, keepdims=True)
     origin = state.origin + (panel.base + offset)
     if (anchor := integrand.factors[0].anchor) is not None:  # next to a pole is a poor place to start
         origin = jnp.where(panel.arriving & (abs(origin - anchor) < 1e-3 * panel.effort), anchor, origin)
-    step = jnp.where(highest[:, -1:] & ~panel.arriving, 4 * panel.effort, panel.effort / 4)
+    step = jnp.where(highest[-1:] & ~panel.arriving, 4 * panel.effort, panel.effort / 4)
     zero = jnp.zeros_like(origin)
     return _State(origin, state.direction, zero, step, zero, jax.tree.map(jnp.zeros_like, state.totals))
 
 
 def _sum_and_error(terms: jax.Array, decay: float) -> tuple[jax.Array, jax.Array]:
-    sums = matmul(terms, jnp.asarray(_SUM_AND_TERMS, terms.dtype))
-    return sums[:, :1], decay * (abs(sums[:, 1:2]) + abs(sums[:, 2:]))
+    sums = matmul(jnp.asarray(_SUM_AND_TERMS, terms.dtype), terms)
+    return sums[:1], decay * (abs(sums[1:2]) + abs(sums[2:]))
 
 
 def _peaks(logs: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The highest log, and a bound on any peak so sharp that the nodes only hint at it."""
-    before, middle, after = logs[:, :-2], logs[:, 1:-1], logs[:, 2:]
+    before, middle, after = logs[:-2], logs[1:-1], logs[2:]
     bend = 2 * middle - before - after
     sharp = (middle >= before) & (middle >= after) & (bend > 4) & (bend < jnp.inf)
-    return logs.max(axis=1, keepdims=True), jnp.where(sharp, middle + bend / 4, -jnp.inf).max(
-        axis=1, keepdims=True
+    return logs.max(axis=0, keepdims=True), jnp.where(sharp, middle + bend / 4, -jnp.inf).max(
+        axis=0, keepdims=True
     )
 
 
@@ -249,7 +255,7 @@ def _beyond(
     extents = (
         jnp.where(
             marks.width < jnp.inf, jnp.maximum(direction * (marks.centre - origin), 0) + marks.width, 0
-        ).max(axis=1, keepdims=True)
+        ).max(axis=0, keepdims=True)
         for marks in (factor.landmarks() for factor in integrand.factors)
     )
     extent = functools.reduce(jnp.maximum, extents, end)
@@ -268,11 +274,12 @@ def _measure(
     base: jax.Array,
     offsets: jax.Array,
     weights: jax.Array,
-) -> jax.Array:
-    """The wanted sums over one panel, differentiably."""
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    """The wanted sums over one panel, with the log density and the mass at each node."""
     moving = integrand.moving(origin)
     logs = integrand.total(lambda f: f.log_ratio_between_kinks(moving, base, offsets))
-    return _sums(integrand, origin, unit, base + offsets, jnp.exp(logs) * (weights / unit))
+    masses = jnp.exp(logs) * (weights / unit)
+    return _sums(integrand, origin, unit, base + offsets, masses), (logs, masses)
 
 
 def _sums(
@@ -284,7 +291,7 @@ def _sums(
     else:
         scaled = deviation(integrand.support, integrand.moving(origin), points) / unit
         columns = [masses * scaled**k for k in range(integrand.order + 1)]
-    return jnp.concatenate([sum_columns(column) for column in columns], axis=1)
+    return jnp.concatenate([sum_down(column) for column in columns], axis=0)
 
 
 def _moving_edges(integrand: Integrand, origin: jax.Array, unit: jax.Array, derivatives: int) -> jax.Array:
@@ -301,5 +308,5 @@ def _moving_edges(integrand: Integrand, origin: jax.Array, unit: jax.Array, deri
     if integrand.threshold is not None:
         edge = integrand.threshold - moving
         shift = edge - lax.stop_gradient(edge)
-        total += masses(edge - shift / 2, shift) * jnp.array([1, -1], unit.dtype)
+        total += masses(edge - shift / 2, shift) * jnp.array([[1], [-1]], unit.dtype)
     return total

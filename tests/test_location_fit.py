@@ -1,0 +1,101 @@
+"""Fitting priors that need quadrature."""
+
+import jax
+import numpy as np
+import pytest
+from location_reference import log_density
+from scipy import optimize, special, stats
+
+import jaxbayes as jb
+from jaxbayes import Status, likelihoods
+from jaxbayes import distributions as dist
+
+RNG = np.random.default_rng(0)
+SE = RNG.uniform(0.5, 1.5, 60)
+ESTIMATE = RNG.normal(1 + 1.5 * RNG.standard_t(2.5, 60), SE)
+GRID = np.linspace(-45, 45, 3001)
+
+
+def maximum(log_likelihood, start):
+    best = optimize.minimize(lambda p: -log_likelihood(*p), start, jac="3-point", tol=1e-8)
+    return best.x, -best.fun
+
+
+def by_trapezoid(row_logs, prior_logs, grid=GRID):
+    return (special.logsumexp(row_logs + prior_logs, axis=1) + np.log(grid[1] - grid[0])).sum()
+
+
+def test_the_loc_scale_and_df_of_a_student_prior():
+    rows = stats.norm.logpdf(ESTIMATE[:, None], GRID, SE[:, None])
+    best, value = maximum(
+        lambda df, loc, scale: by_trapezoid(rows, stats.t.logpdf(GRID, df, loc, scale)), [3, 1, 1.5]
+    )
+    fit = jb.fit(likelihoods.Normal(ESTIMATE, SE), dist.StudentT)
+    assert fit.status == Status.OK
+    np.testing.assert_allclose([fit.prior.df, fit.prior.loc, fit.prior.scale], best, rtol=1e-5)
+    assert fit.log_likelihood == pytest.approx(value, abs=1e-8)
+
+    moved = jb.fit(likelihoods.Normal(1e-8 * ESTIMATE + 1e-3, 1e-8 * SE), dist.StudentT)
+    np.testing.assert_allclose([moved.prior.df, moved.prior.scale * 1e8], best[::2], rtol=1e-5)
+    null = jb.fit(likelihoods.Normal(2 + 0.1 * SE, SE), dist.StudentT)
+    assert (null.status, null.prior.scale) == (Status.BOUNDARY, 0)
+    np.testing.assert_allclose(null.posterior().mean, np.average(2 + 0.1 * SE, weights=SE**-2), rtol=1e-6)
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_fixed_loc_and_the_implicit_derivative():
+    def log_likelihood(scale, factor):
+        """The Laplace convolved with a normal, in closed form."""
+        y = factor * ESTIMATE
+        halves = [-sign * y / scale + special.log_ndtr(sign * y / SE - SE / scale) for sign in (1, -1)]
+        return np.sum(np.logaddexp(*halves) + (SE / scale) ** 2 / 2 - np.log(2 * scale))
+
+    def exact(factor):
+        return optimize.brentq(
+            lambda s: log_likelihood(s + 1e-4, factor) - log_likelihood(s - 1e-4, factor), 0.5, 9
+        )
+
+    def ours(factor):
+        return jb.fit(likelihoods.Normal(factor * ESTIMATE, SE), dist.Laplace(), fixed="loc").prior.scale
+
+    scale, slope = jax.jit(jax.value_and_grad(ours))(1.0)
+    np.testing.assert_allclose([scale, slope], [exact(1), (exact(1.001) - exact(0.999)) / 0.002], rtol=1e-6)
+
+
+def test_the_noise_scale_where_rows_repeat():
+    rng = np.random.default_rng(1)
+    y = rng.normal(3, 2, (25, 1)) + 0.7 * rng.laplace(size=(25, 3))
+    y[::4, 2] = np.nan
+    edges = np.unique([-25, *np.linspace(-12, 18, 31), *y[~np.isnan(y)], 30])
+    roots, weights = np.polynomial.legendre.leggauss(12)
+    theta = (edges[:-1, None] + np.diff(edges)[:, None] * (roots + 1) / 2).ravel()
+    log_weights = np.log(np.diff(edges)[:, None] * weights / 2).ravel()
+
+    def log_likelihood(loc, scale, noise):
+        rows = np.nansum(log_density(y[..., None] - theta, "laplace", noise), axis=1)
+        return special.logsumexp(rows + stats.norm.logpdf(theta, loc, scale) + log_weights, axis=1).sum()
+
+    best, value = maximum(log_likelihood, [3, 2, 0.7])
+    data = likelihoods.Location(y, dist.Laplace(scale=100.0))
+    fit = jb.fit(data, dist.Normal, fit_noise=True)
+    np.testing.assert_allclose([fit.prior.loc, fit.prior.scale, fit.noise_scale], best, rtol=1e-6)
+    assert fit.log_likelihood == pytest.approx(value, abs=1e-8)
+    np.testing.assert_array_equal(fit.apply(data).mean, fit.posterior().mean)
+
+    single = jb.fit(
+        likelihoods.Location(y * [1, np.nan, np.nan], dist.Laplace(scale=0.7)), dist.Normal, fit_noise=True
+    )
+    assert (single.status, single.noise_scale) == (Status.UNIDENTIFIED, 0.7)
+    with pytest.raises(ValueError, match="one row per group"):
+        jb.fit(likelihoods.Location(y[:, 0], dist.Laplace()), dist.Normal)
+
+
+def test_a_log_normal_prior_for_counts():
+    counts = np.random.default_rng(2).poisson(np.exp(ESTIMATE / 3))
+    grid = np.linspace(-12, 12, 2001)
+    rows = stats.poisson.logpmf(counts[:, None], np.exp(grid))
+    best, _ = maximum(
+        lambda loc, scale: by_trapezoid(rows, stats.norm.logpdf(grid, loc, scale), grid), [0.3, 0.8]
+    )
+    fit = jb.fit(likelihoods.Poisson(counts), dist.Transformed(dist.Normal(), "log"))
+    np.testing.assert_allclose([fit.params["loc"], fit.params["scale"]], best, rtol=1e-6)
