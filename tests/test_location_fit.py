@@ -17,7 +17,7 @@ GRID = np.linspace(-45, 45, 3001)
 
 
 def maximum(log_likelihood, start):
-    best = optimize.minimize(lambda p: -log_likelihood(*p), start, jac="3-point", tol=1e-8)
+    best = optimize.minimize(lambda p: -log_likelihood(*p), start, method="Nelder-Mead", tol=1e-9)
     return best.x, -best.fun
 
 

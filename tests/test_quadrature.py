@@ -174,13 +174,15 @@ def test_a_prior_from_its_mixing_density():
 
 def test_noise_parameters_by_row_and_by_observation():
     y = np.array([Y, Y[::-1]])
-    by_observation = dist.StudentT([1.0, 2, 3, 4, 5], scale=[0.5, 2])
+    by_observation = dist.StudentT([1.0, 2, 3, 4, 5], scale=[[0.5], [2]])
     posterior = jb.posterior(likelihoods.Location(y, by_observation), dist.Normal(0.5, 2.0))
     for row, scale in enumerate([0.5, 2]):
         case = problem("student_t", "normal", y[row]) | {
             "noise": {"family": "student_t", "scale": scale, "df": np.arange(1.0, 6)}
         }
         np.testing.assert_allclose(np.array(summary(posterior))[:, row], solve(case)[:3], rtol=1e-9)
+    by_row = likelihoods.Location(y, dist.Cauchy(scale=[0.5, 2]))
+    np.testing.assert_allclose(by_row.log_prob(0.0), stats.cauchy.logpdf(y.T, scale=[0.5, 2]).sum(axis=0))
     with pytest.raises(ValueError, match="per row or per observation"):
         likelihoods.Location(np.ones((2, 2)), dist.Cauchy(scale=[1, 2]))
 
@@ -243,7 +245,7 @@ def test_a_missed_tolerance_is_flagged_and_warned_about():
 @pytest.mark.parametrize(("noise", "prior"), [("student_t", "normal"), ("laplace", "horseshoe")])
 def test_float32_and_an_outer_vmap(noise, prior):
     cases = [problem(noise, prior, (unit * np.array(Y)).tolist()) for unit in (1, -1, 30)]
-    data, priors = jax.tree.map(jnp.asarray, as_batch(cases))
+    data, priors = jax.tree.map(lambda x: jnp.asarray(x if np.ndim(x) else [[x]] * 3), as_batch(cases))
     posterior = jax.jit(jax.vmap(jb.posterior))(data, priors)
     chex.assert_type(list(summary(posterior)), jnp.float32)
     np.testing.assert_allclose(

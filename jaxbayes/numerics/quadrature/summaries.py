@@ -43,7 +43,7 @@ def moments(
         return Moments(*(x[0] for x in (log_integral, nothing, nothing, sums.mass_error)))
 
     existing = sums.existing_moments
-    first, second = (jnp.where(existing > k, power, 0) for k, power in enumerate(powers))
+    first, second = powers
 
     def log_marginal(tilt: jax.Array) -> jax.Array:
         """Of the integrand times exp(tilt * deviation), to second order in the tilt."""

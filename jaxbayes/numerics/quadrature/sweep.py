@@ -290,7 +290,8 @@ def _sums(
         columns = [jnp.where(below, masses, 0), jnp.where(below, 0, masses)]
     else:
         scaled = deviation(integrand.support, integrand.moving(origin), points) / unit
-        columns = [masses * scaled**k for k in range(integrand.order + 1)]
+        existing = integrand.existing_moments()
+        columns = [masses * jnp.where(existing >= k, scaled, 0) ** k for k in range(integrand.order + 1)]
     return jnp.concatenate([sum_down(column) for column in columns], axis=0)
 
 
