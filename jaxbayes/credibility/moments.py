@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtr
 
-from jaxbayes.distributions import Conjugate, Distribution
-from jaxbayes.distributions.enriched import Enriched
+from jaxbayes.distributions import Conjugate, Distribution, Enriched
 from jaxbayes.families import ExponentialFamily
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.linear import matvec

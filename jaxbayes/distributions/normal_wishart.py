@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jax.scipy.special import multigammaln
 
 from jaxbayes.distributions.base import Distribution
-from jaxbayes.distributions.beta import Beta
-from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.multivariate_normal import covariance_rules, log_normal_vector, require_square
+from jaxbayes.distributions.student import StudentT
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.checks import Rule, finite, positive
 from jaxbayes.numerics.elementary import ratio
@@ -115,23 +114,16 @@ class NormalWishart(Distribution):
         gammas += size / 2 * (jnp.log(more) - 1)
         return gammas - (size * LOG_2PI + log_determinant) / 2 - more * jnp.log1p(distance)
 
-    # Each component is loc + width (2B - 1) / √(4B (1 - B)), for a symmetric beta variable B.
-
-    def _beta(self) -> tuple[Beta, jax.Array]:
-        beta = Beta.from_hyper(Hyper(jnp.full_like(self.loc, 0.5), 1 / self._t_df()[..., None]))
-        return beta, jnp.sqrt(diagonal(self.scale) / self.weight[..., None])
+    def _marginals(self) -> StudentT:
+        df = self._t_df()[..., None]
+        scale = jnp.sqrt(diagonal(self.scale) / (self.weight[..., None] * df))
+        return StudentT.unchecked(df=df, loc=self.loc, scale=scale)
 
     def _cdf(self, value: jax.Array) -> jax.Array:
-        beta, width = self._beta()
-        z = (value - self.loc) / width
-        tail = beta._cdf(0.5 / (jnp.hypot(1, z) * (jnp.hypot(1, z) + jnp.where(z < 0, -z, z))))
-        return jnp.where(z < 0, tail, 1 - tail)
+        return self._marginals()._cdf(value)
 
     def _quantile(self, probability: jax.Array) -> jax.Array:
-        beta, width = self._beta()
-        lower = probability < 0.5
-        share = beta._quantile(jnp.where(lower, probability, 1 - probability))
-        return self.loc + jnp.where(lower, -width, width) * (0.5 - share) / jnp.sqrt(share * (1 - share))
+        return self._marginals()._quantile(probability)
 
     def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return self._draw(key, shape[:-1])[0]

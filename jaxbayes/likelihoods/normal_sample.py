@@ -5,8 +5,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxbayes.distributions import Distribution
-from jaxbayes.distributions.normal_wishart import NormalWishart
+from jaxbayes.distributions import Distribution, NormalWishart
 from jaxbayes.likelihoods.updating import SelfUpdating
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.checks import Rule, measurement
