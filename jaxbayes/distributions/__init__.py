@@ -9,6 +9,7 @@ from jaxbayes.distributions.enriched import Enriched
 from jaxbayes.distributions.exponential_tails import ExponentialPower, Laplace, Logistic
 from jaxbayes.distributions.gamma import Gamma, InverseGamma
 from jaxbayes.distributions.horseshoe import Horseshoe
+from jaxbayes.distributions.mixture import Mixture
 from jaxbayes.distributions.multivariate_normal import MultivariateNormal
 from jaxbayes.distributions.normal import Normal
 from jaxbayes.distributions.normal_wishart import NormalWishart
@@ -30,6 +31,7 @@ __all__ = [
     "InverseGamma",
     "Laplace",
     "Logistic",
+    "Mixture",
     "MultivariateNormal",
     "Normal",
     "NormalWishart",

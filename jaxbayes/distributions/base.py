@@ -116,6 +116,12 @@ class Distribution(Checked):
         """Quantiles at probabilities strictly between 0 and 1."""
         raise self._lacks("quantile")
 
+    def _marginals(self) -> "Distribution":
+        """Each component of a vector as a scalar distribution."""
+        if self.event_shape:
+            raise self._lacks("marginals")
+        return self
+
     def _ends(self) -> tuple[jax.Array | float, jax.Array | float]:
         """The quantiles at 0 and 1."""
         return self.support

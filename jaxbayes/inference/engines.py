@@ -8,8 +8,10 @@ import jax
 import numpy as np
 
 from jaxbayes.distributions import Conjugate, Distribution
+from jaxbayes.distributions.mixture import Mixed
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.conjugate import ConjugatePosterior, NormalVectorPosterior
+from jaxbayes.inference.mixture import MixturePosterior
 from jaxbayes.inference.posterior import Posterior
 from jaxbayes.inference.quadrature import QuadraturePosterior
 from jaxbayes.inference.updated import UpdatedPosterior
@@ -34,14 +36,16 @@ def posterior(data: Likelihood, prior: Distribution) -> Posterior:
 
 def log_marginal(data: Likelihood, prior: Distribution) -> jax.Array:
     """The log density of each row's data, with its parameter integrated out over the prior."""
-    values, status = _unchecked_posterior(data, prior, np.int32(0)).marginal_alone()
+    values, status = uncomputed_posterior(data, prior, np.int32(0)).marginal_alone()
     warn_if_unreliable(status)
     return values
 
 
-def posterior_after_fit(data: Likelihood, prior: Distribution, status: jax.Array | np.int32) -> Posterior:
+def posterior_after_fit(
+    data: Likelihood, prior: Distribution, status: jax.Array | np.int32, kind: type[Posterior] | None = None
+) -> Posterior:
     """`posterior`, for a prior that a fit gave. A batch of fits has its axes in front."""
-    result = _unchecked_posterior(data, prior, status).completed()
+    result = uncomputed_posterior(data, prior, status, kind).completed()
     if result.approximate and not is_traced(result):
         warn_if_unreliable(result.status & ~result.fit_status)
     return result
@@ -65,24 +69,30 @@ def require_quadrature(data: Likelihood, prior: Distribution) -> None:
         )
 
 
-def _unchecked_posterior(data: Likelihood, prior: Distribution, status: Any) -> Posterior:
+def uncomputed_posterior(
+    data: Likelihood, prior: Distribution, status: Any, kind: type[Posterior] | None = None
+) -> Posterior:
+    """The data and the prior, lined up in the engine that suits them, or in this `kind` of engine."""
     require_likelihood(data)
     if not isinstance(prior, Distribution):
         hint = "; to estimate its parameters, use fit" if isinstance(prior, type) else ""
         raise TypeError(f"prior must be a distribution, such as Beta(1, 1), but got {prior!r}{hint}")
     if isinstance(prior, Posterior):
         prior = prior.distribution
-    result = public(functools.partial(_assemble, fit_ndim=np.ndim(status)))(data, prior)
+    result = public(functools.partial(_assemble, fit_ndim=np.ndim(status), kind=kind))(data, prior)
     padding = (1,) * (len(result.batch_shape) - np.ndim(status))
     return result.replace(fit_status=status.reshape(np.shape(status) + padding))
 
 
-def _assemble(data: Likelihood, prior: Distribution, fit_ndim: int) -> Posterior:
+def _assemble(
+    data: Likelihood, prior: Distribution, fit_ndim: int, kind: type[Posterior] | None
+) -> Posterior:
     data = data.reduced()
-    vector = UpdatedPosterior if isinstance(data, SelfUpdating) else NormalVectorPosterior
-    kind: type[Posterior] = ConjugatePosterior if isinstance(data, ExponentialLikelihood) else vector
-    if (conjugate := data.conjugate(prior)) is not None:
-        prior = conjugate
+    if isinstance(prior, Mixed):
+        kind = kind or MixturePosterior
+    elif (conjugate := data.conjugate(prior)) is not None:
+        vector = UpdatedPosterior if isinstance(data, SelfUpdating) else NormalVectorPosterior
+        kind, prior = ConjugatePosterior if isinstance(data, ExponentialLikelihood) else vector, conjugate
     else:
         require_quadrature(data, prior)
         kind = QuadraturePosterior

@@ -32,6 +32,11 @@ class Posterior(Distribution):
         return jnp.where(self.invalid, jnp.nan, self._credibility())
 
     @derived
+    def prior_mean(self) -> jax.Array:
+        """What each row is shrunk towards."""
+        return self._unless_invalid(jnp.broadcast_to(self.prior.mean, self.batch_shape + self.event_shape))
+
+    @derived
     def status(self) -> jax.Array:
         """Each row's `Status` flags, including those of the fit that gave the prior."""
         return self._with_flags(self._status())

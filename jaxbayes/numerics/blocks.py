@@ -31,22 +31,37 @@ def _cells_per_row(rows: Any) -> int:
     return max(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(rows))
 
 
-def map_rows(function: Callable[[T], R], tree: T, cells_per_row: int = 1) -> R:
-    """`function(tree)`, for a function that treats the rows of a record independently."""
+def map_rows(function: Callable[[T], R], tree: T, cells_per_row: int = 1, *, keep_shared: bool = False) -> R:
+    """`function(tree)`, for a function that treats the rows of a record independently.
+
+    With `keep_shared`, an array that all rows share is passed with one row, and `cells_per_row`
+    counts a row's own cells too.
+    """
     shape = batch_shape(tree)
-    rows, count = flatten(tree, shape), math.prod(shape)
-    size = block_size(count, cells_per_row * _cells_per_row(rows))
+    rows, count = flatten(tree, shape, keep_shared=keep_shared), math.prod(shape)
+    size = block_size(count, cells_per_row * (1 if keep_shared else _cells_per_row(rows)))
+    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), map_blocks(function, rows, count, size))
+
+
+def map_blocks(function: Callable[[T], R], rows: T, count: int, size: int) -> R:
+    """Apply a function to `count` flat rows, `size` at a time. Arrays of another length go whole."""
+
+    def evaluate(block: T) -> R:
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape[1:])), function(block))
+
     if size == count:
-        results = function(rows)
-    else:
+        return evaluate(rows)
+    leaves, structure = jax.tree.flatten(rows)
 
-        def split(array: jax.Array) -> jax.Array:
-            padded = jnp.pad(array, [(0, -count % size)] + [(0, 0)] * (array.ndim - 1), mode="edge")
-            return padded.reshape(-1, size, *array.shape[1:])
+    def split(array: jax.Array) -> jax.Array:
+        padded = jnp.pad(array, [(0, -count % size)] + [(0, 0)] * (array.ndim - 1), mode="edge")
+        return padded.reshape(-1, size, *array.shape[1:])
 
-        blocks = lax.map(function, jax.tree.map(split, rows))
-        results = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], blocks)
-    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), results)
+    blocks = lax.map(
+        lambda own: evaluate(jax.tree.unflatten(structure, [own.get(i, x) for i, x in enumerate(leaves)])),
+        {i: split(x) for i, x in enumerate(leaves) if x.shape[:1] == (count,)},
+    )
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], blocks)
 
 
 def sum_rows(terms: Callable[[T], R], rows: T, *, short: bool) -> R:

@@ -30,15 +30,19 @@ def with_slope(function: Elementwise) -> WithSlope:
 
 
 def locate_root(
-    function: WithSlope, start: jax.Array, scale: jax.Array | float, order: float = 2
+    function: WithSlope,
+    start: jax.Array,
+    scale: jax.Array | float,
+    order: float = 2,
+    tolerance: jax.Array | None = None,
 ) -> jax.Array:
     """Where a function crosses from negative to positive. The result is not differentiable.
 
     Newton steps start no longer than `scale` and are kept within the bracket found so far.
     A NaN is taken to lie beyond the root, as seen from the start. `order` is that of the
-    convergence: the function may adjust its slope to make a step better than Newton's.
+    convergence: the function may adjust its slope to make a step better than Newton's. From it
+    follows the length of a step that ends the search, unless that is given as `tolerance`.
     """
-    tolerance = epsilon(start) ** (0.85 / order)
 
     def advance(search: _Search) -> _Search:
         x = search.point
@@ -49,7 +53,7 @@ def locate_root(
         trusted = (value == 0) | ((slope > 0) & (newton <= search.reach) & (newton < high - low))
         length = jnp.where(trusted, newton, jnp.minimum(search.reach, (high - low) / 2))
         resolution = 4 * epsilon(start) * abs(x)
-        done = (trusted & (length <= tolerance * scale)) | ~(length > resolution)
+        done = (trusted & (length <= last_step)) | ~(length > resolution)
         return _Search(
             point=jnp.where(search.done, x, x + jnp.where(below, length, -length)),
             low=low,
@@ -60,6 +64,7 @@ def locate_root(
         )
 
     start, scale = jnp.broadcast_arrays(*lax.stop_gradient((start, jnp.asarray(scale, start.dtype))))
+    last_step = epsilon(start) ** (0.85 / order) * scale if tolerance is None else tolerance
     far = jnp.full_like(start, jnp.inf)
     first = _Search(start, -far, far, scale, jnp.isnan(start), jnp.zeros((), jnp.int32))
     return lax.while_loop(lambda s: ~s.done.all() & (s.steps < _MAX_STEPS), advance, first).point
