@@ -9,14 +9,17 @@ from jaxbayes.distributions.enriched import Enriched
 from jaxbayes.distributions.exponential_tails import ExponentialPower, Laplace, Logistic
 from jaxbayes.distributions.gamma import Gamma, InverseGamma
 from jaxbayes.distributions.horseshoe import Horseshoe
+from jaxbayes.distributions.layouts import AdaptiveShrinkage, Nonparametric, PointLaplace, PointNormal
 from jaxbayes.distributions.mixture import Mixture
 from jaxbayes.distributions.multivariate_normal import MultivariateNormal
 from jaxbayes.distributions.normal import Normal
 from jaxbayes.distributions.normal_wishart import NormalWishart
+from jaxbayes.distributions.point_mass import PointMass
 from jaxbayes.distributions.student import Cauchy, StudentT
 from jaxbayes.distributions.transformed import Transformed
 
 __all__ = [
+    "AdaptiveShrinkage",
     "Beta",
     "BetaPrime",
     "Cauchy",
@@ -33,8 +36,12 @@ __all__ = [
     "Logistic",
     "Mixture",
     "MultivariateNormal",
+    "Nonparametric",
     "Normal",
     "NormalWishart",
+    "PointLaplace",
+    "PointMass",
+    "PointNormal",
     "ScaleMixture",
     "StudentT",
     "Transformed",

@@ -13,6 +13,7 @@ from jaxbayes.numerics.pytree import describe, is_traced
 from jaxbayes.numerics.quadrature.integrand import Factor
 from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.support import REAL, UNIT, Support
+from jaxbayes.numerics.tails import Sides
 
 Names = tuple[str, ...]
 
@@ -115,6 +116,11 @@ class Distribution(Checked):
     def _quantile(self, probability: jax.Array) -> jax.Array:
         """Quantiles at probabilities strictly between 0 and 1."""
         raise self._lacks("quantile")
+
+    def _sides(self, value: jax.Array) -> Sides:
+        """The mass on each side of a value. An override can keep the digits of a small upper tail."""
+        below = self._cdf(value)
+        return Sides.of(below, 1 - below).pinned(self._variance() == 0, self._mean() - value)
 
     def _marginals(self) -> "Distribution":
         """Each component of a vector as a scalar distribution."""

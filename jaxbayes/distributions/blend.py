@@ -1,5 +1,6 @@
 """The arithmetic of a mixture, for one block of rows. Arrays are (components, rows, *event)."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from jaxbayes.numerics.pytree import map_numbers
 from jaxbayes.numerics.roots import locate_root, with_slope
 from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.support import Support
+from jaxbayes.numerics.tails import Sides, log_sum
 
 _FEW_COMPONENTS = 3
 
@@ -24,6 +26,8 @@ class Blend(NamedTuple):
 
     weights: jax.Array
     parts: tuple[Any, ...]
+    log_weights: jax.Array | None = None
+    """Left by `reweighted`, since a weight that underflows may still hold most of a far tail."""
 
     def each(self, function: Callable[[Any], jax.Array]) -> jax.Array:
         """The function's value for every component."""
@@ -46,7 +50,11 @@ class Blend(NamedTuple):
         excess = jnp.minimum(jnp.where(regular, log_factors - peak, 0), ceiling)
         weights = self.weights * jnp.where(~regular & (log_factors < peak), 0, jnp.exp(excess))
         total = weights.sum(axis=0)
-        return self._replace(weights=weights * (1 / total)), peak + log(total)
+        logs = self._logs() + jnp.where(
+            regular, log_factors - peak, jnp.where(log_factors < peak, -jnp.inf, 0)
+        )
+        logs = jnp.where(self._logs() > -jnp.inf, logs - log(total), -jnp.inf)
+        return Blend(weights * (1 / total), self.parts, logs), peak + log(total)
 
     def moments(self) -> tuple[jax.Array, jax.Array]:
         """The mean, and the variance: that within components plus that between them."""
@@ -64,6 +72,13 @@ class Blend(NamedTuple):
     def cdf(self, value: jax.Array) -> jax.Array:
         """The probability of a value at most this large."""
         return jnp.minimum(self.average(self.each(lambda part: part.cdf(value[None]))), 1)
+
+    def sides(self, value: jax.Array) -> Sides:
+        """The mass on each side of a value."""
+        parts = self._replace(parts=tuple(part._sides(value[None]) for part in self.parts))
+        logs = per_event(self._logs(), value.ndim - 1)
+        terms = (logs + parts.each(operator.itemgetter(side)) for side in range(3))
+        return Sides(*(log_sum(jnp.where(logs == -jnp.inf, logs, x)) for x in terms))
 
     def ends(self) -> tuple[jax.Array, jax.Array]:
         """The quantiles at 0 and 1."""
@@ -107,6 +122,11 @@ class Blend(NamedTuple):
         shares = lax.stop_gradient(at_above / jnp.maximum(at_above.sum(axis=0), jnp.finfo(mean.dtype).tiny))
         moving = jnp.where(shares > 0, shares * (places - lax.stop_gradient(places)), 0).sum(axis=0)
         return jnp.where(variance == 0, mean, jnp.where(hit, above + moving, smooth))
+
+    def _logs(self) -> jax.Array:
+        if self.log_weights is not None:
+            return self.log_weights
+        return jnp.where(self.weights > 0, log(jnp.where(self.weights > 0, self.weights, 1)), -jnp.inf)
 
     def _solve(self, mass: jax.Array, skip: jax.Array, is_atom: jax.Array | bool = False) -> jax.Array:
         """Where the components that are no atoms hold this mass, by Halley's method."""

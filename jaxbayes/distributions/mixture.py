@@ -16,6 +16,7 @@ from jaxbayes.numerics.checks import Rule, non_negative
 from jaxbayes.numerics.precision import ArrayLike, as_array
 from jaxbayes.numerics.pytree import Node, batch_shape, describe, events, map_numbers
 from jaxbayes.numerics.support import Support
+from jaxbayes.numerics.tails import Sides
 
 R = TypeVar("R")
 
@@ -60,6 +61,9 @@ class Mixed(Distribution):
 
     def _cdf(self, value: jax.Array) -> jax.Array:
         return self.by_block(lambda rows, x: rows.blend().cdf(x), value)
+
+    def _sides(self, value: jax.Array) -> Sides:
+        return self.by_block(lambda rows, x: rows.blend().sides(x), value)
 
     def _quantile(self, probability: jax.Array) -> jax.Array:
         return self.by_block(lambda rows, p: rows.blend().quantile(p, atoms=self.has_atoms), probability)
@@ -158,6 +162,11 @@ class Mixture(Mixed):
             runs = itertools.groupby(self.components, jax.tree.structure)
             parts = tuple(jax.tree.map(_stack, *run) for _, run in runs)
         return Blend(weights / weights.sum(axis=0), parts)
+
+    def heaviest(self, count: int) -> "Mixture":
+        """Only this many components, of a mixture that all rows share and that holds them in one batch."""
+        chosen = jax.lax.top_k(self.weights.ravel(), count)[1]  # "clip" serves a parameter that they share
+        return map_numbers(lambda x, ndim: jnp.take(x, chosen, axis=-ndim, mode="clip"), self)
 
     def __repr__(self) -> str:
         return describe("Mixture", {"weights": self.weights, "components": self.components})

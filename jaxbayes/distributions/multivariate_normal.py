@@ -15,6 +15,7 @@ from jaxbayes.numerics.precision import ArrayLike, as_array, epsilon
 from jaxbayes.numerics.pytree import events
 from jaxbayes.numerics.rows import array_library
 from jaxbayes.numerics.special import LOG_2PI
+from jaxbayes.numerics.tails import Sides
 from jaxbayes.numerics.unrolled import is_no_covariance
 
 
@@ -50,6 +51,9 @@ class MultivariateNormal(Distribution):
 
     def _cdf(self, value: jax.Array) -> jax.Array:
         return self._marginals()._cdf(value)
+
+    def _sides(self, value: jax.Array) -> Sides:
+        return self._marginals()._sides(value)
 
     def _quantile(self, probability: jax.Array) -> jax.Array:
         return self._marginals()._quantile(probability)

@@ -12,6 +12,7 @@ from jaxbayes.numerics.checks import Rule, finite
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.support import REAL
+from jaxbayes.numerics.tails import Sides, normal_sides
 
 
 class Normal(LocationScale, init=False):
@@ -49,6 +50,9 @@ class Normal(LocationScale, init=False):
 
     def _standard_cdf(self, z: jax.Array) -> jax.Array:
         return ndtr(z)
+
+    def _sides(self, value: jax.Array) -> Sides:
+        return normal_sides(self._standardise(value)[0]).pinned(self.scale == 0, self.loc - value)
 
     def _standard_quantile(self, probability: jax.Array) -> jax.Array:
         return ndtri(probability)

@@ -13,6 +13,7 @@ from jaxbayes.numerics.precision import derived
 from jaxbayes.numerics.pytree import map_numbers
 from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.status import Status, flag
+from jaxbayes.numerics.tails import Sides
 
 
 class _ClosedForm(Posterior):
@@ -33,6 +34,9 @@ class _ClosedForm(Posterior):
 
     def _cdf(self, value: jax.Array) -> jax.Array:
         return self._updated()._cdf(value)
+
+    def _sides(self, value: jax.Array) -> Sides:
+        return self._updated()._sides(value)
 
     def _quantile(self, probability: jax.Array) -> jax.Array:
         return self._updated()._quantile(probability)

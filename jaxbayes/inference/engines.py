@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbayes.distributions import Conjugate, Distribution
+from jaxbayes.distributions import Conjugate, Distribution, PointMass
 from jaxbayes.distributions.mixture import Mixed
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.conjugate import ConjugatePosterior, NormalVectorPosterior
 from jaxbayes.inference.mixture import MixturePosterior
+from jaxbayes.inference.point import PointPosterior
 from jaxbayes.inference.posterior import Posterior
 from jaxbayes.inference.quadrature import QuadraturePosterior
 from jaxbayes.inference.updated import UpdatedPosterior
@@ -90,6 +91,8 @@ def _assemble(
     data = data.reduced()
     if isinstance(prior, Mixed):
         kind = kind or MixturePosterior
+    elif isinstance(prior, PointMass):
+        kind = PointPosterior
     elif (conjugate := data.conjugate(prior)) is not None:
         vector = UpdatedPosterior if isinstance(data, SelfUpdating) else NormalVectorPosterior
         kind, prior = ConjugatePosterior if isinstance(data, ExponentialLikelihood) else vector, conjugate

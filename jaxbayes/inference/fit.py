@@ -9,9 +9,10 @@ import numpy as np
 
 from jaxbayes import likelihoods
 from jaxbayes.distributions import Conjugate, Distribution, MultivariateNormal, Transformed
+from jaxbayes.distributions.layouts import Layout
 from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.families.likelihood import ExponentialLikelihood
-from jaxbayes.inference import location_fit, multivariate, parametric
+from jaxbayes.inference import learned, location_fit, multivariate, parametric
 from jaxbayes.inference.conjugate_fit import fit_conjugate
 from jaxbayes.inference.engines import require_likelihood, require_quadrature
 from jaxbayes.inference.result import Fit
@@ -22,7 +23,7 @@ from jaxbayes.numerics.precision import ArrayLike, as_array, public
 from jaxbayes.numerics.pytree import is_traced
 from jaxbayes.numerics.status import warn_if_unreliable
 
-Prior = type[Distribution] | Distribution | Callable[[Any], Distribution]
+Prior = type[Distribution | Layout] | Distribution | Layout | Callable[[Any], Distribution]
 
 _METHODS = ("ml", "reml", "moments")
 
@@ -67,6 +68,9 @@ def fit(
         raise ValueError("there are no rows to fit")
     weights = None if weights is None else _checked_weights(as_array(weights), data)
     names = (fixed,) if isinstance(fixed, str) else tuple(fixed)
+    if learned.is_learned(prior):
+        unused = {"method": method != "ml", "fixed": names, "params": params is not None}
+        return learned.fit_learned(data, prior, weights, **unused, optimizer=optimizer, fit_noise=fit_noise)
     if names and not isinstance(prior, Distribution):
         raise ValueError("fixed needs a prior that is an instance, to take the values from")
     is_function = not isinstance(prior, type | Distribution)
@@ -88,7 +92,7 @@ def fit(
     recipe = prior if given is None else type(given)
     # A function can close over tracers, and they decide the precision like any other.
     if is_function and is_traced(example := prior(params)):  # type: ignore[operator,call-arg]
-        given = example
+        given = example  # type: ignore[assignment]
     run = functools.partial(
         _fit, prior=recipe, fixed=names, fit_noise=fit_noise, method=method, optimizer=optimizer
     )

@@ -1,16 +1,18 @@
 """The mixture engine: run the components' own engine, then reweight them."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes.distributions.blend import Blend
-from jaxbayes.distributions.mixture import Mixed
+from jaxbayes.distributions.mixture import Mixed, Mixture
 from jaxbayes.inference.posterior import Posterior
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.linear import diagonal, matvec, restrict
 from jaxbayes.numerics.precision import compiled, derived
-from jaxbayes.numerics.pytree import Node, static
+from jaxbayes.numerics.pytree import Node, is_traced, static
 from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.status import Status, flag
 
@@ -32,11 +34,13 @@ class MixturePosterior(Mixed, Posterior):
     prior: Mixed
     summary: _Summary
     """One pass gives these, so they are computed together, by `completed`."""
+    capacity: int | None = static()
+    """A number of components that holds all the prior's weight, if that is known to be fewer than all."""
 
     @derived
     def weights(self) -> jax.Array:
         """The posterior probability of each component, on the last axis."""
-        weights = self.by_block(lambda rows: rows.updates()[0].weights.T)
+        weights = self.replace(capacity=None).by_block(lambda rows: rows.updates()[0].weights.T)
         return jnp.where(self.invalid[..., None], jnp.nan, weights)
 
     @derived
@@ -51,22 +55,22 @@ class MixturePosterior(Mixed, Posterior):
 
     @property
     def size(self) -> int:
-        return self.prior.size
+        return self.capacity or self.prior.size
 
     @property
     def approximate(self) -> bool:
         return True
 
     def completed(self) -> "MixturePosterior":
-        return self.replace(summary=_summarise(self))
+        posterior = self.replace(capacity=self._capacity())
+        return posterior.replace(summary=_summarise(posterior))
 
     @compiled
     def marginal_alone(self) -> tuple[jax.Array, jax.Array]:
         def marginal(rows: MixturePosterior) -> tuple[jax.Array, jax.Array]:
-            engines = _engines(rows.data, rows.prior.blend())
-            results = engines._replace(parts=tuple(part.marginal_alone() for part in engines.parts))
-            weighted, total = results.reweighted(results.each(lambda result: result[0]))
-            flags = results.each(lambda result: jnp.broadcast_to(result[1], result[0].shape))
+            prior = rows.prior.blend()
+            logs, flags = component_marginals(rows.data, prior)
+            weighted, total = prior.reweighted(logs)
             return total, _flags_that_matter(weighted, flags)
 
         total, flags = self.by_block(marginal)
@@ -87,14 +91,30 @@ class MixturePosterior(Mixed, Posterior):
         return engines._replace(parts=tuple(part.completed() for part in engines.parts))
 
     def _inputs(self) -> "MixturePosterior":
-        return self.replace(prior=self.prior._inputs(), fit_status=None, summary=None)
+        prior = self.prior.heaviest(self.capacity) if self.capacity else self.prior._inputs()  # type: ignore[attr-defined]
+        return self.replace(prior=prior, fit_status=None, summary=None, capacity=None)
+
+    def _capacity(self) -> int | None:
+        """A fitted prior leaves most components empty. Few sizes are used, so that code is reused."""
+        prior = self.prior
+        if not isinstance(prior, Mixture) or isinstance(prior.components, tuple) or is_traced(prior.weights):
+            return None
+        if math.prod(prior.batch_shape) > 1:
+            return None
+        capacity = -(-np.count_nonzero(np.asarray(prior.weights)) // 8) * 8
+        return int(capacity) if capacity < prior.size else None
+
+    def _block_flags(self) -> jax.Array:
+        return jnp.zeros((), np.int32)
 
     def _for_valid_rows(self, values: jax.Array) -> jax.Array:
         return jnp.where(per_event(self.invalid, values.ndim - len(self.batch_shape)), jnp.nan, values)
 
     def _block_summary(self) -> _Summary:
         (posteriors, prior), (mean, variance) = self.updates(), self.blend().moments()
-        flags = _flags_that_matter(posteriors, posteriors.each(lambda part: part.status))
+        flags = (
+            _flags_that_matter(posteriors, posteriors.each(lambda part: part.status)) | self._block_flags()
+        )
         events = tuple(range(1, variance.ndim))
         flags |= flag((prior.moments()[1] == 0).all(axis=events), Status.BOUNDARY)
         flags |= flag(~jnp.isfinite(variance).all(axis=events), Status.NO_MOMENT)
@@ -130,6 +150,14 @@ class MixturePosterior(Mixed, Posterior):
 
     def _status(self) -> jax.Array:
         return self.summary.flags.astype(np.int32)
+
+
+def component_marginals(data: Likelihood, prior: Blend) -> tuple[jax.Array, jax.Array]:
+    """For flat rows, the log marginal under each component, and its flags."""
+    results = prior._replace(parts=tuple(part.marginal_alone() for part in _engines(data, prior).parts))
+    return results.each(lambda pair: pair[0]), results.each(
+        lambda pair: jnp.broadcast_to(pair[1], pair[0].shape)
+    )
 
 
 def _engines(data: Likelihood, prior: Blend) -> Blend:

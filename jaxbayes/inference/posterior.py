@@ -5,10 +5,11 @@ import jax.numpy as jnp
 
 from jaxbayes.distributions import Distribution
 from jaxbayes.likelihoods import Likelihood
-from jaxbayes.numerics.precision import compiled, derived
+from jaxbayes.numerics.precision import ArrayLike, compiled, derived
 from jaxbayes.numerics.pytree import describe, integers
 from jaxbayes.numerics.status import Status
 from jaxbayes.numerics.support import Support
+from jaxbayes.numerics.tails import log_sum, running_mean
 
 
 class Posterior(Distribution):
@@ -40,6 +41,42 @@ class Posterior(Distribution):
     def status(self) -> jax.Array:
         """Each row's `Status` flags, including those of the fit that gave the prior."""
         return self._with_flags(self._status())
+
+    @compiled
+    def exceeds(self, threshold: ArrayLike) -> jax.Array:
+        """The probability of a value above the threshold."""
+        return self._unless_invalid(jnp.minimum(jnp.exp(self._sides(jnp.asarray(threshold)).above), 1))
+
+    @derived
+    def lfdr(self) -> jax.Array:
+        """The local false discovery rate: the probability of exactly zero."""
+        return jnp.exp(self._log_error_rates[0])
+
+    @derived
+    def log_lfsr(self) -> jax.Array:
+        """The log of `lfsr`, which still ranks the rows where that underflows."""
+        return self._log_error_rates[1]
+
+    @derived
+    def lfsr(self) -> jax.Array:
+        """The local false sign rate: the probability that the likelier sign is wrong, as it is at zero."""
+        return jnp.exp(self.log_lfsr)
+
+    @derived
+    def s_value(self) -> jax.Array:
+        """The expected share of wrong signs among all the values whose `lfsr` is at most this one's."""
+        return running_mean(self.lfsr)
+
+    @derived
+    def q_value(self) -> jax.Array:
+        """The expected share of zeros among all the values whose `lfdr` is at most this one's."""
+        return running_mean(self.lfdr)
+
+    @property
+    def _log_error_rates(self) -> tuple[jax.Array, jax.Array]:
+        below, at, above = self._sides(jnp.zeros((), self.mean.dtype))
+        wrong = log_sum(jnp.stack(jnp.broadcast_arrays(at, jnp.minimum(below, above))))
+        return self._unless_invalid(jnp.minimum(at, 0)), self._unless_invalid(jnp.minimum(wrong, 0))
 
     def completed(self) -> "Posterior":
         """The same, with whatever its summaries share computed."""

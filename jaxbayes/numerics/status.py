@@ -35,6 +35,8 @@ class Status(enum.IntFlag):
     """The mean or the variance is infinite or undefined."""
     LEFT_OUT = 256
     """The row has a posterior, but would make the likelihood unbounded, so fits skip it."""
+    OUTSIDE = 512
+    """A new row is far outside those that the prior was learned from."""
 
     @property
     def words(self) -> str:

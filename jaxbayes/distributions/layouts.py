@@ -1,0 +1,152 @@
+"""Priors that are learned from the data. Each only tells `fit` how to lay out a `Mixture`."""
+
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from jaxbayes.distributions.exponential_tails import Laplace
+from jaxbayes.distributions.location_scale import LocationScale
+from jaxbayes.distributions.multivariate_normal import covariance_rules
+from jaxbayes.distributions.normal import Normal
+from jaxbayes.numerics.checks import Rule, enforce, finite, non_negative, positive
+from jaxbayes.numerics.precision import ArrayLike, as_array
+from jaxbayes.numerics.pytree import Node, is_traced, map_numbers, static
+
+MAX_COMPONENTS = 2048
+
+
+class Layout(Node):
+    """A family of mixtures. Pass `fit` the class, or an instance with options."""
+
+    def _store(self, name: str, value: ArrayLike | None, ndim: int) -> None:
+        array = vars(self)[name] = None if value is None else as_array(value)
+        if array is not None and (np.ndim(array) != ndim or not np.size(array)):
+            kind = {0: "one number", 1: "a list of numbers", 3: "a list of matrices"}[ndim]
+            raise ValueError(f"{name} must be {kind}, but has shape {np.shape(array)}")
+
+    def _check(self) -> None:
+        if not is_traced(self):
+            enforce(*map_numbers(lambda x, _: np.asarray(x, float), self)._rules())
+
+    def _rules(self) -> list[Rule]:
+        raise NotImplementedError
+
+
+class AdaptiveShrinkage(Layout):
+    """A point mass and normals of many scales, all at one mode. For vectors, of many covariances too.
+
+    Args:
+        scales: the normals' standard deviations. By default they rise by factors of √2, from a
+            tenth of the least standard error to twice the largest effect.
+        null_penalty: this many imaginary rows are known to be null, which keeps error rates
+            conservative. 0 gives plain maximum likelihood.
+        mode: where the point mass is.
+        fit_mode: estimate the mode instead.
+        covariances: for vectors, more patterns of effects. They may be singular, and each is
+            scaled to a largest variance of one.
+        canonical: whether to include the usual patterns: independent effects, an effect on each
+            outcome alone, equal effects, and correlations of 0.25, 0.5 and 0.75.
+    """
+
+    scales: jax.Array | None
+    null_penalty: jax.Array
+    mode: jax.Array
+    covariances: jax.Array | None
+    fit_mode: bool = static()
+    canonical: bool = static()
+
+    def __init__(
+        self,
+        scales: ArrayLike | None = None,
+        *,
+        null_penalty: ArrayLike = 9.0,
+        mode: ArrayLike = 0.0,
+        fit_mode: bool = False,
+        covariances: ArrayLike | None = None,
+        canonical: bool = True,
+    ) -> None:
+        vars(self).update(fit_mode=fit_mode, canonical=canonical)
+        self._store("scales", scales, 1)
+        self._store("null_penalty", null_penalty, 0)
+        self._store("mode", mode, 0)
+        self._store("covariances", covariances, 3)
+        if covariances is None and not canonical:
+            raise ValueError("without the canonical covariances, some must be given")
+        if self.covariances is not None and self.covariances.shape[1] != self.covariances.shape[2]:
+            raise ValueError(f"covariances must be square, but have shape {self.covariances.shape}")
+        self._check()
+
+    def _rules(self) -> list[Rule]:
+        rules = [non_negative("null_penalty", self.null_penalty), finite("mode", self.mode)]
+        if self.scales is not None:
+            rules.append(positive("scales", self.scales))
+        if self.covariances is not None:
+            largest = self.covariances.max(axis=(1, 2))
+            rules += [
+                finite("covariances", self.covariances),
+                *covariance_rules(self.covariances, "covariances"),
+            ]
+            rules.append(Rule("covariances", "not be all zero", largest, largest == 0))
+        return rules
+
+
+class Nonparametric(Layout):
+    """Any distribution on a grid: the nonparametric maximum likelihood estimate.
+
+    Args:
+        grid: the values that the parameter can take. By default they follow the data.
+        size: how many values an automatic grid has.
+    """
+
+    grid: jax.Array | None
+    size: int = static()
+
+    def __init__(self, grid: ArrayLike | None = None, *, size: int = 200) -> None:
+        if not isinstance(size, int | np.integer) or not 2 <= size <= MAX_COMPONENTS:
+            raise ValueError(f"size must be a whole number from 2 to {MAX_COMPONENTS}, but got {size!r}")
+        vars(self)["size"] = int(size)
+        self._store("grid", grid, 1)
+        self._check()
+
+    def _rules(self) -> list[Rule]:
+        return [] if self.grid is None else [finite("grid", self.grid)]
+
+
+class SpikeAndSlab(Layout):
+    """A point mass, and a slab around it whose weight and scale are fitted.
+
+    Args:
+        mode: where both are centred.
+        fit_mode: estimate the mode instead.
+    """
+
+    mode: jax.Array
+    fit_mode: bool = static()
+
+    slab: ClassVar[type[LocationScale]]
+
+    def __init__(self, *, mode: ArrayLike = 0.0, fit_mode: bool = False) -> None:
+        vars(self)["fit_mode"] = fit_mode
+        self._store("mode", mode, 0)
+        self._check()
+
+    def _rules(self) -> list[Rule]:
+        return [finite("mode", self.mode)]
+
+
+class PointNormal(SpikeAndSlab, init=False):
+    """A point mass and a normal. It takes `mode` and `fit_mode`, as `AdaptiveShrinkage` does."""
+
+    slab = Normal
+
+
+class PointLaplace(SpikeAndSlab, init=False):
+    """A point mass and a Laplace. It takes `mode` and `fit_mode`, as `AdaptiveShrinkage` does."""
+
+    slab = Laplace
+
+
+def is_layout(prior: Any) -> bool:
+    """Whether this is a layout or the class of one."""
+    return issubclass(prior if isinstance(prior, type) else type(prior), Layout)

@@ -1,0 +1,41 @@
+"""A value that is certain."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxbayes.distributions.base import Distribution
+from jaxbayes.numerics.checks import Rule, finite
+from jaxbayes.numerics.precision import ArrayLike
+
+
+class PointMass(Distribution):
+    """All the mass at `loc`. It is a prior for any scalar likelihood, so a mixture of them is too."""
+
+    loc: jax.Array
+
+    def __init__(self, loc: ArrayLike = 0.0) -> None:
+        self._store(loc=loc)
+
+    def rules(self) -> list[Rule]:
+        return [finite("loc", self.loc)]
+
+    def parameters(self) -> dict[str, jax.Array]:
+        return {"loc": self.loc}
+
+    def _log_prob(self, value: jax.Array) -> jax.Array:
+        return jnp.where(value == self.loc, jnp.inf, -jnp.inf).astype(value.dtype)
+
+    def _cdf(self, value: jax.Array) -> jax.Array:
+        return (value >= self.loc).astype(value.dtype)
+
+    def _quantile(self, probability: jax.Array) -> jax.Array:
+        return self.loc + jnp.zeros_like(probability)
+
+    def _ends(self) -> tuple[jax.Array, jax.Array]:
+        return self.loc, self.loc
+
+    def _mean(self) -> jax.Array:
+        return self.loc
+
+    def _variance(self) -> jax.Array:
+        return jnp.zeros_like(self.loc)

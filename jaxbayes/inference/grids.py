@@ -1,0 +1,142 @@
+"""Where to put the components of a learned prior, judged from each row's own estimate."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes import distributions, likelihoods
+from jaxbayes.distributions import Distribution
+from jaxbayes.distributions.centred import Hyper
+from jaxbayes.families.likelihood import ExponentialLikelihood, Likelihood
+from jaxbayes.numerics.elementary import ratio
+from jaxbayes.numerics.linear import diagonal
+from jaxbayes.numerics.rows import per_event
+from jaxbayes.numerics.tallies import Sample, stratified
+
+MAX_SCALES = 64
+_SKETCHED_ROWS = 2**13
+
+
+class Estimates(NamedTuple):
+    """Rough estimates and their errors. Where there is none, they are 0 and infinite."""
+
+    centre: jax.Array
+    width: jax.Array
+
+    @classmethod
+    def of(cls, data: Likelihood, keep: jax.Array) -> "Estimates":
+        """Those of the rows to keep."""
+        data, keep = data.only(keep), per_event(keep, len(data.event_shape))
+        if isinstance(data, likelihoods.Normal):
+            centre, width = data.estimate, data.se
+        elif isinstance(data, likelihoods.MultivariateNormal):
+            keep &= data.observed
+            centre, width = data.estimate, jnp.sqrt(jnp.where(keep, diagonal(data.covariance), 1))
+        elif isinstance(data, likelihoods.Location):
+            values = data.y - data.noise.loc
+            centre = values[..., 0] if values.shape[-1] == 1 else jnp.nanmedian(values, axis=-1)
+            width = jnp.where(jnp.isnan(values), 0, data.noise.scale**-2).sum(axis=-1) ** -0.5
+        elif isinstance(data, ExponentialLikelihood) and not data.event_shape:
+            total, weight = data.statistics()
+            centre = total / weight
+            # A count of zero says about as much as a count of a half.
+            variance = data.unit_variance(centre)
+            width = jnp.sqrt(jnp.where(variance > 0, variance, 0.25 / weight) / weight)
+        else:
+            centre = width = jnp.zeros(data.batch_shape + data.event_shape, jax.tree.leaves(data)[0].dtype)
+            keep = jnp.zeros_like(keep)
+        return cls(jnp.where(keep, centre, 0), jnp.where(keep, width, jnp.inf))
+
+    @property
+    def known(self) -> jax.Array:
+        """Which rows have an estimate."""
+        return self.width < jnp.inf
+
+    def span(self) -> jax.Array:
+        """The least and the greatest estimate, on the last axis. With none, the whole line."""
+        ends = [sign * jnp.where(self.known, sign * self.centre, -jnp.inf).max(axis=0) for sign in (-1, 1)]
+        return jnp.sort(jnp.stack(ends, axis=-1))
+
+    def sample(self, origin: jax.Array, size: int) -> Sample:
+        """A sample that keeps the rows that are farthest from the origin."""
+        distance = abs(self.centre - origin) / self.width
+        return stratified(distance.reshape(len(distance), -1).max(axis=1), size)
+
+    def scale_range(self, mode: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A scale too small to tell from zero, and one larger than any effect."""
+        finest = jnp.where(self.known.any(), self.width.min(), 1) / 10
+        width = jnp.where(self.known, self.width, 0)
+        excess = jnp.where(self.known, (self.centre - mode) ** 2 - width**2, 0).max()
+        return finest, 2 * jnp.sqrt(jnp.maximum(excess, (4 * finest) ** 2))
+
+    def densest(self) -> jax.Array:
+        """The middle of the shortest interval that holds a quarter of the estimates."""
+        step = -(-len(self.centre) // _SKETCHED_ROWS)
+        known = self.known[::step]
+        values = jnp.sort(jnp.where(known, self.centre[::step], jnp.inf))
+        reach = (known.sum() + 3) // 4
+        lengths = values.at[jnp.arange(len(values)) + reach].get(mode="fill", fill_value=jnp.inf) - values
+        middle = values[jnp.where(jnp.isnan(lengths), jnp.inf, lengths).argmin() + reach // 2]
+        return jnp.where(known.any(), middle, 0)
+
+    def grid(self, size: int, fallback: float) -> tuple[jax.Array, jax.Array]:
+        """Points that span the estimates, and the spacing wherever it is too wide for their errors.
+
+        Half the points go where the rows are, and half are spread evenly in units of the errors.
+        """
+        centre, width = self
+        if len(centre) > _SKETCHED_ROWS:
+            ends = [jnp.where(self.known, sign * centre, -jnp.inf).argmax() for sign in (-1, 1)]
+            chosen = jnp.append(self.sample(self.densest(), _SKETCHED_ROWS).indices, jnp.stack(ends))
+            centre, width = centre[chosen], width[chosen]
+        known = width < jnp.inf
+        last = jnp.where(known.any(), jnp.where(known, centre, -jnp.inf).max(), fallback)
+        centre = jnp.append(jnp.where(known, centre, last), last)
+        width = jnp.append(jnp.where(known, width, jnp.where(known, width, 0).max() + ~known.any()), jnp.inf)
+        order = jnp.argsort(centre)
+        centre, width = centre[order], width[order]
+        gaps, errors = jnp.diff(centre), jnp.minimum(width[1:], width[:-1])
+        shares = jnp.minimum(gaps / errors, 2), jnp.sign(gaps)
+        mass = jnp.cumsum(sum(ratio(share, share.sum(), 0) for share in shares)) / 2
+        mass, places = jnp.append(0, mass), jnp.linspace(0, 1, size, dtype=mass.dtype)
+        points = jnp.interp(places, mass, centre).at[-1].set(last)
+        steps = jnp.pad(jnp.diff(points), 1)
+        spacing = jnp.maximum(steps[1:], steps[:-1])
+        error = errors[jnp.clip(jnp.searchsorted(mass, places) - 1, 0, len(errors) - 1)]
+        return points, jnp.where(spacing > error, spacing, 0)
+
+
+def scale_count(finest: jax.Array, top: jax.Array) -> jax.Array:
+    """How many scales, a factor of √2 apart, reach from the top to the finest."""
+    return jnp.minimum(jnp.ceil(2 * jnp.log2(top / finest) - 1e-4) + 1, MAX_SCALES)
+
+
+def scale_grid(finest: jax.Array, top: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+    """Rising scales, and which of them are needed. A vast range is covered in longer steps."""
+    step = jnp.maximum(math.log(2) / 2, jnp.log(top / finest) / (MAX_SCALES - 1))
+    below = jnp.arange(size - 1, -1, -1, dtype=top.dtype)
+    return top * jnp.exp(-step * below), below < scale_count(finest, top)
+
+
+def canonical_covariances(size: int) -> np.ndarray:
+    """Independent effects, an effect on each outcome alone, equal effects, and correlated effects."""
+    identity = np.eye(size)
+    shared = [correlation + (1 - correlation) * identity for correlation in (1, 0.25, 0.5, 0.75)]
+    return np.stack([identity, *map(np.diag, identity), *shared])
+
+
+def kernels(data: Likelihood, points: jax.Array, spacing: jax.Array) -> Distribution:
+    """A prior at each point, just wide enough to overlap its neighbours. No spacing gives a point mass."""
+    if not isinstance(data, ExponentialLikelihood):
+        return distributions.Normal.unchecked(loc=points, scale=spacing / 2)
+    # At an end of the support only a point mass has its mean, so move in a little.
+    low, high = data.support
+    margin = spacing / 4
+    points = jnp.clip(points, low + margin, high - margin)
+    dispersion = ratio((spacing / 2) ** 2, data.unit_variance(points), 0)
+    if data.form.extra_weight:
+        dispersion = jnp.minimum(dispersion, 0.2)  # beyond this, the tail is too heavy to have a variance
+    return data.form.from_hyper(Hyper(points, dispersion))
