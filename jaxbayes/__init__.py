@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from jaxbayes.inference.result import Fit
     from jaxbayes.inference.scores import influence, masreliez, score
     from jaxbayes.numerics.status import NumericalWarning, Status
+    from jaxbayes.tables.plots import plot
     from jaxbayes.tables.shrink import shrink
 
 __version__ = "0.1.0"
@@ -32,6 +33,7 @@ __all__ = [
     "likelihoods",
     "log_marginal",
     "masreliez",
+    "plot",
     "polson",
     "posterior",
     "score",
@@ -50,6 +52,7 @@ _HOMES = {
     "laplace_approximation": "inference.modes",
     "log_marginal": "inference.engines",
     "masreliez": "inference.scores",
+    "plot": "tables.plots",
     "polson": "inference.polson",
     "posterior": "inference.engines",
     "score": "inference.scores",

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jaxbayes
-from jaxbayes.tables.settings import MODELS, Job, load_config
+from jaxbayes.tables.job import Job, load_config
+from jaxbayes.tables.settings import MODELS, NOISE_DF, NOISES
 
 _MISTAKE = 2
 
@@ -26,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         flags.pop("run")(_job(flags))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ModuleNotFoundError) as error:
         print(f"jaxbayes: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return _MISTAKE
     return 0
@@ -46,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     fit.set_defaults(run=_fit)
     add = fit.add_argument
-    add("data", nargs="?", metavar="DATA", help="a CSV, TSV or Parquet file, or - for standard input")
+    add("data", nargs="?", metavar="DATA", help="a CSV, TSV, Parquet or xlsx file, or - for standard input")
     add("--config", metavar="FILE", help="a TOML file with any of these settings; flags win")
     add("--model", help="the kind of data; see below")
     add("--prior", help="the family of the prior (default: the model's first)")
@@ -57,25 +58,32 @@ def _parser() -> argparse.ArgumentParser:
         metavar="ROLE=NAME",
         help="the column for a role, or a number for all rows",
     )
+    add("--level", type=float, help="the probability that an interval holds (default: 0.95)")
+    add("--out", metavar="RESULT", help="write all rows to such a file, or - for standard output")
+    add("--plot", metavar="FILE", help="draw the result in a PNG, SVG or PDF file")
+
+    add = fit.add_argument_group("reading the data").add_argument
+    add("--separator", metavar="CHAR", help="between fields (default: the header's , ; | or tab)")
+    add("--decimal", metavar="CHAR", help="the decimal mark (default: , between semicolons, else .)")
+    add("--skip-rows", type=int, metavar="N", help="lines above the header (default: 0)")
+    add("--encoding", help="of the text (default: utf-8)")
+    add("--sheet", metavar="NAME", help="of a workbook (default: the first)")
+
+    add = fit.add_argument_group("the location model").add_argument
+    add("--noise", help=f"the shape of the errors: {', '.join(NOISES)} (default: the first)")
+    add("--noise-df", type=float, metavar="DF", help=f"of student-t noise (default: {NOISE_DF:g})")
+    add("--noise-scale", type=float, metavar="SCALE", help="(default: fitted)")
+
+    add = fit.add_argument_group("the credibility model").add_argument
     add("--nest", action="append", metavar="NAME", help="a level above the groups; repeat it, top first")
     add("--covariate", action="append", dest="covariates", metavar="NAME", help="a column to regress on")
     add("--intercept", metavar="PLACE", help="of a credibility regression: barycentre (default) or origin")
     add("--at", action="append", metavar="NAME=VALUE", help="a covariate's value at which to predict")
-    add("--level", type=float, help="the probability that an interval holds (default: 0.95)")
-    add(
-        "--out",
-        metavar="RESULT",
-        help="write all rows to a CSV, TSV or Parquet file, or - for standard output",
-    )
-    add("--separator", metavar="CHAR", help="between fields (default: a tab in .tsv files, else a comma)")
-    add("--decimal", metavar="CHAR", help="the decimal mark (default: .)")
-    add("--skip-rows", type=int, metavar="N", help="lines above the header (default: 0)")
-    add("--encoding", help="of the text (default: utf-8)")
     return parser
 
 
 def _job(flags: dict[str, Any]) -> Job:
-    values = load_config(Path(flags.pop("config"))) if "config" in flags else {}
+    values = load_config(Path(flags["config"])) if "config" in flags else {}
     columns = values.get("columns", {}) | _pairs(flags.pop("column", []), "--column takes ROLE=NAME")
     at = values.get("at", {}) | _pairs(flags.pop("at", []), "--at takes NAME=VALUE")
     return Job.from_values(values | flags | {"columns": columns, "at": at})
@@ -91,21 +99,27 @@ def _pairs(texts: list[str], usage: str) -> dict[str, str]:
 
 
 def _fit(job: Job) -> None:
-    from jaxbayes.tables import files
+    from jaxbayes.tables import reading, writing
 
-    files.check_output(job)
-    table = files.read(job)
-    _keep_compiled_code()
-    from jaxbayes.tables.shrink import analyse
-    from jaxbayes.tables.summary import summarise
+    if job.plot is not None:
+        from jaxbayes.tables import plots  # fails now, and not after the fit, if matplotlib is absent
+    with writing.staged(job) as scratch, warnings.catch_warnings():
+        table = reading.read(job)
+        _keep_compiled_code()
+        from jaxbayes.tables.shrink import analyse
+        from jaxbayes.tables.summary import summarise
 
-    with warnings.catch_warnings():
         warnings.simplefilter("ignore", jaxbayes.NumericalWarning)  # the summary says it
         analysis = analyse(table, job.settings)
-        summary = summarise(analysis)
-    if job.out is not None:
-        summary += f"\n\n{files.write(analysis.table, job.out)}"
-    print(summary, file=sys.stderr if job.out == "-" else sys.stdout)
+        report = [summarise(analysis, table.notes), ""]
+        if job.plot is not None:
+            plots.save(analysis.table, analysis.fit, scratch[job.plot])
+            report.append(f"Drew {job.plot}.")
+        if job.out is not None:
+            remark = writing.write(analysis.table, scratch.get(job.out))
+            place = "standard output" if job.out == "-" else job.out
+            report.append(f"Wrote {analysis.table.height:,} rows to {place}.{remark}")
+    print("\n".join(report).rstrip(), file=sys.stderr if job.out == "-" else sys.stdout)
 
 
 def _keep_compiled_code() -> None:

@@ -21,6 +21,9 @@ class Table(NamedTuple):
     """The number by which the user knows the first row."""
     hint: str = ""
     """What else to try if a column cannot be found."""
+    decimal: str = "."
+    notes: Sequence[str] = ()
+    """What the summary should say about how the file was read."""
 
     @classmethod
     def from_frame(cls, frame: pl.DataFrame) -> "Table":
@@ -78,7 +81,7 @@ def assign_roles(table: Table, settings: Settings) -> Columns:
         raise ValueError("the table has a header but no rows")
     for role in [role for role in series if role not in (ROW, *numeric)]:
         columns.refuse(role, _is_blank(columns.frame[role]), "the label is empty")
-    numbers = [_parse(columns, role, settings.decimal) for role in numeric]
+    numbers = [_parse(columns, role, table.decimal) for role in numeric]
     return Columns(columns.frame.with_columns(numbers), names)
 
 
@@ -148,7 +151,7 @@ def _parse(columns: Columns, role: str, decimal: str) -> pl.Series:
         return cells.cast(pl.Float64).fill_null(float("nan"))
     if cells.dtype not in (pl.String, pl.Categorical, pl.Enum):
         raise ValueError(f"column {columns.names[role]!r} must hold numbers, but holds {cells.dtype}")
-    text = cells.cast(pl.String).str.strip_chars()
+    text = cells.cast(pl.String).str.strip_chars().str.replace("\N{MINUS SIGN}", "-", literal=True)
     other_mark = "," if decimal == "." else "."
     numbers = text.str.replace(decimal, ".", literal=True).cast(pl.Float64, strict=False)
     marked = text.str.contains(other_mark, literal=True)

@@ -9,11 +9,14 @@ from jaxbayes import distributions, likelihoods
 from jaxbayes.inference.fit import fit
 from jaxbayes.inference.posterior import Posterior
 from jaxbayes.inference.result import Fit
+from jaxbayes.numerics.pytree import map_numbers
 from jaxbayes.numerics.rows import pad, padded_length
 from jaxbayes.numerics.status import Status
 from jaxbayes.tables import pooling
 from jaxbayes.tables.columns import Columns
 from jaxbayes.tables.outcomes import pool_outcomes
+from jaxbayes.tables.priors import NAMED, in_words
+from jaxbayes.tables.repeats import pool_repeats
 from jaxbayes.tables.result import (
     Analysis,
     Description,
@@ -23,7 +26,7 @@ from jaxbayes.tables.result import (
     require_information,
     tabulate,
 )
-from jaxbayes.tables.settings import Settings
+from jaxbayes.tables.settings import NOISES, Settings
 
 _POOLERS: dict[str, Callable[[Columns], pooling.Groups]] = {
     "binomial": pooling.pool_counts(likelihoods.Binomial, "successes", "trials"),
@@ -32,15 +35,6 @@ _POOLERS: dict[str, Callable[[Columns], pooling.Groups]] = {
     "multinomial": pooling.pool_multinomial,
     "variance": pooling.pool_variance,
     "multivariate": pool_outcomes,
-}
-# By the prior's name, or by the model's and the prior's where the name alone is not enough.
-_PRIORS: dict[str | tuple[str, str], type[distributions.Distribution]] = {
-    "beta": distributions.Beta,
-    "gamma": distributions.Gamma,
-    "normal": distributions.Normal,
-    "dirichlet": distributions.Dirichlet,
-    "inverse-gamma": distributions.InverseGamma,
-    ("multivariate", "normal"): distributions.MultivariateNormal,
 }
 _METHODS = {
     "ml": "marginal maximum likelihood",
@@ -52,12 +46,11 @@ _METHODS = {
 def analyse(columns: Columns, settings: Settings) -> Analysis:
     """Each group's posterior under a prior fitted to all of them."""
     with np.errstate(divide="ignore", invalid="ignore"):
-        groups = _POOLERS[settings.model](columns)
+        groups = _pool(columns, settings)
     count, event_shape = groups.data.batch_shape[0], groups.data.event_shape
-    # Empty rows at the end let tables of similar sizes share compiled code.
-    data = pad(groups.data, padded_length(count, int(np.prod(event_shape))))
-    prior = _PRIORS.get((settings.model, settings.prior)) or _PRIORS[settings.prior]
-    fitted = fit(data, prior, method=settings.method)
+    prior = NAMED.get((settings.model, settings.prior)) or NAMED[settings.prior]
+    fit_noise = settings.model == "location" and settings.structure.noise_scale is None
+    fitted = fit(_padded(groups.data), prior, method=settings.method, fit_noise=fit_noise)
     require_information(fitted.status)
 
     posterior = fitted.posterior()
@@ -76,16 +69,31 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
     table = tabulate(columns, groups.labels, (count, *event_shape), estimates, _extras(fitted, posterior))
     return Analysis(
         table,
-        fitted.replace(data=groups.data),
+        fitted.replace(data=map_numbers(lambda x, _: x[:count], fitted.data)),
         count,
         groups.missing_rows,
         lambda: _describe(fitted, groups, settings),
     )
 
 
+def _pool(columns: Columns, settings: Settings) -> pooling.Groups:
+    if settings.model == "location":
+        return pool_repeats(columns, settings.structure)
+    return _POOLERS[settings.model](columns)
+
+
+def _padded(data: likelihoods.Likelihood) -> likelihoods.Likelihood:
+    """Empty rows at the end let tables of similar sizes share compiled code."""
+    count = data.batch_shape[0]
+    if isinstance(data, likelihoods.Location):  # its noise is shared by all rows
+        return data.replace(y=pad(data.y, padded_length(count, data.y.shape[1])))
+    return pad(data, padded_length(count, int(np.prod(data.event_shape))))
+
+
 def _extras(fitted: Fit, posterior: Posterior) -> dict[str, Any]:
     """The columns that only some models have."""
-    if isinstance(fitted.prior, distributions.Normal | distributions.MultivariateNormal):
+    normal_data = isinstance(fitted.data, likelihoods.Normal | likelihoods.MultivariateNormal)
+    if normal_data and isinstance(fitted.prior, distributions.Normal | distributions.MultivariateNormal):
         return {"blup_se": fitted.blup_se}
     if isinstance(fitted.prior, distributions.InverseGamma):
         updated: Any = posterior.distribution
@@ -95,14 +103,12 @@ def _extras(fitted: Fit, posterior: Posterior) -> dict[str, Any]:
 
 def _describe(fitted: Fit, groups: pooling.Groups, settings: Settings) -> Description:
     status, prior = Status(int(fitted.status)), fitted.prior
-    parameters = ", ".join(f"{name} = {numbers(value)}" for name, value in prior.parameters().items())
     point_mass = status & Status.BOUNDARY and not np.any(prior.variance)
+    shape = f"a point mass at {numbers(prior.mean)}" if point_mass else in_words(prior)
     lines = [
         ("Model", f"{settings.model}, {counted(groups.data.batch_shape[0], 'group')}"),
-        (
-            "Prior",
-            f"{settings.prior}: {f'a point mass at {numbers(prior.mean)}' if point_mass else parameters}",
-        ),
+        ("Prior", f"{settings.prior}: {shape}"),
+        *_describe_noise(fitted.data, settings),
         ("Fitted by", _METHODS[settings.method]),
         ("Log likelihood", f"{fitted.log_likelihood:.4f}"),
         ("Status", f"{status.words} (gradient norm {fitted.gradient_norm:.0e})"),
@@ -118,3 +124,11 @@ def _describe(fitted: Fit, groups: pooling.Groups, settings: Settings) -> Descri
         "The covariance is singular: in some direction the groups differ no more than their noise explains."
     )
     return description._replace(at_boundary=singular)
+
+
+def _describe_noise(data: likelihoods.Likelihood, settings: Settings) -> list[tuple[str, str]]:
+    if not isinstance(data, likelihoods.Location):
+        return []
+    structure, noise = settings.structure, map_numbers(lambda x, _: np.squeeze(x), data.noise)
+    source = "fitted" if structure.noise_scale is None else "given"
+    return [("Noise", f"{structure.noise or NOISES[0]}: {in_words(noise, omit='loc')} ({source})")]

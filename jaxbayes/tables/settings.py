@@ -4,9 +4,7 @@ import contextlib
 import dataclasses
 import difflib
 import math
-import tomllib
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any, NamedTuple
 
 
@@ -29,20 +27,27 @@ class Model(NamedTuple):
 
     @property
     def usage(self) -> str:
-        """One line for the command line's help."""
+        """Its entry in the command line's help."""
         columns = [*self.labels, *self.numbers, *(f"[{role}]" for role in self.optional)]
         priors = ", ".join(f"{prior} ({', '.join(methods)})" for prior, methods in self.priors.items())
-        return f"columns: {', '.join(columns)}; prior: {priors}"
+        return f"columns: {', '.join(columns)}\n{'':15}priors: {priors}"
 
     def wildcard_covers(self, role: str) -> bool:
         """Whether the role is one of a series, such as cov_2."""
         return any(role.startswith(known[:-1]) for known in self.optional if known.endswith("*"))
 
 
+_HEAVY_TAILED = dict.fromkeys(("student-t", "cauchy", "laplace", "horseshoe"), ("ml",))
 MODELS = {
     "binomial": Model(("successes", "trials"), {"beta": ("ml",)}),
     "poisson": Model(("count", "exposure"), {"gamma": ("ml",)}),
-    "normal": Model(("estimate", "se"), {"normal": ("ml", "reml")}),
+    "normal": Model(("estimate", "se"), {"normal": ("ml", "reml"), **_HEAVY_TAILED}),
+    "location": Model(
+        ("value",),
+        {"normal": ("ml",), **_HEAVY_TAILED},
+        labels=("group",),
+        options=("noise", "noise_df", "noise_scale"),
+    ),
     "multinomial": Model(("count",), {"dirichlet": ("ml",)}, labels=("group", "category")),
     "variance": Model(("variance", "df"), {"inverse-gamma": ("ml", "moments")}),
     "multivariate": Model(
@@ -57,6 +62,8 @@ MODELS = {
     ),
 }
 INTERCEPTS = ("barycentre", "origin")
+NOISES = ("student-t", "normal", "cauchy", "laplace", "logistic")
+NOISE_DF = 4.0
 
 
 class Structure(NamedTuple):
@@ -68,18 +75,28 @@ class Structure(NamedTuple):
     intercept: str | None = None
     at: Mapping[str, float] | None = None
     """The covariates at which to predict."""
+    noise: str | None = None
+    noise_df: float | None = None
+    noise_scale: float | None = None
+    """It is fitted unless it is given."""
 
     @classmethod
     def checked(cls, model: str, given: Mapping[str, Any]) -> "Structure":
         """Raise for a setting that the model does not take, or that makes no sense."""
-        values = {name: value for name, value in given.items() if value is not None and len(value)}
+        values = {name: x for name, x in given.items() if (len(x) if isinstance(x, Sized) else x is not None)}
         for name in values.keys() - MODELS[model].options:
-            raise ValueError(f"the {model} model takes no --{name.removesuffix('s')}")
+            raise ValueError(f"the {model} model takes no {_flag(name)}")
         for name in values.keys() & {"nest", "covariates"}:
             names = values[name] = (values[name],) if isinstance(values[name], str) else tuple(values[name])
             if not all(isinstance(column, str) for column in names) or len(set(names)) < len(names):
                 raise ValueError(f"{name} must be distinct column names, but got {list(names)}")
+        for name in values.keys() & {"noise_df", "noise_scale"}:
+            values[name] = _number(_flag(name), values[name])
+            if values[name] <= 0:
+                raise ValueError(f"{_flag(name)} must be positive, but got {values[name]:g}")
         structure = cls(**values)
+        if choose(structure.noise, NOISES, "kind of noise") != "student-t" and structure.noise_df:
+            raise ValueError("--noise-df is for student-t noise")
         if not structure.covariates and (needless := values.keys() & {"intercept", "at"}):
             raise ValueError(f"--{min(needless)} needs --covariate")
         choose(structure.intercept, INTERCEPTS, "place for the intercept")
@@ -89,16 +106,20 @@ class Structure(NamedTuple):
                     f"--at needs one value for each covariate: {', '.join(structure.covariates)}"
                 )
             return structure._replace(
-                at={name: _number(name, structure.at[name]) for name in structure.covariates}
+                at={name: _number(f"--at {name}", structure.at[name]) for name in structure.covariates}
             )
         return structure
 
 
-def _number(name: str, value: Any) -> float:
+def _flag(name: str) -> str:
+    return "--" + name.removesuffix("s").replace("_", "-")
+
+
+def _number(flag: str, value: Any) -> float:
     with contextlib.suppress(TypeError, ValueError):
         if math.isfinite(number := float(value)):
             return number
-    raise ValueError(f"--at {name} must be a finite number, but got {value!r}")
+    raise ValueError(f"{flag} must be a finite number, but got {value!r}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +131,6 @@ class Settings:
     method: str
     columns: Mapping[str, str | float]
     level: float
-    decimal: str
     structure: Structure
 
     @classmethod
@@ -121,7 +141,6 @@ class Settings:
         method: str | None = None,
         columns: Mapping[str, str | float] | None = None,
         level: float = 0.95,
-        decimal: str = ".",
         **structure: Any,
     ) -> "Settings":
         """Fill in the defaults, and raise for a setting that makes no sense."""
@@ -136,61 +155,7 @@ class Settings:
                 choose(role, spec.roles, f"role in the {model} model")
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, but got {level}")
-        if decimal not in (".", ","):
-            raise ValueError(f"the decimal mark must be . or , but got {decimal!r}")
-        return cls(model, prior, method, columns or {}, level, decimal, Structure.checked(model, structure))
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """A run of the command line: the settings, and where the data come from and go to."""
-
-    settings: Settings
-    data: str
-    out: str | None = None
-    separator: str | None = None
-    skip_rows: int = 0
-    encoding: str = "utf-8"
-
-    @classmethod
-    def from_values(cls, values: dict[str, Any]) -> "Job":
-        """Build from the merged flags and config."""
-        if "data" not in values:
-            raise ValueError("name the data file, or a --config that does")
-        if values.get("skip_rows", 0) < 0:
-            raise ValueError("--skip-rows must not be negative")
-        analysis = {field.name for field in dataclasses.fields(Settings)} | set(Structure._fields)
-        settings = Settings.checked(**{name: value for name, value in values.items() if name in analysis})
-        return cls(settings, **{name: value for name, value in values.items() if name not in analysis})
-
-
-_CONFIG_TYPES: dict[str, type] = {
-    **dict.fromkeys(("data", "out", "model", "prior", "method", "separator", "decimal", "encoding"), str),
-    "columns": dict,
-    "nest": list,
-    "covariates": list,
-    "intercept": str,
-    "at": dict,
-    "level": float,
-    "skip_rows": int,
-}
-
-
-def load_config(path: Path) -> dict[str, Any]:
-    """The settings in a TOML file, with its paths made relative to the file."""
-    try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid TOML: {error}") from None
-    values = {name.replace("-", "_"): value for name, value in document.items()}
-    for name, value in values.items():
-        kind = _CONFIG_TYPES[choose(name, _CONFIG_TYPES, f"setting in {path}")]
-        if not isinstance(value, kind):
-            raise ValueError(f"{name} in {path} must be of type {kind.__name__}, but got {value!r}")
-    paths = {
-        name: str(path.parent / values[name]) for name in ("data", "out") if values.get(name, "-") != "-"
-    }
-    return values | paths
+        return cls(model, prior, method, columns or {}, level, Structure.checked(model, structure))
 
 
 def choose(name: str | None, choices: Iterable[str], what: str) -> str:

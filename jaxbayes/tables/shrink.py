@@ -7,7 +7,7 @@ from jaxbayes.tables import credibility, posteriors
 from jaxbayes.tables.columns import Table, assign_roles
 from jaxbayes.tables.frames import adopt
 from jaxbayes.tables.result import Analysis
-from jaxbayes.tables.settings import Settings
+from jaxbayes.tables.settings import Settings, Structure
 
 
 class Shrunk(NamedTuple):
@@ -17,6 +17,9 @@ class Shrunk(NamedTuple):
     """One row per group, in the same kind of table that was given."""
     fit: Any
     """A `Fit`, or for the credibility model a `CredibilityFit` or a `RegressionFit`."""
+
+    def __repr__(self) -> str:
+        return f"{self.fit!r}\n{self.table}"
 
 
 def shrink(
@@ -31,6 +34,9 @@ def shrink(
     covariates: str | Sequence[str] = (),
     intercept: str | None = None,
     at: Mapping[str, float] | None = None,
+    noise: str | None = None,
+    noise_df: float | None = None,
+    noise_scale: float | None = None,
 ) -> Shrunk:
     """Fit a prior to a pandas, Polars or Arrow table, and give each group its posterior.
 
@@ -44,8 +50,8 @@ def shrink(
         [0.039, 0.731, 0.23]
     """
     adopted, restore = adopt(table)
-    structure = {"nest": nest, "covariates": covariates, "intercept": intercept, "at": at}
-    analysis = analyse(adopted, Settings.checked(model, prior, method, columns, level, ".", **structure))
+    structure = Structure(nest, covariates, intercept, at, noise, noise_df, noise_scale)._asdict()  # type: ignore[arg-type]
+    analysis = analyse(adopted, Settings.checked(model, prior, method, columns, level, **structure))
     return Shrunk(restore(analysis.table), analysis.fit)
 
 

@@ -1,5 +1,6 @@
 """A result in a few lines for the terminal."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import polars as pl
@@ -16,18 +17,18 @@ _FIT_NOTES = {
 _ROW_NOTES = {
     Status.NO_DATA: "carried no information and got the prior",
     Status.EXACT: "had se 0 and kept their estimate",
-    Status.NO_MOMENT: "have an infinite posterior mean or sd",
+    Status.NO_MOMENT: "have no finite posterior mean or sd",
     Status.INACCURATE: "missed the tolerance of the quadrature",
 }
 
 
-def summarise(analysis: Analysis) -> str:
+def summarise(analysis: Analysis, file_notes: Sequence[str]) -> str:
     """What was fitted, how the fit went, what to watch for, and the first rows."""
     description = analysis.describe()
     lines = [f"{title:<15} {_printable(text)}" for title, text in description.lines]
     fit_notes = _FIT_NOTES | {Status.BOUNDARY: description.at_boundary}
     notes = [note for flag, note in fit_notes.items() if analysis.fit.status & flag][:1]
-    notes += map(_printable, description.notes)
+    notes += map(_printable, (*file_notes, *description.notes))
     if analysis.missing_rows:
         notes.append(f"{analysis.missing_rows:,} of the input's rows had a missing value.")
     words = analysis.table["status"].gather_every(analysis.table.height // analysis.groups)
@@ -40,6 +41,8 @@ def summarise(analysis: Analysis) -> str:
 def _first_rows(table: pl.DataFrame) -> list[str]:
     columns = []
     for column in table.head(_SHOWN_ROWS).drop("prior_mean"):
+        if column.name == "credibility" and column.is_null().all():
+            continue
         cells = [_cell(value) for value in (column.name, *column)]
         justify = str.rjust if column.dtype.is_float() else str.ljust
         columns.append([justify(cell, max(map(len, cells))) for cell in cells])
@@ -52,6 +55,11 @@ def _cell(value: Any) -> str:
         return ""
     if isinstance(value, float):
         return f"{value:.0f}" if value.is_integer() and abs(value) < 1e12 else f"{value:#.4g}".rstrip(".")
+    return short_label(value)
+
+
+def short_label(value: Any) -> str:
+    """A label on one short line."""
     text = _printable(str(value))
     return text if len(text) <= _LABEL_WIDTH else text[: _LABEL_WIDTH - 3] + "..."
 

@@ -1,0 +1,58 @@
+"""From one row per observation to the location model's matrix, which has one row per group."""
+
+import numpy as np
+import polars as pl
+
+from jaxbayes import likelihoods
+from jaxbayes.numerics.checks import enforce, measurement
+from jaxbayes.tables.columns import Columns
+from jaxbayes.tables.labels import index_labels
+from jaxbayes.tables.pooling import MAX_CELLS, Groups, in_users_terms
+from jaxbayes.tables.priors import NAMED
+from jaxbayes.tables.settings import NOISE_DF, NOISES, Structure
+
+MAX_IMBALANCE = 50
+"""Every group costs as much as the largest, which may be this many times the average size..."""
+SMALL_CELLS = 2 * 10**6
+"""... or any size, while the matrix has no more cells than this."""
+
+
+def pool_repeats(columns: Columns, structure: Structure) -> Groups:
+    """Each group's values side by side, with NaN after the last."""
+    values = columns.frame["value"].to_numpy()
+    with in_users_terms(columns):
+        enforce(measurement("value", values))
+    labels, group = index_labels(columns.frame["group"])
+    rows = pl.DataFrame({"group": group, "value": values}).drop_nans()
+    group, values = rows["group"].to_numpy(), rows["value"].to_numpy()
+    sizes = np.bincount(group, minlength=len(labels))
+    largest = int(sizes.max())
+    allowed = min(max(SMALL_CELLS, MAX_IMBALANCE * rows.height), MAX_CELLS) // len(labels)
+    if largest > allowed:
+        raise ValueError(
+            f"group {labels[int(sizes.argmax())]!r} has {largest:,} values, but among {len(labels):,} groups "
+            f"of these sizes the location model takes {allowed:,} at most; "
+            "give each group's estimate and se to --model normal instead"
+        )
+
+    noise = structure.noise or NOISES[0]
+    shape = {"df": structure.noise_df or NOISE_DF} if noise == "student-t" else {}
+    if structure.noise_scale is None and largest:
+        _require_scatter(rows, 1 if noise == "cauchy" else shape.get("df", np.inf))
+    # A few widths let similar tables share compiled code.
+    width = 2 ** max(largest - 1, 1).bit_length() if largest * len(labels) <= 2**14 else largest
+    y = np.full((len(labels), width), np.nan)
+    y[group, rows.select(pl.int_range(pl.len()).over("group")).to_series().to_numpy()] = values
+    data = likelihoods.Location(y, NAMED[noise](**shape, scale=structure.noise_scale or 1.0))
+    means = np.bincount(group, values, len(labels)) / sizes
+    return Groups(data, labels.to_frame(), means, sizes.astype(float), columns.frame.height - rows.height)
+
+
+def _require_scatter(rows: pl.DataFrame, df: float) -> None:
+    """Near a scale s of 0, each tie adds -log s to the log likelihood, and other values df log s."""
+    commonest = rows.group_by("group", "value").len().group_by("group").agg(pl.col("len").max())["len"]
+    ties, others = int(commonest.sum()) - len(commonest), rows.height - int(commonest.sum())
+    if others == 0 or ties >= df * others:
+        cause = "too many values within groups are equal" if ties else "no group has two values"
+        remedy = ", or use --noise logistic" if others else ""
+        raise ValueError(f"{cause}, so the noise's scale cannot be fitted; give --noise-scale{remedy}")
