@@ -77,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     add = fit.add_argument_group("the credibility model").add_argument
     add("--nest", action="append", metavar="NAME", help="a level above the groups; repeat it, top first")
     add("--covariate", action="append", dest="covariates", metavar="NAME", help="a column to regress on")
-    add("--intercept", metavar="PLACE", help="of a credibility regression: barycentre (default) or origin")
+    add("--intercept", metavar="PLACE", help="of a credibility regression: origin (default) or barycentre")
     add("--at", action="append", metavar="NAME=VALUE", help="a covariate's value at which to predict")
     return parser
 

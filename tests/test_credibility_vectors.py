@@ -44,7 +44,7 @@ def plain_iteration(own, noise, steps=3000):
 
 def test_the_regression_case_at_the_origin():
     fit, expected = (
-        credibility.hachemeister(VALUE, WEIGHT, covariates=PERIOD, **ORIGIN),
+        credibility.hachemeister(VALUE, WEIGHT, covariates=PERIOD),
         CASE.values["origin"],
     )
     assert fit.status == Status.BOUNDARY  # the covariance has rank one
@@ -60,7 +60,7 @@ def test_the_regression_case_at_the_origin():
 @pytest.mark.parametrize("method", ["unbiased", "iterative"])
 @pytest.mark.parametrize("offset", [0, 1e9])
 def test_the_regression_case_at_the_barycentre(method, offset):
-    fit = credibility.hachemeister(VALUE + offset, WEIGHT, covariates=PERIOD + offset / 1e6, method=method)
+    fit = credibility.hachemeister(VALUE + offset, WEIGHT, covariates=PERIOD + offset / 1e6, method=method, intercept="barycentre")
     expected, own = CASE.values[f"barycentre_{method}"], fit.posterior()
     for got, wanted in [
         (fit.barycentre, CASE.values["barycentre"] + offset / 1e6),
@@ -96,7 +96,7 @@ def test_the_covariance_moves_on_where_the_mean_is_settled_from_the_start():
     sizes, directions = np.linalg.eigh(np.linalg.solve(root, np.linalg.solve(root, np.cov(own.T)).T))
     expected = root @ directions @ np.diag(np.maximum(sizes - 1, 0)) @ directions.T @ root.T
     np.testing.assert_allclose(fit.between, expected, rtol=1e-9)
-    moments = credibility.hachemeister(value, weight, covariates=PERIOD, intercept="origin")
+    moments = credibility.hachemeister(value, weight, covariates=PERIOD, method="unbiased")
     np.testing.assert_allclose(moments.between, expected, rtol=1e-9)
     np.testing.assert_allclose(moments.untruncated, np.cov(own.T) - noise[0], rtol=1e-9)
 
@@ -131,8 +131,8 @@ def test_any_design_in_long_rows():
     data = {"value": VALUE.ravel()[rows], "weight": WEIGHT.ravel()[rows], "group": rows // 12}
     mixing = np.array([[1, 2, 0], [0, 1e3, 1], [1, 0, 1e-3]])
     design = t[:, None] ** [0, 1, 2]
-    with_intercept = credibility.hachemeister(**data, covariates=design[:, 1:], intercept="origin")
-    without = credibility.hachemeister(**data, covariates=design @ mixing, intercept=None)
+    with_intercept = credibility.hachemeister(**data, covariates=design[:, 1:], method="unbiased")
+    without = credibility.hachemeister(**data, covariates=design @ mixing, intercept=None, method="unbiased")
     np.testing.assert_allclose(
         without.posterior().mean @ mixing.T, with_intercept.posterior().mean, rtol=1e-7
     )
@@ -140,7 +140,7 @@ def test_any_design_in_long_rows():
     np.testing.assert_allclose(with_intercept.posterior().raw, own, rtol=1e-9)
 
 
-@pytest.mark.parametrize("options", [{"method": "unbiased"}, ORIGIN])
+@pytest.mark.parametrize("options", [{"intercept": "barycentre"}, ORIGIN])
 def test_degenerate_lines_are_finite_and_say_so(options):
     def fit(value, weight=WEIGHT, x=PERIOD):
         result = credibility.hachemeister(value, weight, covariates=x, **options)

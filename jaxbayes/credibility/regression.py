@@ -19,7 +19,7 @@ from jaxbayes.numerics.linear import diagonal, matmul, matvec, restrict
 from jaxbayes.numerics.precision import ArrayLike, as_array, public
 from jaxbayes.numerics.pytree import Node, static
 
-INTERCEPTS = ("barycentre", "origin", None)
+INTERCEPTS = ("origin", "barycentre", None)
 
 
 class Basis(Node):
@@ -131,24 +131,26 @@ def hachemeister(
     covariates: ArrayLike,
     group: ArrayLike | None = None,
     groups: int | None = None,
-    method: str = "unbiased",
-    intercept: str | None = "barycentre",
+    method: str | None = None,
+    intercept: str | None = "origin",
 ) -> RegressionFit:
     """Regression credibility. `value`, `weight`, `group` and `groups` are as in `hierarchical`.
 
     Args:
         covariates: shape (*rows, covariates), which broadcasts against the values. A vector is one
             covariate.
-        method: `unbiased` is the moment estimator. `iterative` is Hachemeister's pseudo-estimator.
-        intercept: at the `barycentre`, each coefficient of the orthogonalised design is shrunk on
-            its own. At the `origin`, the covariance between groups is a full matrix. None takes the
-            covariates as the whole design, also with a full matrix.
+        method: `unbiased` is the moment estimator. `iterative` is Hachemeister's pseudo-estimator,
+            and the default except at the barycentre.
+        intercept: at the `origin`, the covariance between groups is a full matrix. None takes the
+            covariates as the whole design. At the `barycentre`, each coefficient of the orthogonalised
+            design is shrunk on its own, which is sound only if the groups share their covariates.
 
     Example:
-        >>> fit = hachemeister([[1, 2, 4], [5, 5, 6], [2, 6, 9]], covariates=[1, 2, 3])
+        >>> fit = hachemeister([[1, 2, 4], [5, 5, 6], [2, 6, 9]], covariates=[1, 2, 3], intercept="barycentre")
         >>> fit.predict(4).mean.round(2)
         array([ 5.39,  6.41, 12.53])
     """
+    method = method or ("unbiased" if intercept == "barycentre" else "iterative")
     require_choice("method", method, METHODS)
     require_choice("intercept", intercept, INTERCEPTS)
     rows = Experience.of(value, weight, group, groups, covariates=covariates)

@@ -141,7 +141,10 @@ def _blank_rows(cells: pl.DataFrame) -> pl.Series:
 
 
 def _is_blank(column: pl.Series) -> pl.Series:
-    return (column.str.strip_chars() == "").fill_null(True) if column.dtype == pl.String else column.is_null()
+    # Text that starts with a visible character is not blank, and comparing is quicker than stripping.
+    if column.dtype != pl.String or not ((column < "!") | (column > "~")).any():
+        return column.is_null()
+    return (column.str.strip_chars() == "").fill_null(True)
 
 
 def _parse(columns: Columns, role: str, decimal: str) -> pl.Series:

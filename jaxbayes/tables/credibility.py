@@ -119,7 +119,7 @@ def _regression(portfolio: _Portfolio, settings: Settings) -> tuple[Any, pl.Data
         **arguments,
         covariates=pad(design, len(arguments["value"])),
         method=settings.method,
-        intercept=structure.intercept or "barycentre",
+        intercept=structure.intercept or "origin",
     )
     require_information(fit.status)
     own, terms = fit.posterior(), ["intercept", *structure.covariates]
@@ -169,7 +169,7 @@ def _describe_hierarchy(fit: Any, portfolio: _Portfolio, settings: Settings) -> 
 
 def _describe_regression(fit: Any, portfolio: _Portfolio, settings: Settings) -> Description:
     structure = settings.structure
-    place = "the origin" if structure.intercept == "origin" else f"the barycentre {numbers(fit.barycentre)}"
+    place = f"the barycentre {numbers(fit.barycentre)}" if structure.intercept == "barycentre" else "the origin"
     lines = [
         ("Terms", f"intercept at {place}, {', '.join(structure.covariates)}"),
         ("Collective mean", numbers(fit.collective_mean)),

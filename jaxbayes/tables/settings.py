@@ -61,7 +61,7 @@ MODELS = {
         options=("nest", "covariates", "intercept", "at"),
     ),
 }
-INTERCEPTS = ("barycentre", "origin")
+INTERCEPTS = ("origin", "barycentre")
 NOISES = ("student-t", "normal", "cauchy", "laplace", "logistic")
 NOISE_DF = 4.0
 
@@ -149,13 +149,16 @@ class Settings:
         spec = MODELS[choose(model, MODELS, "model")]
         prior = choose(prior, spec.priors, f"prior for the {model} model")
         owner = f"{model} model" if prior == "none" else f"{prior} prior"
+        options = Structure.checked(model, structure)
+        if model == "credibility" and options.covariates and options.intercept != "barycentre":
+            method = method or "iterative"  # Hachemeister's own estimator of a full covariance
         method = choose(method, spec.priors[prior], f"method for the {owner}")
         for role in columns or {}:
             if not spec.wildcard_covers(role):
                 choose(role, spec.roles, f"role in the {model} model")
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, but got {level}")
-        return cls(model, prior, method, columns or {}, level, Structure.checked(model, structure))
+        return cls(model, prior, method, columns or {}, level, options)
 
 
 def choose(name: str | None, choices: Iterable[str], what: str) -> str:
