@@ -45,7 +45,9 @@ def test_a_label_counts_only_within_its_parent():
 
 def test_a_regression_has_a_row_per_term():
     case = load("regression_hachemeister")
-    result, _ = jb.shrink(CLAIMS, "credibility", covariates=["period"], intercept="barycentre", at={"period": 13})
+    result, _ = jb.shrink(
+        CLAIMS, "credibility", covariates=["period"], intercept="barycentre", at={"period": 13}
+    )
     expected = case.values["barycentre_unbiased"]
     assert result["term"].to_list() == ["intercept", "period", "prediction"] * 5
     case.check(
@@ -110,7 +112,12 @@ def test_an_outcome_without_a_row_still_gets_a_posterior():
         (CLAIMS.with_columns(tariff="period"), "credibility", {}, "row 2, column 'tariff': 2.0 differs"),
         (CLAIMS, "credibility", {"nest": "sectr"}, "did you mean 'sector'.*--nest NAME"),
         (CLAIMS, "credibility", {"nest": "sector", "covariates": "period"}, "takes no --nest"),
-        (CLAIMS, "credibility", {"covariates": "sector", "intercept": "barycentre"}, "must vary within groups"),
+        (
+            CLAIMS,
+            "credibility",
+            {"covariates": "sector", "intercept": "barycentre"},
+            "must vary within groups",
+        ),
         (CLAIMS, "credibility", {"covariates": "period", "at": {"period": "x"}}, "must be a finite number"),
         (CLAIMS, "credibility", {"intercept": "origin"}, "--intercept needs --covariate"),
         (CLAIMS, "credibility", {"method": "ml"}, "not a method for the credibility model"),

@@ -12,6 +12,7 @@ CASE = load("regression_hachemeister")
 VALUE, WEIGHT, PERIOD = (CASE.columns[name].reshape(5, 12, 1) for name in ("value", "weight", "period"))
 VALUE, WEIGHT = VALUE[..., 0], WEIGHT[..., 0]
 ORIGIN = {"intercept": "origin", "method": "iterative"}
+BARYCENTRE = {"intercept": "barycentre"}
 
 
 def lines(seed, slope_sd):
@@ -60,7 +61,9 @@ def test_the_regression_case_at_the_origin():
 @pytest.mark.parametrize("method", ["unbiased", "iterative"])
 @pytest.mark.parametrize("offset", [0, 1e9])
 def test_the_regression_case_at_the_barycentre(method, offset):
-    fit = credibility.hachemeister(VALUE + offset, WEIGHT, covariates=PERIOD + offset / 1e6, method=method, intercept="barycentre")
+    fit = credibility.hachemeister(
+        VALUE + offset, WEIGHT, covariates=PERIOD + offset / 1e6, method=method, intercept="barycentre"
+    )
     expected, own = CASE.values[f"barycentre_{method}"], fit.posterior()
     for got, wanted in [
         (fit.barycentre, CASE.values["barycentre"] + offset / 1e6),
@@ -99,6 +102,18 @@ def test_the_covariance_moves_on_where_the_mean_is_settled_from_the_start():
     moments = credibility.hachemeister(value, weight, covariates=PERIOD, method="unbiased")
     np.testing.assert_allclose(moments.between, expected, rtol=1e-9)
     np.testing.assert_allclose(moments.untruncated, np.cov(own.T) - noise[0], rtol=1e-9)
+
+
+def test_the_default_is_sound_where_groups_cover_different_periods():
+    """Shrinking each coefficient on its own would mistake the noise of short spells for real differences."""
+    rng, period, errors = np.random.default_rng(0), PERIOD[..., 0], []
+    weight = 1.0 * (abs(period - [[2], [4], [6], [9], [11]]) < 2)
+    for _ in range(40):
+        value = 3 * rng.normal(size=(5, 1)) + rng.normal(size=(5, 12))
+        fits = [credibility.hachemeister(value, weight, covariates=PERIOD, **x) for x in ({}, BARYCENTRE)]
+        errors.append([np.mean(fit.posterior().mean[:, 1] ** 2) for fit in fits])
+    default, barycentre = np.mean(errors, axis=0)
+    assert default < 0.8 * barycentre
 
 
 def test_lines_and_errors_are_the_mixed_models_even_for_groups_of_one_row_or_none():
@@ -140,7 +155,7 @@ def test_any_design_in_long_rows():
     np.testing.assert_allclose(with_intercept.posterior().raw, own, rtol=1e-9)
 
 
-@pytest.mark.parametrize("options", [{"intercept": "barycentre"}, ORIGIN])
+@pytest.mark.parametrize("options", [BARYCENTRE, ORIGIN])
 def test_degenerate_lines_are_finite_and_say_so(options):
     def fit(value, weight=WEIGHT, x=PERIOD):
         result = credibility.hachemeister(value, weight, covariates=x, **options)

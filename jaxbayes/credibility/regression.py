@@ -143,10 +143,11 @@ def hachemeister(
             and the default except at the barycentre.
         intercept: at the `origin`, the covariance between groups is a full matrix. None takes the
             covariates as the whole design. At the `barycentre`, each coefficient of the orthogonalised
-            design is shrunk on its own, which is sound only if the groups share their covariates.
+            design is shrunk on its own, which is sound only if groups share their covariates.
 
     Example:
-        >>> fit = hachemeister([[1, 2, 4], [5, 5, 6], [2, 6, 9]], covariates=[1, 2, 3], intercept="barycentre")
+        >>> value = [[1, 2, 4], [5, 5, 6], [2, 6, 9]]
+        >>> fit = hachemeister(value, covariates=[1, 2, 3], intercept="barycentre")
         >>> fit.predict(4).mean.round(2)
         array([ 5.39,  6.41, 12.53])
     """

@@ -1,5 +1,7 @@
 """Giving a table's columns their roles: labels stay as typed, and numbers are parsed strictly."""
 
+import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,6 +11,8 @@ from jaxbayes.tables.settings import MODELS, Settings, suggestion
 
 ROW = "row"
 _MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", ".", "-"]
+_THOUSANDS = r"^[+-]?[1-9]\d{0,2}(\.\d{3})+$"
+_TOTALS = ("total", "totals", "grand total", "sum", "all")
 _SHOWN_NAMES = 12
 
 
@@ -21,7 +25,8 @@ class Table(NamedTuple):
     """The number by which the user knows the first row."""
     hint: str = ""
     """What else to try if a column cannot be found."""
-    decimal: str = "."
+    decimal: str | None = "."
+    """None stands for a comma, or a point in a column where that cannot mark thousands."""
     notes: Sequence[str] = ()
     """What the summary should say about how the file was read."""
 
@@ -82,6 +87,10 @@ def assign_roles(table: Table, settings: Settings) -> Columns:
     for role in [role for role in series if role not in (ROW, *numeric)]:
         columns.refuse(role, _is_blank(columns.frame[role]), "the label is empty")
     numbers = [_parse(columns, role, table.decimal) for role in numeric]
+    for column in numbers:
+        if column.name in MODELS[settings.model].numbers and column.is_nan().all():
+            raise ValueError(f"column {names.get(column.name, column.name)!r} holds no numbers")
+    _refuse_total(table, columns.frame[ROW][-1], numbers)
     return Columns(columns.frame.with_columns(numbers), names)
 
 
@@ -104,8 +113,8 @@ def _wanted(header: list[str], settings: Settings) -> Iterator[_Wanted]:
 
 
 def _find(header: list[str], name: str) -> int | None:
-    """The column with exactly this name, or else with this name but for case and spaces."""
-    for spell in (str, lambda text: text.strip().casefold()):
+    """The column with exactly this name, or else with this name but for case, spaces and underscores."""
+    for spell in (str, lambda text: re.sub(r"[\s_]+", "_", text.strip().casefold())):
         matches = [position for position, found in enumerate(header) if spell(found) == spell(name)]
         if len(matches) > 1:
             raise ValueError(f"{len(matches)} columns are named {name!r}; rename all but one")
@@ -131,6 +140,17 @@ def _not_found(table: Table, wanted: _Wanted) -> ValueError:
     )
 
 
+def _refuse_total(table: Table, last_row: int, numbers: list[pl.Series]) -> None:
+    """A spreadsheet's closing total would pass for a group, and count every row twice."""
+    named = any(
+        str(cell).strip(" :").casefold() in _TOTALS for cell in table.cells.row(last_row - table.first_row)
+    )
+    for column in numbers if named else ():
+        above = column[:-1].drop_nans()
+        if len(above) > 1 and column[-1] and math.isclose(column[-1], above.sum(), rel_tol=1e-4):
+            raise ValueError(f"row {last_row} is the total of the rows above it; remove it")
+
+
 def _blank_rows(cells: pl.DataFrame) -> pl.Series:
     """Text is slow to check, so it comes last, and only while some row may still be blank."""
     blank = pl.repeat(True, cells.height, eager=True)
@@ -147,7 +167,7 @@ def _is_blank(column: pl.Series) -> pl.Series:
     return (column.str.strip_chars() == "").fill_null(True)
 
 
-def _parse(columns: Columns, role: str, decimal: str) -> pl.Series:
+def _parse(columns: Columns, role: str, decimal: str | None) -> pl.Series:
     """The column as float64, with NaN for what is missing."""
     cells = columns.frame[role]
     if cells.dtype.is_numeric() or cells.dtype in (pl.Boolean, pl.Null):
@@ -155,6 +175,9 @@ def _parse(columns: Columns, role: str, decimal: str) -> pl.Series:
     if cells.dtype not in (pl.String, pl.Categorical, pl.Enum):
         raise ValueError(f"column {columns.names[role]!r} must hold numbers, but holds {cells.dtype}")
     text = cells.cast(pl.String).str.strip_chars().str.replace("\N{MINUS SIGN}", "-", literal=True)
+    if decimal is None:
+        points = text.str.contains(r"\.\d") & ~text.str.contains(_THOUSANDS)
+        decimal = "." if points.any() and not text.str.contains(",", literal=True).any() else ","
     other_mark = "," if decimal == "." else "."
     numbers = text.str.replace(decimal, ".", literal=True).cast(pl.Float64, strict=False)
     marked = text.str.contains(other_mark, literal=True)

@@ -169,7 +169,9 @@ def _describe_hierarchy(fit: Any, portfolio: _Portfolio, settings: Settings) -> 
 
 def _describe_regression(fit: Any, portfolio: _Portfolio, settings: Settings) -> Description:
     structure = settings.structure
-    place = f"the barycentre {numbers(fit.barycentre)}" if structure.intercept == "barycentre" else "the origin"
+    place = (
+        f"the barycentre {numbers(fit.barycentre)}" if structure.intercept == "barycentre" else "the origin"
+    )
     lines = [
         ("Terms", f"intercept at {place}, {', '.join(structure.covariates)}"),
         ("Collective mean", numbers(fit.collective_mean)),

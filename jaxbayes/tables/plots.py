@@ -41,9 +41,13 @@ class _View(NamedTuple):
     def of(cls, rows: pl.DataFrame, labels: pl.DataFrame, fit: Any, component: int) -> "_View":
         values = _finite(rows["raw"].append(rows["posterior_mean"]))
         tail = _TAIL if rows.height > _MOST_POINTS else 0
-        low, middle, high = np.quantile(values if values.size else [0.0], [tail, 0.5, 1 - tail])
+        shares = [tail, 0.1, 0.5, 0.9, 1 - tail]
+        low, lower, middle, upper, high = np.quantile(values if values.size else [0.0], shares)
         if low > 0 and min(high / middle, middle / low) > 5:  # such as variances
             return cls(rows, labels, fit, component, (low / 1.3, high * 1.3), "log")
+        if fence := 10 * (upper - lower):  # one wild value must not squash the rest
+            kept = values[(values >= lower - fence) & (values <= upper + fence)]
+            low, high = max(low, kept.min()), min(high, kept.max())
         margin = 0.06 * (high - low) or 0.1 * abs(middle) or 1.0
         return cls(rows, labels, fit, component, (low - margin, high + margin), "linear")
 
@@ -97,13 +101,11 @@ def plot(
     grid = iter(figure.subplots(*shape, squeeze=False).flat)
     for prefix, view in views.items():
         for name in names:
-            axes, (title, draw) = next(grid), _PANELS[name]
+            axes, (title, draw, corner) = next(grid), _PANELS[name]
             draw(axes, view)
             axes.set_title(_plain(prefix) + title, loc="left", fontsize="medium", fontweight="bold")
             axes.spines[["top", "right"]].set_visible(False)
-            axes.legend(
-                frameon=False, fontsize="small", loc="upper right" if name == "prior" else "upper left"
-            )
+            axes.legend(loc=corner, fontsize="small", edgecolor="none", framealpha=0.7)
     if heading:
         figure.suptitle(_plain(heading))
     return figure
@@ -166,11 +168,12 @@ def _intervals(axes: Any, view: _View) -> None:
         size = np.clip(80 / len(rank) ** 0.5, 4, 20)
         axes.hlines(rank, lower, upper, _BLUE, alpha=0.45, linewidth=size / 8, label="interval")
         axes.scatter(mean, rank, size, _BLUE, zorder=3, label="posterior mean")
+        raw = np.where((raw >= view.span[0]) & (raw <= view.span[1]), raw, np.nan)
         axes.scatter(raw, rank, size, _GREY, marker="x", linewidths=0.8, label="raw")
     else:
         bands = (
             pl.DataFrame({"rank": rank, "lower": lower, "upper": upper}, nan_to_null=True)
-            .group_by((pl.col("rank") - 1) * min(100, len(rank) // 20) // len(rank), maintain_order=True)
+            .group_by((pl.col("rank") - 1) * min(50, len(rank) // 20) // len(rank), maintain_order=True)
             .agg(
                 place=pl.col("rank").mean(),
                 lower=pl.col("lower").median(),
@@ -180,7 +183,7 @@ def _intervals(axes: Any, view: _View) -> None:
             )
         )
         for ends, alpha, label in (
-            (("lowest", "highest"), 0.15, "wide intervals (95th percentile)"),
+            (("lowest", "highest"), 0.15, "5th to 95th percentile"),
             (("lower", "upper"), 0.35, "median interval"),
         ):
             axes.fill_betweenx(*bands["place", *ends], color=_BLUE, alpha=alpha, linewidth=0, label=label)
@@ -230,11 +233,11 @@ def _influence(axes: Any, view: _View) -> None:
         )
 
 
-_PANELS: dict[str, tuple[str, Callable[[Any, _View], None]]] = {
-    "shrinkage": ("Raw against shrunk", _shrinkage),
-    "intervals": ("Ranked intervals", _intervals),
-    "prior": ("The prior over the data", _prior),
-    "influence": ("Influence", _influence),
+_PANELS: dict[str, tuple[str, Callable[[Any, _View], None], str]] = {
+    "shrinkage": ("Raw against shrunk", _shrinkage, "upper left"),
+    "intervals": ("Ranked intervals", _intervals, "lower right"),
+    "prior": ("The prior over the data", _prior, "upper right"),
+    "influence": ("Influence", _influence, "upper left"),
 }
 
 

@@ -1,5 +1,6 @@
 """From a file to a table. Text stays text until a column is given a role."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -48,14 +49,29 @@ def _read_text(content: bytes, job: Job) -> Table:
     except LookupError:
         raise ValueError(f"{job.encoding!r} is not an encoding") from None
     separator = job.separator or _separator(header)
-    cells = pl.read_csv(text.encode(), has_header=False, infer_schema=False, separator=separator)
+    try:
+        cells = pl.read_csv(text.encode(), has_header=False, infer_schema=False, separator=separator)
+    except pl.exceptions.PolarsError:
+        _refuse_long_row(text, separator, header_row)
+        raise
     # Spreadsheets write semicolons where the comma is taken, as R's read.csv2 also assumes.
-    decimal = job.decimal or ("," if separator == ";" else ".")
-    notes = ["Fields are split by semicolons, so the comma is the decimal mark."] * (
-        decimal == "," and not job.decimal
-    )
+    decimal = job.decimal or (None if separator == ";" else ".")
+    notes = [] if decimal else ["Fields are split by semicolons, so a comma in a number is its decimal mark."]
     names = [name or "" for name in cells.row(0)]
     return Table(names, cells[1:], header_row + 1, _LAYOUT_HINT, decimal, notes)
+
+
+def _refuse_long_row(text: str, separator: str, header_row: int) -> None:
+    """Polars does not say which row it stumbled on."""
+    with contextlib.suppress(csv.Error):
+        widths = map(len, csv.reader(io.StringIO(text), delimiter=separator))
+        expected = next(widths, 0)
+        for row, width in enumerate(widths, header_row + 1):
+            if width > expected:
+                raise ValueError(
+                    f"row {row} has {width} fields, but the header in row {header_row} has {expected}; "
+                    + _LAYOUT_HINT
+                )
 
 
 def _separator(header: str) -> str:

@@ -1,6 +1,6 @@
 """A result in a few lines for the terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import polars as pl
@@ -29,6 +29,7 @@ def summarise(analysis: Analysis, file_notes: Sequence[str]) -> str:
     fit_notes = _FIT_NOTES | {Status.BOUNDARY: description.at_boundary}
     notes = [note for flag, note in fit_notes.items() if analysis.fit.status & flag][:1]
     notes += map(_printable, (*file_notes, *description.notes))
+    notes += _lookalike_labels(analysis.table)
     if analysis.missing_rows:
         notes.append(f"{analysis.missing_rows:,} of the input's rows had a missing value.")
     words = analysis.table["status"].gather_every(analysis.table.height // analysis.groups)
@@ -36,6 +37,13 @@ def summarise(analysis: Analysis, file_notes: Sequence[str]) -> str:
         if flagged := words.str.contains(flag.words, literal=True).sum():
             notes.append(f"{flagged:,} of the groups {note}.")
     return "\n\n".join("\n".join(part) for part in (lines, notes, _first_rows(analysis.table)) if part)
+
+
+def _lookalike_labels(table: pl.DataFrame) -> Iterator[str]:
+    for labels in table[:, : table.get_column_index("raw")].select(pl.col(pl.String)):
+        padded = labels.filter(labels != labels.str.strip_chars()).head(1000)
+        if len(padded) and len(twins := padded.filter(padded.str.strip_chars().is_in(labels.implode()))):
+            yield f"The labels {twins[0]!r} and {twins[0].strip()!r} differ only in spaces, but count as two."
 
 
 def _first_rows(table: pl.DataFrame) -> list[str]:
