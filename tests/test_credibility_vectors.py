@@ -104,14 +104,21 @@ def test_the_covariance_moves_on_where_the_mean_is_settled_from_the_start():
     np.testing.assert_allclose(moments.untruncated, np.cov(own.T) - noise[0], rtol=1e-9)
 
 
+@pytest.mark.filterwarnings("ignore::jaxbayes.NumericalWarning")
 def test_the_default_is_sound_where_groups_cover_different_periods():
-    """Shrinking each coefficient on its own would mistake the noise of short spells for real differences."""
-    rng, period, errors = np.random.default_rng(0), PERIOD[..., 0], []
-    weight = 1.0 * (abs(period - [[2], [4], [6], [9], [11]]) < 2)
-    for _ in range(40):
+    """The true slopes are 0. Shrinking each coefficient alone takes the noise of short spells for signal."""
+    rng, errors = np.random.default_rng(0), []
+    weight = 1.0 * (abs(PERIOD[..., 0] - [[2], [4], [6], [9], [11]]) < 2)
+    for draw in range(40):
         value = 3 * rng.normal(size=(5, 1)) + rng.normal(size=(5, 12))
-        fits = [credibility.hachemeister(value, weight, covariates=PERIOD, **x) for x in ({}, BARYCENTRE)]
-        errors.append([np.mean(fit.posterior().mean[:, 1] ** 2) for fit in fits])
+        default, moments, barycentre = (
+            credibility.hachemeister(value, weight, covariates=PERIOD, **options)
+            for options in ({}, {"method": "unbiased"}, BARYCENTRE)
+        )
+        errors.append([np.mean(fit.posterior().mean[:, 1] ** 2) for fit in (default, barycentre)])
+        if draw == 6:  # the published iteration wanders for ever here
+            assert default.status & Status.NOT_CONVERGED
+            np.testing.assert_allclose(default.between, moments.between)
     default, barycentre = np.mean(errors, axis=0)
     assert default < 0.8 * barycentre
 

@@ -71,10 +71,12 @@ class Estimates(NamedTuple):
         residual = self.value - matmul(weight, self.value) * ratio(1, weight.sum(), 0)
         total = ratio(matmul(residual.T * weight, residual), sizes.sum(), 0)
         untruncated = total - ratio(jnp.sum(sizes[:, None, None] * self.noise, axis=0), sizes.sum(), 0)
-        if method == "iterative":
-            limit, converged = _fixed_point(self)
-            return Spread(limit, untruncated, converged)
-        return Spread(cov.positive_part(untruncated, 2 * total - untruncated), untruncated, jnp.array(True))
+        truncated = cov.positive_part(untruncated, 2 * total - untruncated)
+        if method != "iterative":
+            return Spread(truncated, untruncated, jnp.array(True))
+        # With a few unlike groups the iteration can wander for ever, and its last step means nothing.
+        limit, converged = _fixed_point(self)
+        return Spread(jnp.where(converged, limit, truncated), untruncated, converged)
 
     def conclude(
         self, within: jax.Array, spread: Spread, separable: jax.Array

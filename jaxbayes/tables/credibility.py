@@ -184,6 +184,7 @@ def _describe_regression(fit: Any, portfolio: _Portfolio, settings: Settings) ->
         )
     return _describe(fit, portfolio, settings, "Hachemeister regression", lines)._replace(
         at_boundary="The covariance is singular: in some direction, noise explains how the lines differ.",
+        not_converged="The iteration found no limit, so the numbers are those of --method unbiased.",
         left_out="have too few distinct rows for a line of their own, so add nothing to the covariance",
     )
 

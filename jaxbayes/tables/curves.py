@@ -62,7 +62,8 @@ def _pull(fit: Fit, data: likelihoods.Location, sizes: np.ndarray) -> Influence:
     residuals = np.asarray(data.y) - fit.posterior().mean[:, None]
     residuals = np.sort(residuals[np.isfinite(residuals)])
     noise, centre = data.noise, fit.prior.quantile(0.5)
-    reach = np.clip(1.05 * abs(residuals).max(), 6 * noise.scale.item(), 30 * noise.scale.item())
+    scale = np.asarray(noise.scale).item()
+    reach = np.clip(1.05 * abs(residuals).max(), 6 * scale, 30 * scale)
     points = np.linspace(-reach, reach, POINTS)
     y = np.full((len(sizes), POINTS, sizes.max()), np.nan)
     y[..., 0] = points

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxbayes import distributions, likelihoods
 from jaxbayes.inference.fit import fit
 from jaxbayes.inference.posterior import Posterior
 from jaxbayes.inference.result import Fit
-from jaxbayes.numerics.pytree import map_numbers
 from jaxbayes.numerics.rows import pad, padded_length
 from jaxbayes.numerics.status import Status
 from jaxbayes.tables import pooling
@@ -66,10 +66,12 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
         *posterior.interval(settings.level),
         posterior.status[per_group],
     )
-    table = tabulate(columns, groups.labels, (count, *event_shape), estimates, _extras(fitted, posterior))
+    extras = _extras(fitted, posterior, settings)
+    table = tabulate(columns, groups.labels, (count, *event_shape), estimates, extras)
+    groups = groups._replace(data=groups.data.with_noise_scale(getattr(fitted, "noise_scale", None)))
     return Analysis(
         table,
-        fitted.replace(data=map_numbers(lambda x, _: x[:count], fitted.data)),
+        fitted.replace(data=groups.data),
         count,
         groups.missing_rows,
         lambda: _describe(fitted, groups, settings),
@@ -90,10 +92,9 @@ def _padded(data: likelihoods.Likelihood) -> likelihoods.Likelihood:
     return pad(data, padded_length(count, int(np.prod(data.event_shape))))
 
 
-def _extras(fitted: Fit, posterior: Posterior) -> dict[str, Any]:
+def _extras(fitted: Fit, posterior: Posterior, settings: Settings) -> dict[str, Any]:
     """The columns that only some models have."""
-    normal_data = isinstance(fitted.data, likelihoods.Normal | likelihoods.MultivariateNormal)
-    if normal_data and isinstance(fitted.prior, distributions.Normal | distributions.MultivariateNormal):
+    if settings.model in ("normal", "multivariate") and settings.prior == "normal":
         return {"blup_se": fitted.blup_se}
     if isinstance(fitted.prior, distributions.InverseGamma):
         updated: Any = posterior.distribution
@@ -108,7 +109,7 @@ def _describe(fitted: Fit, groups: pooling.Groups, settings: Settings) -> Descri
     lines = [
         ("Model", f"{settings.model}, {counted(groups.data.batch_shape[0], 'group')}"),
         ("Prior", f"{settings.prior}: {shape}"),
-        *_describe_noise(fitted.data, settings),
+        *_describe_noise(groups.data, settings),
         ("Fitted by", _METHODS[settings.method]),
         ("Log likelihood", f"{fitted.log_likelihood:.4f}"),
         ("Status", f"{status.words} (gradient norm {fitted.gradient_norm:.0e})"),
@@ -129,6 +130,6 @@ def _describe(fitted: Fit, groups: pooling.Groups, settings: Settings) -> Descri
 def _describe_noise(data: likelihoods.Likelihood, settings: Settings) -> list[tuple[str, str]]:
     if not isinstance(data, likelihoods.Location):
         return []
-    structure, noise = settings.structure, map_numbers(lambda x, _: np.squeeze(x), data.noise)
+    structure, noise = settings.structure, jax.tree.map(np.squeeze, data.noise)
     source = "fitted" if structure.noise_scale is None else "given"
     return [("Noise", f"{structure.noise or NOISES[0]}: {in_words(noise, omit='loc')} ({source})")]

@@ -18,6 +18,7 @@ class Description(NamedTuple):
     lines: Sequence[tuple[str, str]]
     notes: Sequence[str] = ()
     at_boundary: str = "The groups differ no more than their noise explains, so all get the same estimate."
+    not_converged: str = "The fit DID NOT CONVERGE; do not rely on these numbers."
     left_out: str = "had variance 0, which maximum likelihood must leave out of the fit"
 
 

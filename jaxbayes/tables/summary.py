@@ -10,10 +10,6 @@ from jaxbayes.tables.result import Analysis
 
 _SHOWN_ROWS = 10
 _LABEL_WIDTH = 24
-_FIT_NOTES = {
-    Status.NOT_CONVERGED: "The fit DID NOT CONVERGE; do not rely on these numbers.",
-    Status.UNIDENTIFIED: "These data cannot tell how much the groups differ, so the sd means little.",
-}
 _ROW_NOTES = {
     Status.NO_DATA: "carried no information and got the prior",
     Status.EXACT: "had se 0 and kept their estimate",
@@ -26,7 +22,11 @@ def summarise(analysis: Analysis, file_notes: Sequence[str]) -> str:
     """What was fitted, how the fit went, what to watch for, and the first rows."""
     description = analysis.describe()
     lines = [f"{title:<15} {_printable(text)}" for title, text in description.lines]
-    fit_notes = _FIT_NOTES | {Status.BOUNDARY: description.at_boundary}
+    fit_notes = {
+        Status.NOT_CONVERGED: description.not_converged,
+        Status.UNIDENTIFIED: "These data cannot tell how much the groups differ, so the sd means little.",
+        Status.BOUNDARY: description.at_boundary,
+    }
     notes = [note for flag, note in fit_notes.items() if analysis.fit.status & flag][:1]
     notes += map(_printable, (*file_notes, *description.notes))
     notes += _lookalike_labels(analysis.table)
