@@ -131,7 +131,7 @@ def random_problem(rng, noise_family, prior_family, most=10):
     }
 
 
-def as_batch(problems):
+def as_batch(problems, width=None):
     """Problems that share their families, as one likelihood and one prior."""
 
     def stack(part, index):
@@ -141,7 +141,7 @@ def as_batch(problems):
         }
         return FAMILIES[first["family"]](**values)
 
-    width = max(len(problem["y"]) for problem in problems)
+    width = width or max(len(problem["y"]) for problem in problems)
     y = [problem["y"] + [np.nan] * (width - len(problem["y"])) for problem in problems]
     return likelihoods.Location(y, stack("noise", np.s_[:, None])), stack("prior", np.s_[:])
 

@@ -25,8 +25,8 @@ def expected(problem):
 def test_every_pair(noise, prior):
     cases = [p for p in PROBLEMS if (p["noise"]["family"], p["prior"]["family"]) == (noise, prior)]
     rng = np.random.default_rng(PAIRS.index((noise, prior)))
-    seeded = [random_problem(rng, noise, prior) for _ in range(8)]
-    posterior = jb.posterior(*as_batch(cases + seeded))
+    seeded = [random_problem(rng, noise, prior) for _ in range(8 - len(cases))]
+    posterior = jb.posterior(*as_batch(cases + seeded, width=200))
     assert (errors(posterior, [*map(expected, cases), *map(solve, seeded)]) < LIMITS).all()
     assert not posterior.status.any()
 

@@ -98,7 +98,10 @@ class ExponentialPower(LocationScale):
         return jnp.where(z == 0, 0, jnp.exp(self.power * log(jnp.where(z == 0, 1, _magnitude(z)))))
 
     def _log_standard(self, z: jax.Array) -> jax.Array:
-        return -self._raised(z) - math.log(2) - gammaln(1 + 1 / self.power)
+        return -self._raised(z)
+
+    def _log_normaliser(self) -> jax.Array:
+        return -math.log(2) - gammaln(1 + 1 / self.power)
 
     def _off_pole(self, z: jax.Array) -> jax.Array:
         return z

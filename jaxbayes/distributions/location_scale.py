@@ -54,11 +54,19 @@ class LocationScale(Distribution):
 
     def factor(self) -> Shifts:
         usable = ~self.invalid & (self.scale > 0)
-        return Shifts(lay_out(jax.tree.map(lambda x: jnp.where(usable, x, 1), self)), sign=1)
+        return jax.tree.map(lambda x: jnp.where(usable, x, 1), self).as_shifts(sign=1)
+
+    def as_shifts(self, sign: int) -> Shifts:
+        """Flat rows of valid parameters as a factor."""
+        return Shifts(lay_out(self), sign)
 
     def _log_standard(self, z: jax.Array) -> jax.Array:
-        """The log density of z."""
+        """The log density of z, less `_log_normaliser`."""
         raise NotImplementedError
+
+    def _log_normaliser(self) -> Any:
+        """A term of the log density that is free of z, if it is costly."""
+        return 0.0
 
     def _outline(self) -> tuple[Any, Any]:
         """The scale and 1 / df of a Student t that is roughly like z."""
@@ -119,9 +127,8 @@ class LocationScale(Distribution):
 
     def _log_prob(self, value: jax.Array) -> jax.Array:
         z, scale = self._standardise(value)
-        return jnp.where(
-            self.scale == 0, jnp.where(z == 0, jnp.inf, -jnp.inf), self._log_standard(z) - jnp.log(scale)
-        )
+        density = self._log_standard(z) + (self._log_normaliser() - jnp.log(scale))
+        return jnp.where(self.scale == 0, jnp.where(z == 0, jnp.inf, -jnp.inf), density)
 
     def _cdf(self, value: jax.Array) -> jax.Array:
         z, _ = self._standardise(value)

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxbayes.numerics.elementary import log
 from jaxbayes.numerics.pytree import static
-from jaxbayes.numerics.quadrature.integrand import Factor, Kinks, Landmarks, sum_down
+from jaxbayes.numerics.quadrature.integrand import Factor, Kinks, Landmarks
 from jaxbayes.numerics.roots import with_slope
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class Shifts(Factor):
 
     @property
     def regular(self) -> bool:
-        return self.trusted and not self.density.kinks and self._present.shape[0] <= _FEW
+        return self.trusted and not self.density.kinks and len(self.density.loc) <= _FEW
 
     @property
     def anchor(self) -> jax.Array | None:
@@ -52,11 +53,16 @@ class Shifts(Factor):
         )
 
     def tail_exponent(self) -> jax.Array:
-        return sum_down(jnp.where(self._present, self.density._tail_exponent(), 0).astype(self._loc.dtype))
+        exponents = jnp.where(self._present, self.density._tail_exponent(), 0)
+        return exponents.sum(axis=0, keepdims=True, dtype=self._loc.dtype)
+
+    def log_normaliser(self) -> jax.Array:
+        logs = self.density._log_normaliser() - log(self.density.scale)
+        return jnp.where(self._present, logs, 0).sum(axis=0, keepdims=True)
 
     def log_reference(self, origin: jax.Array) -> jax.Array:
-        logs = self.density._log_reference((origin - self._loc) * self._stretch) - jnp.log(self.density.scale)
-        return sum_down(jnp.where(self._present, logs, 0))
+        logs = self.density._log_reference((origin - self._loc) * self._stretch)
+        return jnp.where(self._present, logs, 0).sum(axis=0, keepdims=True)
 
     def log_ratio(self, origin: jax.Array, base: jax.Array, offset: jax.Array) -> jax.Array:
         stretch, near = self._stretch[:, None], ((origin - self._loc) + base)[:, None]

@@ -8,11 +8,25 @@ import jax.numpy as jnp
 
 from jaxbayes.distributions.gamma import draw_log_gamma
 from jaxbayes.distributions.location_scale import LocationScale
+from jaxbayes.distributions.shifts import Shifts
 from jaxbayes.numerics.checks import Rule, positive
-from jaxbayes.numerics.elementary import log, log1p, ratio
+from jaxbayes.numerics.elementary import log, log1p, ratio, reciprocal
 from jaxbayes.numerics.precision import ArrayLike
 from jaxbayes.numerics.special import LOG_2PI, stirling_error
 from jaxbayes.numerics.support import POSITIVE, REAL
+
+
+@jax.custom_jvp
+def _log_product(factors: jax.Array) -> jax.Array:
+    """The sum of the logs over the first axis, with one log for up to 16 terms."""
+    chunks = -(-len(factors) // 16)
+    size = -(-len(factors) // chunks)
+    factors = jnp.pad(factors, [(0, chunks * size - len(factors)), (0, 0), (0, 0)], constant_values=1)
+    # The division makes XLA store the product, where it would otherwise compute it twice.
+    return -log(1 / math.prod(jnp.split(factors, size))).sum(axis=0)
+
+
+_log_product.defjvps(lambda tangent, _, factors: jnp.sum(tangent * reciprocal(factors), axis=0))
 
 
 class _PowerTailed(LocationScale, init=False):
@@ -21,30 +35,16 @@ class _PowerTailed(LocationScale, init=False):
         raise NotImplementedError
 
     def _log_standard(self, z: jax.Array) -> jax.Array:
-        df = self._df
-        peak = (df * log1p(1 / df) - 1 - LOG_2PI) / 2 + stirling_error(2 / (df + 1)) - stirling_error(2 / df)
-        return peak + self._log_kernel(z)
-
-    def _log_kernel(self, z: jax.Array) -> jax.Array:
         return -(self._df + 1) / 2 * log1p(z * z / self._df)
-
-    def _log_ratio(self, z: jax.Array, origin: jax.Array, step: jax.Array) -> jax.Array:
-        return self._log_kernel(z) - self._log_kernel(origin)
 
     def _sum_log_ratios(
         self, z: jax.Array, origin: jax.Array, step: jax.Array, present: jax.Array
     ) -> jax.Array:
         """Where the terms share their df, multiply many of them and take one log."""
-        df, count = self._df, z.shape[0]
-        if count == 1 or df.shape[0] > 1 or z.dtype != jnp.float64:
+        df = self._df
+        if len(z) == 1 or len(df) > 1 or z.dtype != jnp.float64:
             return super()._sum_log_ratios(z, origin, step, present)
-        ratios = (df + z * z) * (1 / (df + origin * origin))
-        chunks = -(-count // 16)
-        size = -(-count // chunks)
-        ratios = jnp.pad(ratios, [(0, chunks * size - count), (0, 0), (0, 0)], constant_values=1)
-        product = math.prod(jnp.split(ratios, size, axis=0))
-        # The division makes XLA store the product, where it would otherwise compute it twice.
-        return (df[0] + 1) / 2 * log(1 / product).sum(axis=0)
+        return -(df[0] + 1) / 2 * _log_product((df + z * z) * (1 / (df + origin * origin)))
 
     def _outline(self) -> tuple[float, jax.Array]:
         return 1.0, 1 / self._df
@@ -79,6 +79,10 @@ class StudentT(_PowerTailed):
     def _df(self) -> jax.Array:
         return self.df
 
+    def _log_normaliser(self) -> jax.Array:
+        errors = stirling_error(2 / jnp.stack([self.df + 1, self.df]))
+        return (self.df * log1p(1 / self.df) - 1 - LOG_2PI) / 2 + errors[0] - errors[1]
+
 
 class Cauchy(_PowerTailed, init=False):
     """Student's t with one degree of freedom. It has no mean."""
@@ -86,3 +90,11 @@ class Cauchy(_PowerTailed, init=False):
     @property
     def _df(self) -> jax.Array:
         return jnp.ones((1,) * self.scale.ndim, self.scale.dtype)
+
+    def _log_normaliser(self) -> float:
+        return -math.log(math.pi)
+
+    def as_shifts(self, sign: int) -> Shifts:
+        # As a Student t, it shares that one's compiled code.
+        df = jnp.ones((len(self.scale), *self._df.shape[1:]), self.scale.dtype)
+        return StudentT.unchecked(df=df, loc=self.loc, scale=self.scale).as_shifts(sign)

@@ -65,7 +65,7 @@ def horseshoe_rule(integrand: Integrand, lift: Lift, attempt: jax.Array) -> Sums
                 math.log(2 / math.pi)
                 - LOG_2PI / 2
                 - log(error * se)
-                - moved.total(lambda f: f.log_reference(moving))
+                - moved.total(lambda f: f.log_reference(moving) + f.log_normaliser())
             )
             return jnp.concatenate(
                 [x * (error / se) ** k for k, x in enumerate(sums[: moved.order + 1])]

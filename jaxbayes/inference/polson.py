@@ -46,6 +46,9 @@ class _SizeBiased(LocationScale):
             integrate_outward(lambda step: (z + step) * jnp.exp(log_ratio(step)), end, 0.02, 128)
         )
 
+    def _log_normaliser(self) -> Any:
+        return self.base._log_normaliser()
+
     def _outline(self) -> tuple[Any, Any]:
         return self.base._outline()
 

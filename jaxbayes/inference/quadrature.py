@@ -1,10 +1,12 @@
 """The quadrature engine: any scalar likelihood with any scalar prior density."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxbayes import distributions, likelihoods
@@ -12,13 +14,17 @@ from jaxbayes.distributions import Distribution
 from jaxbayes.inference.horseshoe_rule import horseshoe_rule
 from jaxbayes.inference.posterior import Posterior
 from jaxbayes.numerics.blocks import map_rows
-from jaxbayes.numerics.precision import compiled
-from jaxbayes.numerics.pytree import map_numbers
+from jaxbayes.numerics.precision import public
+from jaxbayes.numerics.pytree import is_traced, map_numbers, on_host
 from jaxbayes.numerics.quadrature import summaries
 from jaxbayes.numerics.quadrature.integrand import Factor
 from jaxbayes.numerics.quadrature.summaries import Moments
 from jaxbayes.numerics.rows import flatten, per_event
 from jaxbayes.numerics.status import Status, flag
+
+T = TypeVar("T")
+
+_CHUNK_CELLS = 2**18
 
 
 class _Pinned(NamedTuple):
@@ -49,12 +55,11 @@ class QuadraturePosterior(Posterior):
         return self.moments.error
 
     def completed(self) -> "QuadraturePosterior":
-        return self.replace(moments=_integrate(self))
+        return self.replace(moments=_integrate(self, order=2)[0])
 
-    @compiled
     def marginal_alone(self) -> tuple[jax.Array, jax.Array]:
-        found = self._integrate(order=0)
-        return found.log_integral, jnp.where(self.invalid, 0, _accuracy(found))
+        found, status = _integrate(self, order=0)
+        return found.log_integral, status
 
     def _inputs(self) -> "QuadraturePosterior":
         earlier = self.prior._inputs() if isinstance(self.prior, QuadraturePosterior) else self.prior
@@ -91,39 +96,34 @@ class QuadraturePosterior(Posterior):
             total += jnp.where(pins, data.log_constant, data.log_prob(value))
         return total
 
-    def _log_evidence(self, found: jax.Array) -> jax.Array:
+    def _log_evidence(self, found: jax.Array, any_pinned: bool = True) -> jax.Array:
         """The log marginal of all the data, from the integral."""
+        found += sum(data.log_constant for data in self._history()[1])
+        if not any_pinned:
+            return found
         pinned = self._pinned()
         # The other rows may sit on a pole here, and their NaN derivatives must not get through.
         gated = map_numbers(
             lambda x, ndim: jnp.where(per_event(pinned.rows, ndim), x, lax.stop_gradient(x)),
             (self, pinned.value),
         )
-        constant = sum(data.log_constant for data in self._history()[1])
-        return jnp.where(pinned.rows, gated[0]._log_joint(gated[1]), found + constant)
+        return jnp.where(pinned.rows, gated[0]._log_joint(gated[1]), found)
 
-    def _integrate(self, order: int) -> Moments:
-        shape, pinned = self.batch_shape, self._pinned()
-        found = self._raw_moments(order)
-        log_marginal = self._log_evidence(found.log_integral)
-        if isinstance(self.prior, QuadraturePosterior):
-            log_marginal -= self.prior._log_evidence(self.prior._raw_moments(0).log_integral)
-        results = Moments(
-            jnp.where(self.data.absent, 0, log_marginal),
-            jnp.where(pinned.rows, pinned.value, found.mean),
-            jnp.where(pinned.rows, 0, found.variance),
-            jnp.where(pinned.rows, 0, found.error),
-        )
-        return jax.tree.map(lambda x: jnp.broadcast_to(self._unless_invalid(x), shape), results)
+    def _flat(self) -> "QuadraturePosterior":
+        return flatten(self._inputs(), self.batch_shape, keep_shared=True)
 
-    def _raw_moments(self, order: int) -> Moments:
-        shape = self.batch_shape
+    def _integrate(self, order: int) -> tuple[Moments, jax.Array]:
+        """Of flat rows. It is compiled in stages, so that an eager call can skip what no row needs."""
+        factors, any_pinned = _prepare(self)
         shortcut = isinstance(self.prior, distributions.Horseshoe) and isinstance(
             self.data, likelihoods.Normal
         )
-        factors = flatten(self._inputs(), shape, keep_shared=True)._factors()
         found = summaries.moments(factors, self.support, order, horseshoe_rule if shortcut else None)
-        return jax.tree.map(lambda x: x.reshape(shape), found)
+        return _finish(self, found, is_traced(any_pinned) or bool(any_pinned))
+
+    def _whole_log_evidence(self) -> jax.Array:
+        found = summaries.moments(self._flat()._factors(), self.support, 0)
+        return self._log_evidence(found.log_integral.reshape(self.batch_shape))
 
     def _on_line(
         self, summary: Callable[[tuple[Factor, ...], jax.Array], jax.Array], argument: jax.Array
@@ -145,7 +145,7 @@ class QuadraturePosterior(Posterior):
 
     def _log_prob(self, value: jax.Array) -> jax.Array:
         pinned = self._pinned()
-        density = self._log_joint(value) - self._log_evidence(self._raw_moments(0).log_integral)
+        density = self._log_joint(value) - self._whole_log_evidence()
         return jnp.where(pinned.rows, jnp.where(value == pinned.value, jnp.inf, -jnp.inf), density)
 
     def _cdf(self, value: jax.Array) -> jax.Array:
@@ -165,6 +165,47 @@ def _accuracy(moments: Moments) -> jax.Array:
     return flag(~(moments.error <= summaries.tolerance(moments.error)), Status.INACCURATE)
 
 
-@compiled
-def _integrate(posterior: QuadraturePosterior) -> Moments:
-    return posterior._integrate(order=2)
+def _integrate(posterior: QuadraturePosterior, order: int) -> tuple[Moments, jax.Array]:
+    """The moments, and the flags that concern their accuracy."""
+
+    @public
+    def integrate(posterior: QuadraturePosterior) -> tuple[Moments, jax.Array]:
+        results = _in_chunks(lambda rows: rows._integrate(order), posterior._flat())
+        return jax.tree.map(lambda x: x.reshape(posterior.batch_shape), results)
+
+    return integrate(posterior)
+
+
+def _in_chunks(function: Callable[[QuadraturePosterior], T], rows: QuadraturePosterior) -> T:
+    """Take host data a chunk at a time, so that no copy grows with them. Chunks overlap to be equal."""
+    if not on_host(rows):
+        return function(rows)
+    (count,) = rows.batch_shape
+    chunks = max(1, min(count, -(-max(x.size for x in jax.tree.leaves(rows)) // _CHUNK_CELLS)))
+    size, results = -(-count // chunks), None
+    for start in np.minimum(np.arange(chunks) * size, count - size):
+        part = slice(start, start + size)
+        found = function(jax.tree.map(lambda x, part=part: x if len(x) == 1 else x[part], rows))
+        results = results or jax.tree.map(lambda x: np.empty(count, x.dtype), found)
+        for whole, values in zip(*map(jax.tree.leaves, (results, found)), strict=True):
+            whole[part] = values
+    return cast(T, results)
+
+
+@jax.jit
+def _prepare(rows: QuadraturePosterior) -> tuple[tuple[Factor, ...], jax.Array]:
+    return rows._factors(), rows._pinned().rows.any()
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _finish(rows: QuadraturePosterior, found: Moments, any_pinned: bool) -> tuple[Moments, jax.Array]:
+    pinned, log_marginal = rows._pinned(), rows._log_evidence(found.log_integral, any_pinned)
+    if isinstance(rows.prior, QuadraturePosterior):
+        log_marginal -= rows.prior._whole_log_evidence()
+    results = Moments(
+        jnp.where(rows.data.absent, 0, log_marginal),
+        jnp.where(pinned.rows, pinned.value, found.mean),
+        jnp.where(pinned.rows, 0, found.variance),
+        jnp.where(pinned.rows, 0, found.error),
+    )
+    return jax.tree.map(rows._unless_invalid, results), jnp.where(rows.invalid, 0, _accuracy(results))

@@ -67,7 +67,7 @@ class Location(Likelihood):
 
     def factor(self, support: Support) -> Factor:
         points = jnp.where(self.usable[:, None], self.y - self.noise.loc, jnp.nan)
-        factor = Shifts(lay_out(self.only(self.usable).noise.replace(loc=points)), sign=-1)
+        factor = self.only(self.usable).noise.replace(loc=points).as_shifts(sign=-1)
         return factor if support == REAL else Warped(factor, support)
 
     def only(self, keep: jax.Array) -> "Location":

@@ -12,15 +12,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
 from jaxbayes.numerics.blocks import block_size
 from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Measure, Sums
+from jaxbayes.numerics.pytree import is_traced
 from jaxbayes.numerics.quadrature.sweep import sweep
 from jaxbayes.numerics.quadrature.trapezoid import trapezoid
 from jaxbayes.numerics.support import REAL
+
+_FEW_ROWS = 32  # for these, a fast rule would never repay the time that it takes to compile
 
 FastRule = Callable[[Integrand, Lift, jax.Array], Sums]
 """A rule that gets two attempts, and gives an infinite error for a row that it cannot do."""
@@ -42,7 +46,6 @@ class Integrals(NamedTuple):
     """The log of the factor that `values` lack."""
 
 
-@functools.partial(jax.jit, static_argnames="fast_rule")
 def integrate(integrand: Integrand, fast_rule: FastRule | None = None) -> Integrals:
     """The sums for every row. Only `values` and `log_reference` have derivatives."""
     if (
@@ -52,14 +55,13 @@ def integrate(integrand: Integrand, fast_rule: FastRule | None = None) -> Integr
         and all(f.regular for f in integrand.factors)
     ):
         fast_rule = trapezoid
-    return _differentiable(fast_rule, (), integrand)
+    return (_traced if is_traced(integrand) else _run)(fast_rule, (), integrand)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _differentiable(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand) -> Integrals:
+def _folding_vmap(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand) -> Integrals:
     @custom_vmap
     def run(integrand: Integrand) -> Integrals:
-        return _run(integrand, fast_rule, perturbed)
+        return _guarded(fast_rule, perturbed, integrand)
 
     @run.def_vmap
     def as_more_rows(size: int, batched: list[Any], integrand: Integrand) -> tuple[Integrals, Integrals]:
@@ -80,7 +82,6 @@ def _differentiable(fast_rule: FastRule | None, perturbed: Perturbed, integrand:
     return run(integrand)
 
 
-@functools.partial(_differentiable.defjvp, symbolic_zeros=True)
 def _through_jacobians(
     fast_rule: FastRule | None, perturbed: Perturbed, primals: tuple[Integrand], tangents: tuple[Integrand]
 ) -> tuple[Integrals, Integrals]:
@@ -97,8 +98,8 @@ def _through_jacobians(
     )
 
     def unlift(lifted: jax.Array) -> tuple[jax.Array, jax.Array]:
-        count = len(lifted) // (1 + len(tangent))
-        return lifted[:count], jnp.sum(lifted[count:].reshape(count, -1, rows) * tangent, axis=1)
+        lifted = lifted.reshape(-1, 1 + len(tangent), rows)
+        return lifted[:, 0], jnp.sum(lifted[:, 1:] * tangent, axis=1)
 
     (reference, reference_change), (values, change) = unlift(sums.log_reference), unlift(sums.values)
     unmoved = jax.tree.map(jnp.zeros_like, sums)
@@ -114,7 +115,7 @@ def _has_moving_edges(integrand: Integrand) -> bool:
 
 
 def _lift(perturbed: Perturbed, measure: Measure, integrand: Integrand) -> tuple[jax.Array, Any]:
-    """A measure's sums, followed by each row's Jacobian of them; and so on for higher derivatives."""
+    """Each of a measure's sums, followed by its gradient in each row; and so on for higher derivatives."""
     if not perturbed:
         return measure(integrand)
     leaves, structure = jax.tree.flatten(integrand)
@@ -128,71 +129,107 @@ def _lift(perturbed: Perturbed, measure: Measure, integrand: Integrand) -> tuple
             jax.tree.unflatten(structure, [replaced.get(i, x) for i, x in enumerate(leaves)]),
         )
 
-    values, pull_back, extras = jax.vjp(of_chosen, *(leaves[index] for index in chosen), has_aux=True)
+    # Each row needs its own copy of a shared parameter, to get its own derivative in it.
+    copies = (jnp.broadcast_to(leaves[index], (len(leaves[index]), integrand.rows)) for index in chosen)
+    values, pull_back, extras = jax.vjp(of_chosen, *copies, has_aux=True)
 
     def gradient(selector: jax.Array) -> jax.Array:  # rows are independent, so one pass serves them all
         return jnp.concatenate(pull_back(jnp.broadcast_to(selector[:, None], values.shape)))
 
     jacobian = jax.vmap(gradient)(jnp.eye(len(values), dtype=values.dtype))
-    return jnp.concatenate([values, *jacobian]), extras
+    return jnp.concatenate([values[:, None], jacobian], axis=1).reshape(-1, integrand.rows), extras
 
 
-def _run(integrand: Integrand, fast_rule: FastRule | None, perturbed: Perturbed) -> Integrals:
-    leaves = jax.tree.leaves(integrand)
-    rows, lengths = max(leaf.shape[1] for leaf in leaves), [len(leaf) for leaf in leaves]
-    size, lift = block_size(rows, 32 * -(-max(lengths) // 16)), functools.partial(_lift, perturbed)
-    lifted = math.prod(1 + sum(itertools.compress(lengths, moving)) for moving in perturbed)
-    measured = integrand.order + 1 if integrand.threshold is None else 2
-    # Rows are gathered and scattered whole, so here they come first.
-    results = Integrals(
-        *(jnp.full((rows, n), jnp.inf, leaves[0].dtype) for n in (1, 1, 1, 1, measured * lifted, 1, lifted))
+def _run(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand) -> Integrals:
+    """Rows are gathered and scattered whole, so the rules fill in a table that has them first."""
+    table = None
+    if fast_rule is not None and integrand.rows > _FEW_ROWS:
+        table = _try_fast_rule(fast_rule, perturbed, integrand)
+    # An eager call compiles the sweep only when a row needs it.
+    if table is None or is_traced(table) or _pending(np.asarray(table)).any():
+        table = _sweep_rest(perturbed, integrand, table)
+    return _split(table, _widths(perturbed, integrand))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _try_fast_rule(fast_rule: FastRule, perturbed: Perturbed, integrand: Integrand) -> jax.Array:
+    def attempt(number: jax.Array, table: jax.Array) -> jax.Array:
+        rule = functools.partial(_apply, fast_rule, number, perturbed)
+        return _fill_in(table, integrand, rule, _block_size(integrand))
+
+    return lax.fori_loop(0, 2, attempt, _blank(perturbed, integrand))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _sweep_rest(perturbed: Perturbed, integrand: Integrand, table: jax.Array | None) -> jax.Array:
+    rule, size = functools.partial(_apply, sweep, len(perturbed), perturbed), _block_size(integrand)
+    if table is not None:
+        return _fill_in(table, integrand, rule, -(-size // 8))
+    return rule(integrand) if size == integrand.rows else _fill_in(_blank(perturbed, integrand), integrand, rule, size)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _split(table: jax.Array, widths: tuple[int, ...]) -> Integrals:
+    return Integrals(*lax.split(table.T, widths))
+
+
+def _apply(rule: Callable[..., Sums], argument: Any, perturbed: Perturbed, block: Integrand) -> jax.Array:
+    """A block's rows of the table."""
+    lift = functools.partial(_lift, perturbed)
+    sums = rule(block, lift, argument)
+    reference, _ = lift(
+        lambda f: (f.total(lambda factor: factor.log_reference(f.moving(sums.origin))), None), block
     )
-    by_row = jax.tree.map(jnp.transpose, integrand)
+    found = *sums, block.existing_moments(), reference
+    return jnp.concatenate([jnp.broadcast_to(x, (len(x), block.rows)) for x in found]).T
 
-    def completed(rule: Callable[..., Sums], argument: jax.Array | int, block: Integrand) -> Integrals:
-        sums = rule(block, lift, argument)
-        reference, _ = lift(
-            lambda f: (f.total(lambda factor: factor.log_reference(f.moving(sums.origin))), None), block
-        )
-        return Integrals(*sums, block.existing_moments(), reference)
 
-    if fast_rule is not None:
-        results = lax.fori_loop(
-            0,
-            2,
-            lambda attempt, done: _fill_in(
-                done, by_row, functools.partial(completed, fast_rule, attempt), size
-            ),
-            results,
-        )
-        size = -(-size // 8)
-    results = _fill_in(results, by_row, functools.partial(completed, sweep, len(perturbed)), size)
-    return jax.tree.map(jnp.transpose, results)
+def _block_size(integrand: Integrand) -> int:
+    return block_size(integrand.rows, 32 * -(-max(map(len, jax.tree.leaves(integrand))) // 16))
+
+
+def _widths(perturbed: Perturbed, integrand: Integrand) -> tuple[int, ...]:
+    """How many columns each field of `Integrals` takes."""
+    leaves = jax.tree.leaves(integrand)
+    lifted = math.prod(1 + sum(map(len, itertools.compress(leaves, moving))) for moving in perturbed)
+    measured = integrand.order + 1 if integrand.threshold is None else 2
+    return 1, 1, 1, 1, measured * lifted, 1, lifted
+
+
+def _blank(perturbed: Perturbed, integrand: Integrand) -> jax.Array:
+    shape = integrand.rows, sum(_widths(perturbed, integrand))
+    return jnp.full(shape, jnp.inf, jax.tree.leaves(integrand)[0].dtype)
+
+
+def _pending(table: Any) -> Any:
+    """Which rows have no finite error yet."""
+    return ~(table[:, Integrals._fields.index("mass_error")] < np.inf)
 
 
 def _fill_in(
-    results: Integrals, by_row: Integrand, rule: Callable[[Integrand], Integrals], size: int
-) -> Integrals:
-    """Apply a rule, a block at a time, to the rows whose results have no finite error yet."""
-    pending, rows = ~(results.mass_error[:, 0] < jnp.inf), len(results.origin)
-    places = jnp.cumsum(pending, dtype=jnp.int32)
-    order = (
-        jnp.zeros(rows, jnp.int32)
-        .at[jnp.where(pending, places - 1, rows)]
-        .set(jnp.arange(rows, dtype=jnp.int32))
-    )
+    table: jax.Array, integrand: Integrand, rule: Callable[[Integrand], jax.Array], size: int
+) -> jax.Array:
+    """Apply a rule to the pending rows, a block at a time."""
+    pending, rows = _pending(table), len(table)
+    order = lax.sort(jnp.where(pending, jnp.arange(rows, dtype=jnp.int32), rows), is_stable=False)
+    count, by_row = pending.sum(dtype=jnp.int32), jax.tree.map(jnp.transpose, integrand)
 
-    def fill(index: jax.Array, results: Integrals) -> Integrals:
+    def fill(index: jax.Array, table: jax.Array) -> jax.Array:
         # The last block is filled up with copies of the last pending row.
-        chosen = order[jnp.minimum(index * size + jnp.arange(size, dtype=jnp.int32), places[-1] - 1)]
+        chosen = _take(order, jnp.minimum(index * size + jnp.arange(size, dtype=jnp.int32), count - 1))
+        found = rule(jax.tree.map(lambda x: (x if len(x) == 1 else _take(x, chosen)).T, by_row))
+        return table.at[chosen].set(found, mode="promise_in_bounds", wrap_negative_indices=False)
 
-        def take(x: jax.Array) -> jax.Array:
-            block = x if len(x) == 1 else x.at[chosen].get(mode="promise_in_bounds")
-            return jnp.broadcast_to(block.T, (x.shape[1], size))
+    return lax.fori_loop(jnp.int32(0), -(-count // size), fill, table)
 
-        found = rule(jax.tree.map(take, by_row))
-        return jax.tree.map(
-            lambda old, new: old.at[chosen].set(new.T, mode="promise_in_bounds"), results, found
-        )
 
-    return lax.fori_loop(jnp.int32(0), -(-places[-1] // size), fill, results)
+def _take(array: jax.Array, indices: jax.Array) -> jax.Array:
+    return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+_differentiable = jax.custom_jvp(_folding_vmap, nondiff_argnums=(0, 1))
+_differentiable.defjvp(_through_jacobians, symbolic_zeros=True)
+_traced = jax.jit(_differentiable, static_argnums=(0, 1))
+# Differentiating a scan strips the outer rule from it. The next derivative then meets this one.
+_guarded = jax.custom_jvp(_run, nondiff_argnums=(0, 1))
+_guarded.defjvp(_through_jacobians, symbolic_zeros=True)

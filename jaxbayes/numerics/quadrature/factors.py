@@ -67,6 +67,9 @@ class Warped(Factor):
         kinks = self.inner.kinks()
         return kinks and kinks._replace(position=self.support.to_line(kinks.position))
 
+    def log_normaliser(self) -> jax.Array | float:
+        return self.inner.log_normaliser()
+
     def log_reference(self, origin: jax.Array) -> jax.Array:
         return self.inner.log_reference(self.support.from_line(origin))
 

@@ -67,6 +67,10 @@ class Factor(Node):
         """The power of the distance by which it falls far away; infinite for light tails."""
         return jnp.inf
 
+    def log_normaliser(self) -> jax.Array | float:
+        """The log of a constant that the other methods leave out, so that no rule has to compile it."""
+        return 0.0
+
     def log_reference(self, origin: jax.Array) -> jax.Array:
         """The log of its value at the origin, or of a finite stand-in. `origin` is (1, rows)."""
         raise NotImplementedError
@@ -107,7 +111,12 @@ class Integrand(Node):
     support: Support = static()
     """Moments are of the parameter on this support, whose log or logit is the variable of integration."""
 
-    def total(self, term: Callable[[Factor], jax.Array]) -> jax.Array:
+    @property
+    def rows(self) -> int:
+        """How many integrals there are."""
+        return max(leaf.shape[1] for leaf in jax.tree.leaves(self))
+
+    def total(self, term: Callable[[Factor], Any]) -> jax.Array:
         """The sum of a term over the factors."""
         return functools.reduce(jnp.add, map(term, self.factors))
 
@@ -140,8 +149,7 @@ class Integrand(Node):
                 precision += sum_down(weight)
             return centre + pull / precision, lax.rsqrt(precision)
 
-        rows = max(leaf.shape[1] for leaf in jax.tree.leaves(self))
-        start = jnp.broadcast_to(landmarks[0].centre[:1], (1, rows))
+        start = jnp.broadcast_to(landmarks[0].centre[:1], (1, self.rows))
         return lax.fori_loop(0, _CENTRING_STEPS + 1, reweigh, (start, jnp.ones_like(start)))
 
 
@@ -177,7 +185,7 @@ class Sums(NamedTuple):
     moment_error: jax.Array
     """Relative to the highest moment that exists."""
     values: jax.Array
-    """The moments about the origin in units of `unit`, or the two masses; then any derivatives."""
+    """The moments about the origin in units of `unit`, or the two masses; each with any derivatives."""
 
 
 Measure = Callable[[Integrand], tuple[jax.Array, Any]]

@@ -8,7 +8,7 @@ from jax import lax
 from jax.scipy.special import logit, ndtri
 
 from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.quadrature.driver import FastRule, integrate
+from jaxbayes.numerics.quadrature.driver import FastRule, Integrals, integrate
 from jaxbayes.numerics.quadrature.integrand import Factor, Integrand
 from jaxbayes.numerics.roots import find_root, with_slope
 from jaxbayes.numerics.support import REAL, Support
@@ -34,10 +34,15 @@ def moments(
 ) -> Moments:
     """The integral, with the mean and variance if `order` is 2: NaN or inf where they do not exist."""
     integrand = Integrand(factors, None, order, support)
-    sums = integrate(integrand, fast_rule)
+    return _moments(integrand, integrate(integrand, fast_rule))
+
+
+@jax.jit
+def _moments(integrand: Integrand, sums: Integrals) -> Moments:
+    support, order = integrand.support, integrand.order
     origin = integrand.moving(sums.origin)
     mass, *powers = jnp.split(sums.values, order + 1, axis=0)
-    log_integral = sums.log_reference + jnp.log(mass * sums.unit)
+    log_integral = integrand.total(lambda f: f.log_normaliser()) + sums.log_reference + jnp.log(mass * sums.unit)
     if not order:
         nothing = jnp.full_like(mass, jnp.nan)
         return Moments(*(x[0] for x in (log_integral, nothing, nothing, sums.mass_error)))

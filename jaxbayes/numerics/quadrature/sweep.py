@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbayes.numerics.elementary import log, ratio
+from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.pytree import select
 from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Sums, deviation, negligible, sum_down
@@ -81,7 +81,7 @@ def sweep(integrand: Integrand, lift: Lift, derivatives: int) -> Sums:
     kinks = sum(k.position.shape[0] for factor in frozen.factors if (k := factor.kinks()))
 
     def unfinished(carry: tuple[int, _State]) -> jax.Array:
-        return (carry[0] < 500 + 4 * kinks) & (carry[1].sides_done < 2).any()
+        return (carry[0] < 500 + 4 * kinks) & (carry[1].sides_done.min() < 2)
 
     _, last = lax.while_loop(
         unfinished, lambda c: (c[0] + 1, _advance(c[1], integrand, unit, lift)), (0, first)
@@ -128,11 +128,8 @@ def _advance(state: _State, integrand: Integrand, unit: jax.Array, lift: Lift) -
     # The variance is smaller than the moment about the origin, if most of the mass lies to one side.
     central = grown.moment
     if frozen.order == 2:
-        central = jnp.where(
-            order == 2,
-            jnp.maximum(central - ratio(grown.values[1:2] ** 2, grown.mass, 0), 1e-4 * central),
-            central,
-        )
+        first = jnp.split(grown.values, 3)[1][:1]
+        central = jnp.where(order == 2, jnp.maximum(central - ratio(first**2, grown.mass, 0), 1e-4 * central), central)
     allowed = [negligible(unit) * x + tiny for x in (jnp.where(outer, grown.outer_mass, grown.mass), central)]
     excess = jnp.maximum(mass_error / allowed[0], moment_error / allowed[1]) / 5
     accept = excess <= 1
@@ -148,7 +145,7 @@ def _advance(state: _State, integrand: Integrand, unit: jax.Array, lift: Lift) -
         moment_error=grown.moment_error + jnp.where(finished, tails[1], 0),
     )
 
-    factor = jnp.clip(0.85 * jnp.exp(-log(excess) / 14), 0.25, 7)
+    factor = jnp.clip(0.85 * lax.rsqrt(jnp.sqrt(jnp.sqrt(jnp.sqrt(excess)))), 0.25, 7)
     # A panel that a kink cut short says little about how long the next can be.
     step = jnp.where(
         accept & (factor > 2), jnp.maximum(state.step, panel.effort * factor), panel.effort * factor
@@ -260,11 +257,12 @@ def _beyond(
     )
     extent = functools.reduce(jnp.maximum, extents, end)
     slack = jnp.clip(integrand.tail_exponent() - 1 - order, 1e-3, 1)
-    log_mass = integrand.total(lambda f: f.ceiling(origin, direction * end, direction)) + log(
-        extent / unit / slack
-    )
+    log_height = integrand.total(lambda f: f.ceiling(origin, direction * end, direction))
+    # In two halves, since the height can underflow where its product with the size does not.
+    root = jnp.exp(log_height / 2)
     size = jnp.minimum(_power(integrand, origin, unit, direction * extent, order), jnp.finfo(unit.dtype).max)
-    return jnp.exp(log_mass), jnp.exp(log_mass + log(size))
+    length = root * (extent / unit / slack)
+    return length * root, length * (root * size)
 
 
 def _measure(

@@ -4,20 +4,37 @@ Its error is the integrand's Fourier transform at the sampling frequency. The tr
 least geometrically, so small amplitudes at a half and a third of that frequency bound it.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxbayes.numerics.linear import matmul
-from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Sums, negligible, sum_down
+from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Sums, negligible
 
 NODES = 60  # taken at a time; a multiple of both periods that are checked
 
-# Each grid: chunks of nodes, the distance in widths at which the spacing starts to grow, and the range.
-_NARROW, _WIDE, _SECOND_TRY = (1, 3.5, 2.6), (2, 11.0, 1.85), (5, 12.0, 2.9)
 _INDEX = np.arange(NODES)
-_WAVES = np.stack([(-1.0) ** _INDEX, np.cos(2 * np.pi * _INDEX / 3), np.sin(2 * np.pi * _INDEX / 3)])
+_WAVES = (-1.0) ** _INDEX, np.cos(2 * np.pi * _INDEX / 3), np.sin(2 * np.pi * _INDEX / 3)
+
+
+class _Grid(NamedTuple):
+    rules: np.ndarray
+    """For each chunk, the weights that give three moments and then three amplitudes."""
+    layout: tuple[float, float, float]
+    """The step in the sinh's argument, the distance at which the spacing starts to grow, and the edge."""
+
+
+def _grid(chunks: int, knee: float, reach: float) -> _Grid:
+    t, step = np.linspace(-reach, reach, chunks * NODES, retstep=True)
+    points, weights = (knee * f(t).reshape(chunks, NODES) for f in (np.sinh, np.cosh))
+    rules = np.stack([step * weights * x for x in (1, points, points**2, *_WAVES)], axis=1)
+    return _Grid(rules, (float(step), knee, points[-1, -1]))
+
+
+_NARROW, _WIDE, _SECOND_TRY = _grid(1, 3.5, 2.6), _grid(2, 11.0, 1.85), _grid(5, 12.0, 2.9)
 
 
 def trapezoid(integrand: Integrand, lift: Lift, attempt: jax.Array) -> Sums:
@@ -29,38 +46,36 @@ def trapezoid(integrand: Integrand, lift: Lift, attempt: jax.Array) -> Sums:
         unit = jnp.minimum(unit, marks.smoothness.min(axis=0, keepdims=True) / 2)
     # With few factors the tails are heavier, and the peak is less like a normal's.
     first = _NARROW if sum(marks.centre.shape[0] for marks in landmarks) > 6 else _WIDE
-    chunks, knee, reach = jnp.where(
-        attempt == 0, jnp.array(first, unit.dtype), jnp.array(_SECOND_TRY, unit.dtype)
-    )
-    spacing = 2 * reach / (chunks * NODES - 1)
+    spacing, knee, edge = jnp.array([first.layout, _SECOND_TRY.layout], unit.dtype)[attempt]
+    table = jnp.asarray(np.concatenate([first.rules, _SECOND_TRY.rules]), unit.dtype)
+    start, stop = attempt * len(first.rules), len(first.rules) + attempt * len(_SECOND_TRY.rules)
 
     def chunk(index: jax.Array) -> tuple[jax.Array, jax.Array]:
-        t = spacing * (index * NODES + _INDEX).astype(unit.dtype) - reach
-        points, weights = knee * jnp.sinh(t), spacing * knee * jnp.cosh(t)
-        rules = weights * jnp.stack([jnp.ones_like(points), points, points**2, *_WAVES.astype(unit.dtype)])
+        rules = lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
+        points = rules[1] / rules[0]  # looked up directly, they would stop their loop from vectorising
 
-        def measure(f: Integrand) -> tuple[jax.Array, jax.Array]:
-            logs = f.total(
-                lambda factor: factor.log_ratio(origin, jnp.zeros_like(origin), unit * points[:, None])
-            )
-            sums = matmul(rules, jnp.exp(logs))
-            return sums[: f.order + 1], sums
+        def at_node(point: jax.Array) -> jax.Array:
+            def height(f: Integrand) -> tuple[jax.Array, None]:
+                logs = f.total(lambda factor: factor.log_ratio(origin, jnp.zeros_like(origin), unit * point))
+                return jnp.exp(logs), None
 
-        return lift(measure, integrand)
+            return lift(height, integrand)[0]
 
-    zero = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(chunk, 0))
-    values, checks = lax.fori_loop(
-        0, chunks.astype(jnp.int32), lambda i, total: jax.tree.map(jnp.add, total, chunk(i)), zero
-    )
+        # The sums are linear in the heights, so one backward pass at each node serves them all.
+        heights = jax.vmap(at_node)(points)
+        sums = matmul(rules, heights.reshape(NODES, -1)).reshape(-1, *heights.shape[1:])
+        return sums[: integrand.order + 1].reshape(-1, integrand.rows), sums[:, 0]
+
+    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(chunk, start))
+    values, checks = lax.fori_loop(start, stop, lambda i, total: jax.tree.map(jnp.add, total, chunk(i)), zero)
     mass, first_moment, second_moment, half, *third = (checks[k : k + 1] for k in range(6))
     variance = second_moment / mass - (first_moment / mass) ** 2
     aliasing = jnp.maximum(10 * (half / mass) ** 2, (jnp.hypot(*third) / mass) ** 3)
 
     def weighted(masses: jax.Array, distance: jax.Array) -> jax.Array:
-        return sum_down(masses * (1 + distance**2 / variance)) / mass
+        return jnp.sum(masses * (1 + distance**2 / variance), axis=0, keepdims=True) / mass
 
     # A small peak can be sampled too coarsely without showing in the amplitudes.
-    edge = knee * jnp.sinh(reach)
     sides = jnp.array([[-1], [1]], unit.dtype)
     centres = jnp.concatenate([jnp.where(m.width < jnp.inf, m.centre - origin, 0) for m in landmarks], axis=0)
     smoothness = jnp.concatenate([m.smoothness / unit for m in landmarks], axis=0)
