@@ -91,5 +91,7 @@ def trapezoid(integrand: Integrand, lift: Lift, attempt: jax.Array) -> Sums:
     ceilings = frozen.total(lambda factor: factor.ceiling(origin, sides * edge * unit, sides))
     error = aliasing + coarse + weighted(jnp.exp(ceilings) * extent, extent)
     suited = (variance > 0) & (frozen.existing_moments() == frozen.order) & (error < 50 * negligible(unit))
+    # With the origin at a lesser mode, the variance is the small difference of two moments.
+    suited &= error * second_moment < 400 * negligible(unit) * variance * mass
     error = jnp.where(suited, error, jnp.inf)
     return Sums(origin, unit, error, error, values)
