@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from jaxbayes import credibility, distributions, families, likelihoods
     from jaxbayes.families import ExponentialFamily
     from jaxbayes.inference.engines import log_marginal, posterior
+    from jaxbayes.inference.filter import robust_filter
     from jaxbayes.inference.fit import fit
     from jaxbayes.inference.modes import laplace_approximation
     from jaxbayes.inference.polson import polson
@@ -36,6 +37,7 @@ __all__ = [
     "plot",
     "polson",
     "posterior",
+    "robust_filter",
     "score",
     "shrink",
 ]
@@ -55,6 +57,7 @@ _HOMES = {
     "plot": "tables.plots",
     "polson": "inference.polson",
     "posterior": "inference.engines",
+    "robust_filter": "inference.filter",
     "score": "inference.scores",
     "shrink": "tables.shrink",
 }

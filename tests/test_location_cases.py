@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import jax
 import numpy as np
 import pytest
 from location_reference import FAMILIES, NOISES, as_batch, errors, random_problem, solve
@@ -11,6 +12,10 @@ from reference import CASES, load
 import jaxbayes as jb
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
+from jaxbayes.numerics.precision import compiled
+from jaxbayes.numerics.quadrature.integrand import Integrand
+from jaxbayes.numerics.quadrature.trapezoid import trapezoid
+from jaxbayes.numerics.support import REAL
 
 PROBLEMS = json.loads((CASES / "location.json").read_text())
 PAIRS = list(itertools.product(NOISES, FAMILIES))
@@ -52,21 +57,57 @@ def test_robust_normal_mean(name, prior):
     assert np.isnan(posterior.credibility).all()
 
 
-def test_the_fast_rule_and_its_fallbacks_agree_over_many_blocks():
-    """Up to 32 columns the trapezoid rule goes first; with more, every row is swept."""
-    rng = np.random.default_rng(0)
-    y = rng.standard_t(2, (3001, 7)) + rng.normal(0, 3, (3001, 1))
-    y[::3, :3] += 10 ** rng.uniform(0, 3, (1001, 1))
-    prior = dist.Normal(0.0, 10 ** rng.uniform(-1, 2, 3001))
-    fast, swept = (
-        jb.posterior(
-            likelihoods.Location(np.pad(y, [(0, 0), (0, extra)], constant_values=np.nan), dist.StudentT(2)),
-            prior,
+@pytest.mark.parametrize(
+    ("noise", "prior", "width"),
+    [("student_t", "student_t", 20), ("logistic", "normal", 4), ("student_t", "logistic", 4)],
+)
+def test_what_the_trapezoid_rule_accepts_is_right(noise, prior, width):
+    """A few rows, or long ones, go straight to the sweep; so here the fast rule is tried by itself."""
+    rng = np.random.default_rng(width)
+    problems = [random_problem(rng, noise, prior, min(width, 6)) for _ in range(60)]
+
+    @compiled
+    def both_grids(data, prior):
+        integrand = Integrand((prior.factor(), data.factor(REAL)), None, 2, REAL)
+        sums = jax.lax.map(lambda k: trapezoid(integrand, lambda measure, f: measure(f), k), np.arange(2))
+        mass, first, second = sums.values.swapaxes(0, 1)
+        origin, unit = sums.origin[:, 0], sums.unit[:, 0]
+        return (
+            sums.mass_error[:, 0],
+            origin + unit * first / mass,
+            unit**2 * (second / mass - (first / mass) ** 2),
         )
-        for extra in (0, 26)
-    )
-    assert (errors(fast, np.transpose([swept.mean, swept.variance, swept.log_marginal])) < LIMITS).all()
-    assert not (fast.status | swept.status).any()
+
+    error, mean, variance = both_grids(*as_batch(problems, width))
+    exact_mean, exact_variance = np.transpose([solve(problem)[:2] for problem in problems])
+    accepted = error < np.inf
+    assert accepted[1].mean() > 0.25
+    assert (abs(mean - exact_mean) < 1e-8 * exact_variance**0.5 + 4 * np.spacing(abs(mean)))[accepted].all()
+    assert (abs(variance / exact_variance - 1) < 1e-7)[accepted].all()
+
+
+def test_the_horseshoe_rule():
+    rng = np.random.default_rng(0)
+    problems = [random_problem(rng, "normal", "horseshoe", 2) for _ in range(64)]
+    posterior = jb.posterior(*as_batch(problems))
+    assert (errors(posterior, map(solve, problems)) < LIMITS).all()
+    assert not posterior.status.any()
+
+
+def test_easy_and_hard_rows_keep_their_places_over_blocks_and_chunks():
+    rng = np.random.default_rng(0)
+    y = rng.standard_t(2, (40_001, 7)) + rng.normal(0, 3, (40_001, 1))
+    y[::3, :3] += 10 ** rng.uniform(0, 3, (13_334, 1))
+    scale = 10 ** rng.uniform(-1, 2, len(y))
+    posterior = jb.posterior(likelihoods.Location(y, dist.StudentT(2)), dist.Normal(0.0, scale))
+    assert not posterior.status.any()
+    noise = {"family": "student_t", "scale": 1.0, "df": 2.0}
+    for row in [*range(0, len(y), 1000), 19_999, 20_001]:
+        answer = solve(
+            {"y": y[row], "noise": noise, "prior": {"family": "normal", "loc": 0, "scale": scale[row]}}
+        )
+        found = posterior.mean[row], posterior.variance[row], posterior.log_marginal[row]
+        assert found == pytest.approx(answer[:3], rel=1e-8, abs=1e-9)
 
 
 def test_a_long_row_of_laplace_noise():

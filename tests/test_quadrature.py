@@ -181,6 +181,12 @@ def test_noise_parameters_by_row_and_by_observation():
             "noise": {"family": "student_t", "scale": scale, "df": np.arange(1.0, 6)}
         }
         np.testing.assert_allclose(np.array(summary(posterior))[:, row], solve(case)[:3], rtol=1e-9)
+    ragged = likelihoods.Location(
+        [[1, np.nan, 3], [4, 5, 6]], dist.Cauchy(), scale=[[2, 0, 3], [np.nan, 1, 2]]
+    )
+    np.testing.assert_allclose(
+        ragged.log_prob(0.0), stats.cauchy.logpdf([[1, 3], [5, 6]], 0, [[2, 3], [1, 2]]).sum(axis=1)
+    )
     by_row = likelihoods.Location(y, dist.Cauchy(scale=[0.5, 2]))
     np.testing.assert_allclose(by_row.log_prob(0.0), stats.cauchy.logpdf(y.T, scale=[0.5, 2]).sum(axis=0))
     with pytest.raises(ValueError, match="per row or per observation"):

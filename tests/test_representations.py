@@ -23,6 +23,12 @@ def test_masreliez(noise):
     np.testing.assert_allclose(jb.masreliez(*build(case)), solve(case)[:2], rtol=1e-8)
 
 
+def test_masreliez_keeps_its_digits_under_a_flat_prior():
+    case = problem("student_t", "normal")
+    case["prior"]["scale"] = 1e9
+    np.testing.assert_allclose(jb.masreliez(*build(case)), solve(case)[:2], rtol=1e-8)
+
+
 def test_masreliez_for_a_vector():
     loc, covariance, design = np.array([1.0, -1]), np.array([[2.0, 1], [1, 1]]), np.array([1.0, 0.5])
     prior, variance = dist.MultivariateNormal(loc, covariance), design @ covariance @ design
@@ -53,6 +59,13 @@ def test_polson(noise, prior):
     if noise == "student_t":
         assert terms.score == pytest.approx(reference_score(case), rel=1e-8)
         assert terms.d == pytest.approx((0.5 - mean) / reference_score(case), rel=1e-7)
+        case["prior"]["scale"] = 1e9
+        assert jb.polson(*build(case)).mean == pytest.approx(solve(case).mean, abs=1e-7)
+
+
+def test_polson_needs_a_scale_mixture():
+    with pytest.raises(ValueError, match="power must be at most 2"):
+        jb.polson(likelihoods.Normal(1, 1), dist.ExponentialPower(4))
 
 
 def test_the_mle_the_ancillary_and_their_conditional_density():

@@ -50,7 +50,8 @@ def laplace_approximation(data: Likelihood, prior: Distribution) -> Approximatio
         results = (
             mode + third * spread**2 / 2,
             spread + fourth * spread**3 / 2 + third**2 * spread**4,
-            sum(f.log_reference(mode) + f.log_normaliser() for f in factors) + (LOG_2PI + jnp.log(spread)) / 2,
+            sum(f.log_reference(mode) + f.log_normaliser() for f in factors)
+            + (LOG_2PI + jnp.log(spread)) / 2,
             mode,
         )
         return Approximation(*(x[0] for x in results))

@@ -4,24 +4,27 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxbayes import distributions, likelihoods
 from jaxbayes.distributions.location_scale import LocationScale
-from jaxbayes.inference.engines import log_marginal
+from jaxbayes.inference.engines import posterior
 from jaxbayes.inference.modes import highest_point
-from jaxbayes.inference.scores import score
+from jaxbayes.inference.scores import keeps_digits, marginal_and_score, score
 from jaxbayes.numerics.blocks import map_rows
-from jaxbayes.numerics.elementary import log
+from jaxbayes.numerics.checks import Rule, enforce
 from jaxbayes.numerics.precision import ArrayLike, compiled, derived, public
 from jaxbayes.numerics.pytree import Node, describe
 from jaxbayes.numerics.quadrature import summaries
-from jaxbayes.numerics.rows import align
+from jaxbayes.numerics.rows import align, per_event
 from jaxbayes.numerics.support import REAL
-from jaxbayes.numerics.unimodal import integrate_outward, reach
 
-# G is cut off about 200 times the square of this from the centre. That changes it by a constant,
-# which has no effect on the mean, and keeps it finite where E[τ²] is not.
-_CUT_OFF = 1e5
+# The trapezoid rule in the log of the distance past |z|, which is squeezed on the left. It ends
+# near 1e12: that changes G by a constant, which has no effect on the mean, and keeps it finite.
+_GRID, _SPACING = np.linspace(-3.4, 37, 203, retstep=True)
+_STEPS = 1e-4 * np.exp(_GRID - np.exp(-_GRID))
+_SLOW_ROW = 4096  # in cells: with those nodes at each of the sweep's, few rows fit in a block
+_WEIGHTS = _SPACING * _STEPS * (1 + np.exp(-_GRID))
 
 
 class _SizeBiased(LocationScale):
@@ -33,18 +36,9 @@ class _SizeBiased(LocationScale):
     singular: ClassVar[bool] = True
 
     def _log_standard(self, z: jax.Array) -> jax.Array:
-        z = abs(z)
-        start = self.base._log_reference(z)
-
-        def log_ratio(step: jax.Array) -> jax.Array:
-            return self.base._log_standard(z + step) - start
-
-        end = reach(
-            lambda step: log_ratio(step) + 2 * log(1 + step / (1 + z)), jnp.full_like(start, _CUT_OFF)
-        )
-        return start + log(
-            integrate_outward(lambda step: (z + step) * jnp.exp(log_ratio(step)), end, 0.02, 128)
-        )
+        steps, weights = (per_event(jnp.asarray(x, z.dtype), z.ndim) for x in (_STEPS, _WEIGHTS))
+        beyond = abs(z) + steps
+        return jax.nn.logsumexp(self.base._log_standard(beyond), axis=0, b=weights * beyond)
 
     def _log_normaliser(self) -> Any:
         return self.base._log_normaliser()
@@ -64,18 +58,18 @@ class Polson(Node):
 
     @derived
     def mean(self) -> jax.Array:
-        """The posterior mean m - q₂′(0) / p(y) (P5). It loses digits under a very wide prior."""
-        return self.prior.loc - self._shrinkage()
+        """The posterior mean m - q₂′(0) / p(y) (P5). Rows where that cancels take `posterior`'s."""
+        return map_rows(_mean, (self.data, self.prior), _SLOW_ROW)
 
     @derived
     def score(self) -> jax.Array:
         """h′, which is also the slope of log p(θ̂ | a) with θ integrated out."""
         return score(self.data, self.prior)
 
-    @derived
+    @property
     def d(self) -> jax.Array:
         """D(θ̂), for which the mean is m - D h′ (P5D). A diagnostic: it can be 0/0, negative or infinite."""
-        return self._shrinkage() / self.score
+        return compiled(_quotient)(self.prior.loc, self.mean, self.score)
 
     @derived
     def mle(self) -> jax.Array:
@@ -103,11 +97,26 @@ class Polson(Node):
     def __repr__(self) -> str:
         return describe("Polson", {"mean": self.mean, "mle": self.mle, "d": self.d})
 
-    def _shrinkage(self) -> jax.Array:
-        """q₂′(0) / p(y), where q₂ is the marginal under G."""
-        biased = _SizeBiased(self.prior.loc, self.prior.scale, self.prior._standard())
-        odds = jnp.exp(log_marginal(self.data, biased) - log_marginal(self.data, self.prior))
-        return self.prior.scale**2 * odds * score(self.data, biased)
+
+def _mean(rows: tuple[likelihoods.Location, LocationScale]) -> jax.Array:
+    data, prior = rows
+    log_biased, slope = marginal_and_score(data, _SizeBiased(prior.loc, prior.scale, prior._standard()))
+    exact = posterior(data, prior)
+    weight = prior.scale**2 * jnp.exp(log_biased - exact.log_marginal)
+    for rule in _mixture_rules(prior):
+        weight = jnp.where(rule.broken, jnp.nan, weight)
+    return jnp.where(
+        keeps_digits(weight, weight * slope, exact.variance), prior.loc - weight * slope, exact.mean
+    )
+
+
+def _quotient(loc: jax.Array, mean: jax.Array, slope: jax.Array) -> jax.Array:
+    return (loc - mean) / slope
+
+
+def _mixture_rules(prior: LocationScale) -> list[Rule]:
+    power = prior.parameters().get("power")
+    return [] if power is None else [Rule("power", "be at most 2 in a scale mixture", power, power > 2)]
 
 
 @public
@@ -128,6 +137,7 @@ def polson(data: likelihoods.Location | likelihoods.Normal, prior: LocationScale
         raise ValueError(
             f"polson needs a scale mixture of normals as its prior, but got {type(prior).__name__}"
         )
+    enforce(*_mixture_rules(prior))
     result = Polson(data, prior)
     return align(result, len(result.batch_shape))
 

@@ -14,13 +14,14 @@ from jaxbayes.distributions import Distribution
 from jaxbayes.inference.horseshoe_rule import horseshoe_rule
 from jaxbayes.inference.posterior import Posterior
 from jaxbayes.numerics.blocks import map_rows
-from jaxbayes.numerics.precision import public
+from jaxbayes.numerics.precision import compiled, public
 from jaxbayes.numerics.pytree import is_traced, map_numbers, on_host
 from jaxbayes.numerics.quadrature import summaries
 from jaxbayes.numerics.quadrature.integrand import Factor
 from jaxbayes.numerics.quadrature.summaries import Moments
 from jaxbayes.numerics.rows import flatten, per_event
 from jaxbayes.numerics.status import Status, flag
+from jaxbayes.numerics.support import REAL
 
 T = TypeVar("T")
 
@@ -60,6 +61,14 @@ class QuadraturePosterior(Posterior):
     def marginal_alone(self) -> tuple[jax.Array, jax.Array]:
         found, status = _integrate(self, order=0)
         return found.log_integral, status
+
+    @compiled
+    def moments_on_line(self) -> tuple[jax.Array, jax.Array]:
+        """The mean and variance of the log or the logit of a parameter that is bounded."""
+        found, pinned = summaries.moments(self._flat()._factors(), REAL, 2), self._pinned()
+        mean, variance = (x.reshape(self.batch_shape) for x in (found.mean, found.variance))
+        mean = jnp.where(pinned.rows, self.support.to_line(pinned.value), mean)
+        return self._unless_invalid(mean), self._unless_invalid(jnp.where(pinned.rows, 0, variance))
 
     def _inputs(self) -> "QuadraturePosterior":
         earlier = self.prior._inputs() if isinstance(self.prior, QuadraturePosterior) else self.prior

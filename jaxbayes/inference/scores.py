@@ -1,20 +1,25 @@
 """Posterior moments as derivatives of the log marginal: Masreliez's representation, and influence."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxbayes import distributions, likelihoods
 from jaxbayes.distributions import Distribution
-from jaxbayes.inference.engines import log_marginal, posterior, require_likelihood
+from jaxbayes.inference.engines import posterior, require_likelihood, uncomputed_posterior
+from jaxbayes.inference.projection import carry_back, project
+from jaxbayes.inference.quadrature import QuadraturePosterior
 from jaxbayes.likelihoods import Likelihood
-from jaxbayes.numerics.linear import matmul, matvec
-from jaxbayes.numerics.precision import ArrayLike, compiled
-from jaxbayes.numerics.pytree import batch_shape
+from jaxbayes.numerics.covariance import identity_like, sandwich
+from jaxbayes.numerics.linear import diagonal, matvec
+from jaxbayes.numerics.precision import ArrayLike, compiled, epsilon, public
+from jaxbayes.numerics.pytree import batch_shape, is_traced, select
 from jaxbayes.numerics.roots import with_slope
 from jaxbayes.numerics.rows import per_event
+from jaxbayes.numerics.status import Status
 
 
 class Masreliez(NamedTuple):
@@ -37,17 +42,22 @@ def score(data: Likelihood, prior: Distribution) -> jax.Array:
         >>> score(likelihoods.Normal(3, se=1), distributions.Normal(0, 1))
         np.float64(-1.5)
     """
+    return marginal_and_score(data, prior)[1]
+
+
+def marginal_and_score(data: Likelihood, prior: Distribution) -> tuple[jax.Array, jax.Array]:
+    """h and h′, from one integration."""
+    require_likelihood(data)
     zero = jnp.zeros(batch_shape((data, prior)) + data.event_shape, jax.tree.leaves(data)[0].dtype)
-    slope = _rowwise_gradient(lambda shift: log_marginal(*_shifted(data, prior, shift)))(zero)
-    return _unless_invalid(data, prior, slope)
+    return _with_gradient(lambda shift: _log_marginal(*_shifted(data, prior, shift)), zero)
 
 
-@compiled
+@public
 def masreliez(data: Likelihood, prior: Distribution, design: ArrayLike | None = None) -> Masreliez:
     """The posterior under a normal prior N(m, P), for any likelihood (P1, P4, X1, X3).
 
-    The mean is m + P ∇ log p and the variance P + P (∇² log p) P, with derivatives in m. The
-    variance cancels when the prior is far wider than the likelihood; `posterior` does not.
+    The mean is m + P ∇ log p and the variance P + P (∇² log p) P, with derivatives in m. These
+    cancel for a prior that is wide or far from the data; such rows take theirs in a tilt instead.
 
     Args:
         data: the rows, with their sampling model.
@@ -55,45 +65,74 @@ def masreliez(data: Likelihood, prior: Distribution, design: ArrayLike | None = 
             those of the log or the logit.
         design: H, if the data measure H θ: a vector for scalar data, or a matrix for vector data.
     """
-    base = prior.base if isinstance(prior, distributions.Transformed) else prior
-    if isinstance(base, distributions.Normal) and design is None:
-        loc = jnp.broadcast_to(base.loc, batch_shape((data, prior)))
-        slope, bend = with_slope(_rowwise_gradient(lambda m: log_marginal(data, _relocated(prior, m))))(loc)
-        results = loc + base.variance * slope, base.variance * (1 + base.variance * bend)
-        return Masreliez(*(_unless_invalid(data, prior, x) for x in results))
-    if not isinstance(prior, distributions.MultivariateNormal):
-        needed = (
-            "a normal prior; for scale mixtures use polson"
-            if design is None
-            else "a MultivariateNormal with a design"
-        )
-        raise ValueError(f"masreliez needs {needed}, but got {type(prior).__name__}")
-
-    identity = jnp.eye(prior.event_shape[0], dtype=prior.loc.dtype)
-    matrix = identity if design is None else jnp.asarray(design)
-    matrix = matrix if data.event_shape else matrix[..., None, :]
-    if matrix.shape[-2:] != (*(data.event_shape or (1,)), len(identity)):
-        raise ValueError(
-            f"the design does not map {len(identity)} parameters to data of shape {data.event_shape}"
-        )
-    covariance = matmul(matmul(matrix, prior.covariance), matrix.mT)
-
-    def marginal(loc: jax.Array) -> jax.Array:
-        mean = matvec(matrix, loc)
-        if data.event_shape:
-            return log_marginal(data, prior.replace(loc=mean, covariance=covariance))
-        return log_marginal(data, distributions.Normal(mean[..., 0], jnp.sqrt(covariance[..., 0, 0])))
-
-    shape = jnp.broadcast_shapes(batch_shape((data, prior)), matrix.shape[:-2])
-    loc = jnp.broadcast_to(prior.loc, (*shape, len(identity)))
-    slope, along = jax.linearize(_rowwise_gradient(marginal), loc)
-    bend = jax.vmap(lambda direction: along(jnp.broadcast_to(direction, loc.shape)), out_axes=-1)(identity)
-    moments = (
-        loc + matvec(prior.covariance, slope),
-        prior.covariance + matmul(matmul(prior.covariance, bend), prior.covariance),
+    require_likelihood(data)
+    if design is not None:
+        return _through_design(data, prior, jnp.asarray(design))
+    if not isinstance(_base(prior), distributions.Normal | distributions.MultivariateNormal):
+        name = type(_base(prior)).__name__
+        raise ValueError(f"masreliez needs a normal prior, but got {name}; for scale mixtures use polson")
+    found, sound = _by_score(data, prior)
+    if not is_traced(sound) and np.all(np.asarray(sound)):
+        return found
+    exact = posterior(data, prior)
+    if isinstance(prior, distributions.Transformed):
+        return select(sound, found, Masreliez(*cast(QuadraturePosterior, exact).moments_on_line()))
+    spread = cast(Any, exact.distribution).covariance if data.event_shape else exact.variance
+    ndim = len(data.event_shape)
+    return Masreliez(
+        jnp.where(per_event(sound, ndim), found.mean, exact.mean),
+        jnp.where(per_event(sound, 2 * ndim), found.variance, spread),
     )
-    invalid = jnp.broadcast_to(data.invalid | prior.invalid, shape)
-    return Masreliez(*(jnp.where(per_event(invalid, x.ndim - len(shape)), jnp.nan, x) for x in moments))
+
+
+def keeps_digits(weight: jax.Array, shift: jax.Array, variance: jax.Array) -> jax.Array:
+    """Whether a representation is accurate that moves the mean by `shift`, as `weight` times a score."""
+    return weight + shift**2 <= epsilon(variance) ** -0.2 * variance
+
+
+@jax.jit
+def _by_score(data: Likelihood, prior: Distribution) -> tuple[Masreliez, jax.Array]:
+    base = _base(prior)
+    loc = jnp.broadcast_to(base.loc, batch_shape((data, prior)) + prior.event_shape)
+
+    def gradient(at: jax.Array) -> jax.Array:
+        return _with_gradient(lambda m: _log_marginal(data, _relocated(prior, m)), at)[1]
+
+    if not prior.event_shape:
+        slope, bend = with_slope(gradient)(loc)
+        shift, variance = base.variance * slope, base.variance * (1 + base.variance * bend)
+        return Masreliez(loc + shift, variance), keeps_digits(base.variance, shift, variance)
+    slope, along = jax.linearize(gradient, loc)
+    bend = jax.vmap(lambda x: along(jnp.broadcast_to(x, loc.shape)), out_axes=-1)(
+        identity_like(base.covariance)
+    )
+    shift, covariance = matvec(base.covariance, slope), base.covariance + sandwich(base.covariance, bend)
+    return Masreliez(loc + shift, covariance), keeps_digits(base.variance, shift, diagonal(covariance)).all(
+        axis=-1
+    )
+
+
+def _through_design(data: Likelihood, prior: Distribution, design: jax.Array) -> Masreliez:
+    if not isinstance(prior, distributions.MultivariateNormal):
+        raise ValueError(f"a design needs a MultivariateNormal prior, but got {type(prior).__name__}")
+    if design.shape[-1 - len(data.event_shape) :] != data.event_shape + prior.event_shape:
+        raise ValueError(
+            f"the design does not map {prior.event_shape[0]} parameters to data of shape {data.event_shape}"
+        )
+    if data.event_shape:
+        mean, covariance = masreliez(data, jax.jit(project)(prior, design))
+    else:
+        design = design[..., None, :]
+        mean, variance = masreliez(data, _scalar_image(prior, design))
+        mean, covariance = per_event(mean, 1), per_event(variance, 2)
+    found = jax.jit(carry_back)(prior, design, mean, covariance)
+    return Masreliez(found.loc, found.covariance)
+
+
+@jax.jit
+def _scalar_image(prior: distributions.MultivariateNormal, design: jax.Array) -> Distribution:
+    image = project(prior, design)._marginals()
+    return jax.tree.map(lambda x: jnp.where(prior.invalid, jnp.nan, x[..., 0]), image)
 
 
 @compiled
@@ -113,15 +152,26 @@ def influence(data: Likelihood, prior: Distribution) -> jax.Array:
     observations, structure = jax.tree.flatten(data)
     extra = observations[0].shape[-1:] if isinstance(data, likelihoods.Location) else ()
     start = jnp.broadcast_to(observations[0], batch_shape((data, prior)) + extra)
-    slopes = _rowwise_gradient(
-        lambda x: posterior(jax.tree.unflatten(structure, [x, *observations[1:]]), prior).mean
-    )(start)
-    return _unless_invalid(data, prior, slopes)
+
+    def mean(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+        found = posterior(jax.tree.unflatten(structure, [values, *observations[1:]]), prior)
+        return found.mean, found.status
+
+    return _with_gradient(mean, start)[1]
 
 
-def _rowwise_gradient(function: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
-    """Rows are independent, so the gradient of their sum holds each one's own."""
-    return jax.grad(lambda x: function(x).sum())
+def _with_gradient(
+    function: Callable[[jax.Array], tuple[jax.Array, jax.Array]], at: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Each row's value and gradient, from a function that also gives a status. NaN if it failed."""
+    values, pull_back, status = jax.vjp(function, at, has_aux=True)
+    (slopes,) = pull_back(jnp.ones_like(values))  # rows are independent, so one pass serves them all
+    failed = jnp.isnan(values) | (status & np.int32(Status.INACCURATE) != 0)
+    return values, jnp.where(per_event(failed, slopes.ndim - values.ndim), jnp.nan, slopes)
+
+
+def _log_marginal(data: Likelihood, prior: Distribution) -> tuple[jax.Array, jax.Array]:
+    return uncomputed_posterior(data, prior, np.int32(0)).marginal_alone()
 
 
 def _shifted(data: Likelihood, prior: Distribution, shift: jax.Array) -> tuple[Likelihood, Distribution]:
@@ -142,6 +192,5 @@ def _relocated(prior: Distribution, loc: jax.Array) -> Distribution:
     return prior.replace(loc=loc)
 
 
-def _unless_invalid(data: Likelihood, prior: Distribution, values: jax.Array) -> jax.Array:
-    invalid = data.invalid | prior.invalid
-    return jnp.where(per_event(invalid, values.ndim - invalid.ndim), jnp.nan, values)
+def _base(prior: Distribution) -> Any:
+    return prior.base if isinstance(prior, distributions.Transformed) else prior

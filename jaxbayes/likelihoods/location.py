@@ -9,14 +9,13 @@ import numpy as np
 from jaxbayes import distributions
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.location_scale import LocationScale
-from jaxbayes.distributions.shifts import Shifts
 from jaxbayes.families.likelihood import Likelihood
 from jaxbayes.likelihoods.normal import Normal
 from jaxbayes.numerics.checks import Rule, measurement, positive
 from jaxbayes.numerics.precision import ArrayLike, as_array
-from jaxbayes.numerics.pytree import map_numbers
+from jaxbayes.numerics.pytree import map_numbers, on_host
 from jaxbayes.numerics.quadrature.factors import Warped
-from jaxbayes.numerics.quadrature.integrand import Factor, lay_out
+from jaxbayes.numerics.quadrature.integrand import Factor
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.support import REAL, Support
 
@@ -24,7 +23,8 @@ from jaxbayes.numerics.support import REAL, Support
 class Location(Likelihood):
     """y = θ + noise, with a group's observations on the last axis and NaN for absent ones.
 
-    The noise's parameters may have one value per row or broadcast against `y`.
+    The noise's parameters may have one value per row or broadcast against `y`. So may `scale`, which
+    multiplies the noise. Unlike those, it may be NaN, to mark an observation as absent.
     """
 
     y: jax.Array
@@ -32,7 +32,7 @@ class Location(Likelihood):
 
     support = REAL
 
-    def __init__(self, y: ArrayLike, noise: LocationScale) -> None:
+    def __init__(self, y: ArrayLike, noise: LocationScale, scale: ArrayLike | None = None) -> None:
         if not isinstance(noise, LocationScale) or (noise.singular and noise.trusted):
             raise TypeError(
                 f"noise must be a Normal, StudentT, Cauchy, Laplace, Logistic or Custom, but got {noise!r}"
@@ -40,7 +40,14 @@ class Location(Likelihood):
         y = as_array(y)
         if not np.size(y) and np.shape(y)[-1] == 0:
             raise ValueError("y needs at least one column; use NaN for an absent observation")
-        self._store(y=y, noise=map_numbers(lambda x, _: _per_observation(x, np.shape(y)), noise))
+        noise = map_numbers(lambda x, _: _per_observation(x, np.shape(y)), noise)
+        if scale is not None:
+            scale = _per_observation(as_array(scale), np.shape(y))
+            xp = np if on_host((y, scale)) else jnp
+            y = xp.where(xp.isnan(scale), np.nan, y)
+            scale = xp.where(xp.isnan(y), 1, scale)
+            noise = noise.replace(loc=noise.loc * scale, scale=noise.scale * scale)
+        self._store(y=y, noise=noise)
 
     def event_ndim_of(self, name: str) -> int:
         return 1

@@ -18,8 +18,8 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
 from jaxbayes.numerics.blocks import block_size
-from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Measure, Sums
 from jaxbayes.numerics.pytree import is_traced
+from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Measure, Sums, negligible
 from jaxbayes.numerics.quadrature.sweep import sweep
 from jaxbayes.numerics.quadrature.trapezoid import trapezoid
 from jaxbayes.numerics.support import REAL
@@ -153,8 +153,17 @@ def _run(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand)
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _try_fast_rule(fast_rule: FastRule, perturbed: Perturbed, integrand: Integrand) -> jax.Array:
+    def checked(block: Integrand, lift: Lift, number: jax.Array) -> Sums:
+        sums = fast_rule(block, lift, number)
+        if block.order < 2:
+            return sums
+        # With the origin at a lesser mode, the variance is the small difference of two moments.
+        mass, first, second = (x[:1] for x in jnp.split(sums.values, 3))
+        sound = sums.moment_error * second < 400 * negligible(mass) * (second - first * (first / mass))
+        return sums._replace(mass_error=jnp.where(sound, sums.mass_error, jnp.inf))
+
     def attempt(number: jax.Array, table: jax.Array) -> jax.Array:
-        rule = functools.partial(_apply, fast_rule, number, perturbed)
+        rule = functools.partial(_apply, checked, number, perturbed)
         return _fill_in(table, integrand, rule, _block_size(integrand))
 
     return lax.fori_loop(0, 2, attempt, _blank(perturbed, integrand))
@@ -165,7 +174,11 @@ def _sweep_rest(perturbed: Perturbed, integrand: Integrand, table: jax.Array | N
     rule, size = functools.partial(_apply, sweep, len(perturbed), perturbed), _block_size(integrand)
     if table is not None:
         return _fill_in(table, integrand, rule, -(-size // 8))
-    return rule(integrand) if size == integrand.rows else _fill_in(_blank(perturbed, integrand), integrand, rule, size)
+    return (
+        rule(integrand)
+        if size == integrand.rows
+        else _fill_in(_blank(perturbed, integrand), integrand, rule, size)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=1)

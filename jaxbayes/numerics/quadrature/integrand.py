@@ -35,6 +35,11 @@ class Landmarks(NamedTuple):
         """The distance over which the factor is smooth: for a t, that to its complex poles."""
         return self.width * lax.rsqrt(jnp.maximum(self.inverse_df, 0.3)).astype(self.width.dtype)
 
+    def weights(self, point: jax.Array, heavy: jax.Array | bool = True) -> jax.Array:
+        """Each one's pull on a point, per unit of distance. It bounds the curvature of its log there."""
+        excess = jnp.where(heavy, self.inverse_df * (self.centre - point) ** 2, 0)
+        return (1 + self.inverse_df) / (self.width**2 + excess)
+
 
 class Kinks(NamedTuple):
     """The points at which a factor is not smooth. An absent one is NaN."""
@@ -142,10 +147,9 @@ class Integrand(Node):
         def reweigh(step: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             centre, _ = state
             pull, precision = jnp.zeros_like(centre), jnp.zeros_like(centre)
-            for position, width, inverse_df in landmarks:
-                distance = position - centre
-                weight = (1 + inverse_df) / (width**2 + jnp.where(step > 0, inverse_df * distance**2, 0))
-                pull += sum_down(weight * distance)
+            for marks in landmarks:
+                weight = marks.weights(centre, heavy=step > 0)
+                pull += sum_down(weight * (marks.centre - centre))
                 precision += sum_down(weight)
             return centre + pull / precision, lax.rsqrt(precision)
 

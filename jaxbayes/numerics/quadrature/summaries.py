@@ -42,7 +42,9 @@ def _moments(integrand: Integrand, sums: Integrals) -> Moments:
     support, order = integrand.support, integrand.order
     origin = integrand.moving(sums.origin)
     mass, *powers = jnp.split(sums.values, order + 1, axis=0)
-    log_integral = integrand.total(lambda f: f.log_normaliser()) + sums.log_reference + jnp.log(mass * sums.unit)
+    log_integral = (
+        integrand.total(lambda f: f.log_normaliser()) + sums.log_reference + jnp.log(mass * sums.unit)
+    )
     if not order:
         nothing = jnp.full_like(mass, jnp.nan)
         return Moments(*(x[0] for x in (log_integral, nothing, nothing, sums.mass_error)))

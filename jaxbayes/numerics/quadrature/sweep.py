@@ -129,7 +129,9 @@ def _advance(state: _State, integrand: Integrand, unit: jax.Array, lift: Lift) -
     central = grown.moment
     if frozen.order == 2:
         first = jnp.split(grown.values, 3)[1][:1]
-        central = jnp.where(order == 2, jnp.maximum(central - ratio(first**2, grown.mass, 0), 1e-4 * central), central)
+        central = jnp.where(
+            order == 2, jnp.maximum(central - ratio(first**2, grown.mass, 0), 1e-4 * central), central
+        )
     allowed = [negligible(unit) * x + tiny for x in (jnp.where(outer, grown.outer_mass, grown.mass), central)]
     excess = jnp.maximum(mass_error / allowed[0], moment_error / allowed[1]) / 5
     accept = excess <= 1

@@ -80,18 +80,18 @@ def trapezoid(integrand: Integrand, lift: Lift, attempt: jax.Array) -> Sums:
     centres = jnp.concatenate([jnp.where(m.width < jnp.inf, m.centre - origin, 0) for m in landmarks], axis=0)
     smoothness = jnp.concatenate([m.smoothness / unit for m in landmarks], axis=0)
     distance = centres / unit
-    resolution = smoothness / (spacing * jnp.sqrt(knee**2 + distance**2))
+    frequency = 2 * jnp.pi / (spacing * jnp.sqrt(knee**2 + distance**2))
+    # Observations that cluster make a sharper peak than any of them does alone.
+    curvature = unit**2 * sum(m.weights(origin + centres[:, None]).sum(axis=1) for m in landmarks)
+    # The error is at most the integral along a line this far off the real axis, times the wave there.
+    height = jnp.minimum(0.9 * smoothness, frequency / (2 * curvature))
     logs = frozen.total(lambda factor: factor.log_ratio(origin, jnp.zeros_like(origin), centres))
-    inside = (abs(distance) < edge) & (smoothness < jnp.inf)
-    coarse = weighted(
-        jnp.where(inside, 30 * smoothness * jnp.exp(logs - 2 * jnp.pi * resolution), 0), distance
-    )
+    aliased = 5 * smoothness * jnp.exp(logs + height * (curvature * height - frequency))
+    coarse = weighted(jnp.where((abs(distance) < edge) & (smoothness < jnp.inf), aliased, 0), distance)
 
     extent = jnp.maximum(edge, abs(distance).max(axis=0, keepdims=True))
     ceilings = frozen.total(lambda factor: factor.ceiling(origin, sides * edge * unit, sides))
     error = aliasing + coarse + weighted(jnp.exp(ceilings) * extent, extent)
     suited = (variance > 0) & (frozen.existing_moments() == frozen.order) & (error < 50 * negligible(unit))
-    # With the origin at a lesser mode, the variance is the small difference of two moments.
-    suited &= error * second_moment < 400 * negligible(unit) * variance * mass
     error = jnp.where(suited, error, jnp.inf)
     return Sums(origin, unit, error, error, values)
