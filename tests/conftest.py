@@ -13,6 +13,14 @@ def x64():
         yield
 
 
+@pytest.fixture
+def unoptimised():
+    """Compile faster, for a test whose time is all compilation."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     """Keep the command line's compiled code out of the user's home."""

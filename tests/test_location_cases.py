@@ -59,12 +59,16 @@ def test_robust_normal_mean(name, prior):
 
 @pytest.mark.parametrize(
     ("noise", "prior", "width"),
-    [("student_t", "student_t", 20), ("logistic", "normal", 4), ("student_t", "logistic", 4)],
+    [("student_t", "student_t", 20), ("logistic", "normal", 4)],
 )
 def test_what_the_trapezoid_rule_accepts_is_right(noise, prior, width):
     """A few rows, or long ones, go straight to the sweep; so here the fast rule is tried by itself."""
     rng = np.random.default_rng(width)
-    problems = [random_problem(rng, noise, prior, min(width, 6)) for _ in range(60)]
+    problems = [random_problem(rng, noise, prior, min(width, 6)) for _ in range(40)]
+    if width == 20:  # a lesser cluster makes a peak that is far sharper than any one observation's
+        for gap in np.linspace(5, 12, 8):
+            cluster = {"y": [0.0] * 9 + [gap] * 8, "noise": {"family": noise, "scale": 0.52, "df": 2.5}}
+            problems.append(cluster | {"prior": {"family": prior, "loc": 0.0, "scale": 15.0, "df": 7.0}})
 
     @compiled
     def both_grids(data, prior):

@@ -10,9 +10,11 @@ import jaxbayes as jb
 from jaxbayes import Status, likelihoods
 from jaxbayes import distributions as dist
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 RNG = np.random.default_rng(0)
-SE = RNG.uniform(0.5, 1.5, 60)
-ESTIMATE = RNG.normal(1 + 1.5 * RNG.standard_t(2.5, 60), SE)
+SE = RNG.uniform(0.5, 1.5, 32)
+ESTIMATE = RNG.normal(1 + 1.5 * RNG.standard_t(2.5, 32), SE)
 GRID = np.linspace(-45, 45, 3001)
 
 

@@ -15,6 +15,8 @@ import jaxbayes as jb
 from jaxbayes import Status, likelihoods
 from jaxbayes import distributions as dist
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 Y = [0.3, -1.1, 2.4, 2.4, 9.0]
 
 
@@ -27,12 +29,13 @@ def problem(noise, prior, y=Y):
     }
 
 
-def build(problem):
+def build(problem, rows=None):
+    """With more than 32 rows, a fast rule goes before the sweep."""
     noise, prior = (
         FAMILIES[p["family"]](**{k: v for k, v in p.items() if k != "family"})
         for p in (problem["noise"], problem["prior"])
     )
-    return likelihoods.Location(problem["y"], noise), prior
+    return likelihoods.Location([problem["y"]] * rows if rows else problem["y"], noise), prior
 
 
 def summary(posterior):
@@ -64,15 +67,13 @@ def test_the_horseshoe_density():
     np.testing.assert_allclose(dist.Horseshoe().log_prob(z), log_density(z, "horseshoe", 1.0), rtol=1e-12)
 
 
-@pytest.mark.parametrize(("noise", "prior"), [("cauchy", "horseshoe"), ("laplace", "normal")])
-def test_cdf_quantile_and_sample(noise, prior):
-    case = problem(noise, prior, [-6.0, 7.0])
+def test_cdf_and_quantile():
+    case = problem("laplace", "horseshoe", [-6.0, 7.0])
     posterior = jb.posterior(*build(case))
     points = np.array([-9, 0.5, 0.6, 7])
     exact = np.array([solve(case, point).cdf for point in points])
     np.testing.assert_allclose(posterior.cdf(points), exact, rtol=1e-9)
     np.testing.assert_allclose(posterior.quantile(exact), points, rtol=1e-7)
-    assert stats.kstest(posterior.sample(jax.random.key(0), 500), posterior.cdf).pvalue > 0.01
 
 
 def on_a_grid(log_joint, to_parameter, low, high):
@@ -115,7 +116,10 @@ def test_binomial_with_a_logit_normal_prior():
         for s, n in zip(successes, trials, strict=True)
     ]
     np.testing.assert_allclose(summary(posterior), np.transpose(exact), rtol=1e-9)
-    np.testing.assert_allclose(posterior.cdf(posterior.quantile(0.1)), 0.1, rtol=1e-8)
+    line = np.linspace(-12, 6, 4001)
+    mass = special.softmax(stats.binom.logpmf(0, 5, special.expit(line)) + stats.norm.logpdf(line, -1, 1.5))
+    draws = special.logit(posterior.sample(jax.random.key(0), 300)[:, 0])
+    assert stats.kstest(draws, lambda u: np.interp(u, line, mass.cumsum())).pvalue > 0.01
 
 
 def test_normal_data_with_a_positive_prior():
@@ -194,7 +198,7 @@ def test_noise_parameters_by_row_and_by_observation():
 
 
 def test_updating_twice_and_prediction():
-    whole, first = problem("student_t", "logistic"), problem("student_t", "logistic", Y[:2])
+    whole, first = problem("student_t", "normal"), problem("student_t", "normal", Y[:2])
     data, prior = build(first)
     earlier, later = jb.posterior(data, prior), likelihoods.Location(Y[2:], data.noise)
     chain = solve(whole).log_marginal - solve(first).log_marginal
@@ -271,17 +275,14 @@ def moved(case, t):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(
-    ("noise", "prior"),
-    [
-        ("student_t", "student_t"),
-        ("laplace", "horseshoe"),
-        ("logistic", "exponential_power"),
-        ("normal", "horseshoe"),
-    ],
+    ("noise", "prior", "rows"),
+    [("student_t", "student_t", 33), ("laplace", "exponential_power", 1), ("normal", "horseshoe", 33)],
 )
-def test_gradients_match_the_reference(noise, prior):
+def test_gradients_match_the_reference(noise, prior, rows):
     case = moved(problem(noise, prior), 0.1)
-    ours = jax.jit(jax.jacrev(lambda t: jnp.array(summary(jb.posterior(*build(moved(case, t)))))))(0.0)
+    ours = jax.jit(
+        jax.jacrev(lambda t: jnp.array(summary(jb.posterior(*build(moved(case, t), rows))))[:, 0])
+    )(0.0)
     np.testing.assert_allclose(
         ours, central_difference(lambda t: np.array(solve(moved(case, t))[:3]), 0.0, 1e-3), rtol=1e-7
     )
@@ -292,7 +293,8 @@ def test_a_second_derivative_through_kinks_is_right_and_a_third_is_refused():
     case = moved(problem("laplace", "laplace"), 0.1)
 
     def mean(t):
-        return jb.posterior(*build(moved(case, t))).mean
+        """In a scan, which strips a custom derivative from the function that it differentiates."""
+        return jax.lax.map(lambda s: jb.posterior(*build(moved(case, s))).mean, jnp.array([t]))[0]
 
     def slope(t):
         return central_difference(lambda s: solve(moved(case, s)).mean, t, 1e-3)

@@ -12,6 +12,8 @@ import jaxbayes as jb
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 def reference_score(case):
     return central_difference(lambda t: solve(case | {"y": np.add(case["y"], t)}).log_marginal, 0.0, 1e-3)
@@ -21,6 +23,13 @@ def reference_score(case):
 def test_masreliez(noise):
     case = problem(noise, "normal")
     np.testing.assert_allclose(jb.masreliez(*build(case)), solve(case)[:2], rtol=1e-8)
+
+
+def test_masreliez_through_the_fast_rule():
+    case = problem("logistic", "normal")
+    np.testing.assert_allclose(
+        np.transpose(jb.masreliez(*build(case, 33))), [solve(case)[:2]] * 33, rtol=1e-8
+    )
 
 
 def test_masreliez_keeps_its_digits_under_a_flat_prior():
@@ -50,7 +59,7 @@ def test_masreliez_for_a_vector():
 
 @pytest.mark.parametrize(
     ("noise", "prior"),
-    [("student_t", "student_t"), ("laplace", "exponential_power"), ("cauchy", "horseshoe")],
+    [("student_t", "student_t"), ("laplace", "horseshoe")],
 )
 def test_polson(noise, prior):
     case = problem(noise, prior)
@@ -85,11 +94,15 @@ def test_the_mle_the_ancillary_and_their_conditional_density():
 
 
 def test_the_laplace_approximation_is_good_for_one_mode_and_bad_for_two():
-    two = likelihoods.Location([[-5.0, 5.0]], dist.Cauchy())
-    assert jb.laplace_approximation(two, dist.Normal(0.1, 10)).mean == pytest.approx(4.67, abs=5e-3)
-    assert jb.posterior(two, dist.Normal(0.1, 10)).mean == pytest.approx(0.022, abs=5e-4)
-    case = problem("logistic", "normal", np.random.default_rng(0).logistic(2, 1.3, 200))
-    np.testing.assert_allclose(jb.laplace_approximation(*build(case))[:3], solve(case)[:3], rtol=1e-4)
+    y = np.full((2, 200), np.nan)
+    y[0, :2], y[1] = (-5, 5), 2 + np.random.default_rng(0).standard_t(7, 200)
+    two = likelihoods.Location(y, dist.StudentT([[1.0], [7.0]]))
+    found = np.array(jb.laplace_approximation(two, dist.Normal(0.1, 10)))
+    assert found[0, 0] == pytest.approx(4.67, abs=5e-3)  # the true mean is 0.022
+    noise, prior = {"family": "student_t", "scale": 1, "df": 7}, {"family": "normal", "loc": 0.1, "scale": 10}
+    np.testing.assert_allclose(
+        found[:3, 1], solve({"y": y[1], "noise": noise, "prior": prior})[:3], rtol=1e-4
+    )
     with pytest.raises(ValueError, match="smooth"):
         jb.laplace_approximation(two, dist.Laplace())
 

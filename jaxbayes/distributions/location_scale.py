@@ -127,7 +127,8 @@ class LocationScale(Distribution):
 
     def _log_prob(self, value: jax.Array) -> jax.Array:
         z, scale = self._standardise(value)
-        density = self._log_standard(z) + (self._log_normaliser() - jnp.log(scale))
+        off_pole = jnp.where(self.scale == 0, 1, z)
+        density = self._log_standard(off_pole) + (self._log_normaliser() - jnp.log(scale))
         return jnp.where(self.scale == 0, jnp.where(z == 0, jnp.inf, -jnp.inf), density)
 
     def _cdf(self, value: jax.Array) -> jax.Array:

@@ -162,7 +162,8 @@ def _advance(state: _State, integrand: Integrand, unit: jax.Array, lift: Lift) -
         jnp.where(jnp.isnan(top), 3, state.sides_done + finished),
         select(accept, grown, totals),
     )
-    restarted = _restart(state, frozen, panel, logs == top)
+    # XLA may compute the logs again and round them differently, so none need equal the top.
+    restarted = _restart(state, frozen, panel, logs >= 0.999 * top)
     following = select((top > _HIGHER) & (restarted.origin != origin), restarted, following)
     return select(state.sides_done < 2, following, state)
 
