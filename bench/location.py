@@ -14,7 +14,7 @@ from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
 
 PROBLEMS = 10**5
-PEER_PROBLEMS = 1000  # quadax gets the first of them, and its time is scaled up
+PEER_PROBLEMS = 500  # quadax gets the first of them, and its time is scaled up
 NUMBA = "Numba, 64 nodes, no error control"
 NOISES = {
     "normal": dist.Normal(),
@@ -160,6 +160,27 @@ def robust_means():
         4,
         math.inf,
     )
+
+
+@benchmark
+def robust_gradients():
+    """The value with its gradient in the data and in both scales may cost four times the value."""
+    for noise_name, prior_name in ("t₃", "normal"), ("Laplace", "Laplace"), ("normal", "horseshoe"):
+        noise, prior = NOISES[noise_name], PRIORS[prior_name]
+
+        def total(y, noise_scale, scale, noise=noise, prior=prior):
+            data = likelihoods.Location(y, noise.replace(scale=noise_scale))
+            return jb.posterior(data, prior.replace(scale=scale)).mean.sum()
+
+        point = jnp.asarray(simulate(noise, 10, 20_000)), 1.0, 2.0
+        yield Race(
+            f"Mean and gradient, {noise_name} noise, {prior_name} prior, 2e4 problems",
+            functools.partial(jax.jit(jax.value_and_grad(total, (0, 1, 2))), *point),
+            "the mean alone",
+            functools.partial(jax.jit(total), *point),
+            1 / 4,
+            None,
+        )
 
 
 @benchmark
