@@ -72,7 +72,7 @@ def masreliez(data: Likelihood, prior: Distribution, design: ArrayLike | None = 
         name = type(_base(prior)).__name__
         raise ValueError(f"masreliez needs a normal prior, but got {name}; for scale mixtures use polson")
     found, sound = _by_score(data, prior)
-    if not is_traced(sound) and np.all(np.asarray(sound)):
+    if not is_traced(sound) and sound.all():
         return found
     exact = posterior(data, prior)
     if isinstance(prior, distributions.Transformed):

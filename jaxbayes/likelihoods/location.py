@@ -24,7 +24,7 @@ class Location(Likelihood):
     """y = θ + noise, with a group's observations on the last axis and NaN for absent ones.
 
     The noise's parameters may have one value per row or broadcast against `y`. So may `scale`, which
-    multiplies the noise. Unlike those, it may be NaN, to mark an observation as absent.
+    multiplies the noise. Unlike those, it may be NaN or infinite, to mark an observation as absent.
     """
 
     y: jax.Array
@@ -44,7 +44,7 @@ class Location(Likelihood):
         if scale is not None:
             scale = _per_observation(as_array(scale), np.shape(y))
             xp = np if on_host((y, scale)) else jnp
-            y = xp.where(xp.isnan(scale), np.nan, y)
+            y = xp.where(scale < np.inf, y, np.nan)
             scale = xp.where(xp.isnan(y), 1, scale)
             noise = noise.replace(loc=noise.loc * scale, scale=noise.scale * scale)
         self._store(y=y, noise=noise)

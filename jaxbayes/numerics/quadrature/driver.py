@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
@@ -61,7 +60,7 @@ def integrate(integrand: Integrand, fast_rule: FastRule | None = None) -> Integr
 def _folding_vmap(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand) -> Integrals:
     @custom_vmap
     def run(integrand: Integrand) -> Integrals:
-        return _guarded(fast_rule, perturbed, integrand)
+        return _run(fast_rule, perturbed, integrand)
 
     @run.def_vmap
     def as_more_rows(size: int, batched: list[Any], integrand: Integrand) -> tuple[Integrals, Integrals]:
@@ -146,7 +145,7 @@ def _run(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand)
     if fast_rule is not None and integrand.rows > _FEW_ROWS:
         table = _try_fast_rule(fast_rule, perturbed, integrand)
     # An eager call compiles the sweep only when a row needs it.
-    if table is None or is_traced(table) or _pending(np.asarray(table)).any():
+    if table is None or is_traced(table) or _any_pending(table):
         table = _sweep_rest(perturbed, integrand, table)
     return _split(table, _widths(perturbed, integrand))
 
@@ -214,9 +213,14 @@ def _blank(perturbed: Perturbed, integrand: Integrand) -> jax.Array:
     return jnp.full(shape, jnp.inf, jax.tree.leaves(integrand)[0].dtype)
 
 
-def _pending(table: Any) -> Any:
+def _pending(table: jax.Array) -> jax.Array:
     """Which rows have no finite error yet."""
-    return ~(table[:, Integrals._fields.index("mass_error")] < np.inf)
+    return ~(table[:, Integrals._fields.index("mass_error")] < jnp.inf)
+
+
+@jax.jit
+def _any_pending(table: jax.Array) -> jax.Array:
+    return _pending(table).any()
 
 
 def _fill_in(
@@ -240,9 +244,19 @@ def _take(array: jax.Array, indices: jax.Array) -> jax.Array:
     return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-_differentiable = jax.custom_jvp(_folding_vmap, nondiff_argnums=(0, 1))
+def _shielded(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand) -> Integrals:
+    """Differentiating a scan strips the rule for the next derivative, except from inside a while loop."""
+    if not perturbed:
+        return _folding_vmap(fast_rule, perturbed, integrand)
+    blank = _split(_blank(perturbed, integrand), _widths(perturbed, integrand))
+    return lax.while_loop(
+        lambda carry: carry[0] < 1,
+        lambda carry: (carry[0] + 1, _spare(fast_rule, perturbed, integrand)),
+        (0, blank),
+    )[1]
+
+
+_differentiable, _spare = (jax.custom_jvp(f, nondiff_argnums=(0, 1)) for f in (_shielded, _folding_vmap))
 _differentiable.defjvp(_through_jacobians, symbolic_zeros=True)
+_spare.defjvp(_through_jacobians, symbolic_zeros=True)
 _traced = jax.jit(_differentiable, static_argnums=(0, 1))
-# Differentiating a scan strips the outer rule from it. The next derivative then meets this one.
-_guarded = jax.custom_jvp(_run, nondiff_argnums=(0, 1))
-_guarded.defjvp(_through_jacobians, symbolic_zeros=True)
