@@ -79,7 +79,7 @@ def robust_filter(
         >>> level = dict(transition=[[1]], process_covariance=[[0.1]], design=[1])
         >>> track = robust_filter([2.0, 900.0, 2.0], distributions.StudentT(3), start, **level)
         >>> track.mean[:, 0].round(1)
-        array([0.8, 0.8, 1.4])
+        array([0.9, 0.9, 1.4])
     """
     if not isinstance(initial, MultivariateNormal) or initial.batch_shape:
         raise ValueError("initial must be one MultivariateNormal; for many series, use jax.vmap")

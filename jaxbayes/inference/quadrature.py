@@ -25,7 +25,7 @@ from jaxbayes.numerics.support import REAL
 
 T = TypeVar("T")
 
-_CHUNK_CELLS = 2**18
+_CHUNK_CELLS = 2**20
 
 
 class _Pinned(NamedTuple):

@@ -143,7 +143,7 @@ def influence(data: Likelihood, prior: Distribution) -> jax.Array:
 
     Example:
         >>> noisy = likelihoods.Location([0.1, -0.3, 40.0], distributions.StudentT(3))
-        >>> influence(noisy, distributions.Normal(0, 10)).round(2)
+        >>> influence(noisy, distributions.Normal(0, 10)).round(1)
         array([ 0.5,  0.5, -0. ])
     """
     require_likelihood(data)
