@@ -43,7 +43,7 @@ class Mixed(Distribution):
             arguments = tuple(x * jnp.ones(self.event_shape, x.dtype) for x in arguments)
         query = (_VectorQuery if event_ndim else _Query)(self._inputs(), arguments)
         evaluate = jax.checkpoint(lambda block: function(block.rows, *block.arguments))
-        cells = math.prod(arguments[0].shape[-1:] if arguments and event_ndim else self.event_shape * 2)
+        cells = math.prod(arguments[0].shape[-1:] if arguments and event_ndim else self.event_shape)
         return map_rows(evaluate, query, self.size * cells, keep_shared=True)
 
     def _inputs(self) -> "Mixed":

@@ -9,6 +9,8 @@ import numpy as np
 from jaxbayes.distributions.blend import Blend
 from jaxbayes.distributions.mixture import Mixed, Mixture
 from jaxbayes.inference.posterior import Posterior
+from jaxbayes.inference.conjugate import NormalVectorPosterior
+from jaxbayes.inference.vector_component import as_component
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.linear import diagonal, matvec, restrict
 from jaxbayes.numerics.precision import compiled, derived
@@ -101,7 +103,7 @@ class MixturePosterior(Mixed, Posterior):
             return None
         if math.prod(prior.batch_shape) > 1:
             return None
-        capacity = -(-np.count_nonzero(np.asarray(prior.weights)) // 8) * 8
+        capacity = -(-np.count_nonzero(np.asarray(prior.weights)) // 4) * 4
         return int(capacity) if capacity < prior.size else None
 
     def _block_flags(self) -> jax.Array:
@@ -163,7 +165,8 @@ def component_marginals(data: Likelihood, prior: Blend) -> tuple[jax.Array, jax.
 def _engines(data: Likelihood, prior: Blend) -> Blend:
     from jaxbayes.inference.engines import uncomputed_posterior
 
-    return prior._replace(parts=tuple(uncomputed_posterior(data, part, np.int32(0)) for part in prior.parts))
+    engines = (uncomputed_posterior(data, part, np.int32(0)) for part in prior.parts)
+    return prior._replace(parts=tuple(as_component(x) if type(x) is NormalVectorPosterior else x for x in engines))
 
 
 def _flags_that_matter(blend: Blend, flags: jax.Array) -> jax.Array:

@@ -14,7 +14,7 @@ from jaxbayes.inference import grids
 from jaxbayes.inference.grids import Estimates
 from jaxbayes.inference.mixture import component_marginals
 from jaxbayes.inference.objective import frequencies
-from jaxbayes.likelihoods import Likelihood
+from jaxbayes.likelihoods import Likelihood, Normal
 from jaxbayes.numerics.elementary import log
 from jaxbayes.numerics.linear import diagonal, matmul
 from jaxbayes.numerics.roots import find_root, with_slope
@@ -44,7 +44,7 @@ class Rows(NamedTuple):
 
     def tally(self, components: int) -> Tally:
         """The data and their counts, in blocks that suit this many components."""
-        return Tally.of(self, self.counts, max(1, components // 4))
+        return Tally.of(self, self.counts, max(1, components // int(__import__("os").environ.get("BL", 4))))
 
     def sample(self, origin: jax.Array, components: int) -> Sample | None:
         """Rows to start from, if there are enough for that to pay."""
@@ -64,10 +64,20 @@ class Rows(NamedTuple):
         """The problem of the weights. A component that has none at the start is left out."""
 
         def likelihoods(block: Rows) -> jax.Array:
+            if type(block.data) is Normal and isinstance(start.components, distributions.Normal):
+                return _normal_likelihoods(block.data.only(block.counts != 0), start)
             logs = jnp.where(start.weights[:, None] > 0, block.log_likelihoods(start), -jnp.inf)
             return jnp.exp(logs - lax.stop_gradient(logs.max(axis=0)))
 
         return Problem(self.tally(start.size), likelihoods, penalty)
+
+
+def _normal_likelihoods(data: Normal, start: Mixture) -> jax.Array:
+    """The commonest table of all, without a logarithm in each cell."""
+    loc, scale = (x[..., None] for x in (start.components.loc, start.components.scale))
+    precision = lax.rsqrt(data.se**2 + scale**2)
+    exponent = jnp.where(start.weights[:, None] > 0, -(((data.estimate - loc) * precision) ** 2) / 2, -jnp.inf)
+    return lax.stop_gradient(data.se) * precision * jnp.exp(exponent - lax.stop_gradient(exponent.max(axis=0)))
 
 
 class Solution(NamedTuple):

@@ -10,6 +10,8 @@ from jax.scipy.linalg import cho_solve
 from jaxbayes.numerics.linear import diagonal, matvec, restrict
 from jaxbayes.numerics.precision import epsilon
 
+_FEW = 60  # seldom are more free, and LAPACK factorises this many without waking threads
+
 
 class _Search(NamedTuple):
     point: jax.Array
@@ -20,6 +22,18 @@ class _Search(NamedTuple):
 
 def solve_free(matrix: jax.Array, vector: jax.Array, free: jax.Array) -> jax.Array:
     """Solve a semidefinite system in its free coordinates, with zero in the others."""
+    if len(vector) <= _FEW:
+        return _solve(matrix, vector, free)
+
+    def compactly() -> jax.Array:
+        chosen = jnp.flatnonzero(free, size=_FEW, fill_value=0)
+        solution = _solve(matrix[chosen][:, chosen], vector[chosen], jnp.arange(_FEW) < free.sum())
+        return jnp.where(free, solution[jnp.cumsum(free) - 1], 0)
+
+    return lax.cond(free.sum() <= _FEW, compactly, lambda: _solve(matrix, vector, free))
+
+
+def _solve(matrix: jax.Array, vector: jax.Array, free: jax.Array) -> jax.Array:
     scale = lax.rsqrt(jnp.where(free & (diagonal(matrix) > 0), diagonal(matrix), 1))
     ridge = 32 * epsilon(matrix) * jnp.eye(len(vector), dtype=matrix.dtype)
     factor = lax.linalg.cholesky(
