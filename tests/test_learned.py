@@ -169,10 +169,23 @@ def test_spike_and_slab_match_scipy(layout, slab, shift):
     assert null.prior.weights.tolist() == [1, 0]
 
 
+def test_a_laplace_slab_has_both_far_tails():
+    prior = dist.Mixture([0.7, 0.3], [dist.PointMass(), dist.Laplace(0.0, 2.0)])
+    post = jb.posterior(likelihoods.Normal([60, -60, 1, np.nan, 2], [1, 1, 1.5, 1, 0]), prior)
+    wrong, right = (np.log(0.3 / 4) + 1 / 8 - z / 2 + special.log_ndtr(z - 0.5) for z in (-60, 60))
+    expected = np.logaddexp(wrong, np.log(0.7) + stats.norm.logpdf(60)) - right
+    np.testing.assert_allclose(post.log_lfsr[[0, 1, 3, 4]], [expected, expected, np.log(0.85), -np.inf])
+    slab = integrate.quad(lambda t: stats.laplace.pdf(t, 0, 2) * stats.norm.pdf(1, t, 1.5), -40, -0.4)[0]
+    total = 0.7 * stats.norm.pdf(1, 0, 1.5) + 0.3 * laplace_marginal(1, 1.5, 2)
+    np.testing.assert_allclose(post.exceeds(-0.4)[2], 1 - 0.3 * slab / total, rtol=1e-9)
+
+
 def test_the_estimated_mode_maximises_the_profile():
     def profile(mode):
         weights = jb.fit(normal(X + 5, SE), dist.AdaptiveShrinkage(SCALES, mode=mode)).prior.weights
-        return np.log(normal_table(X + 5, SE, np.append(0, SCALES), mode) @ weights).sum() + 9 * np.log(weights[0])
+        return np.log(normal_table(X + 5, SE, np.append(0, SCALES), mode) @ weights).sum() + 9 * np.log(
+            weights[0]
+        )
 
     best = optimize.minimize_scalar(lambda mode: -profile(mode), bracket=(4.9, 5.1), tol=1e-10)
     fit = jb.fit(normal(X + 5, SE), dist.AdaptiveShrinkage(SCALES, fit_mode=True))
@@ -193,7 +206,9 @@ def test_student_noise_with_its_own_df_in_each_row():
 
     table = np.array([[stats.t.pdf(y[i], df[i], 0, se[i]), mass(i, 1), mass(i, 8)] for i in range(16)])
     assert true_gap(table, fit.prior.weights, 9) < 1e-6
-    lfsr = fit.prior.weights @ [table[14, 0], mass(14, 1, 0), mass(14, 8, 0)] / (table[14] @ fit.prior.weights)
+    lfsr = (
+        fit.prior.weights @ [table[14, 0], mass(14, 1, 0), mass(14, 8, 0)] / (table[14] @ fit.prior.weights)
+    )
     np.testing.assert_allclose(fit.posterior().lfsr[14:], lfsr, rtol=1e-6)
 
 
@@ -209,7 +224,9 @@ def test_an_automatic_grid_serves_both_the_bulk_and_precise_outliers():
 
 
 def test_a_grid_serves_a_users_family_and_frequencies_repeat_rows():
-    family = jb.ExponentialFamily(log_normalizer=jnp.exp, log_base_measure=lambda x, _: -jax.lax.lgamma(x + 1))
+    family = jb.ExponentialFamily(
+        log_normalizer=jnp.exp, log_base_measure=lambda x, _: -jax.lax.lgamma(x + 1)
+    )
     counts, frequencies, grid = np.arange(8.0), np.array([50, 30, 9, 4, 5, 6, 0, 2]), np.array([0.3, 1, 2, 5])
     fit = jb.fit(family.observe(counts), dist.Nonparametric(grid), weights=frequencies)
     table = stats.poisson.pmf(np.repeat(counts, frequencies)[:, None], grid)
@@ -220,7 +237,9 @@ def test_a_grid_serves_a_users_family_and_frequencies_repeat_rows():
 def test_vectors_with_correlated_noise_missing_outcomes_and_a_singular_pattern():
     rng = np.random.default_rng(0)
     noise, pattern = np.array([[1, 0.6], [0.6, 2]]), np.array([[4.0, -2], [-2, 1]])
-    x = rng.multivariate_normal([0, 0], noise, 64) + np.outer(rng.normal(size=64) * (np.arange(64) % 2), [4, -2])
+    x = rng.multivariate_normal([0, 0], noise, 64) + np.outer(
+        rng.normal(size=64) * (np.arange(64) % 2), [4, -2]
+    )
     x[::5, 0] = x[::7, 1] = np.nan
     layout = dist.AdaptiveShrinkage([1, 4], covariances=[pattern, np.diag([0, 1])], canonical=False)
     fit = jb.fit(likelihoods.MultivariateNormal(x, noise), layout)

@@ -11,7 +11,8 @@ from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.distributions.shifts import Shifts
 from jaxbayes.numerics.checks import Rule, positive
 from jaxbayes.numerics.elementary import log, log1p, ratio, reciprocal
-from jaxbayes.numerics.precision import ArrayLike
+from jaxbayes.numerics.precision import ArrayLike, as_array
+from jaxbayes.numerics.rows import array_library
 from jaxbayes.numerics.special import LOG_2PI, stirling_error
 from jaxbayes.numerics.support import POSITIVE, REAL
 
@@ -70,7 +71,9 @@ class StudentT(_PowerTailed):
     parameter_ranges: ClassVar = {"df": POSITIVE, "loc": REAL, "scale": POSITIVE}
 
     def __init__(self, df: ArrayLike, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> None:
-        self._store(df=df, loc=loc, scale=scale)
+        # Infinite df, as from variances that do not differ, is the normal; so is this, to rounding.
+        df = as_array(df)
+        self._store(df=array_library(df).where(df == math.inf, 1e18, df), loc=loc, scale=scale)
 
     def rules(self) -> list[Rule]:
         return [*super().rules(), positive("df", self.df)]

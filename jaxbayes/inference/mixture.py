@@ -6,13 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.distributions import Laplace
 from jaxbayes.distributions.blend import Blend
 from jaxbayes.distributions.mixture import Mixed, Mixture
-from jaxbayes.inference.posterior import Posterior
 from jaxbayes.inference.conjugate import NormalVectorPosterior
-from jaxbayes.inference.vector_component import as_component
-from jaxbayes.likelihoods import Likelihood
-from jaxbayes.numerics.linear import diagonal, matvec, restrict
+from jaxbayes.inference.laplace_component import LaplaceComponent
+from jaxbayes.inference.posterior import Posterior
+from jaxbayes.inference.vector_component import SmallVectorComponent, VectorComponent
+from jaxbayes.likelihoods import Likelihood, Normal
+from jaxbayes.numerics.linear import UNROLLED_SIZE, diagonal, matvec, restrict
 from jaxbayes.numerics.precision import compiled, derived
 from jaxbayes.numerics.pytree import Node, is_traced, static
 from jaxbayes.numerics.rows import per_event
@@ -166,7 +168,17 @@ def _engines(data: Likelihood, prior: Blend) -> Blend:
     from jaxbayes.inference.engines import uncomputed_posterior
 
     engines = (uncomputed_posterior(data, part, np.int32(0)) for part in prior.parts)
-    return prior._replace(parts=tuple(as_component(x) if type(x) is NormalVectorPosterior else x for x in engines))
+    return prior._replace(parts=tuple(map(_as_component, engines)))
+
+
+def _as_component(engine: Posterior) -> Posterior:
+    """The engine, or a version of it that suits a mixture better."""
+    if type(engine) is NormalVectorPosterior:
+        small = engine.event_shape[0] <= UNROLLED_SIZE
+        return (SmallVectorComponent if small else VectorComponent).unchecked(**vars(engine))
+    if isinstance(engine.data, Normal) and type(engine.prior) is Laplace:
+        return LaplaceComponent.unchecked(**vars(engine))
+    return engine
 
 
 def _flags_that_matter(blend: Blend, flags: jax.Array) -> jax.Array:

@@ -22,6 +22,7 @@ from jaxbayes.numerics.quadrature.summaries import Moments
 from jaxbayes.numerics.rows import flatten, per_event
 from jaxbayes.numerics.status import Status, flag
 from jaxbayes.numerics.support import REAL
+from jaxbayes.numerics.tails import Sides
 
 T = TypeVar("T")
 
@@ -162,6 +163,11 @@ class QuadraturePosterior(Posterior):
         return jnp.where(
             pinned.rows, value >= pinned.value, self._on_line(summaries.cdf, self.support.to_line(value))
         )
+
+    def _sides(self, value: jax.Array) -> Sides:
+        pinned = self._pinned()
+        below, above = self._on_line(summaries.shares, self.support.to_line(value))  # type: ignore[arg-type]
+        return Sides.of(below, above).pinned(pinned.rows, pinned.value - value)
 
     def _quantile(self, probability: jax.Array) -> jax.Array:
         pinned = self._pinned()

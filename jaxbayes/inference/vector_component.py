@@ -11,7 +11,7 @@ from jaxbayes.inference.conjugate import NormalVectorPosterior
 from jaxbayes.numerics import unrolled
 from jaxbayes.numerics.covariance import diagonal_matrix, independent
 from jaxbayes.numerics.elementary import log, safe_sqrt
-from jaxbayes.numerics.linear import UNROLLED_SIZE, diagonal, restrict
+from jaxbayes.numerics.linear import diagonal, restrict
 from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.tails import Sides
@@ -96,12 +96,6 @@ class SmallVectorComponent(VectorComponent):
 
     def _sides(self, value: jax.Array) -> Sides:
         return self._marginals()._sides(value)
-
-
-def as_component(engine: NormalVectorPosterior) -> VectorComponent:
-    """The same engine, suited to a mixture."""
-    kind = SmallVectorComponent if engine.event_shape[0] <= UNROLLED_SIZE else VectorComponent
-    return kind.unchecked(data=engine.data, prior=engine.prior, fit_status=engine.fit_status)
 
 
 def _apart(array: jax.Array, event_ndim: int) -> jax.Array:

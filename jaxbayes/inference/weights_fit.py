@@ -44,7 +44,7 @@ class Rows(NamedTuple):
 
     def tally(self, components: int) -> Tally:
         """The data and their counts, in blocks that suit this many components."""
-        return Tally.of(self, self.counts, max(1, components // int(__import__("os").environ.get("BL", 4))))
+        return Tally.of(self, self.counts, max(1, components // 4))
 
     def sample(self, origin: jax.Array, components: int) -> Sample | None:
         """Rows to start from, if there are enough for that to pay."""
@@ -76,8 +76,12 @@ def _normal_likelihoods(data: Normal, start: Mixture) -> jax.Array:
     """The commonest table of all, without a logarithm in each cell."""
     loc, scale = (x[..., None] for x in (start.components.loc, start.components.scale))
     precision = lax.rsqrt(data.se**2 + scale**2)
-    exponent = jnp.where(start.weights[:, None] > 0, -(((data.estimate - loc) * precision) ** 2) / 2, -jnp.inf)
-    return lax.stop_gradient(data.se) * precision * jnp.exp(exponent - lax.stop_gradient(exponent.max(axis=0)))
+    exponent = jnp.where(
+        start.weights[:, None] > 0, -(((data.estimate - loc) * precision) ** 2) / 2, -jnp.inf
+    )
+    return (
+        lax.stop_gradient(data.se) * precision * jnp.exp(exponent - lax.stop_gradient(exponent.max(axis=0)))
+    )
 
 
 class Solution(NamedTuple):

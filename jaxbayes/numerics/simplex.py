@@ -73,7 +73,7 @@ class Problem(NamedTuple):
             rough = (part._tabulated() if whole is self else part)._climb(start, 1e-3, bold=False).weights
             # A row that the sample missed may need any component.
             start = rough + jnp.where(start > 0, self.tally.least / self.size, 0)
-        return whole._climb(start, tolerance or max(1e-11, 8 * epsilon(start)), bold=sample is not None)
+        return whole._climb(start, tolerance or max(1e-10, 8 * epsilon(start)), bold=sample is not None)
 
     def implicit(self, found: Weights) -> jax.Array:
         """The weights, differentiable to any order in the rows and in what the likelihoods close over."""
@@ -111,7 +111,11 @@ class Problem(NamedTuple):
         pull = jnp.where(index == 0, 1 / first, 0)
         value, slope = value + self.penalty * log(first), slope + self.penalty * (pull - 1)
         curvature += self.penalty * jnp.diag(pull[columns] ** 2)
-        whole = jnp.zeros(weights.shape * 2, weights.dtype).at[index[columns, None], index[columns]].set(curvature)
+        whole = (
+            jnp.zeros(weights.shape * 2, weights.dtype)
+            .at[index[columns, None], index[columns]]
+            .set(curvature)
+        )
         return value / self.size, slope / self.size, whole / self.size
 
     def _expand_sparingly(self, weights: jax.Array, slope: jax.Array) -> tuple[jax.Array, ...]:
@@ -141,8 +145,6 @@ class Problem(NamedTuple):
             )
             best = select(better | (old.passes == 0), new, old)._replace(passes=old.passes + 1)
 
-            import os
-            if os.environ.get("DBG"): jax.debug.print("{n} {b} steep {s} gain {g} free {f}", n=self.tally.counts.size, b=better, s=steepest, g=run.gain*self.size, f=run.free.sum())
             bold = run.bold & better
             near = bold | (run.gain * self.size < _NEAR * self.tally.least)
             lower = -best.weights * jnp.where(near, 1, 1 - _KEPT)
@@ -158,5 +160,12 @@ class Problem(NamedTuple):
 
         far, square = jnp.array(jnp.inf, start.dtype), jnp.zeros(start.shape * 2, start.dtype)
         unknown = Weights(start, -far, start + far, square, far, jnp.array(False), jnp.zeros((), jnp.int32))
-        first = _Run(unknown, start / start.sum(), jnp.zeros(start.shape, bool), jnp.ones_like(far), far, jnp.array(bold))
+        first = _Run(
+            unknown,
+            start / start.sum(),
+            jnp.zeros(start.shape, bool),
+            jnp.ones_like(far),
+            far,
+            jnp.array(bold),
+        )
         return lax.while_loop(unfinished, advance, first).best

@@ -33,16 +33,27 @@ class Sides(NamedTuple):
         return cls(*logs)
 
 
-def normal_sides(z: jax.Array) -> Sides:
-    """Those of a standard normal at z. Both tails are computed alike, and neither underflows."""
-    size = jnp.where(z < 0, -z, z)
-    far = size > (36 if z.dtype == jnp.float64 else 12)
+def _normal_tail(size: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """log Φ(-size) and log Φ(size), for a size of at least 0. Where it is far, the first omits -size² / 2."""
+    far = size > (36 if size.dtype == jnp.float64 else 8)
     large = jnp.where(far, size, 36)
     tail = lax.erfc(jnp.where(far, 0, size) * math.sqrt(0.5)) / 2
     mills = polynomial(_MILLS_SERIES, 1 / large**2) / (large * math.sqrt(2 * math.pi))
-    small = log(jnp.where(far, mills, tail)) - jnp.where(far, large**2 / 2, 0)
-    rest = jnp.where(far, 0, log1p(-tail))
+    return log(jnp.where(far, mills, tail)), jnp.where(far, 0, log1p(-tail)), far
+
+
+def normal_sides(z: jax.Array) -> Sides:
+    """Those of a standard normal at z. Both tails are computed alike, and neither underflows."""
+    small, rest, far = _normal_tail(jnp.where(z < 0, -z, z))
+    small -= jnp.where(far, z**2 / 2, 0)
     return Sides(jnp.where(z < 0, small, rest), jnp.full_like(z, -jnp.inf), jnp.where(z < 0, rest, small))
+
+
+def log_tilted_tail(z: jax.Array, rate: jax.Array) -> jax.Array:
+    """The log of the integral of φ(t - z) exp(-rate t) over positive t."""
+    cut = rate - z
+    small, rest, far = _normal_tail(jnp.where(cut < 0, -cut, cut))
+    return jnp.where(cut < 0, rest, small) + jnp.where(far & (cut > 0), -(z**2) / 2, rate * (rate / 2 - z))
 
 
 def log_sum(logs: jax.Array) -> jax.Array:

@@ -72,9 +72,16 @@ def _moments(integrand: Integrand, sums: Integrals) -> Moments:
 
 def cdf(factors: tuple[Factor, ...], point: jax.Array) -> jax.Array:
     """The share of each row's integral that lies below a point on the line."""
-    below, above, _ = _split(factors, jnp.where(jnp.isfinite(point), point, 0))
-    return jnp.where(
-        jnp.isfinite(point), below / (below + above), jnp.where(jnp.isnan(point), point, point > 0)
+    return shares(factors, point)[0]
+
+
+def shares(factors: tuple[Factor, ...], point: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The shares below and above a point, each to full precision."""
+    finite = jnp.isfinite(point)
+    below, above, _ = _split(factors, jnp.where(finite, point, 0))
+    end = jnp.where(jnp.isnan(point), point, point > 0)
+    return jnp.where(finite, below / (below + above), end), jnp.where(
+        finite, above / (below + above), 1 - end
     )
 
 
