@@ -20,7 +20,7 @@ X, SE = COLUMNS["estimate"], COLUMNS["se"]
 
 def normal(estimate, se):
     """These rows first, and then missing ones."""
-    rows = np.broadcast_arrays(np.array(estimate, float), se)
+    rows = np.broadcast_arrays(np.array(estimate, float), np.array(se, float))
     return likelihoods.Normal(*(np.pad(x, (0, ROWS - len(x)), constant_values=np.nan) for x in rows))
 
 
@@ -103,7 +103,9 @@ def test_null_data_are_an_ordinary_result_and_a_far_new_row_is_no_null():
     assert (post.lfsr == 1).all()
     new = fit.apply(normal([60, -8, 3, 60, 60], [1, 1, 1, 100, 0]))
     assert (new.status[:6] & Status.OUTSIDE > 0).tolist() == [True, True, False, False, False, False]
-    np.testing.assert_allclose(new.mean[:5], [60, -8, 0, 0, 60], rtol=0.03)
+    joint = normal_table(np.array([-8]), 1, np.append(0, SCALES))[0] * np.append(ROWS + 1, np.ones(7))
+    shrunk = -8 * joint[1:] @ (SCALES**2 / (1 + SCALES**2)) / joint.sum()
+    np.testing.assert_allclose(new.mean[:5], [60 * 64 / 65, shrunk, 0, 0, 60])
     assert (new.lfsr[:2] < 1e-5).all()
 
 

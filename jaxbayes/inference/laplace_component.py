@@ -44,7 +44,7 @@ class LaplaceComponent(QuadraturePosterior):
         offset, pinned = value - self.prior.loc, self._pinned()
         beyond, rest, total = self._log_mass(offset)
         below, above = (jnp.where(offset < 0, *pair) - total for pair in ((beyond, rest), (rest, beyond)))
-        sides = zip(self.prior._sides(value), (below, -jnp.inf, above), strict=True)
+        sides = zip(self.prior._sides(value), (below, jnp.full_like(below, -jnp.inf), above), strict=True)
         return Sides(*(jnp.where(self.data.absent, *pair) for pair in sides)).pinned(
             pinned.rows, pinned.value - value
         )

@@ -40,7 +40,7 @@ class SmallVectorComponent(VectorComponent):
     """The same, entry by entry, and without the posterior's covariances unless they are needed."""
 
     @property
-    def distribution(self) -> "SmallVectorComponent":  # type: ignore[override]
+    def distribution(self) -> "SmallVectorComponent":
         return self
 
     def _reduced(self, *, moments: bool) -> tuple[unrolled.Entries, list[jax.Array], list[jax.Array]]:
