@@ -24,6 +24,10 @@ def normal(estimate, se):
     return likelihoods.Normal(*(np.pad(x, (0, ROWS - len(x)), constant_values=np.nan) for x in rows))
 
 
+def ideal_sample(rows):
+    return stats.norm.ppf((np.arange(rows) + 0.5) / rows)
+
+
 def true_gap(table, weights, penalty=0):
     """Jensen's bound on the distance from the maximum, from a table of (rows, components)."""
     slopes = (table / (table @ weights)[:, None]).sum(axis=0)
@@ -95,7 +99,7 @@ def test_a_start_with_zero_weights_reaches_the_optimum():
 
 
 def test_null_data_are_an_ordinary_result_and_a_far_new_row_is_no_null():
-    fit = jb.fit(normal(stats.norm.ppf((np.arange(ROWS) + 0.5) / ROWS), 1), ASH)
+    fit = jb.fit(normal(ideal_sample(ROWS), 1), ASH)
     post = fit.posterior()
     assert fit.status == Status.BOUNDARY
     assert not post.mean.any()
@@ -132,16 +136,14 @@ def test_no_rows_with_information():
 @pytest.mark.parametrize("layout", [ASH, dist.PointNormal])
 def test_a_rare_signal_does_not_collapse_to_the_null(layout):
     """The rows are too many to tabulate, so this also streams them."""
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=10**6)
-    x[rng.choice(len(x), 500, replace=False)] *= np.hypot(1, 4)
+    x = np.random.default_rng(0).permutation(np.append(ideal_sample(999_500), np.hypot(1, 4) * ideal_sample(500)))
     fit = jb.fit(likelihoods.Normal(x, 1.0), layout)
     assert fit.status == 0
     if layout is ASH:
         assert true_gap(normal_table(x, 1, np.append(0, SCALES)), fit.prior.weights, 9) < 1e-4
-        assert 3e-4 < fit.prior.weights[-3:].sum() < 7e-4
+        assert 4.5e-4 < fit.prior.weights[1:].sum() < 5.5e-4
     else:
-        np.testing.assert_allclose([fit.prior.weights[1], fit.prior.components[1].scale], [5e-4, 4], rtol=0.2)
+        np.testing.assert_allclose([fit.prior.weights[1], fit.prior.components[1].scale], [5e-4, 4], rtol=0.02)
 
 
 def laplace_marginal(x, se, scale):
@@ -166,7 +168,7 @@ def test_spike_and_slab_match_scipy(layout, slab, shift):
     found = fit.prior.weights[1], fit.prior.components[1].scale, fit.prior.components[0].loc - shift
     np.testing.assert_allclose(found, best.x * [1, 1, bool(shift)], atol=1e-6)
     np.testing.assert_allclose(loss(found), best.fun, atol=1e-8)
-    null = jb.fit(normal(stats.norm.ppf((np.arange(ROWS) + 0.5) / ROWS), 1), layout)
+    null = jb.fit(normal(ideal_sample(ROWS), 1), layout)
     assert null.status == Status.BOUNDARY
     assert null.prior.weights.tolist() == [1, 0]
 

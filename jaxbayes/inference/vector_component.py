@@ -20,20 +20,27 @@ from jaxbayes.numerics.tails import Sides
 class VectorComponent(NormalVectorPosterior):
     """Its marginal is finite even where both covariances are singular, so that components compare."""
 
+    @property
+    def invalid(self) -> jax.Array:
+        # The mixture marks its invalid rows itself, and each check of a covariance is slow to compile.
+        return jnp.zeros(self.batch_shape, bool)
+
+    def _valid(self) -> tuple[likelihoods.MultivariateNormal, jax.Array, jax.Array]:
+        return self.data.only(self.data.usable), self.prior.loc, self.prior.covariance
+
     def _log_marginal(self) -> jax.Array:
         data, loc, covariance = self._regular()
         return data.log_marginal(loc, covariance)
 
     def _regular(self) -> tuple[likelihoods.MultivariateNormal, jax.Array, jax.Array]:
         """The inputs, with a trace of noise in each direction that has none."""
-        # The data are kept apart from the prior, since work on them alone serves every component.
-        data = self.data.only(self.data.usable)
+        data, loc, covariance = self._valid()
         seen = data.observed
         noise = restrict(data.covariance, seen)
-        size = jnp.where(seen, diagonal(noise) + data._residual(self.prior.loc[:1]) ** 2, 0).sum(axis=-1)
+        size = jnp.where(seen, diagonal(noise) + data._residual(loc[:1]) ** 2, 0).sum(axis=-1)
         trace = lax.stop_gradient(epsilon(noise) ** 0.75 * jnp.where(size > 0, size, 1))
         noise += diagonal_matrix(jnp.where(independent(noise), 0, trace[..., None]))
-        return data.replace(covariance=noise), *self._valid()[1:]
+        return data.replace(covariance=noise), loc, covariance
 
 
 class SmallVectorComponent(VectorComponent):
