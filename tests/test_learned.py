@@ -136,14 +136,18 @@ def test_no_rows_with_information():
 @pytest.mark.parametrize("layout", [ASH, dist.PointNormal])
 def test_a_rare_signal_does_not_collapse_to_the_null(layout):
     """The rows are too many to tabulate, so this also streams them."""
-    x = np.random.default_rng(0).permutation(np.append(ideal_sample(999_500), np.hypot(1, 4) * ideal_sample(500)))
+    x = np.random.default_rng(0).permutation(
+        np.append(ideal_sample(999_500), np.hypot(1, 4) * ideal_sample(500))
+    )
     fit = jb.fit(likelihoods.Normal(x, 1.0), layout)
     assert fit.status == 0
     if layout is ASH:
         assert true_gap(normal_table(x, 1, np.append(0, SCALES)), fit.prior.weights, 9) < 1e-4
         assert 4.5e-4 < fit.prior.weights[1:].sum() < 5.5e-4
     else:
-        np.testing.assert_allclose([fit.prior.weights[1], fit.prior.components[1].scale], [5e-4, 4], rtol=0.02)
+        np.testing.assert_allclose(
+            [fit.prior.weights[1], fit.prior.components[1].scale], [5e-4, 4], rtol=0.02
+        )
 
 
 def laplace_marginal(x, se, scale):
