@@ -34,7 +34,7 @@ def least_squares(value, weight, x):
 
 def plain_iteration(own, noise, steps=3000):
     """Hachemeister's iteration as published. Gives the covariance and the credibility estimates."""
-    between = np.cov(own.T)
+    between = np.atleast_2d(np.cov(own.T))
     for _ in range(steps):
         precision = np.linalg.inv(between + noise)
         residual = own - np.linalg.solve(precision.sum(axis=0), np.einsum("gij,gj->i", precision, own))
@@ -219,15 +219,14 @@ def test_multivariate_iteration():
     np.testing.assert_allclose(fit.posterior().mean, premiums, rtol=1e-9)
 
 
-def test_an_outcome_that_is_the_sum_of_others_adds_nothing():
+def test_an_outcome_that_is_a_multiple_of_another_adds_nothing():
     value, weight = outcomes(1)
-    mixing = np.array([[1, 0, 1], [0, 1, 1]])
-    two, three = (
-        credibility.multivariate_buhlmann_straub(x, weight, method="iterative")
-        for x in (value, value @ mixing)
-    )
-    np.testing.assert_allclose(three.between, mixing.T @ two.between @ mixing, rtol=1e-9)
-    np.testing.assert_allclose(three.posterior().mean, two.posterior().mean @ mixing, rtol=1e-9)
+    value, mixing = value[..., :1], np.array([[1, -3]])
+    fit = credibility.multivariate_buhlmann_straub(value @ mixing, weight, method="iterative")
+    own = np.average(value[..., 0], 1, weight)[:, None]
+    between, premiums = plain_iteration(own, fit.within[0, 0] / weight.sum(axis=1)[:, None, None])
+    np.testing.assert_allclose(fit.between, mixing.T @ between @ mixing, rtol=1e-9)
+    np.testing.assert_allclose(fit.posterior().mean, premiums @ mixing, rtol=1e-9)
 
 
 def test_a_negative_direction_is_removed_whatever_the_units(x64):

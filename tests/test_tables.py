@@ -245,6 +245,7 @@ def test_rows_that_share_a_group_are_pooled(run):
     np.testing.assert_allclose(result["raw", "weight"], [[2, 1.25], [9, 0.25], [3, np.inf]])
     result, _ = run("group,variance,df\nz,1,2\na,9,2\nz,6,8\n", model="variance")
     np.testing.assert_allclose(result["raw", "weight"], [[5, 10], [9, 2]])
+    assert "the rows are numbered" in run(CLEAN.replace("group", "grop"))[1]
 
 
 def test_intervals_are_the_posteriors_quantiles():

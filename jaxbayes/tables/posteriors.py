@@ -36,6 +36,7 @@ _POOLERS: dict[str, Callable[[Columns], pooling.Groups]] = {
     "variance": pooling.pool_variance,
     "multivariate": pool_outcomes,
 }
+_UNLABELLED = "There is no group column, so the rows are numbered; name one with --column group=NAME."
 _METHODS = {
     "ml": "marginal maximum likelihood",
     "reml": "restricted maximum likelihood",
@@ -47,6 +48,8 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
     """Each group's posterior under a prior fitted to all of them."""
     with np.errstate(divide="ignore", invalid="ignore"):
         groups = _pool(columns, settings)
+    if "group" not in columns.names:
+        groups = groups._replace(notes=(*groups.notes, _UNLABELLED))
     count, event_shape = groups.data.batch_shape[0], groups.data.event_shape
     prior = NAMED.get((settings.model, settings.prior)) or NAMED[settings.prior]
     fit_noise = settings.model == "location" and settings.structure.noise_scale is None
