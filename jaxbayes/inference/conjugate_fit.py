@@ -11,8 +11,10 @@ from jaxbayes.inference import parametric, shortcuts
 from jaxbayes.inference.dispersion import Held, Options
 from jaxbayes.inference.engines import posterior
 from jaxbayes.inference.log_moments import fit_moments
+from jaxbayes.inference.bayes import choose as bayes
+from jaxbayes.inference.regression import fit_regression, regression_objective
+from jaxbayes.inference.request import Request
 from jaxbayes.inference.result import Fit, from_minimum
-from jaxbayes.numerics.newton import Optimizer
 from jaxbayes.numerics.rows import align, flatten
 
 MAX_CATEGORIES = 2000
@@ -22,12 +24,12 @@ def fit_conjugate(
     data: ExponentialLikelihood,
     weights: jax.Array | None,
     given: Distribution | None,
-    kind: type[Distribution],
-    fixed: tuple[str, ...],
-    method: str,
-    optimizer: Optimizer,
+    covariates: jax.Array | None,
+    belief: bayes.Belief,
+    request: Request,
 ) -> Fit:
     """`fit`, for a prior of a kind that is conjugate to the data. `given` is its instance, if any."""
+    kind, method, fixed, optimizer = request[:4]
     if np.prod(data.event_shape) > MAX_CATEGORIES:
         raise ValueError(f"fit takes at most {MAX_CATEGORIES} categories, but got {data.event_shape[0]}")
     if method == "moments":
@@ -38,13 +40,21 @@ def fit_conjugate(
     held = Held() if given is None else _held(data, posterior(data, given).prior, fixed)
     if method == "reml" and not (isinstance(data, likelihoods.Normal) and held and held.centre is None):
         raise ValueError("reml needs Normal data, and a prior whose mean is not fixed")
+    options = Options(restricted=method == "reml", as_conjugate=kind is Conjugate)
+    if covariates is not None and request.terms is not None:
+        cells = bayes.CELLS_PER_ROW if method == "bayes" else 1
+        objective = regression_objective(data, weights, covariates, request.terms, held, options, cells)
+        if method == "bayes":
+            return bayes.fit_objective(data, weights, objective, belief)
+        return fit_regression(data, weights, objective, method, optimizer)
     if held is None:
         assert given is not None
-        return parametric.fit_instance(data, weights, given, fixed, optimizer)
-
-    options = Options(restricted=method == "reml", as_conjugate=kind is Conjugate)
+        own = parametric.instance_objective(data, weights, given, fixed)
+        return bayes.fit_parametric(own, belief) if method == "bayes" else parametric.fit_nearest(own, optimizer)
+    if method == "bayes":
+        return bayes.fit_conjugate(data, weights, held, options, belief)
     rows = flatten((data, weights), data.batch_shape)
-    return from_minimum(data, weights, method, *shortcuts.maximise(*rows, held, options, optimizer))
+    return from_minimum(data, weights, method, *shortcuts.maximise(*rows, held, options, optimizer)[:2])
 
 
 def _held(data: ExponentialLikelihood, prior: Distribution, fixed: tuple[str, ...]) -> Held | None:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxbayes import likelihoods
-from jaxbayes.distributions import Conjugate, Distribution
+from jaxbayes.distributions import Conjugate, Distribution, Gamma
 from jaxbayes.distributions.centred import Hyper, to_mean
 from jaxbayes.families.likelihood import Chart, ExponentialLikelihood, Part
 from jaxbayes.inference.objective import ScannedObjective, census, frequencies
@@ -26,6 +26,7 @@ from jaxbayes.numerics.pytree import static
 from jaxbayes.numerics.roots import with_slope
 from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.status import Status, flag
+from jaxbayes.numerics.support import REAL
 
 Sums = tuple[jax.Array, ...]
 Rows = tuple[Any, jax.Array | None, jax.Array | None]
@@ -76,19 +77,15 @@ class DispersionObjective(ScannedObjective):
             return super().expand(point)
         here = self._split(point)
 
-        def derivatives(rows: Rows) -> tuple[Sums, ...]:
-            return _derivatives(functools.partial(self._terms, rows), *here)
+        def of_rows(rows: Rows) -> tuple[Sums, ...]:
+            return derivatives(functools.partial(self._terms, rows), *here)
 
         coefficients = _add(
-            [sum_rows(derivatives, rows, short=rows[0].short_terms) for rows in self._row_sets()]
+            [sum_rows(of_rows, rows, short=rows[0].short_terms) for rows in self._row_sets()]
         )
 
         def sums(offset: jax.Array, u: jax.Array) -> Sums:
-            a, b = offset - here[0], u - here[1]
-            return tuple(
-                jnp.sum(f + a * (fa + a * faa / 2 + b * fab) + b * (fb + b * fbb / 2))
-                for f, fa, fb, faa, fab, fbb in zip(*coefficients, strict=True)
-            )
+            return tuple(x.sum() for x in taylor(coefficients, here)(offset, u))
 
         return newton.expand(functools.partial(self._combine, sums), point)
 
@@ -108,8 +105,23 @@ class DispersionObjective(ScannedObjective):
             centre, chart.unit * dispersion if self.held.dispersion is None else self.held.dispersion
         )
 
+    @property
+    def offset_unit(self) -> jax.Array:
+        """How far a unit offset moves the centre, its log or its logit."""
+        return jnp.sqrt(self.chart.unit) if self.data.support == REAL else jnp.ones_like(self.chart.unit)
+
+    def squared_spread(self, hyper: Hyper) -> jax.Array:
+        """The dispersion; for a gamma prior, whose dispersion has units, the inverse of its shape."""
+        if self.data.form is not Gamma:
+            return hyper.dispersion
+        return ratio(hyper.dispersion, hyper.centre.mean(), 0)
+
     def prior(self, point: jax.Array) -> Distribution:
-        form, hyper = self.data.form, self.hyper(point)
+        return self.member(self.hyper(point))
+
+    def member(self, hyper: Hyper) -> Distribution:
+        """The prior with this centre and dispersion."""
+        form = self.data.form
         if not self.options.as_conjugate:
             return form.from_hyper(hyper)
         mean, dispersion = to_mean(hyper, form.extra_weight)
@@ -166,7 +178,7 @@ def _add(trees: list[Any]) -> Any:
     return jax.tree.map(lambda *parts: sum(parts[1:], parts[0]), *trees)
 
 
-def _derivatives(
+def derivatives(
     function: Callable[[jax.Array, jax.Array], Sums], a: jax.Array, b: jax.Array
 ) -> tuple[Sums, ...]:
     """An elementwise function and its derivatives in a, b, (a, a), (a, b) and (b, b)."""
@@ -179,6 +191,19 @@ def _derivatives(
 
     (f, fa), (fb, fab) = in_b(in_a(function))(a, b)
     return f, fa, fb, in_a(in_a(function))(a, b)[1][1], fab, in_b(in_b(function))(a, b)[1][1]
+
+
+def taylor(coefficients: tuple[Sums, ...], here: Sums) -> Callable[[jax.Array, jax.Array], Sums]:
+    """The quadratics that have these `derivatives` at a point."""
+
+    def polynomials(x: jax.Array, y: jax.Array) -> Sums:
+        a, b = x - here[0], y - here[1]
+        return tuple(
+            f + a * (fa + a * faa / 2 + b * fab) + b * (fb + b * fbb / 2)
+            for f, fa, fb, faa, fab, fbb in zip(*coefficients, strict=True)
+        )
+
+    return polynomials
 
 
 @functools.partial(jax.jit, static_argnames="options")

@@ -66,6 +66,10 @@ class LocationObjective(ScannedObjective):
     def status_at(self, point: jax.Array) -> jax.Array:
         return self.status | flag(self.prior(point).point_mass()[0].all(), Status.BOUNDARY)
 
+    def template_with(self, **values: jax.Array) -> Distribution:
+        """The prior at the start, with other values for some parameters."""
+        return _with_base(self.template, _base(self.template).replace(**values))
+
     def _prior(self, point: jax.Array, floor: jax.Array | float) -> Distribution:
         base = _base(self.template)
         growth = jnp.expm1(point[3]) + floor
@@ -74,9 +78,7 @@ class LocationObjective(ScannedObjective):
             "scale": self.unit * (growth if _is_spiky(base) else safe_sqrt(growth)),
         }
         values |= {name: 1 / (1 / getattr(base, name) + point[1]) for name in _shape_names(base)}
-        return _with_base(
-            self.template, base.replace(**{name: values[name] for name in values if name in self.free})
-        )
+        return self.template_with(**{name: values[name] for name in values if name in self.free})
 
 
 def default_start(kind: type[Distribution]) -> Distribution:
@@ -84,6 +86,18 @@ def default_start(kind: type[Distribution]) -> Distribution:
     if issubclass(kind, distributions.Transformed | distributions.Custom | distributions.ScaleMixture):
         raise ValueError(f"to fit a {kind.__name__} prior, pass an instance of it")
     return kind(**{name: value for name, value in _DEFAULT_SHAPES.items() if name in kind.parameter_ranges})
+
+
+def location_objective(
+    data: likelihoods.Likelihood, weights: jax.Array | None, start: Distribution, fixed: tuple[str, ...], fit_noise: bool
+) -> LocationObjective:
+    """The objective for the parameters of the start that are not fixed."""
+    require_quadrature(data, start)
+    names = _base(start).parameter_ranges
+    require_known(start, fixed, names)
+    free = (*(name for name in names if name not in fixed), *["noise_scale"] * fit_noise)
+    dtype = jax.tree.leaves(data)[0].dtype
+    return survey(data, weights, jax.tree.map(lambda x: jnp.asarray(x, dtype), start), free)
 
 
 def fit_location(
@@ -95,13 +109,7 @@ def fit_location(
     optimizer: newton.Optimizer,
 ) -> Fit:
     """`fit`, for a location-scale prior, transformed or not. A free parameter is shared by all rows."""
-    require_quadrature(data, start)
-    names = _base(start).parameter_ranges
-    require_known(start, fixed, names)
-    free = (*(name for name in names if name not in fixed), *["noise_scale"] * fit_noise)
-    dtype, shape = jax.tree.leaves(data)[0].dtype, data.batch_shape
-    start = jax.tree.map(lambda x: jnp.asarray(x, dtype), start)
-    objective, solution = survey(data, weights, start, free), None
+    objective, solution, shape = location_objective(data, weights, start, fixed, fit_noise), None, data.batch_shape
     if math.prod(shape) > 4 * _SAMPLE and not (
         is_traced(objective) or start.batch_shape or optimizer or objective.status
     ):

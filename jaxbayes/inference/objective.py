@@ -1,6 +1,6 @@
 """What a fit minimises."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -103,3 +103,6 @@ class ScannedObjective(Objective):
 
     top: jax.Array
     """The u beyond which no second maximum is looked for."""
+
+    patience: ClassVar[int] = 0
+    """How many steps the other coordinates may take before the scan sets off."""

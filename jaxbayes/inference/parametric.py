@@ -68,33 +68,31 @@ class ParametricObjective(Objective):
         return self.recipe.prior(self.parameters(point))
 
 
-def fit_function(
-    data: Likelihood,
-    weights: jax.Array | None,
-    function: Callable[[Any], Distribution],
-    params: Any,
-    optimizer: newton.Optimizer,
-) -> Fit:
-    """`fit`, for a function from parameters to a prior."""
-    return from_minimum(
-        data, weights, "ml", *_maximise(data, weights, params, None, _FromFunction(function), optimizer)
-    )
+def fit_nearest(objective: ParametricObjective, optimizer: newton.Optimizer) -> Fit:
+    """`fit`, at the maximum that is nearest to the start."""
+    return from_minimum(objective.data, objective.weights, "ml", objective, _minimise(objective, optimizer))
 
 
-def fit_instance(
-    data: Likelihood,
-    weights: jax.Array | None,
-    start: Distribution,
-    fixed: tuple[str, ...],
-    optimizer: newton.Optimizer,
-) -> Fit:
-    """`fit`, for the parameters of a distribution's constructor."""
+@functools.partial(jax.jit, static_argnames="optimizer")
+def _minimise(objective: ParametricObjective, optimizer: newton.Optimizer) -> newton.Minimum:
+    return objective.minimise(ravel_pytree(objective.start)[0], optimizer)
+
+
+def function_objective(
+    data: Likelihood, weights: jax.Array | None, function: Callable[[Any], Distribution], params: Any
+) -> ParametricObjective:
+    """For a function from parameters to a prior."""
+    return _set_up(data, weights, params, None, _FromFunction(function))
+
+
+def instance_objective(
+    data: Likelihood, weights: jax.Array | None, start: Distribution, fixed: tuple[str, ...]
+) -> ParametricObjective:
+    """For the parameters of a distribution's constructor."""
     require_known(start, fixed, start.parameter_ranges)
     values = start.parameters()
     free = {name: jnp.zeros_like(values[name]) for name in start.parameter_ranges if name not in fixed}
-    return from_minimum(
-        data, weights, "ml", *_maximise(data, weights, free, values, _FromInstance(type(start)), optimizer)
-    )
+    return _set_up(data, weights, free, values, _FromInstance(type(start)))
 
 
 def require_known(prior: Distribution, fixed: Iterable[str], known: Iterable[str]) -> None:
@@ -105,16 +103,14 @@ def require_known(prior: Distribution, fixed: Iterable[str], known: Iterable[str
         )
 
 
-@functools.partial(jax.jit, static_argnames=("recipe", "optimizer"))
-def _maximise(
+@functools.partial(jax.jit, static_argnames="recipe")
+def _set_up(
     data: Likelihood,
     weights: jax.Array | None,
     start: Any,
     given: Any,
     recipe: _FromFunction | _FromInstance,
-    optimizer: newton.Optimizer,
-) -> tuple[ParametricObjective, newton.Minimum]:
-    """The objective, and the minimum nearest to the start."""
+) -> ParametricObjective:
     point = ravel_pytree(start)[0]
     if not 0 < len(point) <= MAX_PARAMETERS:
         raise ValueError(
@@ -124,7 +120,6 @@ def _maximise(
     size, invalid = census(data, weights)
     status = flag(invalid, Status.INVALID) | flag(size == 0, Status.NO_DATA | Status.UNIDENTIFIED)
     size = lax.stop_gradient(jnp.where(size > 0, size, 1))
-    objective = ParametricObjective(
+    return ParametricObjective(
         data, weights, size, newton.Box.unbounded(point, 2.0), status, start, given, recipe
     )
-    return objective, objective.minimise(point, optimizer)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -29,9 +29,14 @@ def per_fit(function: Callable[[Any], T]) -> derived[T]:
 
     @functools.wraps(function)
     def mapped(fit: "Fit") -> T:
-        return functools.reduce(lambda f, _: jax.vmap(f), range(fit.status.ndim), function)(fit)
+        return over_fits(function, fit)(fit)
 
     return derived(mapped)
+
+
+def over_fits(function: Callable[..., T], fit: "Fit") -> Callable[..., T]:
+    """The function, mapped over the axes that a batch of fits has in front."""
+    return functools.reduce(lambda f, _: jax.vmap(f), range(fit.status.ndim), function)
 
 
 class Fit(Node):
@@ -47,13 +52,22 @@ class Fit(Node):
     """The fit's `Status` flags."""
     method: str = static()
 
+    engine: ClassVar[type[Posterior] | None] = None
+    """What `apply` gives, if the prior's type does not settle that."""
+
     def posterior(self) -> Posterior:
         """The posterior of the rows that were fitted."""
         return self.apply(self.data)
 
-    def apply(self, new_data: likelihoods.Likelihood) -> Posterior:
+    def apply(self, new_data: likelihoods.Likelihood, covariates: Any = None) -> Posterior:
         """The posterior of other rows, under everything that was learned."""
-        return posterior_after_fit(new_data, self.prior, self.status)
+        return posterior_after_fit(new_data, self.prior_for(new_data, covariates), self.status, self.engine)
+
+    def prior_for(self, data: likelihoods.Likelihood, covariates: Any) -> Distribution:
+        """The prior of rows with these covariates."""
+        if covariates is not None:
+            raise ValueError("this fit has no covariates")
+        return self.prior
 
     @per_fit
     def log_likelihood(self) -> jax.Array:
@@ -73,13 +87,13 @@ class Fit(Node):
     @per_fit
     def restricted_log_likelihood(self) -> jax.Array:
         """For normal data and a normal prior, the log likelihood with the mean integrated out."""
-        return self.log_likelihood + (LOG_2PI + jnp.log(self._mean_error())) / 2
+        return self.log_likelihood + self._mean_error()[1] / 2
 
     @per_fit
     def blup_se(self) -> jax.Array:
         """For normal data and a normal prior, the posterior sd widened by the fitted mean's error."""
         rows = self.posterior()
-        return safe_sqrt(rows.variance + (1 - rows.credibility) ** 2 * self._mean_error())
+        return safe_sqrt(rows.variance + (1 - rows.credibility) ** 2 * self._mean_error()[0])
 
     def __repr__(self) -> str:
         readable = not is_traced(self) and np.ndim(self.status) == 0
@@ -100,12 +114,16 @@ class Fit(Node):
     def _standard_errors(self) -> Any:
         raise NotImplementedError
 
-    def _mean_error(self) -> jax.Array:
-        """The variance of the generalised least-squares mean."""
+    def _mean_error(self) -> tuple[jax.Array, jax.Array]:
+        """The variance of each row's least-squares mean, and log det(2π × the coefficients' covariance)."""
+        variance = 1 / self._precisions().sum()
+        return variance, LOG_2PI + jnp.log(variance)
+
+    def _precisions(self) -> jax.Array:
         if not isinstance(self.data, likelihoods.Normal) or self.data.conjugate(self.prior) is None:
-            raise AttributeError("this is defined for normal data with a normal prior only")
+            raise AttributeError("this is defined for plug-in fits of a normal prior to normal data only")
         counts = frequencies(self.data, self.weights)
-        return 1 / jnp.sum(counts / (self.data.only(counts != 0).se ** 2 + self.prior.variance))
+        return counts / (self.data.only(counts != 0).se ** 2 + self.prior.variance)
 
 
 class LikelihoodFit(Fit):
@@ -116,9 +134,9 @@ class LikelihoodFit(Fit):
     noise_scale: jax.Array | None
     """The scale of `Location` noise, if that was fitted too. It replaces the scale of new data."""
 
-    def apply(self, new_data: likelihoods.Likelihood) -> Posterior:
+    def apply(self, new_data: likelihoods.Likelihood, covariates: Any = None) -> Posterior:
         require_likelihood(new_data)
-        return super().apply(new_data.with_noise_scale(self.noise_scale))
+        return super().apply(new_data.with_noise_scale(self.noise_scale), covariates)
 
     def _params(self) -> Any:
         return self.objective.parameters(self.minimum.point)
@@ -138,7 +156,7 @@ def conclude(
 ) -> tuple[Distribution, jax.Array | None, jax.Array, newton.Minimum]:
     """What a minimum gives. The implicit derivative is optional, as tracing it is slow."""
     if differentiable:
-        found = found._replace(point=newton.implicit(objective.value, found))
+        found = found._replace(point=newton.implicit(objective.value, found.point, found.free))
     status = objective.status_at(found.point) | flag(~found.converged, Status.NOT_CONVERGED)
     status = jnp.where(status & Status.INVALID, jnp.int32(Status.INVALID), status)
     prior, noise_scale = nan_if_invalid(

@@ -18,6 +18,7 @@ from jaxbayes.numerics.pytree import select
 
 _SPACING = 0.8  # in u. Two maxima need precisions that differ by far more than this.
 _MOST_INTERVALS = 48
+_SETTLED = 1e-3
 
 
 class _Profile(NamedTuple):
@@ -61,6 +62,7 @@ class _Scan(NamedTuple):
 
 class _Search(NamedTuple):
     visits: jax.Array
+    waited: jax.Array
     scan: _Scan
     run: Run
     runs_done: jax.Array
@@ -69,7 +71,7 @@ class _Search(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames="optimizer")
 def search(objective: ScannedObjective, optimizer: Optimizer) -> tuple[Minimum, jax.Array]:
-    """The global minimum, and by how much it beats both ends of the scan if it is the only dip.
+    """The global minimum, and by how much it beats both ends of the scan, or -1 if there are two dips.
 
     One loop does the scan and the runs, so that the objective is compiled once, and so that
     under vmap no fit waits for another to change phase.
@@ -82,16 +84,19 @@ def search(objective: ScannedObjective, optimizer: Optimizer) -> tuple[Minimum, 
         on_grid = state.scan.last.point.at[-1].set(objective.top * state.visits / jnp.maximum(intervals, 1))
         local = objective.expand(jnp.where(scanning, on_grid, state.run.found.point))
 
-        scan = state.scan.visit(
-            _Profile.near(on_grid, local, objective.box), state.visits == 0, state.visits == intervals
-        )
+        here = _Profile.near(on_grid, local, objective.box)
+        scan = state.scan.visit(here, state.visits == 0, state.visits == intervals)
         scan = select(scanning, scan, state.scan)
+        # Coefficients start far from their best, so the scan sets off only once they have settled.
+        waits = (state.visits == 0) & (local.value - here.value > _SETTLED) & (state.waited < objective.patience)
+        scan = select(waits, state.scan._replace(last=state.scan.last._replace(point=here.point)), scan)
         run = state.run.advance(objective.value, local, objective.box, optimizer)
         finished = ~scanning & run.finished(optimizer)
         improves = finished & ((state.runs_done == 0) | (run.found.value < state.found.value))
         fresh = Run.start(jnp.where(scanning, scan.best.point, scan.second.point), optimizer)
         return _Search(
-            visits=state.visits + 1,
+            visits=state.visits + ~waits,
+            waited=state.waited + 1,
             scan=scan,
             run=select(scanning | finished, fresh, run),
             runs_done=state.runs_done + finished,
@@ -101,8 +106,8 @@ def search(objective: ScannedObjective, optimizer: Optimizer) -> tuple[Minimum, 
     zero = jnp.zeros_like(objective.top)
     nothing = _Profile(jnp.zeros_like(objective.box.lower), zero + jnp.inf, zero - 1)
     idle = Run.start(nothing.point, optimizer)
-    first = _Search(zero, _Scan(nothing, zero, nothing, nothing), idle, jnp.zeros((), jnp.int32), idle.found)
-    _, scan, _, runs, found = lax.while_loop(
+    first = _Search(zero, zero, _Scan(nothing, zero, nothing, nothing), idle, jnp.zeros((), jnp.int32), idle.found)
+    _, _, scan, _, runs, found = lax.while_loop(
         lambda s: s.runs_done <= jnp.isfinite(s.scan.second.value), advance, first
     )
-    return found, jnp.where(runs == 1, jnp.minimum(scan.at_zero, scan.last.value) - found.value, 0)
+    return found, jnp.where(runs == 1, jnp.minimum(scan.at_zero, scan.last.value) - found.value, -1)

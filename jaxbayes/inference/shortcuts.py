@@ -20,7 +20,8 @@ Scanned = TypeVar("Scanned", bound=ScannedObjective)
 _MANY_ROWS = 2**16
 _DECISIVE = 25.0  # log likelihood by which a sample's one peak must beat both ends of the scan
 
-Solution = tuple[DispersionObjective, Minimum]
+Solution = tuple[DispersionObjective, Minimum, jax.Array | bool]
+"""The last says whether the likelihood has only one peak."""
 
 
 def maximise(
@@ -41,7 +42,12 @@ def maximise(
             length = padded_length(rows, math.prod(data.event_shape))
             data, weights = pad(data, length), pad(weights, length, 0)
     objective = survey(data, weights, held, options).replace(condensed=condensed)
-    return objective, search(objective, optimizer)[0]
+    return _searched(objective, optimizer)
+
+
+def _searched(objective: DispersionObjective, optimizer: Optimizer) -> Solution:
+    found, margin = search(objective, optimizer)
+    return objective, found, margin > -0.5
 
 
 def _condense(data: ExponentialLikelihood, weights: jax.Array | None, size: np.ndarray) -> list[Part]:
@@ -73,9 +79,9 @@ def _from_sample(
         return None
     objective = sample.replace(data=data, weights=weights, size=size, condensed=condensed)
     if few:
-        return objective, search(objective, None)[0]
-
-    return refine(sample, objective, len(chosen))
+        return _searched(objective, None)
+    refined = refine(sample, objective, len(chosen))
+    return refined and (*refined, True)
 
 
 def refine(sample: Scanned, whole: Scanned, rows: int) -> tuple[Scanned, Minimum] | None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxbayes.numerics.linear import diagonal, restrict, solve_convexified
+from jaxbayes.numerics.linear import diagonal, matvec, restrict, solve_convexified
 from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.pytree import select
 
@@ -26,6 +26,10 @@ class Expansion(NamedTuple):
     value: jax.Array
     gradient: jax.Array
     hessian: jax.Array
+
+    def polynomial(self, here: jax.Array) -> Scalar:
+        """The quadratic with this expansion at a point."""
+        return lambda x: self.value + jnp.sum((x - here) * (self.gradient + matvec(self.hessian, x - here) / 2))
 
 
 class Box(NamedTuple):
@@ -186,14 +190,14 @@ def _transformation(optimizer: Optimizer) -> optax.GradientTransformationExtraAr
     return newton() if optimizer is None else optax.with_extra_args_support(optimizer)
 
 
-def implicit(function: Scalar, found: Minimum) -> jax.Array:
-    """The minimiser, differentiable to any order in whatever the function closes over."""
+def implicit(function: Scalar, found: jax.Array, free: jax.Array) -> jax.Array:
+    """A minimiser that was found in the free coordinates, differentiable to any order in whatever the function closes over."""
 
     def stationarity(point: jax.Array) -> jax.Array:
-        gradient = jax.grad(function)(jnp.where(found.free, point, found.point))
-        return jnp.where(found.free, gradient, point - found.point)
+        gradient = jax.grad(function)(jnp.where(free, point, found))
+        return jnp.where(free, gradient, point - found)
 
     def tangent_solve(linear: Scalar, y: jax.Array) -> jax.Array:
         return jnp.linalg.solve(jax.jacfwd(linear)(jnp.zeros(y.shape, y.dtype)), y)
 
-    return lax.custom_root(stationarity, found.point, lambda _, point: point, tangent_solve)
+    return lax.custom_root(stationarity, found, lambda _, point: point, tangent_solve)

@@ -1,0 +1,107 @@
+"""Which hierarchy suits a prior, and the shortcut for many rows."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from jaxbayes import likelihoods
+from jaxbayes.distributions import Distribution
+from jaxbayes.distributions.location_scale import LocationScale
+from jaxbayes.families.likelihood import ExponentialLikelihood
+from jaxbayes.inference import shortcuts
+from jaxbayes.inference.bayes.fit import accurate_grid, fit_bayes
+from jaxbayes.inference.bayes.grid import Grid
+from jaxbayes.inference.bayes.hierarchy import ConjugateHierarchy, LocationHierarchy, ParametricHierarchy
+from jaxbayes.inference.bayes.surrogate import approximate
+from jaxbayes.inference.dispersion import DispersionObjective, Held, Options, survey
+from jaxbayes.inference.location_fit import LocationObjective
+from jaxbayes.inference.objective import frequencies
+from jaxbayes.inference.parametric import ParametricObjective
+from jaxbayes.inference.result import Fit
+from jaxbayes.numerics.pytree import is_traced, on_host
+from jaxbayes.numerics.rows import flatten, pad, padded_length
+
+CELLS_PER_ROW = 64
+"""A row is evaluated at so many nodes that padding a few rows to many would be felt."""
+_MOST_HYPERPARAMETERS = 3
+_WORTH_A_SURROGATE = 512  # rows
+
+Belief = tuple[Distribution | None, Any]
+"""A hyperprior, split into the part that is traced and the part that is static."""
+
+_hierarchy = jax.jit(ConjugateHierarchy.of, static_argnums=2)
+
+
+def fit_conjugate(
+    data: ExponentialLikelihood, weights: jax.Array | None, held: Held, options: Options, belief: Belief
+) -> Fit:
+    """For the centre and the dispersion of a conjugate prior, or one of them."""
+    if data.event_shape and held.centre is None:
+        raise ValueError("bayes cannot integrate over the mean of a vector; fix it, or fit with method='ml'")
+    rows, count = flatten((data, weights), data.batch_shape), math.prod(data.batch_shape)
+    if count > _WORTH_A_SURROGATE and held == Held() and not is_traced((rows, belief[0])):
+        objective, found, lone_peak = shortcuts.maximise(*rows, held, options, None)
+        model = _hierarchy(objective, *belief)
+        if lone_peak and found.converged and not objective.status:
+            near = model.replace(surrogate=approximate(objective, np.asarray(found.point)))
+            if near.surrogate is not None and _lies_within(near, grid := accurate_grid(near)):
+                return fit_bayes(data, weights, near, grid)
+        return fit_bayes(data, weights, model)
+    if on_host(rows) and (held.centre is None or held.centre.shape == data.event_shape):
+        length = padded_length(count, CELLS_PER_ROW)
+        rows = pad(rows[0], length), pad(rows[1], length, 0)
+    return fit_objective(data, weights, survey(*rows, held, options), belief)
+
+
+def fit_objective(
+    data: likelihoods.Likelihood, weights: jax.Array | None, objective: DispersionObjective, belief: Belief
+) -> Fit:
+    """For an objective that is already set up."""
+    return fit_bayes(data, weights, _hierarchy(objective, *belief))
+
+
+def _lies_within(model: ConjugateHierarchy, grid: Grid) -> bool:
+    """Whether the surrogate's box holds the posterior, which a strong hyperprior can pull away."""
+    assert model.surrogate is not None
+    outside = ~model.surrogate.covers(np.asarray(_points(model, grid)))
+    return bool(np.exp(np.asarray(grid.log_weights)[outside]).sum() < 1e-7)
+
+
+@jax.jit
+def _points(model: ConjugateHierarchy, grid: Grid) -> jax.Array:
+    return jax.vmap(jax.vmap(model.point, (0, None)))(grid.inner, grid.t)
+
+
+def fit_location(objective: LocationObjective, belief: Belief) -> Fit:
+    """For a prior with a loc and a scale that needs quadrature."""
+    if not objective.free or "noise_scale" in objective.free:
+        raise ValueError("bayes needs a parameter that is not fixed, and noise of a known scale; use method='ml'")
+    model = LocationHierarchy(objective, *belief, _typical_noise(objective))
+    return fit_bayes(objective.data, objective.weights, model)
+
+
+@jax.jit
+def _typical_noise(objective: LocationObjective) -> jax.Array:
+    """The geometric mean, over the rows, of roughly their standard error."""
+    data, counts = objective.data, frequencies(objective.data, objective.weights).ravel()
+    widths = flatten(data, data.batch_shape).factor(objective.template.support).landmarks()[1]
+    precisions = jnp.sum(jnp.where(counts > 0, widths, 1) ** -2, axis=0)
+    return jnp.exp(-jnp.sum(counts * jnp.log(precisions)) / jnp.where(counts.any(), 2 * counts.sum(), 1))
+
+
+def fit_parametric(objective: ParametricObjective, belief: Belief) -> Fit:
+    """For the parameters of a user's function, or of any other distribution."""
+    if (count := len(objective.box.lower)) > _MOST_HYPERPARAMETERS:
+        raise ValueError(
+            f"bayes integrates over at most {_MOST_HYPERPARAMETERS} hyperparameters, but this prior has {count}; "
+            "fix some, or fit with method='ml'"
+        )
+    if not callable(belief[1]):
+        raise ValueError("this prior has no default hyperprior; pass a function that gives its log density")
+    return fit_bayes(objective.data, objective.weights, ParametricHierarchy(objective, *belief))

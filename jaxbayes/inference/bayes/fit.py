@@ -1,0 +1,205 @@
+"""`fit` with `method="bayes"`."""
+
+import functools
+import math
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes import likelihoods
+from jaxbayes.distributions import Distribution
+from jaxbayes.distributions.centred import Hyper
+from jaxbayes.inference.bayes import thinning
+from jaxbayes.inference.bayes.grid import Grid, integrate
+from jaxbayes.inference.bayes.hierarchy import ConjugateHierarchy, Hierarchy
+from jaxbayes.inference.bayes.hyperposterior import Hyperposterior, summarise
+from jaxbayes.inference.bayes.predictive import FittedPosterior, GridPredictive, LinePredictive, Predictive, TwoStagePosterior
+from jaxbayes.inference.engines import posterior_after_fit
+from jaxbayes.inference.objective import log_likelihood
+from jaxbayes.inference.posterior import Posterior
+from jaxbayes.inference.regression import LINEAR_MODELS, RegressionObjective, WithCovariates, unpadded
+from jaxbayes.inference.result import Fit, nan_if_invalid, per_fit
+from jaxbayes.numerics.pytree import is_traced, map_numbers
+from jaxbayes.numerics.rows import align
+from jaxbayes.numerics.status import Status, flag
+
+_NODES = (49, 129, 385)  # in t. An eager call goes on to the next if the error is too large.
+_MOST_COMPONENTS = 4096
+_WORTH_THINNING = 128  # rows
+_IMPROPER = 1e-3
+
+
+class BayesFit(Fit):
+    """A fit that integrates the hyperparameters out. Its `prior` is that of a new group."""
+
+    model: Hierarchy
+    grid: Grid
+
+    engine: ClassVar = TwoStagePosterior
+
+    @per_fit
+    def hyperposterior(self) -> Hyperposterior:
+        """The posterior of the hyperparameters."""
+        return nan_if_invalid(self.status, summarise(self.model, self.grid))
+
+    @per_fit
+    def log_evidence(self) -> jax.Array:
+        """The log density of all the data. Under an improper hyperprior it compares nothing."""
+        model, grid = self.model, self.grid
+        node, inner = jnp.unravel_index(jnp.argmax(grid.log_weights), grid.log_weights.shape)
+        point, objective = model.point(grid.inner[node, inner], grid.t[node]), model.objective
+        constant = log_likelihood(objective.data, objective.weights, model.prior(point))
+        constant -= model.log_likelihood(point)
+        return nan_if_invalid(self.status, jnp.where(self.status & Status.NO_DATA, 0, grid.log_total + constant))
+
+    @property
+    def log_likelihood(self) -> jax.Array:  # type: ignore[override]
+        """The same as `log_evidence`."""
+        return self.log_evidence
+
+    def posterior(self) -> Posterior:
+        return posterior_after_fit(self.data, self.prior, self.status, FittedPosterior)
+
+    def _params(self) -> Any:
+        return self.hyperposterior.mean
+
+    def _standard_errors(self) -> Any:
+        return self.hyperposterior.sd
+
+
+class BayesRegressionFit(WithCovariates, BayesFit):
+    """A two-stage fit with covariates."""
+
+    def _prior_at(self, design: jax.Array) -> Distribution:
+        return self.prior.replace(design=design)
+
+
+def fit_bayes(
+    data: likelihoods.Likelihood, weights: jax.Array | None, model: Hierarchy, grid: Grid | None = None
+) -> Fit:
+    """Integrate, unless the grid is given, and turn the nodes into a prior."""
+    traced = is_traced(model)
+    grid = grid or accurate_grid(model)
+    if not traced and not model.objective.status & Status.INVALID and not grid.truncation < _IMPROPER:
+        raise ValueError("this hyperprior gives these data no proper posterior; choose one with lighter tails")
+    few = None
+    if not traced and isinstance(model, ConjugateHierarchy) and math.prod(data.batch_shape) > _WORTH_THINNING:
+        few = _with_few_nodes(model, jax.device_get(grid))
+    prior, status, gradient_norm = _conclude(model, *(few or (grid, model.laplace)))
+    fields = {"gradient_norm": gradient_norm, "status": status, "method": "bayes", "model": model, "grid": grid}
+    fields["data"], fields["weights"] = align((data, weights), len(data.batch_shape))
+    if not isinstance(model.objective, RegressionObjective):
+        return BayesFit.unchecked(prior=prior, **fields)
+    prior = prior.replace(design=unpadded(model.objective.design, data.batch_shape))
+    return BayesRegressionFit.unchecked(prior=prior, basis=model.objective.basis, **fields)
+
+
+def accurate_grid(model: Hierarchy) -> Grid:
+    """The first grid that meets the tolerance. Under a trace there is only one try."""
+    data, traced = model.objective.data, is_traced(model)
+    cells = math.prod(data.batch_shape + data.event_shape) if getattr(model, "surrogate", None) is None else 1
+    grid = integrate(model, _NODES[0], cells, traced)
+    for nodes in () if traced else _NODES[1:]:
+        if not _tolerance(grid) / 10 < grid.outer_error or grid.truncation > _IMPROPER:
+            break
+        grid = integrate(model, nodes, cells, traced)
+    return grid
+
+
+def _tolerance(grid: Grid) -> float:
+    return 1e-4 if grid.t.dtype == np.float64 else 1e-2
+
+
+def _with_few_nodes(model: ConjugateHierarchy, grid: Grid) -> tuple[Grid, bool] | None:
+    """A grid that serves the rows as well, and whether its inner coordinates are to be taken as normal."""
+    objective = model.objective
+    if not model.has_line or objective.status or objective.held.dispersion is not None:
+        return None
+    thinned = thinning.thin(grid, np.asarray(_log_odds(model, grid), float))
+    if thinned is None or model.laplace:
+        return thinned and (thinned, True)
+    centres, noise = jax.device_get(_centres(model, thinned))
+    shares = np.exp(thinned.log_weights.astype(float))
+    masses = shares.sum(axis=1, keepdims=True)
+    shares /= masses
+    means = np.sum(shares * centres, axis=1, keepdims=True)
+    variances = np.sum(shares * (centres - means) ** 2, axis=1, keepdims=True)
+    # How much the centre's uncertainty adds to the prior's variance decides how many nodes it needs.
+    added = np.sum(masses * np.minimum(variances / noise, 1))
+    count = 1 if added < 2e-5 else 3 if added < 3e-3 else 8
+    rules = [thinning.gauss_rule(*pair, count) for pair in zip(centres.astype(float), shares, strict=True)]
+    nodes, weights = (np.array(x, grid.t.dtype) for x in zip(*rules, strict=True))
+    offsets, slopes = _offsets(model, nodes)
+    covariances = (variances * np.asarray(slopes[:, :1]) ** 2 * (count == 1))[..., None].astype(nodes.dtype)
+    log_weights = np.log(masses * weights).astype(nodes.dtype)
+    if not np.isfinite(offsets).all():
+        return thinned, False
+    return thinned._replace(inner=offsets, covariances=covariances, log_weights=log_weights), count == 1
+
+
+@jax.jit
+def _log_odds(model: ConjugateHierarchy, grid: Grid) -> jax.Array:
+    objective = model.objective
+    best = grid.inner.reshape(grid.log_weights.size, -1)[jnp.argmax(grid.log_weights)]
+    dispersions = objective.prior(model.point(best, jnp.zeros_like(grid.t[0]))).hyper.dispersion  # type: ignore[attr-defined]
+    odds = jnp.where(objective.data.fittable, objective.data.statistics()[1] * dispersions, jnp.nan)
+    typical = model.log_weight + jnp.log(dispersions.mean() / objective.chart.unit)
+    return jnp.stack([jnp.log(jnp.nanmin(odds)), typical, jnp.log(jnp.nanmax(odds))])
+
+
+@jax.jit
+def _centres(model: ConjugateHierarchy, grid: Grid) -> tuple[jax.Array, jax.Array]:
+    """The centre at each node, and the variance of the prior at the middle one."""
+    hyper: Hyper = _at_nodes(model, grid, model.objective.hyper)
+    return hyper.centre, model.objective.member(hyper).variance[:, grid.inner.shape[1] // 2, None]
+
+
+@jax.jit
+def _offsets(model: ConjugateHierarchy, centres: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The inner coordinate of each centre, and its derivative."""
+    objective = model.objective
+    offsets, slopes = jax.jvp(
+        lambda x: objective.data.support.offset(objective.chart.origin, x) / objective.offset_unit,
+        (centres,),
+        (jnp.ones_like(centres),),
+    )
+    return offsets[..., None], slopes
+
+
+def _at_nodes(model: Hierarchy, grid: Grid, function: Any) -> Any:
+    return jax.vmap(jax.vmap(lambda inner, t: function(model.point(inner, t)), (0, None)))(grid.inner, grid.t)
+
+
+@functools.partial(jax.jit, static_argnames="normal")
+def _conclude(model: Any, grid: Grid, normal: bool) -> tuple[Predictive, jax.Array, jax.Array]:
+    objective, weights, error = model.objective, jnp.exp(grid.log_weights).ravel(), grid.error
+    heavy = model.has_spread & (grid.tail_rate <= 1.02)
+    if normal:
+        prior: Predictive = LinePredictive.unchecked(
+            weights=weights,
+            design=jnp.ones(1, weights.dtype),
+            coefficients=model.coefficients(grid.inner[:, 0]),
+            covariances=grid.covariances * objective.offset_unit**2,
+            squared_spreads=jax.vmap(model.spread)(grid.t) ** 2,
+            model=next(kind for kind in LINEAR_MODELS if isinstance(objective.data, kind)),
+        )
+    else:
+        points = _at_nodes(model, grid, lambda point: point).reshape(len(weights), -1)
+        if len(weights) > _MOST_COMPONENTS and grid.inner.shape[2] > 1:
+            weights, kept = jax.lax.top_k(weights, _MOST_COMPONENTS)
+            points, error = points[kept], error + 1 - weights.sum()
+        prior = GridPredictive.unchecked(weights=weights, components=_priors(model, points))
+    excess = jnp.where(heavy & (prior.support.high == jnp.inf), jnp.inf, jnp.zeros_like(error))
+    status = objective.status | flag(~(error < _tolerance(grid)), Status.INACCURATE)
+    invalid = (status & Status.INVALID != 0) | ~(grid.truncation < _IMPROPER)
+    status = jnp.where(invalid, jnp.int32(Status.INVALID), status)
+    vars(prior)["excess_variance"] = excess
+    return nan_if_invalid(status, prior), status, jnp.zeros_like(error)
+
+
+def _priors(model: Hierarchy, points: jax.Array) -> Distribution:
+    """The prior at each point, with the points on the last batch axis."""
+    priors = jax.vmap(model.prior)(points)
+    return map_numbers(lambda x, event_ndim: jnp.moveaxis(x, 0, x.ndim - 1 - event_ndim), priors)

@@ -1,0 +1,156 @@
+"""The posterior of the hyperparameters on a grid.
+
+The nodes in t come from `line_rule`. At each, Newton's method finds the mode and the curvature of
+the inner coordinates. These are then normal, or else they place a small grid of their own.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxbayes.distributions.multivariate_normal import square_root
+from jaxbayes.inference.bayes.hierarchy import Hierarchy
+from jaxbayes.numerics import line_rule, newton
+from jaxbayes.numerics.blocks import block_size, map_blocks
+from jaxbayes.numerics.linear import matmul, solve_positive
+from jaxbayes.numerics.precision import epsilon
+from jaxbayes.numerics.special import LOG_2PI
+
+# By the number of inner coordinates: nodes on each axis, their spacing, and where it starts to grow.
+_INNER_RULES = {1: (27, 0.6, 2.5), 2: (17, 0.8, 2.5)}
+_MOST_STEPS = 40
+
+
+class Grid(NamedTuple):
+    """Arrays are (nodes in t, inner nodes, ...)."""
+
+    t: jax.Array
+    inner: jax.Array
+    covariances: jax.Array
+    """Of the inner coordinates about their one node, where they are normal, and otherwise zero."""
+    log_weights: jax.Array
+    """Their exponentials sum to one."""
+    log_total: jax.Array
+    tail_rate: jax.Array
+    """The posterior has moments of exp(t) below this order."""
+    truncation: jax.Array
+    """About the share of the mass that lies beyond the nodes. It is large if the posterior is improper."""
+    outer_error: jax.Array
+    """The part of the error that more nodes in t would remove."""
+    error: jax.Array
+
+
+@functools.partial(jax.jit, static_argnames=("nodes", "cells", "differentiable"))
+def integrate(model: Hierarchy, nodes: int, cells: int, differentiable: bool) -> Grid:
+    """`cells` is the size of the arrays in one evaluation. Derivatives hold the nodes still."""
+    rule = _place(lax.stop_gradient(model), nodes, cells)
+    t, (modes, covariances) = rule.nodes, rule.found
+    reached = jnp.isfinite(rule.log_density)
+    # A node where the arithmetic overflows is moved to the peak, and gets no weight.
+    best = jnp.argmax(rule.log_density)
+    t, modes, covariances = (jnp.where(reached, x.T, x[best].T[..., None]).T for x in (t, modes, covariances))
+
+    if model.laplace or not modes.shape[1]:
+        log_joint, inner_error = rule.log_density, jnp.zeros_like(t)
+        if differentiable:
+            log_joint, (modes, covariances) = _each(functools.partial(_follow, model), cells, modes, t)
+        inner, log_joint = modes[:, None], log_joint[:, None]
+    else:
+        inner, log_joint, inner_error = _inner_grids(model, t, modes, covariances, cells)
+        covariances = jnp.zeros_like(covariances)
+
+    log_weights = jnp.where(reached[:, None], log_joint + rule.log_steps[:, None], -jnp.inf)
+    log_total = jax.nn.logsumexp(log_weights)
+    log_weights -= log_total
+    marginal = lax.stop_gradient(jax.nn.logsumexp(log_weights, axis=1))
+    rate, truncation = line_rule.tail_rate(rule.nodes, marginal - rule.log_steps)
+    masses = jnp.exp(marginal)
+    outer_error = line_rule.aliasing(masses)
+    error = outer_error + jnp.nansum(masses * inner_error) + truncation
+    return Grid(t, inner, covariances, log_weights, log_total, rate, truncation, outer_error, error)
+
+
+def _each(function: Callable[..., Any], cells: int, *nodes: jax.Array) -> Any:
+    count = len(nodes[0])
+    evaluate = jax.checkpoint(lambda block: jax.vmap(function)(*block))
+    return map_blocks(evaluate, nodes, count, block_size(count, cells))
+
+
+def _place(model: Hierarchy, count: int, cells: int) -> line_rule.Rule[tuple[jax.Array, jax.Array]]:
+    (low, high), size = model.extent, len(model.max_step)
+    margin = -1.7 * math.log(epsilon(low))
+    span = line_rule.Span(jnp.full(2, (low + high) / 2), jnp.full(2, (high - low) / 2 + 3), low - margin, high + margin)
+
+    def evaluate(t: jax.Array, last: line_rule.Rule[Any]) -> Any:
+        known = jnp.where(jnp.isfinite(last.log_density)[:, None], last.found[0], 0)
+        starts = jax.vmap(lambda column: jnp.interp(t, last.nodes, column), 1, 1)(known)
+        return lax.stop_gradient(_each(functools.partial(_conditional, model), cells, starts, t))
+
+    zeros = jnp.zeros((count, size, size), low.dtype)
+    nodes = jnp.arange(count, dtype=low.dtype)
+    return line_rule.place(evaluate, span, line_rule.Rule(nodes, nodes, nodes, (zeros.sum(axis=2), zeros)))
+
+
+def _normal_at(mode: jax.Array, local: newton.Expansion) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    """The log integral, mean and covariance of the normal that fits at a mode."""
+    if not len(mode):
+        return -local.value, (mode, local.hessian)
+    covariance, log_determinant = solve_positive(local.hessian, jnp.eye(len(mode), dtype=mode.dtype))
+    return (len(mode) * LOG_2PI - log_determinant) / 2 - local.value, (mode, covariance)
+
+
+def _conditional(model: Hierarchy, start: jax.Array, t: jax.Array) -> Any:
+    if not len(start):
+        return _normal_at(start, newton.Expansion(-model.log_joint(start, t), start, jnp.outer(start, start)))
+    box = newton.Box.unbounded(start, 0)._replace(max_step=model.max_step)
+
+    def advance(state: tuple[newton.Run, newton.Expansion]) -> tuple[newton.Run, newton.Expansion]:
+        local = model.expand(state[0].found.point, t)
+        return state[0].advance(lambda _: local.value, local, box, None), local
+
+    def going(state: tuple[newton.Run, newton.Expansion]) -> jax.Array:
+        found = state[0].found
+        return ~found.converged & (found.steps < _MOST_STEPS) & jnp.isfinite(found.point.sum())
+
+    first = newton.Run.start(start, None), newton.Expansion(t, start, jnp.outer(start, start))
+    run, local = lax.while_loop(going, advance, first)
+    return _normal_at(run.found.point, local)
+
+
+def _follow(model: Hierarchy, mode: jax.Array, t: jax.Array) -> Any:
+    """`_conditional`, at a mode that is known, with derivatives in the model."""
+
+    def function(inner: jax.Array) -> jax.Array:
+        return -model.log_joint(inner, t)
+
+    if len(mode):
+        mode = newton.implicit(function, mode, jnp.ones(len(mode), bool))
+    return _normal_at(mode, newton.expand(function, mode))
+
+
+def _inner_grids(
+    model: Hierarchy, t: jax.Array, modes: jax.Array, covariances: jax.Array, cells: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """At each t: the inner nodes, their log masses, and the error of their sum."""
+    size = modes.shape[1]
+    count, spacing, knee = _INNER_RULES[size]
+    x = np.array(list(itertools.product(spacing * (np.arange(count) - count // 2), repeat=size))) / knee
+    roots = square_root(covariances)
+    inner = modes[:, None] + matmul((knee * np.sinh(x)).astype(t.dtype), roots.mT)
+    log_steps = np.log(spacing * np.cosh(x)).sum(axis=1).astype(t.dtype)
+
+    log_joint = _each(model.log_joint, cells, inner.reshape(-1, size), jnp.repeat(t, len(x))).reshape(len(t), -1)
+    log_joint += log_steps + jnp.log(jnp.diagonal(roots, axis1=1, axis2=2)).sum(axis=1, keepdims=True)
+    usable = jnp.isfinite(log_joint)
+    inner, log_joint = jnp.where(usable[..., None], inner, modes[:, None]), jnp.where(usable, log_joint, -jnp.inf)
+
+    weights = lax.stop_gradient(jax.nn.softmax(log_joint, axis=1)).reshape(len(t), *[count] * size)
+    along = [jnp.moveaxis(weights, axis + 1, 1).reshape(len(t), count, -1).sum(axis=2) for axis in range(size)]
+    return inner, log_joint, sum(line_rule.aliasing(w) + (w[:, 0] + w[:, -1]) / 10 for w in along)  # type: ignore[return-value]

@@ -1,0 +1,91 @@
+"""A polynomial that stands in for the log likelihood of many rows near its peak.
+
+Integration needs a thousand values of it. A few passes over the rows give them all.
+"""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.polynomial import polynomial
+
+from jaxbayes.inference.dispersion import DispersionObjective
+from jaxbayes.numerics.newton import Expansion
+from jaxbayes.numerics.precision import epsilon
+from jaxbayes.numerics.pytree import Node
+
+_DEPTH = 32.0  # how far the log likelihood falls at the edges of the box
+_DEGREES = {2: 4, 3: 7, 5: 12}  # by the number of points on each side of the box
+_TERMS = 13
+
+
+class Surrogate(Node):
+    """A function of the objective's two coordinates, over a box. Beyond the box it falls away."""
+
+    middle: jax.Array
+    half_widths: jax.Array
+    coefficients: jax.Array
+
+    def value(self, point: jax.Array) -> jax.Array:
+        """The log likelihood, less a constant."""
+        scaled = (point - self.middle) / self.half_widths
+        inside = jnp.where(abs(scaled) > 1, jnp.sign(scaled), scaled)
+        x, y = (jnp.stack([inside[axis] ** k for k in range(_TERMS)]) for axis in (0, 1))
+        return jnp.sum(x[:, None] * self.coefficients * y) - _DEPTH * jnp.sum(scaled**2 - inside**2)
+
+    def covers(self, points: np.ndarray) -> np.ndarray:
+        """Which points, on the last axis, lie within the box."""
+        return (abs(points - np.asarray(self.middle)) <= np.asarray(self.half_widths) * (1 + 1e-6)).all(axis=-1)
+
+
+def approximate(objective: DispersionObjective, peak: np.ndarray) -> Surrogate | None:
+    """The polynomial of least degree that matches the slopes and curvatures, if any does."""
+    size, eps = float(objective.size), epsilon(objective.size)
+    _, gradient, hessian = (size * np.asarray(x, float) for x in _expand(objective, peak))
+    if not hessian[0, 0] > 0:
+        return None
+    # With the centre at its best, the fall along u is slope * u + bend * u² / 2. At u = 0 it may not bend.
+    slope, bend = max(gradient[1], 0), max(hessian[1, 1] - hessian[0, 1] ** 2 / hessian[0, 0], 0)
+    if not slope + bend > 0:
+        return None
+    reach = 2 * _DEPTH / (slope + np.sqrt(slope**2 + 2 * bend * _DEPTH))
+    sideways = np.sqrt(2 * _DEPTH / hessian[0, 0] + (reach * hessian[0, 1] / hessian[0, 0]) ** 2)
+    low, high = np.maximum(peak - [sideways, reach], [-np.inf, 0]), peak + np.array([sideways, reach]) * 1.1
+    middle, half_widths = (low + high) / 2, (high - low) / 2
+
+    for count, degree in _DEGREES.items():
+        points = np.array(list(itertools.product(np.cos(np.pi * (np.arange(count) + 0.5) / count), repeat=2)))
+        found = [_expand(objective, (middle + half_widths * point).astype(peak.dtype)) for point in points]
+        _, gradients, hessians = (-size * np.array(x, float) for x in zip(*jax.device_get(found), strict=True))
+        scaled = hessians * half_widths * half_widths[:, None]
+        targets = np.concatenate([*(gradients * half_widths).T, *scaled.reshape(-1, 4).T[[0, 1, 3]] / 4])
+        powers = np.arange(_TERMS)
+        used = (powers[:, None] + powers <= degree).ravel()
+        system = _derivatives_of_powers(points)[:, used]
+        if not np.isfinite(targets).all():
+            return None
+        coefficients = np.zeros(_TERMS**2)
+        coefficients[used] = np.linalg.lstsq(system, targets)[0]
+        # An error in the log weights matters in proportion to the range of u that they span.
+        tolerance = max(1e-5 / min(half_widths[1], 1) ** 0.5, 1e3 * eps * size**0.5)
+        if abs(system @ coefficients[used] - targets).max() < 10 * tolerance:
+            fields = middle, half_widths, coefficients.reshape(_TERMS, _TERMS)
+            return Surrogate(*(np.asarray(field, peak.dtype) for field in fields))
+    return None
+
+
+def _derivatives_of_powers(points: np.ndarray) -> np.ndarray:
+    """For each derivative and point in turn, its value for every product of two powers."""
+    x, y = (
+        [polynomial.polyval(axis, polynomial.polyder(np.eye(_TERMS), order)).T for order in range(3)]
+        for axis in points.T
+    )
+    orders = (1, 0), (0, 1), (2, 0), (1, 1), (0, 2)
+    blocks = [x[i][:, :, None] * y[j][:, None, :] / (1 if i + j == 1 else 4) for i, j in orders]
+    return np.concatenate(blocks).reshape(-1, _TERMS**2)
+
+
+@jax.jit
+def _expand(objective: DispersionObjective, point: jax.Array) -> Expansion:
+    return objective.expand(point)

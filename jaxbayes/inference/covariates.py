@@ -1,0 +1,148 @@
+"""From a user's covariates to the orthonormal columns that a fit works in."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxbayes.distributions.multivariate_normal import square_root
+from jaxbayes.numerics.checks import Rule, enforce
+from jaxbayes.numerics.linear import matmul
+from jaxbayes.numerics.precision import as_array, epsilon
+from jaxbayes.numerics.pytree import Node, events, is_traced, static
+from jaxbayes.numerics.rows import array_library
+
+MAX_COEFFICIENTS = 200
+
+
+class Term(NamedTuple):
+    """One covariate. A categorical one has levels, the first of which is the reference."""
+
+    name: str
+    levels: tuple[str, ...] | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        """The name of each of its coefficients."""
+        return [self.name] if self.levels is None else [f"{self.name}={level}" for level in self.levels[1:]]
+
+
+Terms = tuple[Term, ...]
+
+
+def encode(covariates: Any, shape: tuple[int, ...], known: Terms | None = None) -> tuple[Any, Terms]:
+    """A matrix of shape (*shape, columns), and its terms. `known` are those of an earlier fit."""
+    columns = _named_columns(covariates, shape, known)
+    terms = known or tuple(Term(name, _levels(values)) for name, values in columns.items())
+    if (count := 1 + sum(len(term.columns) for term in terms)) > MAX_COEFFICIENTS:
+        raise ValueError(f"fit takes at most {MAX_COEFFICIENTS} coefficients, but the covariates give {count:,}")
+    if set(columns) != {term.name for term in terms}:
+        raise ValueError(f"the fit has the covariates {', '.join(t.name for t in terms)}, but got {', '.join(columns)}")
+    blocks = []
+    for name, levels in terms:
+        values = columns[name]
+        if np.shape(values) != shape:
+            raise ValueError(f"covariate {name} has shape {np.shape(values)}, but the rows have {shape}")
+        if levels is None:
+            blocks.append(as_array(values)[..., None])
+            continue
+        seen, codes = np.unique(np.asarray(values, str), return_inverse=True)
+        if unknown := [level for level in seen.tolist() if level not in levels]:
+            raise ValueError(f"covariate {name} has the level {unknown[0]!r}, which the fit has not seen")
+        blocks.append((seen[:, None] == np.array(levels[1:], str))[codes.reshape(shape)])
+    xp = jnp if any(isinstance(block, jax.Array) for block in blocks) else np
+    return xp.concatenate(blocks, axis=-1), terms
+
+
+def _named_columns(covariates: Any, shape: tuple[int, ...], known: Terms | None) -> dict[str, Any]:
+    if isinstance(covariates, Mapping) or hasattr(covariates, "columns"):
+        columns = {str(name): covariates[name] for name in getattr(covariates, "columns", covariates)}
+        return {name: x if isinstance(x, jax.Array) else np.asarray(x) for name, x in columns.items()}
+    matrix = as_array(covariates)
+    matrix = matrix[..., None] if np.shape(matrix) == shape else matrix
+    if np.shape(matrix)[:-1] != shape or not np.size(matrix):
+        raise ValueError(f"covariates of shape {np.shape(matrix)} do not match rows of shape {shape}")
+    names = [term.name for term in known or ()]
+    if len(names) != matrix.shape[-1]:
+        names = [f"x{j + 1}" for j in range(matrix.shape[-1])]
+    return {name: matrix[..., j] for j, name in enumerate(names)}
+
+
+def _levels(values: Any) -> tuple[str, ...] | None:
+    if values.dtype.kind not in "OUST":
+        return None
+    labels, first = np.unique(np.asarray(values, str), return_index=True)
+    return tuple(labels[np.argsort(first)].tolist())
+
+
+def require_known_values(matrix: Any, terms: Terms, needed: Any) -> None:
+    """Raise if a row that needs its covariates lacks one."""
+    if not is_traced((matrix, needed)) and not array_library(matrix).isfinite(matrix).all():
+        for j, name in enumerate(column_names(terms)):
+            values = np.asarray(matrix[..., j])
+            enforce(Rule(f"covariate {name}", "be finite", values, ~np.isfinite(values) & np.asarray(needed)))
+
+
+def column_names(terms: Terms) -> list[str]:
+    """The name of each column of the matrix."""
+    return [name for term in terms for name in term.columns]
+
+
+class Basis(Node):
+    """An intercept, then the covariates centred and decorrelated over the rows that were fitted."""
+
+    centre: jax.Array = events(1)
+    rotation: jax.Array = events(2)
+    """A column is zero where its covariate adds nothing to the earlier ones."""
+    terms: Terms = static()
+
+    @classmethod
+    def of(cls, matrix: jax.Array, counts: jax.Array, terms: Terms) -> "Basis":
+        """For flat rows that count this often."""
+        matrix, counts = lax.stop_gradient((jnp.where(counts[:, None] > 0, matrix, 0), counts))
+        shares = (counts / jnp.maximum(counts.sum(), epsilon(counts)))[:, None]
+        centre = jnp.sum(shares * matrix, axis=0)
+        centre += jnp.sum(shares * (matrix - centre), axis=0)
+        covariance = matmul(((matrix - centre) * shares).T, matrix - centre)
+        root = square_root(covariance)
+        new = jnp.diagonal(root) ** 2 > epsilon(root) ** 0.8 * jnp.diagonal(covariance)
+        new &= jnp.diagonal(root) > 100 * epsilon(root) * abs(centre)
+        identity = jnp.eye(len(centre), dtype=centre.dtype)
+        inverse = jax.scipy.linalg.solve_triangular(jnp.where(new, root, identity), identity, lower=True)
+        return cls(centre, jnp.where(new, inverse.T, 0), terms)
+
+    @property
+    def redundant(self) -> jax.Array:
+        """Which covariates add nothing to the earlier ones."""
+        return jnp.diagonal(self.rotation) == 0
+
+    @property
+    def names(self) -> list[str]:
+        """The name of each coefficient."""
+        return ["intercept", *column_names(self.terms)]
+
+    def design(self, matrix: jax.Array) -> jax.Array:
+        """The columns for these covariates."""
+        slopes = matmul(matrix - self.centre, self.rotation)
+        return jnp.concatenate([jnp.ones((*slopes.shape[:-1], 1), slopes.dtype), slopes], axis=-1)
+
+    def to_covariates(self, coefficients: jax.Array) -> jax.Array:
+        """The columns' coefficients, on the last axis, as the intercept and the covariates' slopes."""
+        slopes = matmul(coefficients[..., 1:], self.rotation.T)
+        return jnp.concatenate([coefficients[..., :1] - matmul(slopes, self.centre[:, None]), slopes], axis=-1)
+
+    def require_independent(self, matrix: jax.Array, counts: jax.Array) -> None:
+        """Raise, with their names, if covariates are collinear over the flat rows that count."""
+        if is_traced((self, matrix, counts)) or not self.redundant.any() or not counts.any():
+            return
+        last, names = int(np.argmax(self.redundant)), column_names(self.terms)
+        rows = np.asarray(matrix)[np.asarray(counts) > 0, : last + 1] - np.asarray(self.centre)[: last + 1]
+        sizes = np.linalg.norm(rows, axis=0)
+        if np.ptp(rows[:, last]) <= 1e3 * epsilon(self.centre) * abs(self.centre[last]):
+            raise ValueError(f"covariate {names[last]} is the same in every row that is fitted, like the intercept")
+        shares = np.linalg.lstsq(rows[:, :last] / sizes[:last], rows[:, last] / sizes[last])[0]
+        others = ", ".join(name for name, share in zip(names, shares, strict=False) if abs(share) > 1e-4)
+        raise ValueError(f"the covariates are collinear: {names[last]} follows from {others}; drop one of them")
