@@ -24,7 +24,7 @@ from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.special import LOG_2PI
 
 # By the number of inner coordinates: nodes on each axis, their spacing, and where it starts to grow.
-_INNER_RULES = {1: (27, 0.6, 2.5), 2: (17, 0.8, 2.5)}
+_INNER_RULES = {1: (31, 0.5, 2.5), 2: (17, 0.8, 2.5)}
 _MOST_STEPS = 40
 
 

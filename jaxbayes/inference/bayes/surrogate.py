@@ -3,8 +3,6 @@
 Integration needs a thousand values of it. A few passes over the rows give them all.
 """
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +14,7 @@ from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.pytree import Node
 
 _DEPTH = 32.0  # how far the log likelihood falls at the edges of the box
-_DEGREES = {2: 4, 3: 7, 5: 12}  # by the number of points on each side of the box
+_DEGREES = {5: 5, 12: 8, 28: 12}  # by the number of points, each of which gives five derivatives
 _TERMS = 13
 
 
@@ -55,7 +53,9 @@ def approximate(objective: DispersionObjective, peak: np.ndarray) -> Surrogate |
     middle, half_widths = (low + high) / 2, (high - low) / 2
 
     for count, degree in _DEGREES.items():
-        points = np.array(list(itertools.product(np.cos(np.pi * (np.arange(count) + 0.5) / count), repeat=2)))
+        # No two points share a coordinate, so that a poor fit along either shows in the residuals.
+        order = np.argsort(np.arange(1, count + 1) * 0.618 % 1)
+        points = np.cos(np.pi * (np.column_stack([order, np.arange(count)]) + 0.5) / count)
         found = [_expand(objective, (middle + half_widths * point).astype(peak.dtype)) for point in points]
         _, gradients, hessians = (-size * np.array(x, float) for x in zip(*jax.device_get(found), strict=True))
         scaled = hessians * half_widths * half_widths[:, None]
@@ -68,8 +68,8 @@ def approximate(objective: DispersionObjective, peak: np.ndarray) -> Surrogate |
         coefficients = np.zeros(_TERMS**2)
         coefficients[used] = np.linalg.lstsq(system, targets)[0]
         # An error in the log weights matters in proportion to the range of u that they span.
-        tolerance = max(1e-5 / min(half_widths[1], 1) ** 0.5, 1e3 * eps * size**0.5)
-        if abs(system @ coefficients[used] - targets).max() < 10 * tolerance:
+        tolerance = max(1e-6 / min(half_widths[1], 1), 1e4 * eps * size**0.5)
+        if abs(system @ coefficients[used] - targets).max() < tolerance:
             fields = middle, half_widths, coefficients.reshape(_TERMS, _TERMS)
             return Surrogate(*(np.asarray(field, peak.dtype) for field in fields))
     return None
