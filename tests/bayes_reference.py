@@ -24,7 +24,7 @@ def normal(y, se, log_hyperprior=None, design=None, t=None):
     return evidence, mean, sd, lambda at: weights @ stats.norm.cdf(at, means, np.sqrt(variances))
 
 
-def counts(model, events, size, line=(-40, 12), t=(-22, 30), nodes=301):
+def counts(model, events, size, line=(-40, 12), t=(-22, 30), nodes=301, repeats=1):
     """The same for Poisson or binomial data under the default hyperprior, over link(mean) and log dispersion."""
     line, t = np.linspace(*line, nodes), np.linspace(*t, nodes)
     cell = (line[1] - line[0]) * (t[1] - t[0])
@@ -35,7 +35,12 @@ def counts(model, events, size, line=(-40, 12), t=(-22, 30), nodes=301):
         mean, typical = np.exp(line), 2 * np.max((events + 1) / size)
         logs += (stats.gamma.logpdf(mean, 0.5, scale=2 * typical) + line)[:, 0]
         a, b = mean * weight, weight
-        rows = _rising(a, events) - special.gammaln(events + 1) - a * np.log1p(size / b) - events * np.log1p(b / size)
+        rows = (
+            _rising(a, events)
+            - special.gammaln(events + 1)
+            - a * np.log1p(size / b)
+            - events * np.log1p(b / size)
+        )
         posterior = stats.gamma(a + events, scale=1 / (b + size))
     else:
         logs -= np.log(2 * np.pi * np.cosh(line[:, 0] / 2))
@@ -43,7 +48,7 @@ def counts(model, events, size, line=(-40, 12), t=(-22, 30), nodes=301):
         rows = np.log(special.binom(size, events)) + _rising(a, events) + _rising(b, size - events)
         rows -= _rising(weight, size)
         posterior = stats.beta(a + events, b + (size - events))
-    logs += rows.sum(axis=1)
+    logs += (repeats * rows).sum(axis=1)
     weights, means = special.softmax(logs), posterior.mean()
     mean = weights @ means
     sd = np.sqrt(weights @ (posterior.var() + (means - mean) ** 2))

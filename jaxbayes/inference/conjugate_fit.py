@@ -8,10 +8,10 @@ from jaxbayes import likelihoods
 from jaxbayes.distributions import Conjugate, Distribution, InverseGamma
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference import parametric, shortcuts
+from jaxbayes.inference.bayes import choose as bayes
 from jaxbayes.inference.dispersion import Held, Options
 from jaxbayes.inference.engines import posterior
 from jaxbayes.inference.log_moments import fit_moments
-from jaxbayes.inference.bayes import choose as bayes
 from jaxbayes.inference.regression import fit_regression, regression_objective
 from jaxbayes.inference.request import Request
 from jaxbayes.inference.result import Fit, from_minimum
@@ -50,7 +50,9 @@ def fit_conjugate(
     if held is None:
         assert given is not None
         own = parametric.instance_objective(data, weights, given, fixed)
-        return bayes.fit_parametric(own, belief) if method == "bayes" else parametric.fit_nearest(own, optimizer)
+        return (
+            bayes.fit_parametric(own, belief) if method == "bayes" else parametric.fit_nearest(own, optimizer)
+        )
     if method == "bayes":
         return bayes.fit_conjugate(data, weights, held, options, belief)
     rows = flatten((data, weights), data.batch_shape)

@@ -38,9 +38,13 @@ def encode(covariates: Any, shape: tuple[int, ...], known: Terms | None = None) 
     columns = _named_columns(covariates, shape, known)
     terms = known or tuple(Term(name, _levels(values)) for name, values in columns.items())
     if (count := 1 + sum(len(term.columns) for term in terms)) > MAX_COEFFICIENTS:
-        raise ValueError(f"fit takes at most {MAX_COEFFICIENTS} coefficients, but the covariates give {count:,}")
+        raise ValueError(
+            f"fit takes at most {MAX_COEFFICIENTS} coefficients, but the covariates give {count:,}"
+        )
     if set(columns) != {term.name for term in terms}:
-        raise ValueError(f"the fit has the covariates {', '.join(t.name for t in terms)}, but got {', '.join(columns)}")
+        raise ValueError(
+            f"the fit has the covariates {', '.join(t.name for t in terms)}, but got {', '.join(columns)}"
+        )
     blocks = []
     for name, levels in terms:
         values = columns[name]
@@ -132,7 +136,9 @@ class Basis(Node):
     def to_covariates(self, coefficients: jax.Array) -> jax.Array:
         """The columns' coefficients, on the last axis, as the intercept and the covariates' slopes."""
         slopes = matmul(coefficients[..., 1:], self.rotation.T)
-        return jnp.concatenate([coefficients[..., :1] - matmul(slopes, self.centre[:, None]), slopes], axis=-1)
+        return jnp.concatenate(
+            [coefficients[..., :1] - matmul(slopes, self.centre[:, None]), slopes], axis=-1
+        )
 
     def require_independent(self, matrix: jax.Array, counts: jax.Array) -> None:
         """Raise, with their names, if covariates are collinear over the flat rows that count."""
@@ -142,7 +148,11 @@ class Basis(Node):
         rows = np.asarray(matrix)[np.asarray(counts) > 0, : last + 1] - np.asarray(self.centre)[: last + 1]
         sizes = np.linalg.norm(rows, axis=0)
         if np.ptp(rows[:, last]) <= 1e3 * epsilon(self.centre) * abs(self.centre[last]):
-            raise ValueError(f"covariate {names[last]} is the same in every row that is fitted, like the intercept")
+            raise ValueError(
+                f"covariate {names[last]} is the same in every row that is fitted, like the intercept"
+            )
         shares = np.linalg.lstsq(rows[:, :last] / sizes[:last], rows[:, last] / sizes[last])[0]
         others = ", ".join(name for name, share in zip(names, shares, strict=False) if abs(share) > 1e-4)
-        raise ValueError(f"the covariates are collinear: {names[last]} follows from {others}; drop one of them")
+        raise ValueError(
+            f"the covariates are collinear: {names[last]} follows from {others}; drop one of them"
+        )

@@ -80,9 +80,7 @@ class DispersionObjective(ScannedObjective):
         def of_rows(rows: Rows) -> tuple[Sums, ...]:
             return derivatives(functools.partial(self._terms, rows), *here)
 
-        coefficients = _add(
-            [sum_rows(of_rows, rows, short=rows[0].short_terms) for rows in self._row_sets()]
-        )
+        coefficients = _add([sum_rows(of_rows, rows, short=rows[0].short_terms) for rows in self._row_sets()])
 
         def sums(offset: jax.Array, u: jax.Array) -> Sums:
             return tuple(x.sum() for x in taylor(coefficients, here)(offset, u))

@@ -13,11 +13,11 @@ from jaxbayes.distributions.layouts import Layout
 from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference import learned, location_fit, multivariate, parametric
-from jaxbayes.inference.conjugate_fit import fit_conjugate
-from jaxbayes.inference.engines import require_likelihood, require_quadrature
 from jaxbayes.inference.bayes import choose as bayes
 from jaxbayes.inference.bayes.hierarchy import NAMED_HYPERPRIORS, Hyperprior
+from jaxbayes.inference.conjugate_fit import fit_conjugate
 from jaxbayes.inference.covariates import encode
+from jaxbayes.inference.engines import require_likelihood, require_quadrature
 from jaxbayes.inference.regression import LINEAR_MODELS
 from jaxbayes.inference.request import Request
 from jaxbayes.inference.result import Fit
@@ -107,11 +107,17 @@ def fit(
     # A function can close over tracers, and they decide the precision like any other.
     if is_function and is_traced(example := prior(params)):  # type: ignore[operator,call-arg]
         given = example  # type: ignore[assignment]
-    method = method or ("bayes" if hyperprior is not None else _default_method(data, recipe, names, optimizer))
+    method = method or (
+        "bayes" if hyperprior is not None else _default_method(data, recipe, names, optimizer)
+    )
     spread_prior = _checked_hyperprior(hyperprior, method, optimizer)
     matrix, terms = (None, None) if covariates is None else encode(covariates, data.batch_shape)
-    request = Request(recipe, method, names, optimizer, fit_noise, None if spread_prior else hyperprior, terms)
-    result = public(functools.partial(_fit, request=request))(data, weights, given, (params,), matrix, spread_prior)
+    request = Request(
+        recipe, method, names, optimizer, fit_noise, None if spread_prior else hyperprior, terms
+    )
+    result = public(functools.partial(_fit, request=request))(
+        data, weights, given, (params,), matrix, spread_prior
+    )
     warn_if_unreliable(result.status)
     return result
 
@@ -179,7 +185,9 @@ def _fit(
     elif issubclass(prior, LocationScale | Transformed):
         start = location_fit.default_start(prior) if given is None else given
         if method == "bayes":
-            return bayes.fit_location(location_fit.location_objective(data, weights, start, fixed, fit_noise), belief)
+            return bayes.fit_location(
+                location_fit.location_objective(data, weights, start, fixed, fit_noise), belief
+            )
         return location_fit.fit_location(data, weights, start, fixed, fit_noise, optimizer)
     elif given is None:
         raise ValueError(
@@ -188,4 +196,8 @@ def _fit(
     else:
         require_quadrature(data, given)
         objective = parametric.instance_objective(data, weights, given, fixed)
-    return bayes.fit_parametric(objective, belief) if method == "bayes" else parametric.fit_nearest(objective, optimizer)
+    return (
+        bayes.fit_parametric(objective, belief)
+        if method == "bayes"
+        else parametric.fit_nearest(objective, optimizer)
+    )

@@ -39,7 +39,7 @@ class LearnedFit(Fit):
     def posterior(self) -> Posterior:
         return posterior_after_fit(self.data, self.prior, self.status)
 
-    def apply(self, new_data: Likelihood) -> Posterior:
+    def apply(self, new_data: Likelihood, covariates: Any = None) -> Posterior:
         return posterior_of_new_rows(new_data, self.prior, self.status, self.coverage)
 
     def _params(self) -> Any:

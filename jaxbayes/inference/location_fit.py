@@ -89,7 +89,11 @@ def default_start(kind: type[Distribution]) -> Distribution:
 
 
 def location_objective(
-    data: likelihoods.Likelihood, weights: jax.Array | None, start: Distribution, fixed: tuple[str, ...], fit_noise: bool
+    data: likelihoods.Likelihood,
+    weights: jax.Array | None,
+    start: Distribution,
+    fixed: tuple[str, ...],
+    fit_noise: bool,
 ) -> LocationObjective:
     """The objective for the parameters of the start that are not fixed."""
     require_quadrature(data, start)
@@ -109,7 +113,11 @@ def fit_location(
     optimizer: newton.Optimizer,
 ) -> Fit:
     """`fit`, for a location-scale prior, transformed or not. A free parameter is shared by all rows."""
-    objective, solution, shape = location_objective(data, weights, start, fixed, fit_noise), None, data.batch_shape
+    objective, solution, shape = (
+        location_objective(data, weights, start, fixed, fit_noise),
+        None,
+        data.batch_shape,
+    )
     if math.prod(shape) > 4 * _SAMPLE and not (
         is_traced(objective) or start.batch_shape or optimizer or objective.status
     ):

@@ -18,11 +18,19 @@ from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.covariates import Basis, Terms, encode, require_known_values
-from jaxbayes.inference.dispersion import DispersionObjective, Held, Options, Sums, derivatives, survey, taylor
+from jaxbayes.inference.dispersion import (
+    DispersionObjective,
+    Held,
+    Options,
+    Sums,
+    derivatives,
+    survey,
+    taylor,
+)
 from jaxbayes.inference.engines import posterior_after_fit, require_likelihood
 from jaxbayes.inference.objective import frequencies
 from jaxbayes.inference.posterior import Posterior
-from jaxbayes.inference.result import Fit, LikelihoodFit, conclude, nan_if_invalid, over_fits, per_fit
+from jaxbayes.inference.result import Fit, LikelihoodFit, conclude, nan_if_invalid, over_fits
 from jaxbayes.inference.search import search
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import expm1, log, log1p, safe_sqrt
@@ -143,7 +151,11 @@ def regression_objective(
     """The objective for these covariates, which must not be collinear."""
     if not isinstance(data, LINEAR_MODELS):
         raise ValueError("covariates need Normal, Poisson or Binomial data and their conjugate prior")
-    if not held or held.centre is not None or (held.dispersion is not None and data.form is distributions.Gamma):
+    if (
+        not held
+        or held.centre is not None
+        or (held.dispersion is not None and data.form is distributions.Gamma)
+    ):
         raise ValueError("with covariates, only the dispersion of a Normal or a Beta can be fixed")
     if not is_traced(data):
         require_known_values(matrix, terms, _is_present(data))
@@ -168,7 +180,9 @@ def design_for(basis: Basis, matrix: jax.Array, data: likelihoods.Likelihood) ->
 
 
 @functools.partial(jax.jit, static_argnames="terms")
-def _set_up(plain: DispersionObjective, matrix: jax.Array, terms: Terms) -> tuple[RegressionObjective, jax.Array]:
+def _set_up(
+    plain: DispersionObjective, matrix: jax.Array, terms: Terms
+) -> tuple[RegressionObjective, jax.Array]:
     counts = lax.stop_gradient(frequencies(plain.data, plain.weights))
     known = jnp.isfinite(matrix).all(axis=1)
     basis = Basis.of(matrix, jnp.where(known, counts, 0), terms)
@@ -180,7 +194,9 @@ def _set_up(plain: DispersionObjective, matrix: jax.Array, terms: Terms) -> tupl
     reach = jnp.where(invalid, 0, jnp.full_like(largest, plain.box.upper[0]))
     top = jnp.where(saturated | invalid, 0, plain.box.upper[-1])
     box = newton.Box(
-        jnp.append(-reach, 0), jnp.append(reach, top), jnp.append(plain.data.centre_step / jnp.maximum(largest, 1), 1)
+        jnp.append(-reach, 0),
+        jnp.append(reach, top),
+        jnp.append(plain.data.centre_step / jnp.maximum(largest, 1), 1),
     )
     status = plain.status | flag(saturated, Status.UNIDENTIFIED) | flag(invalid, Status.INVALID)
     inverse = jnp.linalg.inv(information_matrix(design, counts))
@@ -208,7 +224,9 @@ class WithCovariates(Fit):
         """The prior of rows with these covariates."""
         require_likelihood(data)
         if covariates is None:
-            raise ValueError(f"this fit needs the new rows' covariates: {', '.join(t.name for t in self.basis.terms)}")
+            raise ValueError(
+                f"this fit needs the new rows' covariates: {', '.join(t.name for t in self.basis.terms)}"
+            )
         matrix, _ = encode(covariates, data.batch_shape, self.basis.terms)
         if not is_traced(data):
             require_known_values(matrix, self.basis.terms, public(_is_present)(data))
@@ -239,7 +257,9 @@ class RegressionFit(WithCovariates, LikelihoodFit):
 
     def _mean_error(self) -> tuple[jax.Array, jax.Array]:
         precisions, design = self._precisions(), unpadded(self.objective.design, self.data.batch_shape)
-        covariance = jnp.linalg.inv(information_matrix(design.reshape(precisions.size, -1), precisions.ravel()))
+        covariance = jnp.linalg.inv(
+            information_matrix(design.reshape(precisions.size, -1), precisions.ravel())
+        )
         units = 2 * jnp.log(jnp.diagonal(self.basis.rotation)).sum()
         log_volume = jnp.linalg.slogdet(2 * jnp.pi * covariance)[1] + units
         return jnp.sum(matmul(design, covariance) * design, axis=-1), log_volume

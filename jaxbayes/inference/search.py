@@ -88,7 +88,9 @@ def search(objective: ScannedObjective, optimizer: Optimizer) -> tuple[Minimum, 
         scan = state.scan.visit(here, state.visits == 0, state.visits == intervals)
         scan = select(scanning, scan, state.scan)
         # Coefficients start far from their best, so the scan sets off only once they have settled.
-        waits = (state.visits == 0) & (local.value - here.value > _SETTLED) & (state.waited < objective.patience)
+        waits = (
+            (state.visits == 0) & (local.value - here.value > _SETTLED) & (state.waited < objective.patience)
+        )
         scan = select(waits, state.scan._replace(last=state.scan.last._replace(point=here.point)), scan)
         run = state.run.advance(objective.value, local, objective.box, optimizer)
         finished = ~scanning & run.finished(optimizer)
@@ -106,7 +108,9 @@ def search(objective: ScannedObjective, optimizer: Optimizer) -> tuple[Minimum, 
     zero = jnp.zeros_like(objective.top)
     nothing = _Profile(jnp.zeros_like(objective.box.lower), zero + jnp.inf, zero - 1)
     idle = Run.start(nothing.point, optimizer)
-    first = _Search(zero, zero, _Scan(nothing, zero, nothing, nothing), idle, jnp.zeros((), jnp.int32), idle.found)
+    first = _Search(
+        zero, zero, _Scan(nothing, zero, nothing, nothing), idle, jnp.zeros((), jnp.int32), idle.found
+    )
     _, _, scan, _, runs, found = lax.while_loop(
         lambda s: s.runs_done <= jnp.isfinite(s.scan.second.value), advance, first
     )

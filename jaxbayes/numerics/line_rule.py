@@ -52,7 +52,9 @@ class Rule(NamedTuple, Generic[T]):
     found: T
 
 
-def place(evaluate: Callable[[jax.Array, Rule[T]], tuple[jax.Array, T]], span: Span, first: Rule[T]) -> Rule[T]:
+def place(
+    evaluate: Callable[[jax.Array, Rule[T]], tuple[jax.Array, T]], span: Span, first: Rule[T]
+) -> Rule[T]:
     """Refine the span until it settles. `evaluate` gets new nodes and the last rule, to start from."""
 
     def refine(state: tuple[Rule[T], Span, jax.Array, jax.Array]) -> Any:
@@ -77,7 +79,9 @@ def aliasing(weights: jax.Array) -> jax.Array:
     turns = 2 * np.pi * np.arange(weights.shape[-1])
 
     def coarser(stride: int) -> jax.Array:
-        real, imaginary = ((weights * f(turns / stride).astype(weights.dtype)).sum(-1) for f in (np.cos, np.sin))
+        real, imaginary = (
+            (weights * f(turns / stride).astype(weights.dtype)).sum(-1) for f in (np.cos, np.sin)
+        )
         return jnp.hypot(real, imaginary)
 
     return 2 * jnp.maximum(coarser(2) ** 2, coarser(3) ** 4)

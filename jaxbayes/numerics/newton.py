@@ -29,7 +29,9 @@ class Expansion(NamedTuple):
 
     def polynomial(self, here: jax.Array) -> Scalar:
         """The quadratic with this expansion at a point."""
-        return lambda x: self.value + jnp.sum((x - here) * (self.gradient + matvec(self.hessian, x - here) / 2))
+        return lambda x: (
+            self.value + jnp.sum((x - here) * (self.gradient + matvec(self.hessian, x - here) / 2))
+        )
 
 
 class Box(NamedTuple):

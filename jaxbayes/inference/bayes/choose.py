@@ -1,18 +1,14 @@
 """Which hierarchy suits a prior, and the shortcut for many rows."""
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from jaxbayes import likelihoods
 from jaxbayes.distributions import Distribution
-from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference import shortcuts
 from jaxbayes.inference.bayes.fit import accurate_grid, fit_bayes
@@ -81,7 +77,9 @@ def _points(model: ConjugateHierarchy, grid: Grid) -> jax.Array:
 def fit_location(objective: LocationObjective, belief: Belief) -> Fit:
     """For a prior with a loc and a scale that needs quadrature."""
     if not objective.free or "noise_scale" in objective.free:
-        raise ValueError("bayes needs a parameter that is not fixed, and noise of a known scale; use method='ml'")
+        raise ValueError(
+            "bayes needs a parameter that is not fixed, and noise of a known scale; use method='ml'"
+        )
     model = LocationHierarchy(objective, *belief, _typical_noise(objective))
     return fit_bayes(objective.data, objective.weights, model)
 

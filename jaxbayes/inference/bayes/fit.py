@@ -15,7 +15,13 @@ from jaxbayes.inference.bayes import thinning
 from jaxbayes.inference.bayes.grid import Grid, integrate
 from jaxbayes.inference.bayes.hierarchy import ConjugateHierarchy, Hierarchy
 from jaxbayes.inference.bayes.hyperposterior import Hyperposterior, summarise
-from jaxbayes.inference.bayes.predictive import FittedPosterior, GridPredictive, LinePredictive, Predictive, TwoStagePosterior
+from jaxbayes.inference.bayes.predictive import (
+    FittedPosterior,
+    GridPredictive,
+    LinePredictive,
+    Predictive,
+    TwoStagePosterior,
+)
 from jaxbayes.inference.engines import posterior_after_fit
 from jaxbayes.inference.objective import log_likelihood
 from jaxbayes.inference.posterior import Posterior
@@ -52,7 +58,9 @@ class BayesFit(Fit):
         point, objective = model.point(grid.inner[node, inner], grid.t[node]), model.objective
         constant = log_likelihood(objective.data, objective.weights, model.prior(point))
         constant -= model.log_likelihood(point)
-        return nan_if_invalid(self.status, jnp.where(self.status & Status.NO_DATA, 0, grid.log_total + constant))
+        return nan_if_invalid(
+            self.status, jnp.where(self.status & Status.NO_DATA, 0, grid.log_total + constant)
+        )
 
     @property
     def log_likelihood(self) -> jax.Array:  # type: ignore[override]
@@ -83,12 +91,20 @@ def fit_bayes(
     traced = is_traced(model)
     grid = grid or accurate_grid(model)
     if not traced and not model.objective.status & Status.INVALID and not grid.truncation < _IMPROPER:
-        raise ValueError("this hyperprior gives these data no proper posterior; choose one with lighter tails")
+        raise ValueError(
+            "this hyperprior gives these data no proper posterior; choose one with lighter tails"
+        )
     few = None
     if not traced and isinstance(model, ConjugateHierarchy) and math.prod(data.batch_shape) > _WORTH_THINNING:
         few = _with_few_nodes(model, jax.device_get(grid))
     prior, status, gradient_norm = _conclude(model, *(few or (grid, model.laplace)))
-    fields = {"gradient_norm": gradient_norm, "status": status, "method": "bayes", "model": model, "grid": grid}
+    fields = {
+        "gradient_norm": gradient_norm,
+        "status": status,
+        "method": "bayes",
+        "model": model,
+        "grid": grid,
+    }
     fields["data"], fields["weights"] = align((data, weights), len(data.batch_shape))
     if not isinstance(model.objective, RegressionObjective):
         return BayesFit.unchecked(prior=prior, **fields)

@@ -86,7 +86,9 @@ def _each(function: Callable[..., Any], cells: int, *nodes: jax.Array) -> Any:
 def _place(model: Hierarchy, count: int, cells: int) -> line_rule.Rule[tuple[jax.Array, jax.Array]]:
     (low, high), size = model.extent, len(model.max_step)
     margin = -1.7 * math.log(epsilon(low))
-    span = line_rule.Span(jnp.full(2, (low + high) / 2), jnp.full(2, (high - low) / 2 + 3), low - margin, high + margin)
+    span = line_rule.Span(
+        jnp.full(2, (low + high) / 2), jnp.full(2, (high - low) / 2 + 3), low - margin, high + margin
+    )
 
     def evaluate(t: jax.Array, last: line_rule.Rule[Any]) -> Any:
         known = jnp.where(jnp.isfinite(last.log_density)[:, None], last.found[0], 0)
@@ -146,11 +148,18 @@ def _inner_grids(
     inner = modes[:, None] + matmul((knee * np.sinh(x)).astype(t.dtype), roots.mT)
     log_steps = np.log(spacing * np.cosh(x)).sum(axis=1).astype(t.dtype)
 
-    log_joint = _each(model.log_joint, cells, inner.reshape(-1, size), jnp.repeat(t, len(x))).reshape(len(t), -1)
+    log_joint = _each(model.log_joint, cells, inner.reshape(-1, size), jnp.repeat(t, len(x))).reshape(
+        len(t), -1
+    )
     log_joint += log_steps + jnp.log(jnp.diagonal(roots, axis1=1, axis2=2)).sum(axis=1, keepdims=True)
     usable = jnp.isfinite(log_joint)
-    inner, log_joint = jnp.where(usable[..., None], inner, modes[:, None]), jnp.where(usable, log_joint, -jnp.inf)
+    inner, log_joint = (
+        jnp.where(usable[..., None], inner, modes[:, None]),
+        jnp.where(usable, log_joint, -jnp.inf),
+    )
 
     weights = lax.stop_gradient(jax.nn.softmax(log_joint, axis=1)).reshape(len(t), *[count] * size)
-    along = [jnp.moveaxis(weights, axis + 1, 1).reshape(len(t), count, -1).sum(axis=2) for axis in range(size)]
+    along = [
+        jnp.moveaxis(weights, axis + 1, 1).reshape(len(t), count, -1).sum(axis=2) for axis in range(size)
+    ]
     return inner, log_joint, sum(line_rule.aliasing(w) + (w[:, 0] + w[:, -1]) / 10 for w in along)  # type: ignore[return-value]

@@ -137,10 +137,15 @@ class ConjugateHierarchy(Hierarchy):
         if objective.data.form is distributions.Gamma:
             pseudo_exposure = 0.25 / jnp.max(jnp.where(counts != 0, (total + 1) / weight, counts.max() == 0))
         if objective.held.centre is None:  # with nothing but zeros, the pooled mean is at an end
-            half, (low, high) = 0.5 / lax.stop_gradient(jnp.sum(counts * weight) + 1e-30), objective.data.support
+            half, (low, high) = (
+                0.5 / lax.stop_gradient(jnp.sum(counts * weight) + 1e-30),
+                objective.data.support,
+            )
             half = jnp.minimum(half, 0.5) if objective.data.support == UNIT else half
             origin = jnp.where(chart.origin == low, low + half, chart.origin)
-            objective = objective.replace(chart=chart._replace(origin=jnp.where(origin == high, high - half, origin)))
+            objective = objective.replace(
+                chart=chart._replace(origin=jnp.where(origin == high, high - half, origin))
+            )
         return cls(objective, spread_prior, hyperprior, log_weight, pseudo_exposure, None)
 
     @property
@@ -179,7 +184,9 @@ class ConjugateHierarchy(Hierarchy):
             return super().expand(inner, t)
         here = self.point(inner, t)
         polynomial = self.objective.expand(here).polynomial(here)
-        return newton.expand(lambda x: -self._log_joint(lambda p: -self.objective.size * polynomial(p), x, t), inner)
+        return newton.expand(
+            lambda x: -self._log_joint(lambda p: -self.objective.size * polynomial(p), x, t), inner
+        )
 
     def spread(self, t: jax.Array) -> jax.Array:
         hyper = self.objective.hyper(self.point(jnp.zeros_like(self.max_step), t))
@@ -219,7 +226,9 @@ class ConjugateHierarchy(Hierarchy):
         if isinstance(data, likelihoods.Normal):
             return log(objective.offset_unit)
         if not self.has_line:
-            centre, slope = jax.jvp(lambda x: data.centre_at(objective.chart, x), (inner[0],), (jnp.ones_like(t),))
+            centre, slope = jax.jvp(
+                lambda x: data.centre_at(objective.chart, x), (inner[0],), (jnp.ones_like(t),)
+            )
             return log(abs(slope)) - log(data.unit_variance(centre)) / 2
         predictors, shares = self.coefficients(inner), 1.0
         if isinstance(objective, RegressionObjective):
@@ -286,7 +295,11 @@ class LocationHierarchy(Hierarchy):
             return self.hyperprior(self.prior(self.point(inner, t)))
         free = self.parameters(inner, t)
         total = sum(
-            (log(rate**2 * free[name]) - rate * free[name] for name, rate in _SHAPE_RATES.items() if name in free),
+            (
+                log(rate**2 * free[name]) - rate * free[name]
+                for name, rate in _SHAPE_RATES.items()
+                if name in free
+            ),
             jnp.zeros_like(t),
         )
         if not self.has_spread:
@@ -309,7 +322,9 @@ class ParametricHierarchy(Hierarchy):
 
     def parameters(self, inner: jax.Array, t: jax.Array) -> Any:
         values = self.objective.parameters(self.point(inner, t))
-        return values if self.objective.given is None else {name: values[name] for name in self.objective.start}
+        return (
+            values if self.objective.given is None else {name: values[name] for name in self.objective.start}
+        )
 
     def spread(self, t: jax.Array) -> jax.Array:
         return ravel_pytree(self.parameters(jnp.zeros_like(self.max_step), t))[0][-1]

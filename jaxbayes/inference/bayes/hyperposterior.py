@@ -121,7 +121,9 @@ def summarise(model: Hierarchy, grid: Grid) -> Hyperposterior:
     return Hyperposterior(weights.ravel(), flat, mean, sd, spread, grid.error)
 
 
-def _unless_heavy(names: set[str], moments: dict[str, Any], heavy: jax.Array, location: float) -> dict[str, Any]:
+def _unless_heavy(
+    names: set[str], moments: dict[str, Any], heavy: jax.Array, location: float
+) -> dict[str, Any]:
     return {
         name: jnp.where(heavy & (name in names), jnp.inf if name in ("scale", "spread") else location, value)
         for name, value in moments.items()

@@ -81,7 +81,9 @@ class LinePredictive(Predictive):
         (mean, dispersion), (slope, _) = jax.jvp(
             lambda x: update(self._hyper(x)), (predictors,), (jnp.ones_like(predictors),)
         )
-        errors = jnp.einsum("ri,rkij,rj->kr", design, self.covariances, design, precision=lax.Precision.HIGHEST)
+        errors = jnp.einsum(
+            "ri,rkij,rj->kr", design, self.covariances, design, precision=lax.Precision.HIGHEST
+        )
         constant, linear, quadratic = self.model.family.variance_coefficients
         added = ratio(slope**2 * errors, constant + mean * (linear + quadratic * mean), 0)
         return self._blend(Hyper(mean, dispersion + added * (1 - quadratic * dispersion)))

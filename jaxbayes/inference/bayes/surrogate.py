@@ -34,7 +34,9 @@ class Surrogate(Node):
 
     def covers(self, points: np.ndarray) -> np.ndarray:
         """Which points, on the last axis, lie within the box."""
-        return (abs(points - np.asarray(self.middle)) <= np.asarray(self.half_widths) * (1 + 1e-6)).all(axis=-1)
+        return (abs(points - np.asarray(self.middle)) <= np.asarray(self.half_widths) * (1 + 1e-6)).all(
+            axis=-1
+        )
 
 
 def approximate(objective: DispersionObjective, peak: np.ndarray) -> Surrogate | None:
@@ -57,7 +59,9 @@ def approximate(objective: DispersionObjective, peak: np.ndarray) -> Surrogate |
         order = np.argsort(np.arange(1, count + 1) * 0.618 % 1)
         points = np.cos(np.pi * (np.column_stack([order, np.arange(count)]) + 0.5) / count)
         found = [_expand(objective, (middle + half_widths * point).astype(peak.dtype)) for point in points]
-        _, gradients, hessians = (-size * np.array(x, float) for x in zip(*jax.device_get(found), strict=True))
+        _, gradients, hessians = (
+            -size * np.array(x, float) for x in zip(*jax.device_get(found), strict=True)
+        )
         scaled = hessians * half_widths * half_widths[:, None]
         targets = np.concatenate([*(gradients * half_widths).T, *scaled.reshape(-1, 4).T[[0, 1, 3]] / 4])
         powers = np.arange(_TERMS)
