@@ -25,7 +25,7 @@ def normal(y, se, log_hyperprior=None, design=None, t=None):
 
 
 def counts(model, events, size, line=(-40, 12), t=(-22, 30), nodes=301, repeats=1):
-    """The same for Poisson or binomial data under the default hyperprior, over link(mean) and log dispersion."""
+    """The same for counts under the default hyperprior, over link(mean) and log dispersion."""
     line, t = np.linspace(*line, nodes), np.linspace(*t, nodes)
     cell = (line[1] - line[0]) * (t[1] - t[0])
     line, t = (x.ravel()[:, None] for x in np.meshgrid(line, t))

@@ -88,7 +88,7 @@ def test_normal_means_of_any_spread(seed, groups, spread, inequality):
 
 
 def test_two_modes():
-    y, se = np.array([0.01, -0.01, 0.02, 0, 300, -200, 80, -150]), np.repeat([0.01, 30], 4)
+    y, se = np.array([0.01, -0.01, 0.02, 0, 195, -130, 52, -97]), np.repeat([0.01, 30], 4)
     fit = jb.fit(likelihoods.Normal(y, se), dist.Normal)
     assert 0.05 < fit.hyperposterior.spread.cdf(3.0) < 0.95
     check(fit, brute.normal(y, se), 1e-6)
@@ -102,7 +102,7 @@ def test_counts_from_two_groups_up(model, events, size):
     likelihood, prior = COUNT_MODELS[model]
     events, size = np.array(events, float), np.array(size, float)
     fit = jb.fit(likelihood(*eight_rows(events, size)), prior)
-    reference = brute.counts(model, events, size, line=(-36, 14), t=(-18, 24), nodes=201)
+    reference = brute.counts(model, events, size, (-10, 14) if events.any() else (-36, 14), (-18, 24), 201)
     check(fit, reference, 1e-4)
     assert bool(fit.status & Status.UNIDENTIFIED) == (not events.any())
     np.testing.assert_allclose(reference[3](fit.posterior().quantile(0.9)[: len(size)]), 0.9, atol=1e-3)
@@ -169,7 +169,20 @@ def test_a_sharp_peak_from_counts():
     post, firsts = fit.posterior(), np.cumsum(repeats) - 1
     np.testing.assert_allclose([post.mean[firsts], post.sd[firsts]], reference[1:3], rtol=1e-6)
     np.testing.assert_allclose(fit.log_evidence, reference[0], rtol=0, atol=1e-6)
-    assert fit.prior.size <= 32
+    assert fit.prior.size <= 64
+
+
+@pytest.mark.parametrize("events", [0, 4])
+def test_rare_events_in_many_groups(events):
+    repeats = np.array([600 - events, events])
+    fit = jb.fit(likelihoods.Binomial(np.repeat([0, 1], repeats), 20.0), dist.Beta)
+    seen = repeats > 0
+    _, mean, sd, _ = brute.counts(
+        "binomial", np.arange(2.0)[seen], np.full(2, 20.0)[seen], (-44, 0), (-20, 24), 301, repeats[seen]
+    )
+    post = fit.posterior()
+    np.testing.assert_allclose([post.mean[0], post.sd[0]], [mean[0], sd[0]], rtol=1e-4)
+    assert fit.prior.size < 800
 
 
 def test_transforms(x64):

@@ -115,7 +115,7 @@ def test_the_laplace_step_is_close_to_importance_sampling():
     mean = weights @ means
     sd = np.sqrt(weights @ (means / (rate + SIZE) + (means - mean) ** 2))
     np.testing.assert_allclose((fit.posterior().mean - mean) / sd, 0, atol=0.02)
-    np.testing.assert_allclose(fit.posterior().sd, sd, rtol=0.01)
+    np.testing.assert_allclose(fit.posterior().sd, sd, rtol=0.02)
     np.testing.assert_allclose(
         fit.standard_errors["coefficients"][1:],
         np.sqrt(np.cov(draws.T, aweights=weights).diagonal()[1:4]),

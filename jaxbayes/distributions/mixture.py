@@ -166,7 +166,7 @@ class Mixture(Mixed):
     def heaviest(self, count: int) -> "Mixture":
         """Only this many components, of a mixture that all rows share and that holds them in one batch."""
         chosen = jax.lax.top_k(self.weights.ravel(), count)[1]  # "clip" serves a parameter that they share
-        return map_numbers(lambda x, ndim: jnp.take(x, chosen, axis=-ndim, mode="clip"), self)
+        return map_numbers(lambda x, ndim: jnp.take(x, chosen, axis=-ndim, mode="clip") if ndim else x, self)
 
     def __repr__(self) -> str:
         return describe("Mixture", {"weights": self.weights, "components": self.components})

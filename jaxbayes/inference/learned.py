@@ -40,7 +40,8 @@ class LearnedFit(Fit):
         return posterior_after_fit(self.data, self.prior, self.status)
 
     def apply(self, new_data: Likelihood, covariates: Any = None) -> Posterior:
-        return posterior_of_new_rows(new_data, self.prior, self.status, self.coverage)
+        prior: Any = self.prior_for(new_data, covariates)
+        return posterior_of_new_rows(new_data, prior, self.status, self.coverage)
 
     def _params(self) -> Any:
         return self.prior.parameters()

@@ -55,7 +55,7 @@ def pseudo_counts(data: ExponentialLikelihood, predictor: jax.Array) -> jax.Arra
 
 
 class RegressionObjective(DispersionObjective):
-    """A point holds the coefficients of the basis, then u for a row with average covariates."""
+    """A point holds the coefficients of the basis, then u for a row whose mean is the pooled one."""
 
     basis: Basis
     design: jax.Array
@@ -87,7 +87,7 @@ class RegressionObjective(DispersionObjective):
 
     def hyper(self, point: jax.Array) -> Hyper:
         """Of a row with average covariates."""
-        return self.data.hyper_at(self.chart, point[0], self._dispersion(point[-1]))
+        return self.data.hyper_at(self.chart, point[0], self._dispersion(self._u_at(point[0], point[-1])))
 
     def prior(self, point: jax.Array) -> Distribution:
         coefficients, squared_spread = self.line(point)
@@ -108,10 +108,12 @@ class RegressionObjective(DispersionObjective):
         return isinstance(self.data, likelihoods.Normal)
 
     def _split(self, point: jax.Array) -> tuple[jax.Array, jax.Array]:
-        offsets, u = matmul(self.design, point[:-1]), point[-1]
-        if self.data.form is distributions.Gamma:
-            u = log1p(expm1(u) * jnp.exp(offsets - point[0]))
-        return offsets, u
+        offsets = matmul(self.design, point[:-1])
+        return offsets, self._u_at(offsets, point[-1])
+
+    def _u_at(self, offset: jax.Array, u: jax.Array) -> jax.Array:
+        """A gamma keeps its shape, so its dispersion grows with its mean."""
+        return log1p(expm1(u) * jnp.exp(offset)) if self.data.form is distributions.Gamma else u
 
     def _log_determinant(self, u: jax.Array) -> jax.Array:
         if not self.options.restricted:

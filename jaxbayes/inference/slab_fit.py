@@ -61,7 +61,11 @@ def fit_slab(rows: Rows, layout: SpikeAndSlab, differentiable: bool) -> Solution
     # A slab without weight has no scale of its own, so it keeps one that covers all the rows.
     empty = (found.point[0] == 0) & (jnp.arange(3) == 1)
     found = found._replace(point=jnp.where(empty, 0, found.point), free=found.free & ~empty)
-    point = newton.implicit(lambda x: total(x, rows, origin), found) if differentiable else found.point
+    point = (
+        newton.implicit(lambda x: total(x, rows, origin), found.point, found.free)
+        if differentiable
+        else found.point
+    )
     unknown = jnp.full_like(top, jnp.nan)
     return Solution(
         prior(point, origin), unknown, found.gradient_norm, found.converged, jnp.isfinite(found.value)

@@ -37,7 +37,7 @@ class Span(NamedTuple):
         def stretch(t: jax.Array) -> jax.Array:
             return jnp.arcsinh((t[..., None] - self.peaks) / self.widths).sum(axis=-1)
 
-        x = jnp.linspace(*stretch(jnp.stack([self.low, self.high])), count)
+        x = jnp.linspace(stretch(self.low), stretch(self.high), count)
         start = jnp.clip(self.peaks[0] + self.widths[0] * jnp.sinh(x / 2), self.low, self.high)
         t = locate_root(with_slope(lambda t: stretch(t) - x), start, self.widths.min())
         return t, jnp.log((x[1] - x[0]) / with_slope(stretch)(t)[1])
@@ -107,7 +107,7 @@ def _survey(t: jax.Array, g: jax.Array) -> tuple[Span, jax.Array]:
     rise = bend * (peaks - t) ** 2 / 2
     is_peak = jnp.append(True, slopes > 0) & jnp.append(slopes <= 0, True)
     # A peak that the nodes do not resolve may be higher than its parabola.
-    doubt = 0.1 * bend * jnp.gradient(t) ** 2
+    doubt = 0.1 * bend * jnp.pad(jnp.diff(middles), 1, mode="edge") ** 2
     heights = jnp.where(is_peak, g + rise, -jnp.inf)
     best = jnp.argmax(heights)
     rivals = jnp.where(heights + doubt + doubt[best] > heights[best] - depth, heights, -jnp.inf)

@@ -193,7 +193,7 @@ def _transformation(optimizer: Optimizer) -> optax.GradientTransformationExtraAr
 
 
 def implicit(function: Scalar, found: jax.Array, free: jax.Array) -> jax.Array:
-    """A minimiser that was found in the free coordinates, differentiable to any order in whatever the function closes over."""
+    """A minimiser over the free coordinates, differentiable to any order in what the function closes over."""
 
     def stationarity(point: jax.Array) -> jax.Array:
         gradient = jax.grad(function)(jnp.where(free, point, found))

@@ -97,7 +97,7 @@ def fit_parametric(objective: ParametricObjective, belief: Belief) -> Fit:
     """For the parameters of a user's function, or of any other distribution."""
     if (count := len(objective.box.lower)) > _MOST_HYPERPARAMETERS:
         raise ValueError(
-            f"bayes integrates over at most {_MOST_HYPERPARAMETERS} hyperparameters, but this prior has {count}; "
+            f"bayes takes at most {_MOST_HYPERPARAMETERS} hyperparameters, but this prior has {count}; "
             "fix some, or fit with method='ml'"
         )
     if not callable(belief[1]):

@@ -12,7 +12,7 @@ from jaxbayes import likelihoods
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.inference.bayes import thinning
-from jaxbayes.inference.bayes.grid import Grid, integrate
+from jaxbayes.inference.bayes.grid import LEVELS, Grid, integrate
 from jaxbayes.inference.bayes.hierarchy import ConjugateHierarchy, Hierarchy
 from jaxbayes.inference.bayes.hyperposterior import Hyperposterior, summarise
 from jaxbayes.inference.bayes.predictive import (
@@ -31,7 +31,6 @@ from jaxbayes.numerics.pytree import is_traced, map_numbers
 from jaxbayes.numerics.rows import align
 from jaxbayes.numerics.status import Status, flag
 
-_NODES = (49, 129, 385)  # in t. An eager call goes on to the next if the error is too large.
 _MOST_COMPONENTS = 4096
 _WORTH_THINNING = 128  # rows
 _IMPROPER = 1e-3
@@ -63,7 +62,7 @@ class BayesFit(Fit):
         )
 
     @property
-    def log_likelihood(self) -> jax.Array:  # type: ignore[override]
+    def log_likelihood(self) -> jax.Array:
         """The same as `log_evidence`."""
         return self.log_evidence
 
@@ -116,11 +115,10 @@ def accurate_grid(model: Hierarchy) -> Grid:
     """The first grid that meets the tolerance. Under a trace there is only one try."""
     data, traced = model.objective.data, is_traced(model)
     cells = math.prod(data.batch_shape + data.event_shape) if getattr(model, "surrogate", None) is None else 1
-    grid = integrate(model, _NODES[0], cells, traced)
-    for nodes in () if traced else _NODES[1:]:
-        if not _tolerance(grid) / 10 < grid.outer_error or grid.truncation > _IMPROPER:
+    for level in range(LEVELS):
+        grid = integrate(model, level, cells, traced)
+        if traced or not grid.error - grid.truncation > _tolerance(grid) / (1 if level else 10):
             break
-        grid = integrate(model, nodes, cells, traced)
     return grid
 
 
@@ -131,13 +129,17 @@ def _tolerance(grid: Grid) -> float:
 def _with_few_nodes(model: ConjugateHierarchy, grid: Grid) -> tuple[Grid, bool] | None:
     """A grid that serves the rows as well, and whether its inner coordinates are to be taken as normal."""
     objective = model.objective
-    if not model.has_line or objective.status or objective.held.dispersion is not None:
+    if (
+        not model.has_line
+        or objective.status & (Status.NO_DATA | Status.INVALID)
+        or objective.held.dispersion is not None
+    ):
         return None
     thinned = thinning.thin(grid, np.asarray(_log_odds(model, grid), float))
-    if thinned is None or model.laplace:
-        return thinned and (thinned, True)
+    if model.laplace:
+        return thinned, True
     centres, noise = jax.device_get(_centres(model, thinned))
-    shares = np.exp(thinned.log_weights.astype(float))
+    shares = np.exp(np.maximum(thinned.log_weights, -600), dtype=float)
     masses = shares.sum(axis=1, keepdims=True)
     shares /= masses
     means = np.sum(shares * centres, axis=1, keepdims=True)
@@ -150,8 +152,9 @@ def _with_few_nodes(model: ConjugateHierarchy, grid: Grid) -> tuple[Grid, bool] 
     offsets, slopes = _offsets(model, nodes)
     covariances = (variances * np.asarray(slopes[:, :1]) ** 2 * (count == 1))[..., None].astype(nodes.dtype)
     log_weights = np.log(masses * weights).astype(nodes.dtype)
-    if not np.isfinite(offsets).all():
+    if not np.isfinite(offsets[masses[:, 0] > 1e-14]).all():
         return thinned, False
+    offsets, covariances = jax.tree.map(lambda x: np.where(np.isfinite(x), x, 0), (offsets, covariances))
     return thinned._replace(inner=offsets, covariances=covariances, log_weights=log_weights), count == 1
 
 

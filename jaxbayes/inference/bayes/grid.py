@@ -23,8 +23,11 @@ from jaxbayes.numerics.linear import matmul, solve_positive
 from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.special import LOG_2PI
 
-# By the number of inner coordinates: nodes on each axis, their spacing, and where it starts to grow.
-_INNER_RULES = {1: (31, 0.5, 2.5), 2: (17, 0.8, 2.5)}
+LEVELS = 3
+_NODES = (49, 97, 289)  # in t, at each level
+# By the number of inner coordinates, at each level: the nodes on each axis, and their spacing.
+_INNER_RULES = {1: ((31, 0.5), (55, 0.3), (55, 0.3)), 2: ((17, 0.8), (25, 0.6), (25, 0.6))}
+_KNEE = 2.5  # standard deviations from the mode, beyond which the spacing grows
 _MOST_STEPS = 40
 
 
@@ -42,15 +45,13 @@ class Grid(NamedTuple):
     """The posterior has moments of exp(t) below this order."""
     truncation: jax.Array
     """About the share of the mass that lies beyond the nodes. It is large if the posterior is improper."""
-    outer_error: jax.Array
-    """The part of the error that more nodes in t would remove."""
     error: jax.Array
 
 
-@functools.partial(jax.jit, static_argnames=("nodes", "cells", "differentiable"))
-def integrate(model: Hierarchy, nodes: int, cells: int, differentiable: bool) -> Grid:
+@functools.partial(jax.jit, static_argnames=("level", "cells", "differentiable"))
+def integrate(model: Hierarchy, level: int, cells: int, differentiable: bool) -> Grid:
     """`cells` is the size of the arrays in one evaluation. Derivatives hold the nodes still."""
-    rule = _place(lax.stop_gradient(model), nodes, cells)
+    rule = _place(lax.stop_gradient(model), _NODES[level], cells)
     t, (modes, covariances) = rule.nodes, rule.found
     reached = jnp.isfinite(rule.log_density)
     # A node where the arithmetic overflows is moved to the peak, and gets no weight.
@@ -63,7 +64,7 @@ def integrate(model: Hierarchy, nodes: int, cells: int, differentiable: bool) ->
             log_joint, (modes, covariances) = _each(functools.partial(_follow, model), cells, modes, t)
         inner, log_joint = modes[:, None], log_joint[:, None]
     else:
-        inner, log_joint, inner_error = _inner_grids(model, t, modes, covariances, cells)
+        inner, log_joint, inner_error = _inner_grids(model, t, modes, covariances, level, cells)
         covariances = jnp.zeros_like(covariances)
 
     log_weights = jnp.where(reached[:, None], log_joint + rule.log_steps[:, None], -jnp.inf)
@@ -72,9 +73,8 @@ def integrate(model: Hierarchy, nodes: int, cells: int, differentiable: bool) ->
     marginal = lax.stop_gradient(jax.nn.logsumexp(log_weights, axis=1))
     rate, truncation = line_rule.tail_rate(rule.nodes, marginal - rule.log_steps)
     masses = jnp.exp(marginal)
-    outer_error = line_rule.aliasing(masses)
-    error = outer_error + jnp.nansum(masses * inner_error) + truncation
-    return Grid(t, inner, covariances, log_weights, log_total, rate, truncation, outer_error, error)
+    error = line_rule.aliasing(masses) + jnp.nansum(masses * inner_error) + truncation
+    return Grid(t, inner, covariances, log_weights, log_total, rate, truncation, error)
 
 
 def _each(function: Callable[..., Any], cells: int, *nodes: jax.Array) -> Any:
@@ -138,14 +138,14 @@ def _follow(model: Hierarchy, mode: jax.Array, t: jax.Array) -> Any:
 
 
 def _inner_grids(
-    model: Hierarchy, t: jax.Array, modes: jax.Array, covariances: jax.Array, cells: int
+    model: Hierarchy, t: jax.Array, modes: jax.Array, covariances: jax.Array, level: int, cells: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """At each t: the inner nodes, their log masses, and the error of their sum."""
     size = modes.shape[1]
-    count, spacing, knee = _INNER_RULES[size]
-    x = np.array(list(itertools.product(spacing * (np.arange(count) - count // 2), repeat=size))) / knee
+    count, spacing = _INNER_RULES[size][level]
+    x = np.array(list(itertools.product(spacing * (np.arange(count) - count // 2), repeat=size))) / _KNEE
     roots = square_root(covariances)
-    inner = modes[:, None] + matmul((knee * np.sinh(x)).astype(t.dtype), roots.mT)
+    inner = modes[:, None] + matmul((_KNEE * np.sinh(x)).astype(t.dtype), roots.mT)
     log_steps = np.log(spacing * np.cosh(x)).sum(axis=1).astype(t.dtype)
 
     log_joint = _each(model.log_joint, cells, inner.reshape(-1, size), jnp.repeat(t, len(x))).reshape(

@@ -172,7 +172,8 @@ class ConjugateHierarchy(Hierarchy):
 
     def point(self, inner: jax.Array, t: jax.Array) -> jax.Array:
         offset = inner if len(inner) else jnp.zeros_like(self.objective.box.lower[:-1])
-        return jnp.append(offset, softplus(self._log_dispersion(inner, t)))
+        relative = isinstance(self.objective, RegressionObjective)  # its u already follows the mean
+        return jnp.append(offset, softplus(t if relative else self._log_dispersion(inner, t)))
 
     def log_likelihood(self, point: jax.Array) -> jax.Array:
         if self.surrogate is not None:
@@ -206,7 +207,7 @@ class ConjugateHierarchy(Hierarchy):
         return ({name: self.objective.hyper(self.point(inner, t)).centre} if len(inner) else {}) | spread
 
     def log_hyperprior(self, inner: jax.Array, t: jax.Array) -> jax.Array:
-        objective, slopes = self.objective, 0.0
+        objective, slopes = self.objective, jnp.zeros_like(t)
         if isinstance(objective, RegressionObjective):
             slopes = jnp.log(objective.offset_unit * jnp.diagonal(objective.basis.rotation)).sum()
         # A fixed dispersion leaves t idle, and any proper density will do for it.

@@ -115,6 +115,9 @@ class TwoStagePosterior(MixturePosterior):
     def _status(self) -> jax.Array:
         return super()._status() | flag(self._excess_variance() > 0, Status.NO_MOMENT)
 
+    def _capacity(self) -> None:
+        """How many weights underflow depends on the data, and each number would compile anew."""
+
     def _excess_variance(self) -> jax.Array:
         return jnp.where(self.data.absent, self.prior.excess_variance, 0)
 

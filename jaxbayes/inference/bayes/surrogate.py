@@ -75,14 +75,17 @@ def approximate(objective: DispersionObjective, peak: np.ndarray) -> Surrogate |
         tolerance = max(1e-6 / min(half_widths[1], 1), 1e4 * eps * size**0.5)
         if abs(system @ coefficients[used] - targets).max() < tolerance:
             fields = middle, half_widths, coefficients.reshape(_TERMS, _TERMS)
-            return Surrogate(*(np.asarray(field, peak.dtype) for field in fields))
+            return Surrogate(*jax.tree.map(lambda field: field.astype(peak.dtype), fields))
     return None
 
 
 def _derivatives_of_powers(points: np.ndarray) -> np.ndarray:
     """For each derivative and point in turn, its value for every product of two powers."""
     x, y = (
-        [polynomial.polyval(axis, polynomial.polyder(np.eye(_TERMS), order)).T for order in range(3)]
+        [
+            np.asarray(polynomial.polyval(axis, polynomial.polyder(np.eye(_TERMS), order))).T
+            for order in range(3)
+        ]
         for axis in points.T
     )
     orders = (1, 0), (0, 1), (2, 0), (1, 1), (0, 2)

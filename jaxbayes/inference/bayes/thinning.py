@@ -16,17 +16,17 @@ def gauss_rule(values: np.ndarray, weights: np.ndarray, count: int) -> tuple[np.
         vector = (values - mean) * basis[-1]
         for _ in range(2):
             vector -= np.array(basis).T @ (np.array(basis) @ vector)
-        basis.append(vector / np.linalg.norm(vector))
+        basis.append(vector / max(np.linalg.norm(vector), 1e-300))
     nodes, vectors = np.linalg.eigh((np.array(basis) * (values - mean)) @ np.array(basis).T)
     return mean + nodes, vectors[0] ** 2
 
 
-def thin(grid: Grid, log_odds: np.ndarray) -> Grid | None:
-    """The grid on fewer nodes in t, or None if it needs them all.
+def thin(grid: Grid, log_odds: np.ndarray) -> Grid:
+    """The grid on fewer nodes in t, unless it needs them all.
 
     A row's Z has log odds t + something. `log_odds` holds the least, a typical and the largest such term.
     """
-    t, masses = grid.t.astype(float), np.exp(grid.log_weights.astype(float)).sum(axis=1)
+    t, masses = np.asarray(grid.t, float), np.exp(grid.log_weights.astype(float)).sum(axis=1)
     masses /= masses.sum()
     centre, rows = masses @ t, np.linspace(log_odds[0], log_odds[2], 7)[:, None]
 
@@ -42,18 +42,18 @@ def thin(grid: Grid, log_odds: np.ndarray) -> Grid | None:
         nodes, weights = gauss_rule(variable, masses, count)
         nodes = 2 * np.log(np.sinh(nodes)) - log_odds[1]
         mismatch = abs(moments(nodes) @ weights / (moments(t) @ masses) - 1).max()
-        smooth = count == _COUNTS[-1] or abs(tail(nodes) @ weights - tail(t) @ masses) < 1e-7
-        if smooth and mismatch < max(1e-8, 10 * np.finfo(grid.t.dtype).eps):
+        smooth = abs(tail(nodes) @ weights - tail(t) @ masses) < 1e-7
+        if mismatch < 1e-6 and (count == _COUNTS[-1] or (smooth and mismatch < 1e-8)):
             break
     else:
-        return None
+        return grid
 
     stencil = _interpolation(t, nodes)
     shares = np.maximum(grid.log_weights - np.log(masses + 1e-300)[:, None], -700)
     inner, covariances, shares = (np.tensordot(stencil, x, 1) for x in (grid.inner, grid.covariances, shares))
     shares += np.log(weights / np.exp(shares).sum(axis=1))[:, None]
-    thinned = grid._replace(t=nodes, inner=inner, covariances=covariances, log_weights=shares)
-    return Grid(*(np.asarray(x, grid.t.dtype) for x in thinned)) if np.isfinite(shares).all() else None
+    fields = (np.asarray(x, grid.t.dtype) for x in (nodes, inner, covariances, shares, *grid[4:]))
+    return Grid._make(fields) if np.isfinite(shares).all() else grid
 
 
 def _interpolation(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
