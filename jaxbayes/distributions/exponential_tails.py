@@ -22,9 +22,8 @@ def _magnitude(z: jax.Array) -> jax.Array:
 
 def _magnitude_gain(z: jax.Array, origin: jax.Array, step: jax.Array) -> jax.Array:
     """|z| - |origin|, without cancellation far from zero."""
-    return jnp.where(
-        (z < 0) == (origin < 0), jnp.where(z < 0, -step, step), _magnitude(z) - _magnitude(origin)
-    )
+    side, first_side = (1 - 2 * (x < 0).astype(x.dtype) for x in (z, origin))
+    return side * step + (side - first_side) * origin
 
 
 class Laplace(LocationScale, init=False):

@@ -79,6 +79,9 @@ class Shifts(Factor):
     def ceiling(self, origin: jax.Array, edge: jax.Array, direction: jax.Array) -> jax.Array:
         stretch = self._stretch[:, None]
         at_origin, step = (origin - self._loc)[:, None] * stretch, edge[None] * stretch
+        if self.density.piecewise_linear:  # being concave, the sum keeps falling once it falls
+            value, slope = with_slope(lambda x: self.log_ratio(origin, jnp.zeros_like(origin), x))(edge)
+            return jnp.where(slope * direction < 0, value, self._sum(origin, jnp.zeros_like(at_origin), -at_origin))
         onward = jnp.broadcast_to(direction, edge.shape)[None] * self.sign
         # Each term is highest at the edge or at a mode beyond it.
         best = jnp.stack(
@@ -88,13 +91,9 @@ class Shifts(Factor):
         if len(z) > 1:
             heights = self._per_node()._log_standard(z)
             best, z = (jnp.take_along_axis(x, jnp.argmax(heights, axis=0)[None], axis=0) for x in (best, z))
-        bound = self._sum(
+        return self._sum(
             origin, self.density._off_pole(z[0]), jnp.where(jnp.isnan(best[0]), step, z[0] - at_origin)
         )
-        if self.density.piecewise_linear:  # being concave, the sum keeps falling once it falls
-            value, slope = with_slope(lambda x: self.log_ratio(origin, jnp.zeros_like(origin), x))(edge)
-            bound = jnp.where(slope * direction < 0, value, bound)
-        return bound
 
     def kink_terms(self, origin: jax.Array) -> tuple[jax.Array, jax.Array] | None:
         kinks = tuple(kink for kink in self.density.kinks if kink or self.anchor is None)

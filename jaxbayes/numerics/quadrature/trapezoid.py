@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxbayes.numerics.linear import matmul
-from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Sums, negligible
+from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Sums, negligible, sum_down
 
 NODES = 60  # taken at a time; a multiple of both periods that are checked
 
@@ -82,7 +82,8 @@ def trapezoid(integrand: Integrand, lift: Lift, attempt: jax.Array) -> Sums:
     distance = centres / unit
     frequency = 2 * jnp.pi / (spacing * jnp.sqrt(knee**2 + distance**2))
     # Observations that cluster make a sharper peak than any of them does alone.
-    curvature = unit**2 * sum(m.weights(origin + centres[:, None]).sum(axis=1) for m in landmarks)
+    pulls = (jax.vmap(m.weights, out_axes=1)(origin + centres) for m in landmarks)
+    curvature = unit**2 * sum(sum_down(pull)[0] for pull in pulls)
     # The error is at most the integral along a line this far off the real axis, times the wave there.
     height = jnp.minimum(0.9 * smoothness, frequency / (2 * curvature))
     logs = frozen.total(lambda factor: factor.log_ratio(origin, jnp.zeros_like(origin), centres))
