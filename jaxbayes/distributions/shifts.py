@@ -81,7 +81,9 @@ class Shifts(Factor):
         at_origin, step = (origin - self._loc)[:, None] * stretch, edge[None] * stretch
         if self.density.piecewise_linear:  # being concave, the sum keeps falling once it falls
             value, slope = with_slope(lambda x: self.log_ratio(origin, jnp.zeros_like(origin), x))(edge)
-            return jnp.where(slope * direction < 0, value, self._sum(origin, jnp.zeros_like(at_origin), -at_origin))
+            return jnp.where(
+                slope * direction < 0, value, self._sum(origin, jnp.zeros_like(at_origin), -at_origin)
+            )
         onward = jnp.broadcast_to(direction, edge.shape)[None] * self.sign
         # Each term is highest at the edge or at a mode beyond it.
         best = jnp.stack(
