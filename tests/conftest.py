@@ -1,6 +1,12 @@
+import os
+
 import jax
 import pytest
 from hypothesis import settings
+
+# Compiling is nearly all of the suite's time, and these flags halve it. Set XLA_FLAGS to do without them.
+OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + OLD_EMITTERS)
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
