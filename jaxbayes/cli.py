@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import jaxbayes
 from jaxbayes.tables.job import Job, load_config
-from jaxbayes.tables.settings import MODELS, NOISE_DF, NOISES
+from jaxbayes.tables.settings import HYPERPRIORS, MODELS, NOISE_DF, NOISES
 
 _MISTAKE = 2
 
@@ -69,6 +69,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--encoding", help="of the text (default: utf-8)")
     add("--sheet", metavar="NAME", help="of a workbook (default: the first)")
 
+    add = fit.add_argument_group("covariates and two-stage priors").add_argument
+    add("--covariate", action="append", dest="covariates", metavar="NAME", help="a column to regress on")
+    add("--categorical", action="append", metavar="NAME", help="a covariate whose numbers are only labels")
+    add("--hyperprior", help=f"on the prior's spread: {', '.join(HYPERPRIORS)} (default: the first)")
+    add("--hyperprior-scale", type=float, metavar="SCALE", help="of a half-cauchy or half-normal")
+
     add = fit.add_argument_group("the location model").add_argument
     add("--noise", help=f"the shape of the errors: {', '.join(NOISES)} (default: the first)")
     add("--noise-df", type=float, metavar="DF", help=f"of student-t noise (default: {NOISE_DF:g})")
@@ -76,7 +82,6 @@ def _parser() -> argparse.ArgumentParser:
 
     add = fit.add_argument_group("the credibility model").add_argument
     add("--nest", action="append", metavar="NAME", help="a level above the groups; repeat it, top first")
-    add("--covariate", action="append", dest="covariates", metavar="NAME", help="a column to regress on")
     add("--intercept", metavar="PLACE", help="of a credibility regression: origin (default) or barycentre")
     add("--at", action="append", metavar="NAME=VALUE", help="a covariate's value at which to predict")
     return parser

@@ -33,3 +33,27 @@ def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def command(tmp_path, capsys, monkeypatch):
+    """Run the command line. Gives the result, or None after a mistake, and what was printed."""
+    import polars as pl
+
+    from jaxbayes import cli
+
+    monkeypatch.setattr(cli, "_keep_compiled_code", lambda: None)
+
+    def run(verb, *arguments):
+        out = tmp_path / "out.csv"
+        out.unlink(missing_ok=True)
+        status = cli.main([verb, "--out", str(out), *map(str, arguments)])
+        printed = capsys.readouterr()
+        assert (status, out.exists()) in [(0, True), (2, False)]
+        assert not list(tmp_path.glob(".*"))
+        if status:
+            assert printed.err.count("\n") == 1
+            return None, printed.err
+        return pl.read_csv(out, schema_overrides={"group": pl.String}), printed.out
+
+    return run

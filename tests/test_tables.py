@@ -49,22 +49,12 @@ def workbook(**sheets):
 
 
 @pytest.fixture
-def run(tmp_path, capsys, monkeypatch):
-    """Run the command line on some text. Gives the result, or None, and what was printed."""
-    monkeypatch.setattr(cli, "_keep_compiled_code", lambda: None)
+def run(tmp_path, command):
+    """Run the command line on some text."""
 
     def run(content, *flags, model="normal", name="data.csv"):
-        data, out = tmp_path / name, tmp_path / "out.csv"
-        data.write_bytes(content if isinstance(content, bytes) else content.encode())
-        out.unlink(missing_ok=True)
-        status = cli.main(["fit", str(data), "--model", model, "--method", "ml", "--out", str(out), *flags])
-        printed = capsys.readouterr()
-        assert (status, out.exists()) in [(0, True), (2, False)]
-        assert not list(tmp_path.glob(".*"))
-        if status:
-            assert printed.err.count("\n") == 1
-            return None, printed.err
-        return pl.read_csv(out, schema_overrides={"group": pl.String}), printed.out
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return command("fit", tmp_path / name, "--model", model, "--method", "ml", *flags)
 
     return run
 

@@ -12,6 +12,7 @@ from jaxbayes.tables.settings import MODELS, Settings, suggestion
 ROW = "row"
 _MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", ".", "-"]
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2}(\.\d{3})+$"
+_NUMERAL = r"^[+\-−]?([.,]?\d[\d.,]*(e[+-]?\d+)?|inf|infinity)$"
 _TOTALS = ("total", "totals", "grand total", "sum", "all")
 _SHOWN_NAMES = 12
 
@@ -61,7 +62,8 @@ class _Wanted(NamedTuple):
 
     role: str
     name: str | float
-    numeric: bool
+    numeric: bool | None
+    """None leaves it to the cells."""
     required: bool
     flag: str
 
@@ -77,7 +79,7 @@ def assign_roles(table: Table, settings: Settings) -> Columns:
             series[role] = pl.repeat(constant, table.cells.height, eager=True)
         elif wanted.required:
             raise _not_found(table, wanted)
-        if wanted.numeric and role in series:
+        if role in series and (_holds_numbers(series[role]) if wanted.numeric is None else wanted.numeric):
             numeric.append(role)
 
     series[ROW] = pl.int_range(table.first_row, table.first_row + table.cells.height, eager=True)
@@ -103,7 +105,9 @@ def _wanted(header: list[str], settings: Settings) -> Iterator[_Wanted]:
     model, structure = MODELS[settings.model], settings.structure
     for prefix, names in (("nest", structure.nest), ("covariate", structure.covariates)):
         for role, name in zip(numbered(prefix, names), names, strict=True):
-            yield _Wanted(role, name, prefix == "covariate", True, f"--{prefix} NAME")
+            is_label = prefix == "nest" or name in structure.categorical
+            kind = False if is_label else None if "categorical" in model.options else True
+            yield _Wanted(role, name, kind, True, f"--{prefix} NAME")
     found = [name.strip().casefold() for name in header]
     series = [role for role in (*settings.columns, *found) if model.wildcard_covers(role)]
     for role in dict.fromkeys([role for role in model.roles if not role.endswith("*")] + series):
@@ -121,6 +125,14 @@ def _find(header: list[str], name: str) -> int | None:
         if matches:
             return matches[0]
     return None
+
+
+def _holds_numbers(cells: pl.Series) -> bool:
+    """A number with the wrong decimal mark counts, so that it is refused and not taken for a label."""
+    if cells.dtype != pl.String:
+        return cells.dtype.is_numeric() or cells.dtype in (pl.Boolean, pl.Null)
+    text = cells.unique().str.strip_chars().str.to_lowercase()
+    return bool((text.str.contains(_NUMERAL) | text.is_in(_MISSING)).all())
 
 
 def _constant(text: str | float) -> float | None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxbayes import likelihoods
 from jaxbayes.distributions import Distribution
+from jaxbayes.inference.regression import WithCovariates
 from jaxbayes.inference.result import Fit
 from jaxbayes.numerics.rows import pad, padded_length
 from jaxbayes.tables.result import counted
@@ -39,9 +40,14 @@ def prior_cdf(prior: Distribution, points: np.ndarray, component: int) -> np.nda
     return np.asarray(prior.cdf(points))
 
 
+def has_one_prior(fit: Any) -> bool:
+    """Whether all rows share a prior, which they do not with covariates."""
+    return isinstance(fit, Fit) and not isinstance(fit, WithCovariates)
+
+
 def has_influence(fit: Any) -> bool:
     """Whether `influence` knows the fit's model."""
-    return isinstance(fit, Fit) and type(fit.data) in (*_FROM_RAW, likelihoods.Location)
+    return has_one_prior(fit) and type(fit.data) in (*_FROM_RAW, likelihoods.Location)
 
 
 def influence(fit: Fit, weights: np.ndarray, points: np.ndarray) -> Influence:

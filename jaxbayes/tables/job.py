@@ -10,11 +10,11 @@ from jaxbayes.tables.settings import Settings, Structure, choose
 PARQUET = (".parquet", ".pq")
 _OUTPUTS = {"out": (".csv", ".tsv", ".xlsx", *PARQUET), "plot": (".png", ".svg", ".pdf")}
 _CONFIG_TYPES: dict[str, type] = {
-    **dict.fromkeys(("data", *_OUTPUTS, "model", "prior", "method", "intercept", "noise"), str),
+    **dict.fromkeys(("data", *_OUTPUTS, "model", "prior", "method", "intercept", "noise", "hyperprior"), str),
     **dict.fromkeys(("separator", "decimal", "encoding", "sheet"), str),
     **dict.fromkeys(("columns", "at"), dict),
-    **dict.fromkeys(("nest", "covariates"), list),
-    **dict.fromkeys(("level", "noise_df", "noise_scale"), float),
+    **dict.fromkeys(("nest", "covariates", "categorical"), list),
+    **dict.fromkeys(("level", "noise_df", "noise_scale", "hyperprior_scale"), float),
     "skip_rows": int,
 }
 

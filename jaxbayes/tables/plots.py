@@ -86,7 +86,7 @@ def plot(
     ):
         raise ValueError("table must hold rows of what shrink returned, with all their columns")
     rows = adopted.cells.rename(dict(zip(adopted.cells.columns, adopted.header, strict=True)))
-    available = ["shrinkage", "intervals", *["prior"] * isinstance(fit, Fit)]
+    available = ["shrinkage", "intervals", *["prior"] * curves.has_one_prior(fit)]
     available += ["influence"] * curves.has_influence(fit)
     asked = [panels] if isinstance(panels, str) else panels or available
     names = [choose(name, available, "panel for this model") for name in asked]
@@ -242,8 +242,13 @@ _PANELS: dict[str, tuple[str, Callable[[Any, _View], None], str]] = {
 
 
 def _common_centre(view: _View) -> float | None:
+    """A two-stage fit shrinks each row towards a slightly different point, so take the middle one."""
     centres = _finite(view.rows["prior_mean"].unique())
-    return centres[0] if len(centres) == 1 else None
+    return (
+        float(np.median(centres))
+        if len(centres) == 1 or (len(centres) and curves.has_one_prior(view.fit))
+        else None
+    )
 
 
 def _finite(column: pl.Series) -> np.ndarray:

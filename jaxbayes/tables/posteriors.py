@@ -3,30 +3,28 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.inference.bayes.choose import CELLS_PER_ROW
 from jaxbayes.inference.fit import fit
 from jaxbayes.inference.posterior import Posterior
 from jaxbayes.inference.result import Fit
+from jaxbayes.numerics.pytree import map_numbers
 from jaxbayes.numerics.rows import pad, padded_length
-from jaxbayes.numerics.status import Status
-from jaxbayes.tables import pooling
+from jaxbayes.tables import covariates, pooling
 from jaxbayes.tables.columns import Columns
+from jaxbayes.tables.description import describe
 from jaxbayes.tables.outcomes import pool_outcomes
-from jaxbayes.tables.priors import NAMED, in_words
+from jaxbayes.tables.priors import NAMED, hyperprior
 from jaxbayes.tables.repeats import pool_repeats
 from jaxbayes.tables.result import (
     Analysis,
-    Description,
     Estimates,
-    counted,
-    numbers,
     require_information,
     tabulate,
 )
-from jaxbayes.tables.settings import NOISES, Settings
+from jaxbayes.tables.settings import Settings
 
 _POOLERS: dict[str, Callable[[Columns], pooling.Groups]] = {
     "binomial": pooling.pool_counts(likelihoods.Binomial, "successes", "trials"),
@@ -37,11 +35,6 @@ _POOLERS: dict[str, Callable[[Columns], pooling.Groups]] = {
     "multivariate": pool_outcomes,
 }
 _UNLABELLED = "There is no group column, so the rows are numbered; name one with --column group=NAME."
-_METHODS = {
-    "ml": "marginal maximum likelihood",
-    "reml": "restricted maximum likelihood",
-    "moments": "log moments",
-}
 
 
 def analyse(columns: Columns, settings: Settings) -> Analysis:
@@ -53,7 +46,16 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
     count, event_shape = groups.data.batch_shape[0], groups.data.event_shape
     prior = NAMED.get((settings.model, settings.prior)) or NAMED[settings.prior]
     fit_noise = settings.model == "location" and settings.structure.noise_scale is None
-    fitted = fit(_padded(groups.data), prior, method=settings.method, fit_noise=fit_noise)
+    data = _padded(groups.data, settings.method)
+    known = covariates.of_groups(columns, settings.structure, groups, data.batch_shape[0])
+    fitted = fit(
+        data,
+        prior,
+        method=settings.method,
+        hyperprior=hyperprior(settings.structure),
+        covariates=known,
+        fit_noise=fit_noise,
+    )
     require_information(fitted.status)
 
     posterior = fitted.posterior()
@@ -62,7 +64,7 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
     estimates = Estimates(
         groups.raw,
         groups.weight,
-        fitted.prior.mean[None],
+        posterior.prior_mean,
         credibility[per_group] if credibility.ndim == 1 else credibility.diagonal(0, 1, 2),
         posterior.mean,
         posterior.sd,
@@ -74,10 +76,10 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
     groups = groups._replace(data=groups.data.with_noise_scale(getattr(fitted, "noise_scale", None)))
     return Analysis(
         table,
-        fitted.replace(data=groups.data),
+        fitted.replace(data=groups.data, prior=_first_rows(fitted.prior, count)),
         count,
         groups.missing_rows,
-        lambda: _describe(fitted, groups, settings),
+        lambda: describe(fitted, groups, settings),
     )
 
 
@@ -87,52 +89,29 @@ def _pool(columns: Columns, settings: Settings) -> pooling.Groups:
     return _POOLERS[settings.model](columns)
 
 
-def _padded(data: likelihoods.Likelihood) -> likelihoods.Likelihood:
+def _padded(data: likelihoods.Likelihood, method: str) -> likelihoods.Likelihood:
     """Empty rows at the end let tables of similar sizes share compiled code."""
     count = data.batch_shape[0]
     if isinstance(data, likelihoods.Location):  # its noise is shared by all rows
         return data.replace(y=pad(data.y, padded_length(count, data.y.shape[1])))
-    return pad(data, padded_length(count, int(np.prod(data.event_shape))))
+    cells = CELLS_PER_ROW if method == "bayes" else int(np.prod(data.event_shape))
+    return pad(data, padded_length(count, cells))
+
+
+def _first_rows(prior: distributions.Distribution, count: int) -> distributions.Distribution:
+    """Covariates give each row a prior, the padding's too."""
+    return map_numbers(lambda x, event_ndim: x[:count] if np.ndim(x) > event_ndim else x, prior)
 
 
 def _extras(fitted: Fit, posterior: Posterior, settings: Settings) -> dict[str, Any]:
     """The columns that only some models have."""
-    if settings.model in ("normal", "multivariate") and settings.prior == "normal":
+    if (
+        settings.model in ("normal", "multivariate")
+        and settings.prior == "normal"
+        and settings.method != "bayes"
+    ):
         return {"blup_se": fitted.blup_se}
     if isinstance(fitted.prior, distributions.InverseGamma):
         updated: Any = posterior.distribution
         return {"moderated_variance": updated.centre, "moderated_df": updated.df}
     return {}
-
-
-def _describe(fitted: Fit, groups: pooling.Groups, settings: Settings) -> Description:
-    status, prior = Status(int(fitted.status)), fitted.prior
-    point_mass = status & Status.BOUNDARY and not np.any(prior.variance)
-    shape = f"a point mass at {numbers(prior.mean)}" if point_mass else in_words(prior)
-    lines = [
-        ("Model", f"{settings.model}, {counted(groups.data.batch_shape[0], 'group')}"),
-        ("Prior", f"{settings.prior}: {shape}"),
-        *_describe_noise(groups.data, settings),
-        ("Fitted by", _METHODS[settings.method]),
-        ("Log likelihood", f"{fitted.log_likelihood:.4f}"),
-        ("Status", f"{status.words} (gradient norm {fitted.gradient_norm:.0e})"),
-        (
-            "Uncertainty",
-            f"the sd and the {100 * settings.level:g}% intervals treat the fitted prior as known",
-        ),
-    ]
-    description = Description(lines, groups.notes)
-    if point_mass:
-        return description
-    singular = (
-        "The covariance is singular: in some direction the groups differ no more than their noise explains."
-    )
-    return description._replace(at_boundary=singular)
-
-
-def _describe_noise(data: likelihoods.Likelihood, settings: Settings) -> list[tuple[str, str]]:
-    if not isinstance(data, likelihoods.Location):
-        return []
-    structure, noise = settings.structure, jax.tree.map(np.squeeze, data.noise)
-    source = "fitted" if structure.noise_scale is None else "given"
-    return [("Noise", f"{structure.noise or NOISES[0]}: {in_words(noise, omit='loc')} ({source})")]

@@ -4,6 +4,7 @@ from typing import Any
 
 from jaxbayes import distributions
 from jaxbayes.tables.result import numbers
+from jaxbayes.tables.settings import Structure
 
 # By the name, or by the model's and the prior's where the name alone is not enough.
 NAMED: dict[str | tuple[str, str], Any] = {
@@ -19,6 +20,13 @@ NAMED: dict[str | tuple[str, str], Any] = {
     "inverse-gamma": distributions.InverseGamma,
     ("multivariate", "normal"): distributions.MultivariateNormal,
 }
+
+
+def hyperprior(structure: Structure) -> Any:
+    """What `fit` takes for `--hyperprior`."""
+    if structure.hyperprior_scale is None:
+        return structure.hyperprior
+    return NAMED[structure.hyperprior.removeprefix("half-")](scale=structure.hyperprior_scale)
 
 
 def in_words(distribution: distributions.Distribution, omit: str = "") -> str:

@@ -37,14 +37,19 @@ class Model(NamedTuple):
         return any(role.startswith(known[:-1]) for known in self.optional if known.endswith("*"))
 
 
-_HEAVY_TAILED = dict.fromkeys(("student-t", "cauchy", "laplace", "horseshoe"), ("ml",))
+_HEAVY_TAILED = ("student-t", "cauchy", "laplace", "horseshoe")
+_TWO_STAGE = ("hyperprior", "hyperprior_scale", "covariates", "categorical")
 MODELS = {
-    "binomial": Model(("successes", "trials"), {"beta": ("ml",)}),
-    "poisson": Model(("count", "exposure"), {"gamma": ("ml",)}),
-    "normal": Model(("estimate", "se"), {"normal": ("ml", "reml"), **_HEAVY_TAILED}),
+    "binomial": Model(("successes", "trials"), {"beta": ("bayes", "ml")}, options=_TWO_STAGE),
+    "poisson": Model(("count", "exposure"), {"gamma": ("bayes", "ml")}, options=_TWO_STAGE),
+    "normal": Model(
+        ("estimate", "se"),
+        {"normal": ("bayes", "ml", "reml"), **dict.fromkeys(_HEAVY_TAILED, ("ml", "bayes"))},
+        options=_TWO_STAGE,
+    ),
     "location": Model(
         ("value",),
-        {"normal": ("ml",), **_HEAVY_TAILED},
+        dict.fromkeys(("normal", *_HEAVY_TAILED), ("ml",)),
         labels=("group",),
         options=("noise", "noise_df", "noise_scale"),
     ),
@@ -64,6 +69,7 @@ MODELS = {
 INTERCEPTS = ("origin", "barycentre")
 NOISES = ("student-t", "normal", "cauchy", "laplace", "logistic")
 NOISE_DF = 4.0
+HYPERPRIORS = ("uniform-shrinkage", "flat", "half-cauchy", "half-normal")
 
 
 class Structure(NamedTuple):
@@ -72,6 +78,11 @@ class Structure(NamedTuple):
     nest: tuple[str, ...] = ()
     """The columns of the levels above the groups, top first."""
     covariates: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
+    """The covariates whose values are labels, even if they look like numbers."""
+    hyperprior: Any = None
+    """A name, or anything else that `fit` takes."""
+    hyperprior_scale: float | None = None
     intercept: str | None = None
     at: Mapping[str, float] | None = None
     """The covariates at which to predict."""
@@ -86,15 +97,24 @@ class Structure(NamedTuple):
         values = {name: x for name, x in given.items() if (len(x) if isinstance(x, Sized) else x is not None)}
         for name in values.keys() - MODELS[model].options:
             raise ValueError(f"the {model} model takes no {_flag(name)}")
-        for name in values.keys() & {"nest", "covariates"}:
+        for name in values.keys() & {"nest", "covariates", "categorical"}:
             names = values[name] = (values[name],) if isinstance(values[name], str) else tuple(values[name])
             if not all(isinstance(column, str) for column in names) or len(set(names)) < len(names):
                 raise ValueError(f"{name} must be distinct column names, but got {list(names)}")
-        for name in values.keys() & {"noise_df", "noise_scale"}:
+        for name in values.keys() & {"noise_df", "noise_scale", "hyperprior_scale"}:
             values[name] = _number(_flag(name), values[name])
             if values[name] <= 0:
                 raise ValueError(f"{_flag(name)} must be positive, but got {values[name]:g}")
         structure = cls(**values)
+        structure = structure._replace(
+            covariates=tuple(dict.fromkeys(structure.covariates + structure.categorical))
+        )
+        name = structure.hyperprior
+        scaled = isinstance(name, str) and choose(name, HYPERPRIORS, "hyperprior").startswith("half-")
+        if scaled != (structure.hyperprior_scale is not None):
+            raise ValueError(
+                "--hyperprior-scale goes with --hyperprior half-cauchy or half-normal, which need it"
+            )
         if choose(structure.noise, NOISES, "kind of noise") != "student-t" and structure.noise_df:
             raise ValueError("--noise-df is for student-t noise")
         if not structure.covariates and (needless := values.keys() & {"intercept", "at"}):
@@ -152,7 +172,13 @@ class Settings:
         options = Structure.checked(model, structure)
         if model == "credibility" and options.covariates and options.intercept != "barycentre":
             method = method or "iterative"  # Hachemeister's own estimator of a full covariance
+        if options.hyperprior is not None:
+            if method not in (None, "bayes"):
+                raise ValueError(f"--hyperprior is for --method bayes, not {method}")
+            method = "bayes"
         method = choose(method, spec.priors[prior], f"method for the {owner}")
+        if options.covariates and prior != (usual := next(iter(spec.priors))):
+            raise ValueError(f"--covariate needs the {usual} prior, not {prior}")
         for role in columns or {}:
             if not spec.wildcard_covers(role):
                 choose(role, spec.roles, f"role in the {model} model")

@@ -32,6 +32,9 @@ def shrink(
     level: float = 0.95,
     nest: str | Sequence[str] = (),
     covariates: str | Sequence[str] = (),
+    categorical: str | Sequence[str] = (),
+    hyperprior: Any = None,
+    hyperprior_scale: float | None = None,
     intercept: str | None = None,
     at: Mapping[str, float] | None = None,
     noise: str | None = None,
@@ -41,16 +44,16 @@ def shrink(
     """Fit a prior to a pandas, Polars or Arrow table, and give each group its posterior.
 
     The arguments are those of `jaxbayes fit`. `columns` maps a role to a column's name, or to a
-    number for all rows.
+    number for all rows. `hyperprior` may also be anything that `fit` takes.
 
     Example:
         >>> import polars as pl
         >>> hits = pl.DataFrame({"group": ["a", "b", "c"], "successes": [1, 30, 9], "trials": 40})
-        >>> shrink(hits, "binomial").table["posterior_mean"].round(3).to_list()
+        >>> shrink(hits, "binomial", method="ml").table["posterior_mean"].round(3).to_list()
         [0.039, 0.731, 0.23]
     """
+    structure = {name: value for name, value in locals().items() if name in Structure._fields}
     adopted, restore = adopt(table)
-    structure = Structure(nest, covariates, intercept, at, noise, noise_df, noise_scale)._asdict()  # type: ignore[arg-type]
     analysis = analyse(adopted, Settings.checked(model, prior, method, columns, level, **structure))
     return Shrunk(restore(analysis.table), analysis.fit)
 

@@ -1,0 +1,43 @@
+"""Each group's covariates, from rows that must agree on them."""
+
+import numpy as np
+import polars as pl
+
+from jaxbayes.numerics.rows import pad
+from jaxbayes.tables.columns import Columns, numbered
+from jaxbayes.tables.pooling import Groups
+from jaxbayes.tables.settings import Structure
+
+
+def of_groups(
+    columns: Columns, structure: Structure, groups: Groups, length: int
+) -> dict[str, np.ndarray] | None:
+    """Numbers or strings under the covariates' names, padded to `length` groups."""
+    known = {}
+    for role, name in zip(numbered("covariate", structure.covariates), structure.covariates, strict=True):
+        cells = per_group(columns, role)
+        if cells.dtype == pl.Float64:
+            lacking = np.zeros(columns.frame.height, bool)
+            lacking[_first_rows(columns)] = ~np.isfinite(cells.to_numpy()) & (groups.weight > 0)
+            columns.refuse(role, pl.Series(lacking), "a covariate must be a finite number, but is {value}")
+            known[name] = pad(cells.to_numpy(), length)
+        else:
+            labels = cells.cast(pl.String)
+            known[name] = labels.extend_constant(labels[0], length - len(labels)).to_numpy().astype(str)
+    return known or None
+
+
+def per_group(columns: Columns, role: str) -> pl.Series:
+    """A column that describes groups and not rows."""
+    frame = columns.frame
+    if "group" in frame.columns:
+        changes = frame.select(pl.col(role) != pl.col(role).first().over("group")).to_series()
+        columns.refuse(role, changes, "{value!r} differs from the value in its group's first row")
+    return frame[role].gather(_first_rows(columns))
+
+
+def _first_rows(columns: Columns) -> np.ndarray:
+    frame = columns.frame
+    if "group" not in frame.columns:
+        return np.arange(frame.height)
+    return frame["group"].is_first_distinct().arg_true().to_numpy()

@@ -1,0 +1,79 @@
+"""Two-stage priors, covariates and learned priors, from a table."""
+
+import numpy as np
+import polars as pl
+import pytest
+import statsmodels.api as sm
+from matplotlib.figure import Figure
+from reference import CASES, load
+
+import jaxbayes as jb
+
+BCG = pl.read_csv(CASES / "normal_bcg_latitude/data.csv")
+
+
+def test_a_half_cauchy_hyperprior(command):
+    case = load("bayes_normal_eight_schools")
+    values = case.values["half_cauchy"]
+    flags = ["--model", "normal", "--hyperprior", "half-cauchy", "--hyperprior-scale", "5"]
+    result, summary = command("fit", CASES / "bayes_normal_eight_schools/data.csv", *flags)
+    for column in ("posterior_mean", "posterior_sd"):
+        case.check(result[column], values[column])
+    weight = result["credibility"]
+    case.check(weight * result["raw"] + (1 - weight) * result["prior_mean"], values["posterior_mean"])
+    assert "blup_se" not in result.columns
+    for figure in (f"{values['log_marginal_likelihood']:.4f}", f"median {values['tau_median']:.5g}"):
+        assert figure in summary
+    assert f"loc: {values['mu_mean']:.5g} (sd {values['mu_sd']:.5g})" in summary
+
+
+def test_meta_regression(command):
+    case = load("normal_bcg_latitude")
+    values, flags = case.values["reml"], ["--model", "normal", "--method", "reml", "--covariate", "x"]
+    result, summary = command("fit", CASES / "normal_bcg_latitude/data.csv", *flags)
+    for column in ("posterior_mean", "blup_se"):
+        case.check(result[column], values[column])
+    case.check(result["prior_mean"], np.polyval(values["coefficients"][::-1], BCG["x"].to_numpy()))
+    assert f"{values['coefficients'][1]:.5g}  ({values['coefficient_se'][1]:.5g})" in summary
+
+
+def test_bayes_is_the_default_and_can_be_plotted():
+    for covariates, panels in (((), 4), ("x", 2)):
+        table, fit = jb.shrink(BCG, "normal", covariates=covariates)
+        assert fit.method == "bayes"
+        np.testing.assert_allclose(fit.posterior().mean, table["posterior_mean"])
+        assert len(jb.plot(table, fit, figure=Figure()).axes) == panels
+
+
+def test_categories_are_words_or_declared_and_pooled_rows_share_them():
+    zones = BCG.with_columns(zone=pl.when(pl.col("x") > 35).then(7).otherwise(3))
+    halves = pl.concat([zones.with_columns(se=pl.col("se") * 2**0.5)] * 2)
+    worded = zones.with_columns(zone=pl.format("z{}", "zone"))
+    fits = [
+        jb.shrink(halves, "normal", method="reml", categorical="zone").fit,
+        jb.shrink(worded, "normal", method="reml", covariates="zone").fit,
+    ]
+    assert [fit.coefficient_names[1] for fit in fits] == ["zone=3", "zone=z3"]
+    for fit in fits:
+        weights = 1 / (BCG["se"].to_numpy() ** 2 + fit.params["scale"] ** 2)
+        design = sm.add_constant((zones["zone"] == 3).to_numpy() * 1.0)
+        np.testing.assert_allclose(
+            fit.coefficients, sm.WLS(BCG["estimate"].to_numpy(), design, weights).fit().params
+        )
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "message"),
+    [
+        ("a,1,1,5\nb,2,1,6\na,3,1,7", "--covariate x", "row 4, column 'x': 7.0 differs"),
+        ("a,1,1,5\nb,2,1,NA", "--covariate x", "row 3, column 'x': a covariate must be a finite"),
+        ('a,1,1,5\nb,2,1,"1,5"', "--covariate x", "'1,5' is not a number"),
+        ("a,1,1,5", "--covariate x --prior cauchy", "needs the normal prior"),
+        ("a,1,1,5", "--hyperprior half-normal", "--hyperprior-scale goes with"),
+        ("a,1,1,5", "--hyperprior flat --hyperprior-scale 2", "--hyperprior-scale goes with"),
+        ("a,1,1,5", "--hyperprior flat --method ml", "is for --method bayes"),
+    ],
+)
+def test_mistakes(command, tmp_path, rows, flags, message):
+    (tmp_path / "a.csv").write_text(f"group,estimate,se,x\n{rows}\n")
+    assert message in command("fit", tmp_path / "a.csv", "--model", "normal", *flags.split())[1]
