@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbayes.numerics.elementary import log
+from jaxbayes.numerics.elementary import log, reciprocal
 from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Sums, negligible, sum_down
+from jaxbayes.numerics.roots import with_slope
 from jaxbayes.numerics.special import LOG_2PI
 
 _NODES = 104  # taken at a time; the second attempt takes four times as many
@@ -42,19 +43,7 @@ def horseshoe_rule(integrand: Integrand, lift: Lift, attempt: jax.Array) -> Sums
         def measure(moved: Integrand) -> tuple[jax.Array, None]:
             centre, width, value, error = _parameters(moved)
             moving, score = moved.moving(origin), (value - centre) / error
-            spread = (width / error * local) ** 2
-            shrinkage = 1 / (1 + spread)
-            masses = (
-                weights
-                * local
-                / (1 + local * local)
-                * jnp.sqrt(shrinkage)
-                * jnp.exp(-score * score / 2 * shrinkage)
-            )
-            # Given λ, the posterior mean is this share of the way from the origin to the other end.
-            share = jnp.where(far, -shrinkage, spread * shrinkage)
-            terms = masses, masses * share, masses * share * share, masses * spread * shrinkage
-            mass, first, second, noise = map(sum_down, terms)
+            mass, first, second, noise = _node_sums((width / error) ** 2, score**2, local, weights, far)
             start = (jnp.where(far, value, centre) - moving) / error
             sums = (
                 mass,
@@ -78,6 +67,28 @@ def horseshoe_rule(integrand: Integrand, lift: Lift, attempt: jax.Array) -> Sums
     error = 10 * jnp.exp(-(math.pi**2) / 2 / spacing) + negligible(se)
     error = jnp.where(error < 50 * negligible(se), error, jnp.inf)
     return Sums(origin, se, error, error, values)
+
+
+@jax.custom_jvp
+def _node_sums(
+    variance: jax.Array, square: jax.Array, local: jax.Array, weights: jax.Array, far: jax.Array
+) -> Any:
+    """From the prior's squared scale and the estimate's squared distance, both in standard errors."""
+    spread = variance * local * local
+    shrinkage = reciprocal(1 + spread)
+    masses = weights * local / (1 + local * local) * jnp.sqrt(shrinkage) * jnp.exp(-square / 2 * shrinkage)
+    # Given λ, the posterior mean is this share of the way from the origin to the other end.
+    share = jnp.where(far, -shrinkage, spread * shrinkage)
+    return tuple(map(sum_down, (masses, masses * share, masses * share * share, masses * spread * shrinkage)))
+
+
+@_node_sums.defjvp
+def _through_two_numbers(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """Two forward passes over the nodes cost less than a backward one for each moment."""
+    variance, square, *nodes = primals
+    sums, by_variance = with_slope(lambda x: _node_sums.fun(x, square, *nodes))(variance)
+    _, by_square = with_slope(lambda x: _node_sums.fun(variance, x, *nodes))(square)
+    return sums, jax.tree.map(lambda a, b: a * tangents[0] + b * tangents[1], by_variance, by_square)
 
 
 def _parameters(integrand: Any) -> tuple[jax.Array, ...]:
