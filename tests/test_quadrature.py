@@ -238,6 +238,11 @@ def test_the_rules_for_special_rows():
     np.testing.assert_allclose(values.T[1:5], expected, rtol=1e-12)
 
 
+def test_no_rows():
+    data = likelihoods.Location(np.ones((0, 3)), dist.Cauchy())
+    assert jb.posterior(data, dist.Normal()).mean.shape == jb.log_marginal(data, dist.Normal()).shape == (0,)
+
+
 def test_an_infinite_variance_is_no_artefact():
     posterior = jb.posterior(likelihoods.Location([3.0], dist.StudentT(0.5)), dist.StudentT(0.5))
     assert posterior.mean == pytest.approx(1.5)

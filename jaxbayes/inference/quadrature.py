@@ -185,6 +185,9 @@ def _integrate(posterior: QuadraturePosterior, order: int) -> tuple[Moments, jax
 
     @public
     def integrate(posterior: QuadraturePosterior) -> tuple[Moments, jax.Array]:
+        if 0 in posterior.batch_shape:
+            nothing = jnp.zeros(posterior.batch_shape, jax.tree.leaves(posterior.data)[0].dtype)
+            return Moments(nothing, nothing, nothing, nothing), nothing.astype(jnp.int32)
         results = _in_chunks(lambda rows: rows._integrate(order), posterior._flat())
         return jax.tree.map(lambda x: x.reshape(posterior.batch_shape), results)
 
