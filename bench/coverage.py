@@ -16,7 +16,7 @@ from jaxbayes import likelihoods
 
 GROUPS = (5, 10, 30, 300)
 RATIOS = (0.25, 0.5, 1, 2, 4)
-BATCH = 1500  # groups in one call
+BATCH = 6000  # groups in one call
 
 
 def _normal(rng, sizes, ratio):
@@ -75,7 +75,9 @@ def _cell(model, groups, ratio, total):
 def main(total=30_000):
     jax.config.update("jax_enable_x64", True)
     print(
-        f"| Model | Groups | {' | '.join(f'sd {ratio:g}×' for ratio in RATIOS)} |\n|---|--:|{'---|' * len(RATIOS)}"
+        f"| Model | Groups | {' | '.join(f'sd {ratio:g}×' for ratio in RATIOS)} |",
+        f"|---|--:|{'---|' * len(RATIOS)}",
+        sep="\n",
     )
     widths, worst_error, unreliable = [], 0, 0
     for model in MODELS:

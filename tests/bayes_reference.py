@@ -4,16 +4,16 @@ import numpy as np
 from scipy import special, stats
 
 
-def normal(y, se, log_hyperprior=None, design=None, t=None):
+def normal(y, se, log_hyperprior=None, design=None, t=None, repeats=1):
     """Evidence, means, sds and a cdf. The hyperprior is a log density of log τ²."""
     typical = 2 * np.log(se).mean()
     t = np.linspace(-60, 60, 6001) + typical if t is None else t
     log_prior = stats.logistic.logpdf(t, typical) if log_hyperprior is None else log_hyperprior(t)
     x = np.ones((len(y), 1)) if design is None else design
     precision = 1 / (np.exp(t)[:, None] + se**2)
-    covariance = np.linalg.inv(np.einsum("ti,ia,ib->tab", precision, x, x))
-    fitted = np.einsum("tab,tb->ta", covariance, (precision * y) @ x) @ x.T
-    logs = stats.norm.logpdf(y, fitted, precision**-0.5).sum(axis=1) + log_prior
+    covariance = np.linalg.inv(np.einsum("ti,ia,ib->tab", repeats * precision, x, x))
+    fitted = np.einsum("tab,tb->ta", covariance, (repeats * precision * y) @ x) @ x.T
+    logs = (repeats * stats.norm.logpdf(y, fitted, precision**-0.5)).sum(axis=1) + log_prior
     logs += np.linalg.slogdet(2 * np.pi * covariance)[1] / 2
     shrinkage, weights = se**2 * precision, special.softmax(logs)
     means = y + shrinkage * (fitted - y)

@@ -161,6 +161,25 @@ def test_many_groups_need_few_nodes(spread):
     assert fit.prior.size <= (4 if spread else 16)
 
 
+@pytest.mark.parametrize("model", ["normal", "poisson"])
+def test_a_million_groups_need_two_nodes(model):
+    values, size = np.array([0.0, 1, 2, 3, 5, 9]), np.full(6, 4.0)
+    repeats = np.array([30, 25, 20, 10, 10, 5]) * 10**4
+    if model == "normal":
+        fit = jb.fit(likelihoods.Normal(np.repeat(values, repeats), 1.0), dist.Normal)
+        t = np.log(fit.params["scale"] ** 2) + np.linspace(-0.02, 0.02, 41)
+        _, mean, sd, cdf = brute.normal(values, size / 4, t=t, repeats=repeats)
+    else:
+        fit = jb.fit(likelihoods.Poisson(np.repeat(values, repeats), 4.0), dist.Gamma)
+        centre, spread = fit.params["mean"], fit.params["spread"]
+        ranges = (np.log(x) + np.array([-0.03, 0.03]) for x in (centre, 4 * centre * spread**2))
+        _, mean, sd, cdf = brute.counts(model, values, size, *ranges, 81, repeats)
+    post, lasts = fit.posterior(), np.cumsum(repeats) - 1
+    assert fit.prior.size == 2
+    np.testing.assert_allclose([post.mean[lasts], post.sd[lasts]], [mean, sd], rtol=1e-6)
+    np.testing.assert_allclose(cdf(post.quantile(0.975)[lasts]), 0.975, atol=1e-6)
+
+
 def test_a_sharp_peak_from_counts():
     events, size = np.array([0.0, 1, 2, 3, 5, 9]), np.full(6, 20.0)
     repeats = np.array([100, 200, 150, 100, 40, 10])

@@ -62,7 +62,7 @@ class Blend(NamedTuple):
         rough = lax.stop_gradient(self.average(means))
         rough = jnp.where(jnp.isfinite(rough), rough, 0)
         shift = self.average(means - rough)
-        spread = self.each(lambda part: part.variance) + (means - rough - shift) ** 2
+        spread = self.each(lambda part: part.variance) + (means - (rough + shift)) ** 2
         return rough + shift, jnp.where(jnp.isinf(shift), jnp.inf, self.average(spread))
 
     def log_prob(self, value: jax.Array) -> jax.Array:

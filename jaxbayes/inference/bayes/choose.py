@@ -12,7 +12,7 @@ from jaxbayes.distributions import Distribution
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference import shortcuts
 from jaxbayes.inference.bayes.fit import accurate_grid, fit_bayes
-from jaxbayes.inference.bayes.grid import Grid
+from jaxbayes.inference.bayes.grid import Grid, points_of
 from jaxbayes.inference.bayes.hierarchy import ConjugateHierarchy, LocationHierarchy, ParametricHierarchy
 from jaxbayes.inference.bayes.surrogate import approximate
 from jaxbayes.inference.dispersion import DispersionObjective, Held, Options, survey
@@ -65,13 +65,8 @@ def fit_objective(
 def _lies_within(model: ConjugateHierarchy, grid: Grid) -> bool:
     """Whether the surrogate's box holds the posterior, which a strong hyperprior can pull away."""
     assert model.surrogate is not None
-    outside = ~model.surrogate.covers(np.asarray(_points(model, grid)))
+    outside = ~model.surrogate.covers(np.asarray(points_of(model, grid)))
     return bool(np.exp(np.asarray(grid.log_weights)[outside]).sum() < 1e-7)
-
-
-@jax.jit
-def _points(model: ConjugateHierarchy, grid: Grid) -> jax.Array:
-    return jax.vmap(jax.vmap(model.point, (0, None)))(grid.inner, grid.t)
 
 
 def fit_location(objective: LocationObjective, belief: Belief) -> Fit:

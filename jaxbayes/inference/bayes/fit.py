@@ -10,18 +10,16 @@ import numpy as np
 
 from jaxbayes import likelihoods
 from jaxbayes.distributions import Distribution
-from jaxbayes.distributions.centred import Hyper
-from jaxbayes.inference.bayes import thinning
-from jaxbayes.inference.bayes.grid import LEVELS, Grid, integrate
+from jaxbayes.inference.bayes.grid import LEVELS, Grid, integrate, points_of
 from jaxbayes.inference.bayes.hierarchy import ConjugateHierarchy, Hierarchy
 from jaxbayes.inference.bayes.hyperposterior import Hyperposterior, summarise
+from jaxbayes.inference.bayes.posteriors import FittedPosterior, SharpPosterior, TwoStagePosterior
 from jaxbayes.inference.bayes.predictive import (
-    FittedPosterior,
     GridPredictive,
     LinePredictive,
     Predictive,
-    TwoStagePosterior,
 )
+from jaxbayes.inference.bayes.thinning import with_few_nodes
 from jaxbayes.inference.engines import posterior_after_fit
 from jaxbayes.inference.objective import log_likelihood
 from jaxbayes.inference.posterior import Posterior
@@ -31,8 +29,7 @@ from jaxbayes.numerics.pytree import is_traced, map_numbers
 from jaxbayes.numerics.rows import align
 from jaxbayes.numerics.status import Status, flag
 
-_MOST_COMPONENTS = 4096
-_WORTH_THINNING = 128  # rows
+_WORTH_THINNING = 2**15  # rows × nodes
 _IMPROPER = 1e-3
 
 
@@ -67,7 +64,10 @@ class BayesFit(Fit):
         return self.log_evidence
 
     def posterior(self) -> Posterior:
-        return posterior_after_fit(self.data, self.prior, self.status, FittedPosterior)
+        sharp = isinstance(self.prior, LinePredictive) and self.prior.size == 2
+        return posterior_after_fit(
+            self.data, self.prior, self.status, SharpPosterior if sharp else FittedPosterior
+        )
 
     def _params(self) -> Any:
         return self.hyperposterior.mean
@@ -94,8 +94,12 @@ def fit_bayes(
             "this hyperprior gives these data no proper posterior; choose one with lighter tails"
         )
     few = None
-    if not traced and isinstance(model, ConjugateHierarchy) and math.prod(data.batch_shape) > _WORTH_THINNING:
-        few = _with_few_nodes(model, jax.device_get(grid))
+    if (
+        not traced
+        and isinstance(model, ConjugateHierarchy)
+        and math.prod(data.batch_shape) * grid.log_weights.size > _WORTH_THINNING
+    ):
+        few = with_few_nodes(model, jax.device_get(grid))
     prior, status, gradient_norm = _conclude(model, *(few or (grid, model.laplace)))
     fields = {
         "gradient_norm": gradient_norm,
@@ -126,71 +130,6 @@ def _tolerance(grid: Grid) -> float:
     return 1e-4 if grid.t.dtype == np.float64 else 1e-2
 
 
-def _with_few_nodes(model: ConjugateHierarchy, grid: Grid) -> tuple[Grid, bool] | None:
-    """A grid that serves the rows as well, and whether its inner coordinates are to be taken as normal."""
-    objective = model.objective
-    if (
-        not model.has_line
-        or objective.status & (Status.NO_DATA | Status.INVALID)
-        or objective.held.dispersion is not None
-    ):
-        return None
-    thinned = thinning.thin(grid, np.asarray(_log_odds(model, grid), float))
-    if model.laplace:
-        return thinned, True
-    centres, noise = jax.device_get(_centres(model, thinned))
-    shares = np.exp(np.maximum(thinned.log_weights, -600), dtype=float)
-    masses = shares.sum(axis=1, keepdims=True)
-    shares /= masses
-    means = np.sum(shares * centres, axis=1, keepdims=True)
-    variances = np.sum(shares * (centres - means) ** 2, axis=1, keepdims=True)
-    # How much the centre's uncertainty adds to the prior's variance decides how many nodes it needs.
-    added = np.sum(masses * np.minimum(variances / noise, 1))
-    count = 1 if added < 2e-5 else 3 if added < 3e-3 else 8
-    rules = [thinning.gauss_rule(*pair, count) for pair in zip(centres.astype(float), shares, strict=True)]
-    nodes, weights = (np.array(x, grid.t.dtype) for x in zip(*rules, strict=True))
-    offsets, slopes = _offsets(model, nodes)
-    covariances = (variances * np.asarray(slopes[:, :1]) ** 2 * (count == 1))[..., None].astype(nodes.dtype)
-    log_weights = np.log(masses * weights).astype(nodes.dtype)
-    if not np.isfinite(offsets[masses[:, 0] > 1e-14]).all():
-        return thinned, False
-    offsets, covariances = jax.tree.map(lambda x: np.where(np.isfinite(x), x, 0), (offsets, covariances))
-    return thinned._replace(inner=offsets, covariances=covariances, log_weights=log_weights), count == 1
-
-
-@jax.jit
-def _log_odds(model: ConjugateHierarchy, grid: Grid) -> jax.Array:
-    objective = model.objective
-    best = grid.inner.reshape(grid.log_weights.size, -1)[jnp.argmax(grid.log_weights)]
-    dispersions = objective.prior(model.point(best, jnp.zeros_like(grid.t[0]))).hyper.dispersion  # type: ignore[attr-defined]
-    odds = jnp.where(objective.data.fittable, objective.data.statistics()[1] * dispersions, jnp.nan)
-    typical = model.log_weight + jnp.log(dispersions.mean() / objective.chart.unit)
-    return jnp.stack([jnp.log(jnp.nanmin(odds)), typical, jnp.log(jnp.nanmax(odds))])
-
-
-@jax.jit
-def _centres(model: ConjugateHierarchy, grid: Grid) -> tuple[jax.Array, jax.Array]:
-    """The centre at each node, and the variance of the prior at the middle one."""
-    hyper: Hyper = _at_nodes(model, grid, model.objective.hyper)
-    return hyper.centre, model.objective.member(hyper).variance[:, grid.inner.shape[1] // 2, None]
-
-
-@jax.jit
-def _offsets(model: ConjugateHierarchy, centres: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The inner coordinate of each centre, and its derivative."""
-    objective = model.objective
-    offsets, slopes = jax.jvp(
-        lambda x: objective.data.support.offset(objective.chart.origin, x) / objective.offset_unit,
-        (centres,),
-        (jnp.ones_like(centres),),
-    )
-    return offsets[..., None], slopes
-
-
-def _at_nodes(model: Hierarchy, grid: Grid, function: Any) -> Any:
-    return jax.vmap(jax.vmap(lambda inner, t: function(model.point(inner, t)), (0, None)))(grid.inner, grid.t)
-
-
 @functools.partial(jax.jit, static_argnames="normal")
 def _conclude(model: Any, grid: Grid, normal: bool) -> tuple[Predictive, jax.Array, jax.Array]:
     objective, weights, error = model.objective, jnp.exp(grid.log_weights).ravel(), grid.error
@@ -205,9 +144,9 @@ def _conclude(model: Any, grid: Grid, normal: bool) -> tuple[Predictive, jax.Arr
             model=next(kind for kind in LINEAR_MODELS if isinstance(objective.data, kind)),
         )
     else:
-        points = _at_nodes(model, grid, lambda point: point).reshape(len(weights), -1)
-        if len(weights) > _MOST_COMPONENTS and grid.inner.shape[2] > 1:
-            weights, kept = jax.lax.top_k(weights, _MOST_COMPONENTS)
+        points = points_of(model, grid).reshape(len(weights), -1)
+        if grid.inner.shape[2] > 1:  # the corners of a grid in three dimensions are empty
+            weights, kept = jax.lax.top_k(weights, len(weights) // 3)
             points, error = points[kept], error + 1 - weights.sum()
         prior = GridPredictive.unchecked(weights=weights, components=_priors(model, points))
     excess = jnp.where(heavy & (prior.support.high == jnp.inf), jnp.inf, jnp.zeros_like(error))

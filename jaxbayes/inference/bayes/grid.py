@@ -77,6 +77,12 @@ def integrate(model: Hierarchy, level: int, cells: int, differentiable: bool) ->
     return Grid(t, inner, covariances, log_weights, log_total, rate, truncation, error)
 
 
+@jax.jit
+def points_of(model: Hierarchy, grid: Grid) -> jax.Array:
+    """The model's point at each node."""
+    return jax.vmap(jax.vmap(model.point, (0, None)))(grid.inner, grid.t)
+
+
 def _each(function: Callable[..., Any], cells: int, *nodes: jax.Array) -> Any:
     count = len(nodes[0])
     evaluate = jax.checkpoint(lambda block: jax.vmap(function)(*block))

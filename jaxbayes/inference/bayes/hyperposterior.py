@@ -10,9 +10,9 @@ import numpy as np
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.bayes.grid import Grid
 from jaxbayes.inference.bayes.hierarchy import Hierarchy
-from jaxbayes.inference.bayes.thinning import lagrange
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.linear import matmul
+from jaxbayes.numerics.polynomials import lagrange
 from jaxbayes.numerics.pytree import Node, describe, events
 
 _STENCIL = 12

@@ -1,5 +1,7 @@
-"""What a two-stage fit says about one group, whether it was fitted or is new."""
+"""The prior that a two-stage fit gives a group."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -10,14 +12,14 @@ from jaxbayes.distributions import Distribution, Mixture
 from jaxbayes.distributions.blend import Blend
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.mixture import Mixed
-from jaxbayes.inference.mixture import MixturePosterior
 from jaxbayes.inference.regression import hyper_on_line
 from jaxbayes.numerics.checks import Rule, finite
 from jaxbayes.numerics.elementary import ratio
+from jaxbayes.numerics.linear import matvec
 from jaxbayes.numerics.pytree import describe, events, static
-from jaxbayes.numerics.rows import per_event
-from jaxbayes.numerics.status import Status, flag
 from jaxbayes.numerics.support import Support
+
+Update = Callable[[Hyper], Hyper]
 
 
 class Predictive(Mixed):
@@ -69,68 +71,63 @@ class LinePredictive(Predictive):
         return [finite("weights", self.weights), finite("design", self.design)]
 
     def blend(self) -> Blend:
-        return self.widened(lambda hyper: hyper)
+        return self.updated(lambda hyper: hyper)
 
     def at_modes(self) -> Blend:
         """The nodes' priors, with the coefficients taken as known."""
-        return self._blend(self._hyper(self._predictors()))
+        return self._blend(hyper_on_line(self.model.form, *self._nodes()[:2]))
 
-    def widened(self, update: Any) -> Blend:
-        """The nodes' priors after an update, with the variance that the coefficients add to its mean."""
-        predictors, design = self._predictors(), self._design()
+    def updated(self, update: Update) -> Blend:
+        """The nodes' priors, updated and widened."""
+        return self._blend(self._widened(update, *self._nodes()))
+
+    def moments(self, update: Update) -> tuple[jax.Array, jax.Array]:
+        """The mean and variance of `updated`, node by node, which is quicker if they are few."""
+        design, weights = self._design(), [self.weights[..., k] for k in range(self.size)]
+
+        def member(k: int) -> Distribution:
+            predictor = jnp.sum(design * self.coefficients[..., k, :], axis=-1)
+            error = jnp.sum(design * matvec(self.covariances[..., k, :, :], design), axis=-1)
+            return self.model.form.from_hyper(
+                self._widened(update, predictor, self.squared_spreads[..., k], error)
+            )
+
+        members = [member(k) for k in range(self.size)]
+        first = members[0]._mean()
+        mean = first + sum(w * (m._mean() - first) for w, m in zip(weights, members, strict=True))
+        parts = (w * (m._variance() + (m._mean() - mean) ** 2) for w, m in zip(weights, members, strict=True))
+        return mean, sum(parts, jnp.zeros_like(mean))
+
+    def matching(self, mean: jax.Array, variance: jax.Array) -> Distribution:
+        """The conjugate prior with this mean and variance."""
+        quadratic = self.model.family.variance_coefficients[2]
+        return self.model.form.from_hyper(
+            Hyper(mean, ratio(variance, self._unit_variance(mean) + quadratic * variance, 0))
+        )
+
+    def _widened(
+        self, update: Update, predictor: jax.Array, squared_spread: jax.Array, error: jax.Array
+    ) -> Hyper:
+        """A prior after an update, with the variance that the predictor's error adds to its mean."""
         (mean, dispersion), (slope, _) = jax.jvp(
-            lambda x: update(self._hyper(x)), (predictors,), (jnp.ones_like(predictors),)
+            lambda x: update(hyper_on_line(self.model.form, x, squared_spread)),
+            (predictor,),
+            (jnp.ones_like(predictor),),
         )
-        errors = jnp.einsum(
-            "ri,rkij,rj->kr", design, self.covariances, design, precision=lax.Precision.HIGHEST
-        )
-        constant, linear, quadratic = self.model.family.variance_coefficients
-        added = ratio(slope**2 * errors, constant + mean * (linear + quadratic * mean), 0)
-        return self._blend(Hyper(mean, dispersion + added * (1 - quadratic * dispersion)))
+        added = ratio(slope**2 * error, self._unit_variance(mean), 0)
+        return Hyper(mean, dispersion + added * (1 - self.model.family.variance_coefficients[2] * dispersion))
+
+    def _unit_variance(self, mean: jax.Array) -> jax.Array:
+        return self.model.unchecked().unit_variance(mean)
 
     def _design(self) -> jax.Array:
         return jnp.where(jnp.isfinite(self.design), self.design, 0)
 
-    def _predictors(self) -> jax.Array:
-        return jnp.einsum("ri,rki->kr", self._design(), self.coefficients, precision=lax.Precision.HIGHEST)
-
-    def _hyper(self, predictors: jax.Array) -> Hyper:
-        return hyper_on_line(self.model.form, predictors, self.squared_spreads.T)
+    def _nodes(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """For flat rows, the predictors, the squared spreads, and the predictors' variances."""
+        design, product = self._design(), functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+        errors = product("ri,rkij,rj->kr", design, self.covariances, design)
+        return product("ri,rki->kr", design, self.coefficients), self.squared_spreads.T, errors
 
     def _blend(self, hyper: Hyper) -> Blend:
-        part: Distribution = self.model.form.from_hyper(hyper)
-        return Blend(self.weights.T, (part,))
-
-
-class TwoStagePosterior(MixturePosterior):
-    """The posterior of a new row, which reweights the nodes by what it says about them."""
-
-    prior: Predictive
-
-    has_atoms: ClassVar[bool] = False
-
-    def _variance(self) -> jax.Array:
-        return super()._variance() + per_event(self._excess_variance(), len(self.event_shape))
-
-    def _status(self) -> jax.Array:
-        return super()._status() | flag(self._excess_variance() > 0, Status.NO_MOMENT)
-
-    def _capacity(self) -> None:
-        """How many weights underflow depends on the data, and each number would compile anew."""
-
-    def _excess_variance(self) -> jax.Array:
-        return jnp.where(self.data.absent, self.prior.excess_variance, 0)
-
-
-class FittedPosterior(TwoStagePosterior):
-    """The rows that were fitted have had their say, so the nodes keep their weights (F3.1)."""
-
-    def updates(self) -> tuple[Blend, Blend]:
-        prior = self.prior.at_modes() if isinstance(self.prior, LinePredictive) else self.prior.blend()
-        return self._component_posteriors(prior), prior
-
-    def blend(self) -> Blend:
-        if isinstance(self.prior, LinePredictive):
-            data: Any = jax.tree.map(lambda x: x[None], self.data)
-            return self.prior.widened(data.update)
-        return super().blend()
+        return Blend(self.weights.T, (self.model.form.from_hyper(hyper),))

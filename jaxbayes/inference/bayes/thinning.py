@@ -1,27 +1,79 @@
 """Gauss's rule for a posterior on a grid: the fewest nodes that many rows' posteriors need."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes.inference.bayes.grid import Grid
+from jaxbayes.inference.bayes.grid import Grid, points_of
+from jaxbayes.inference.bayes.hierarchy import ConjugateHierarchy
+from jaxbayes.numerics.polynomials import gauss_rule, interpolation
+from jaxbayes.numerics.status import Status
 
 _COUNTS = (2, 4, 8, 16)
-_STENCIL = 10
 
 
-def gauss_rule(values: np.ndarray, weights: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The nodes and weights that share a discrete distribution's first 2 count - 1 moments (Lanczos)."""
-    mean = weights @ values
-    basis = [np.sqrt(weights)]
-    for _ in range(count - 1):
-        vector = (values - mean) * basis[-1]
-        for _ in range(2):
-            vector -= np.array(basis).T @ (np.array(basis) @ vector)
-        basis.append(vector / max(np.linalg.norm(vector), 1e-300))
-    nodes, vectors = np.linalg.eigh((np.array(basis) * (values - mean)) @ np.array(basis).T)
-    return mean + nodes, vectors[0] ** 2
+def with_few_nodes(model: ConjugateHierarchy, grid: Grid) -> tuple[Grid, bool] | None:
+    """A grid that serves the rows as well, and whether its inner coordinates are to be taken as normal."""
+    objective = model.objective
+    if (
+        not model.has_line
+        or objective.status & (Status.NO_DATA | Status.INVALID)
+        or objective.held.dispersion is not None
+    ):
+        return None
+    thinned = _thin(grid, np.asarray(_log_odds(model, grid), float))
+    if model.laplace:
+        return thinned, True
+    centres, noise = jax.device_get(_centres(model, thinned))
+    shares = np.exp(np.maximum(thinned.log_weights, -600), dtype=float)
+    masses = shares.sum(axis=1, keepdims=True)
+    shares /= masses
+    means = np.sum(shares * centres, axis=1, keepdims=True)
+    variances = np.sum(shares * (centres - means) ** 2, axis=1, keepdims=True)
+    # How much the centre's uncertainty adds to the prior's variance decides how many nodes it needs.
+    added = np.sum(masses * np.minimum(variances / noise, 1))
+    count = 1 if added < 2e-5 else 3 if added < 3e-3 else 8
+    rules = [gauss_rule(*pair, count) for pair in zip(centres.astype(float), shares, strict=True)]
+    nodes, weights = (np.array(x, grid.t.dtype) for x in zip(*rules, strict=True))
+    offsets, slopes = _offsets(model, nodes)
+    covariances = (variances * np.asarray(slopes[:, :1]) ** 2 * (count == 1))[..., None].astype(nodes.dtype)
+    log_weights = np.log(masses * weights).astype(nodes.dtype)
+    if not np.isfinite(offsets[masses[:, 0] > 1e-14]).all():
+        return thinned, False
+    offsets, covariances = jax.tree.map(lambda x: np.where(np.isfinite(x), x, 0), (offsets, covariances))
+    return thinned._replace(inner=offsets, covariances=covariances, log_weights=log_weights), count == 1
 
 
-def thin(grid: Grid, log_odds: np.ndarray) -> Grid:
+@jax.jit
+def _log_odds(model: ConjugateHierarchy, grid: Grid) -> jax.Array:
+    objective = model.objective
+    best = grid.inner.reshape(grid.log_weights.size, -1)[jnp.argmax(grid.log_weights)]
+    dispersions = objective.prior(model.point(best, jnp.zeros_like(grid.t[0]))).hyper.dispersion  # type: ignore[attr-defined]
+    odds = jnp.where(objective.data.fittable, objective.data.statistics()[1] * dispersions, jnp.nan)
+    typical = model.log_weight + jnp.log(dispersions.mean() / objective.chart.unit)
+    return jnp.stack([jnp.log(jnp.nanmin(odds)), typical, jnp.log(jnp.nanmax(odds))])
+
+
+@jax.jit
+def _centres(model: ConjugateHierarchy, grid: Grid) -> tuple[jax.Array, jax.Array]:
+    """The centre at each node, and the variance of the prior at the middle one."""
+    hyper = jax.vmap(jax.vmap(model.objective.hyper))(points_of(model, grid))
+    return hyper.centre, model.objective.member(hyper).variance[:, grid.inner.shape[1] // 2, None]
+
+
+@jax.jit
+def _offsets(model: ConjugateHierarchy, centres: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The inner coordinate of each centre, and its derivative."""
+    objective = model.objective
+    offsets, slopes = jax.jvp(
+        lambda x: objective.data.support.offset(objective.chart.origin, x) / objective.offset_unit,
+        (centres,),
+        (jnp.ones_like(centres),),
+    )
+    return offsets[..., None], slopes
+
+
+def _thin(grid: Grid, log_odds: np.ndarray) -> Grid:
     """The grid on fewer nodes in t, unless it needs them all.
 
     A row's Z has log odds t + something. `log_odds` holds the least, a typical and the largest such term.
@@ -43,30 +95,14 @@ def thin(grid: Grid, log_odds: np.ndarray) -> Grid:
         nodes = 2 * np.log(np.sinh(nodes)) - log_odds[1]
         mismatch = abs(moments(nodes) @ weights / (moments(t) @ masses) - 1).max()
         smooth = abs(tail(nodes) @ weights - tail(t) @ masses) < 1e-7
-        if mismatch < 1e-6 and (count == _COUNTS[-1] or (smooth and mismatch < 1e-8)):
+        if mismatch < 1e-7 and (count == _COUNTS[-1] or (smooth and mismatch < 1e-8)):
             break
     else:
         return grid
 
-    stencil = _interpolation(t, nodes)
+    stencil = interpolation(t, nodes)
     shares = np.maximum(grid.log_weights - np.log(masses + 1e-300)[:, None], -700)
     inner, covariances, shares = (np.tensordot(stencil, x, 1) for x in (grid.inner, grid.covariances, shares))
     shares += np.log(weights / np.exp(shares).sum(axis=1))[:, None]
     fields = (np.asarray(x, grid.t.dtype) for x in (nodes, inner, covariances, shares, *grid[4:]))
     return Grid._make(fields) if np.isfinite(shares).all() else grid
-
-
-def _interpolation(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The matrix that takes values at the known points to the wanted ones, through the nearest few."""
-    first = np.clip(np.searchsorted(known, wanted) - _STENCIL // 2, 0, len(known) - _STENCIL)
-    columns = first[:, None] + np.arange(_STENCIL)
-    matrix = np.zeros((len(wanted), len(known)))
-    np.put_along_axis(matrix, columns, lagrange(known[columns], wanted), axis=1)
-    return matrix
-
-
-def lagrange(nodes: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Lagrange's basis for the nodes, on the last axis, at each point."""
-    own = np.eye(nodes.shape[-1], dtype=bool)
-    gaps = np.where(own, 1, nodes[..., :, None] - nodes[..., None, :])
-    return np.where(own, 1, (points[..., None, None] - nodes[..., None, :]) / gaps).prod(axis=-1)

@@ -1,0 +1,34 @@
+"""Gauss's rule for any weights, and local interpolation, on the host."""
+
+import numpy as np
+
+_STENCIL = 10
+
+
+def gauss_rule(values: np.ndarray, weights: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The nodes and weights that share a discrete distribution's first 2 count - 1 moments (Lanczos)."""
+    mean = weights @ values
+    basis = [np.sqrt(weights)]
+    for _ in range(count - 1):
+        vector = (values - mean) * basis[-1]
+        for _ in range(2):
+            vector -= np.array(basis).T @ (np.array(basis) @ vector)
+        basis.append(vector / max(np.linalg.norm(vector), 1e-300))
+    nodes, vectors = np.linalg.eigh((np.array(basis) * (values - mean)) @ np.array(basis).T)
+    return mean + nodes, vectors[0] ** 2
+
+
+def interpolation(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The matrix that takes values at the known points to the wanted ones, through the nearest few."""
+    first = np.clip(np.searchsorted(known, wanted) - _STENCIL // 2, 0, len(known) - _STENCIL)
+    columns = first[:, None] + np.arange(_STENCIL)
+    matrix = np.zeros((len(wanted), len(known)))
+    np.put_along_axis(matrix, columns, lagrange(known[columns], wanted), axis=1)
+    return matrix
+
+
+def lagrange(nodes: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Lagrange's basis for the nodes, on the last axis, at each point."""
+    own = np.eye(nodes.shape[-1], dtype=bool)
+    gaps = np.where(own, 1, nodes[..., :, None] - nodes[..., None, :])
+    return np.where(own, 1, (points[..., None, None] - nodes[..., None, :]) / gaps).prod(axis=-1)
