@@ -222,12 +222,11 @@ def test_student_noise_with_its_own_df_in_each_row():
 
 def test_an_automatic_grid_serves_both_the_bulk_and_precise_outliers():
     rng = np.random.default_rng(0)
-    truth = np.append(rng.choice([-2.0, 2.0], ROWS - 300), rng.uniform(-1e4, 1e4, 300))
-    x = truth + rng.normal(size=ROWS)
+    x = np.concatenate([ideal_sample(850) - 2, ideal_sample(850) + 2, rng.uniform(-1e4, 1e4, 300)])
     fit = jb.fit(normal(x, 1), dist.Nonparametric)
     mean = fit.posterior().mean
     assert fit.status == 0
-    assert np.sqrt(np.mean((mean - 2 * np.tanh(2 * x))[:-300] ** 2)) < 0.1
+    assert np.sqrt(np.mean((mean - 2 * np.tanh(2 * x))[:-300] ** 2)) < 0.02
     np.testing.assert_allclose(mean[-300:], x[-300:], atol=0.5)
 
 

@@ -20,7 +20,7 @@ from jaxbayes.inference.slab_fit import fit_slab
 from jaxbayes.inference.weights_fit import Rows, Solution
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.checks import enforce, within
-from jaxbayes.numerics.precision import public
+from jaxbayes.numerics.precision import epsilon, public
 from jaxbayes.numerics.pytree import is_traced
 from jaxbayes.numerics.rows import align
 from jaxbayes.numerics.status import Status, flag, warn_if_unreliable
@@ -172,12 +172,14 @@ def _conclude(
     data: Likelihood, weights: jax.Array | None, rows: Rows, solution: Solution
 ) -> tuple[Mixture, jax.Array, Coverage]:
     size, invalid = census(data, weights)
+    prior = solution.prior
+    certain = prior.sd <= 8 * epsilon(size) * abs(prior.mean)  # equal atoms differ from their mean by rounding
     status = (
         flag(~solution.converged, Status.NOT_CONVERGED)
-        | flag((solution.prior.variance == 0).all(), Status.BOUNDARY)
+        | flag(certain.all(), Status.BOUNDARY)
         | flag(size <= 1, Status.UNIDENTIFIED)
         | flag(size == 0, Status.NO_DATA)
     )
     status = jnp.where(invalid | ~solution.possible, jnp.int32(Status.INVALID), status)
     coverage = jax.lax.stop_gradient(Coverage(size, rows.estimates.span()))
-    return nan_if_invalid(status, solution.prior), status, coverage
+    return nan_if_invalid(status, prior), status, coverage

@@ -6,14 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes.distributions import Laplace
+from jaxbayes.distributions import Laplace, StudentT
+from jaxbayes import distributions
+from jaxbayes.inference.student_component import StudentComponent
 from jaxbayes.distributions.blend import Blend
 from jaxbayes.distributions.mixture import Mixed, Mixture
 from jaxbayes.inference.conjugate import NormalVectorPosterior
 from jaxbayes.inference.laplace_component import LaplaceComponent
 from jaxbayes.inference.posterior import Posterior
 from jaxbayes.inference.vector_component import SmallVectorComponent, VectorComponent
-from jaxbayes.likelihoods import Likelihood, Normal
+from jaxbayes.likelihoods import Likelihood, Location, Normal
 from jaxbayes.numerics.linear import UNROLLED_SIZE, diagonal, matvec, restrict
 from jaxbayes.numerics.precision import compiled, derived
 from jaxbayes.numerics.pytree import Node, is_traced, static
@@ -99,13 +101,14 @@ class MixturePosterior(Mixed, Posterior):
         return self.replace(prior=prior, fit_status=None, summary=None, capacity=None)
 
     def _capacity(self) -> int | None:
-        """A fitted prior leaves most components empty. Few sizes are used, so that code is reused."""
+        """A fitted prior leaves most components empty. For few rows, few sizes are used, to reuse code."""
         prior = self.prior
         if not isinstance(prior, Mixture) or isinstance(prior.components, tuple) or is_traced(prior.weights):
             return None
         if math.prod(prior.batch_shape) > 1:
             return None
-        capacity = -(-np.count_nonzero(np.asarray(prior.weights)) // 4) * 4
+        step = 4 if math.prod(self.batch_shape) < 2**16 else 1
+        capacity = -(-np.count_nonzero(np.asarray(prior.weights)) // step) * step
         return int(capacity) if capacity < prior.size else None
 
     def _block_flags(self) -> jax.Array:
@@ -178,12 +181,16 @@ def _as_component(engine: Posterior) -> Posterior:
         return (SmallVectorComponent if small else VectorComponent).unchecked(**vars(engine))
     if isinstance(engine.data, Normal) and type(engine.prior) is Laplace:
         return LaplaceComponent.unchecked(**vars(engine))
+    data = engine.data
+    single = isinstance(data, Location) and type(data.noise) is StudentT and data.y.shape[-1] == 1
+    if single and type(engine.prior) is distributions.Normal:
+        return StudentComponent.unchecked(**vars(engine))
     return engine
 
 
 def _flags_that_matter(blend: Blend, flags: jax.Array) -> jax.Array:
     missed = (flags & Status.INACCURATE != 0) & (blend.weights > jnp.finfo(blend.weights.dtype).eps)
-    return flag(missed.any(axis=0), Status.INACCURATE)
+    return flag(missed.any(axis=0), Status.INACCURATE) | (flags[0] & np.int32(Status.EXACT))
 
 
 @compiled

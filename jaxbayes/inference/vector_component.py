@@ -82,8 +82,8 @@ class SmallVectorComponent(VectorComponent):
         def inner(a: int, b: int) -> jax.Array:
             return sum(row[a] * inverse * row[b] for row, inverse in zip(rows, inverses, strict=True))  # type: ignore[return-value]
 
-        shift = jnp.stack([inner(1 + j, 0) for j in range(size)], axis=-1)
-        variance = jnp.stack([unseen[j] + inner(1 + j, 1 + size + j) for j in range(size)], axis=-1)
+        shift = _together([inner(1 + j, 0) for j in range(size)])
+        variance = _together([unseen[j] + inner(1 + j, 1 + size + j) for j in range(size)])
         exact = self.data.observed & (diagonal(self.data.covariance) == 0)
         mean = jnp.where(exact, self.data.estimate, self.prior.loc + shift)
         return mean, jnp.where(exact, 0, jnp.maximum(variance, 0))
@@ -103,6 +103,11 @@ class SmallVectorComponent(VectorComponent):
 
     def _sides(self, value: jax.Array) -> Sides:
         return self._marginals()._sides(value)
+
+
+def _together(entries: list[jax.Array]) -> jax.Array:
+    """A vector. The division makes XLA compute each entry in a loop of its own, which vectorises."""
+    return jnp.stack([x / (1 + 0 * x) for x in entries], axis=-1)
 
 
 def _apart(array: jax.Array, event_ndim: int) -> jax.Array:

@@ -51,7 +51,7 @@ class Rows(NamedTuple):
         rows = len(self.counts)
         if rows < 4 * _LEAST_SAMPLE:
             return None
-        size = max(_LEAST_SAMPLE, min(rows // 32, 2**22 // components))
+        size = max(_LEAST_SAMPLE, min(rows // 12, 2**22 // components))
         return lax.stop_gradient(self.estimates.sample(origin, 2 ** int(math.log2(size))))
 
     def log_likelihoods(self, prior: Mixture) -> jax.Array:

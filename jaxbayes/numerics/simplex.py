@@ -20,7 +20,6 @@ from jaxbayes.numerics.tallies import Sample, Tally
 
 _MAX_PASSES = 200
 _TABLE_CELLS = 2**22  # up to this many likelihoods are kept between passes
-_WORKING_SET = 32
 _KEPT = 0.2  # far from the maximum, a step leaves each weight, and so each row's likelihood, this share
 _NEAR = 8.0  # a step that gains less log likelihood than this ends near the maximum
 
@@ -120,11 +119,12 @@ class Problem(NamedTuple):
 
     def _expand_sparingly(self, weights: jax.Array, slope: jax.Array) -> tuple[jax.Array, ...]:
         """Where few components have weight, the next step needs only them and the most promising others."""
-        if len(weights) <= 2 * _WORKING_SET:
+        size = 12 if len(weights) <= 64 else 32
+        if len(weights) < 2 * size:
             return self._expand(weights, slice(None))
-        columns = lax.top_k(jnp.where(weights > 0, jnp.inf, slope), _WORKING_SET)[1]
+        columns = lax.top_k(jnp.where(weights > 0, jnp.inf, slope), size)[1]
         return lax.cond(
-            jnp.sum(weights > 0) <= _WORKING_SET * 2 // 3,
+            jnp.sum(weights > 0) <= size * 2 // 3,
             lambda: self._expand(weights, columns),
             lambda: self._expand(weights, slice(None)),
         )
