@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import time
 
 import numpy as np
 
@@ -45,14 +46,16 @@ def shrink(data, layout, summaries=("mean", "sd", "lfsr")):
 def race(name, run, penalty, package, body, columns, target):
     """The peer gives its objective and then its summaries. Ours must be as high, and the rest close."""
     for found in against_r(name, None, package, body, columns, target, tolerance=0.05):
+        start = time.perf_counter()
         fit, _ = run()
+        cold = time.perf_counter() - start
         objective = fit.log_likelihood + (penalty * np.log(fit.prior.weights[0]) if penalty else 0)
         theirs, *summaries = found.peer()
         if not objective >= theirs - 1e-6:
             raise AssertionError(f"{name}: the objective is {theirs - objective:.1e} below the peer's")
         yield dataclasses.replace(
             found,
-            name=f"{name} (objective {objective - theirs:+.0e})",
+            name=f"{name} (objective {objective - theirs:+.0e}, {cold:.0f} s cold)",
             ours=lambda: np.concatenate([x.ravel(order="F") for x in run()[1]]),
             peer=lambda answer=np.array(summaries): answer,  # noqa: B008
         )
