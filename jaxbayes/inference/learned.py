@@ -173,7 +173,9 @@ def _conclude(
 ) -> tuple[Mixture, jax.Array, Coverage]:
     size, invalid = census(data, weights)
     prior = solution.prior
-    certain = prior.sd <= 8 * epsilon(size) * abs(prior.mean)  # equal atoms differ from their mean by rounding
+    certain = prior.sd <= 8 * epsilon(size) * abs(
+        prior.mean
+    )  # equal atoms differ from their mean by rounding
     status = (
         flag(~solution.converged, Status.NOT_CONVERGED)
         | flag(certain.all(), Status.BOUNDARY)

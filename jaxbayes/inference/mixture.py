@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes.distributions import Laplace, StudentT
 from jaxbayes import distributions
-from jaxbayes.inference.student_component import StudentComponent
+from jaxbayes.distributions import Laplace, StudentT
 from jaxbayes.distributions.blend import Blend
 from jaxbayes.distributions.mixture import Mixed, Mixture
 from jaxbayes.inference.conjugate import NormalVectorPosterior
 from jaxbayes.inference.laplace_component import LaplaceComponent
 from jaxbayes.inference.posterior import Posterior
+from jaxbayes.inference.student_component import StudentComponent
 from jaxbayes.inference.vector_component import SmallVectorComponent, VectorComponent
 from jaxbayes.likelihoods import Likelihood, Location, Normal
 from jaxbayes.numerics.linear import UNROLLED_SIZE, diagonal, matvec, restrict

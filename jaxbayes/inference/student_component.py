@@ -90,7 +90,9 @@ class _Rule(NamedTuple):
     ) -> "_Rule":
         # The precision peaks at 1, or lower down, where the noise alone explains the residual. With
         # few df, the variance has mass down to where the noise is as wide as the prior.
-        peak = jnp.maximum(log1p(residual**2 / (2 * shape * noise)), log1p(spread / noise) / (1 + shape**3 / 16))
+        peak = jnp.maximum(
+            log1p(residual**2 / (2 * shape * noise)), log1p(spread / noise) / (1 + shape**3 / 16)
+        )
         left, right = _DEPTH / (shape + 0.5), _DEPTH / shape
         low = -peak - jnp.minimum(jnp.sqrt(2 * left) + left / 2, 1 + left)
         low, high = lax.stop_gradient((low, log1p(jnp.sqrt(2 * right) + right)))
@@ -107,6 +109,8 @@ class _Rule(NamedTuple):
         damping = 1 / (self.noise + self.spread * precision)
         inverse = precision * damping
         # The division makes XLA store the logs, where it would otherwise compute them for each sum.
-        logs = (2 * (self.constant - self.shape * fall) + log(inverse) - self.residual**2 * inverse) / (2 + 0 * u)
+        logs = (2 * (self.constant - self.shape * fall) + log(inverse) - self.residual**2 * inverse) / (
+            2 + 0 * u
+        )
         variance = self.spread * jnp.where(self.seen > 0, self.noise * damping, 1)
         return logs, self.spread * inverse * self.residual, variance
