@@ -227,7 +227,7 @@ def test_an_automatic_grid_serves_both_the_bulk_and_precise_outliers():
     mean = fit.posterior().mean
     assert fit.status == 0
     assert np.sqrt(np.mean((mean - 2 * np.tanh(2 * x))[:-300] ** 2)) < 0.02
-    np.testing.assert_allclose(mean[-300:], x[-300:], atol=0.5)
+    np.testing.assert_allclose(mean[abs(x) > 100], x[abs(x) > 100], atol=0.5)
 
 
 def test_a_grid_serves_a_users_family_and_frequencies_repeat_rows():

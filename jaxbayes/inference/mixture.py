@@ -111,6 +111,10 @@ class MixturePosterior(Mixed, Posterior):
         capacity = -(-np.count_nonzero(np.asarray(prior.weights)) // step) * step
         return int(capacity) if capacity < prior.size else None
 
+    def _log_error_rates(self) -> tuple[jax.Array, jax.Array]:
+        # Finishing within each block spares holding the three sides of every row.
+        return self.by_block(Posterior._log_error_rates)
+
     def _block_flags(self) -> jax.Array:
         return jnp.zeros((), np.int32)
 

@@ -63,7 +63,7 @@ class StudentComponent(QuadraturePosterior):
         return self._over_nodes(split, value).pinned(self.prior.scale == 0, self.prior.loc - value)
 
     def _over_nodes(self, summary: Callable[..., T], value: jax.Array) -> T:
-        """`summary(log joint, mean, variance, value)`, with nodes first, and measured from the prior's loc."""
+        """`summary(log joint, mean, variance, value)`, with nodes first, measured from the prior's loc."""
         usable, loc = self.data.usable, self.prior.loc
         data = self.data.only(usable)
         y, scale, df = (x[..., 0] for x in (data.y - data.noise.loc, data.noise.scale, data.noise.df))  # type: ignore[attr-defined]
