@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from jaxbayes.inference.scores import influence, masreliez, score
     from jaxbayes.numerics.status import NumericalWarning, Status
     from jaxbayes.tables.plots import plot
+    from jaxbayes.tables.saved import load, save
     from jaxbayes.tables.shrink import shrink
 
 __version__ = "0.1.0"
@@ -32,12 +33,14 @@ __all__ = [
     "influence",
     "laplace_approximation",
     "likelihoods",
+    "load",
     "log_marginal",
     "masreliez",
     "plot",
     "polson",
     "posterior",
     "robust_filter",
+    "save",
     "score",
     "shrink",
 ]
@@ -52,12 +55,14 @@ _HOMES = {
     "fit": "inference.fit",
     "influence": "inference.scores",
     "laplace_approximation": "inference.modes",
+    "load": "tables.saved",
     "log_marginal": "inference.engines",
     "masreliez": "inference.scores",
     "plot": "tables.plots",
     "polson": "inference.polson",
     "posterior": "inference.engines",
     "robust_filter": "inference.filter",
+    "save": "tables.saved",
     "score": "inference.scores",
     "shrink": "tables.shrink",
 }

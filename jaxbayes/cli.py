@@ -1,8 +1,11 @@
 """The command line. JAX and Polars load only once the arguments make sense."""
 
 import argparse
+import collections
+import contextlib
 import os
 import sys
+import tempfile
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,9 +13,10 @@ from typing import Any, NoReturn
 
 import jaxbayes
 from jaxbayes.tables.job import Job, load_config
-from jaxbayes.tables.settings import HYPERPRIORS, MODELS, NOISE_DF, NOISES
+from jaxbayes.tables.settings import HYPERPRIORS, MODELS, NOISE_DF, NOISES, Settings
 
 _MISTAKE = 2
+_DATA = "a CSV, TSV, Parquet or xlsx file, or - for standard input"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,7 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     try:
         flags = vars(_parser().parse_args(arguments))
-        flags.pop("run")(_job(flags))
+        with warnings.catch_warnings():
+            flags.pop("run")(_job(flags))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, OSError, ModuleNotFoundError) as error:
@@ -47,33 +52,57 @@ def _parser() -> argparse.ArgumentParser:
     )
     fit.set_defaults(run=_fit)
     add = fit.add_argument
-    add("data", nargs="?", metavar="DATA", help="a CSV, TSV, Parquet or xlsx file, or - for standard input")
+    add("data", nargs="?", metavar="DATA", help=_DATA)
     add("--config", metavar="FILE", help="a TOML file with any of these settings; flags win")
     add("--model", help="the kind of data; see below")
     add("--prior", help="the family of the prior (default: the model's first)")
-    add("--method", help="how to fit it (default: the model's first)")
-    add(
-        "--column",
-        action="append",
-        metavar="ROLE=NAME",
-        help="the column for a role, or a number for all rows",
-    )
-    add("--level", type=float, help="the probability that an interval holds (default: 0.95)")
-    add("--out", metavar="RESULT", help="write all rows to such a file, or - for standard output")
+    add("--method", help="how to fit it (default: the prior's first)")
+    add("--by", metavar="NAME", help="a column, each of whose values gets a fit of its own")
+    add("--save", metavar="FIT.json", help="keep the fit, for jaxbayes apply")
     add("--plot", metavar="FILE", help="draw the result in a PNG, SVG or PDF file")
+    _add_shared(fit, "0.95")
+    _add_model_options(fit)
 
-    add = fit.add_argument_group("reading the data").add_argument
+    apply = commands.add_parser(
+        "apply",
+        help="shrink new rows with a saved fit",
+        description="Give each group of a table, of any size, its posterior under a saved fit.",
+        argument_default=argparse.SUPPRESS,
+    )
+    apply.set_defaults(run=_apply)
+    apply.add_argument("saved", metavar="FIT.json", help="what jaxbayes fit --save wrote")
+    apply.add_argument("data", metavar="DATA", help=_DATA)
+    _add_shared(apply, "as saved")
+    return parser
+
+
+def _add_shared(command: argparse.ArgumentParser, level: str) -> None:
+    add = command.add_argument
+    add("--out", metavar="RESULT", help="write all rows to a file like DATA, or - for standard output")
+    add("--column", action="append", metavar="ROLE=NAME", help="the column for a role, or one number")
+    add("--level", type=float, help=f"the probability that an interval holds (default: {level})")
+    add("--threshold", type=float, metavar="X", help="add the probability of exceeding this value")
+    add("--at", action="append", metavar="NAME=VALUE", help="where a credibility regression predicts")
+
+    add = command.add_argument_group("reading the data").add_argument
     add("--separator", metavar="CHAR", help="between fields (default: the header's , ; | or tab)")
     add("--decimal", metavar="CHAR", help="the decimal mark (default: , between semicolons, else .)")
     add("--skip-rows", type=int, metavar="N", help="lines above the header (default: 0)")
     add("--encoding", help="of the text (default: utf-8)")
     add("--sheet", metavar="NAME", help="of a workbook (default: the first)")
 
+
+def _add_model_options(fit: argparse.ArgumentParser) -> None:
     add = fit.add_argument_group("covariates and two-stage priors").add_argument
     add("--covariate", action="append", dest="covariates", metavar="NAME", help="a column to regress on")
     add("--categorical", action="append", metavar="NAME", help="a covariate whose numbers are only labels")
     add("--hyperprior", help=f"on the prior's spread: {', '.join(HYPERPRIORS)} (default: the first)")
     add("--hyperprior-scale", type=float, metavar="SCALE", help="of a half-cauchy or half-normal")
+
+    add = fit.add_argument_group("adaptive, point-normal and point-laplace priors").add_argument
+    add("--mode", type=float, metavar="X", help="where the point mass is (default: 0)")
+    add("--fit-mode", action="store_true", help="estimate the mode instead")
+    add("--null-penalty", type=float, metavar="N", help="imaginary null rows, for adaptive (default: 9)")
 
     add = fit.add_argument_group("the location model").add_argument
     add("--noise", help=f"the shape of the errors: {', '.join(NOISES)} (default: the first)")
@@ -83,12 +112,12 @@ def _parser() -> argparse.ArgumentParser:
     add = fit.add_argument_group("the credibility model").add_argument
     add("--nest", action="append", metavar="NAME", help="a level above the groups; repeat it, top first")
     add("--intercept", metavar="PLACE", help="of a credibility regression: origin (default) or barycentre")
-    add("--at", action="append", metavar="NAME=VALUE", help="a covariate's value at which to predict")
-    return parser
 
 
 def _job(flags: dict[str, Any]) -> Job:
     values = load_config(Path(flags["config"])) if "config" in flags else {}
+    if "saved" in flags:
+        flags["config"] = flags.pop("saved")
     columns = values.get("columns", {}) | _pairs(flags.pop("column", []), "--column takes ROLE=NAME")
     at = values.get("at", {}) | _pairs(flags.pop("at", []), "--at takes NAME=VALUE")
     return Job.from_values(values | flags | {"columns": columns, "at": at})
@@ -104,27 +133,75 @@ def _pairs(texts: list[str], usage: str) -> dict[str, str]:
 
 
 def _fit(job: Job) -> None:
+    settings = Settings.checked(**job.settings)
     from jaxbayes.tables import reading, writing
 
     if job.plot is not None:
         from jaxbayes.tables import plots  # fails now, and not after the fit, if matplotlib is absent
-    with writing.staged(job) as scratch, warnings.catch_warnings():
+    with writing.staged(job.files, job.inputs) as scratch:
         table = reading.read(job)
-        _keep_compiled_code()
+        _start_jax()
+        from jaxbayes.tables import saved, summary
+        from jaxbayes.tables.result import in_users_names
         from jaxbayes.tables.shrink import analyse
-        from jaxbayes.tables.summary import summarise
 
-        warnings.simplefilter("ignore", jaxbayes.NumericalWarning)  # the summary says it
-        analysis = analyse(table, job.settings)
-        report = [summarise(analysis, table.notes), ""]
+        analysis, names = analyse(table, settings)
+        tally = summary.Tally(notes=dict.fromkeys(table.notes))
+        tally.add_notes(analysis.scored)
+        tally.add_rows(analysis.scored.table, names)
+        result = in_users_names(analysis.scored.table, names)
+        report = [summary.summarise(analysis.describe(), tally), ""]
         if job.plot is not None:
-            plots.save(analysis.table, analysis.fit, scratch[job.plot])
+            plots.save(result, analysis.fit, scratch[job.plot])
             report.append(f"Drew {job.plot}.")
+        if job.save is not None:
+            saved.write(analysis.document(), scratch[job.save])
+            report.append(f"Saved the fit in {job.save}.")
         if job.out is not None:
-            remark = writing.write(analysis.table, scratch.get(job.out))
-            place = "standard output" if job.out == "-" else job.out
-            report.append(f"Wrote {analysis.table.height:,} rows to {place}.{remark}")
+            report.append(_wrote(job, result.height) + writing.write([result], scratch.get(job.out)))
+    _print(job, report)
+
+
+def _apply(job: Job) -> None:
+    from jaxbayes.tables import reading, writing
+
+    _start_jax()
+    from jaxbayes.tables import saved, streaming, summary
+
+    fit = saved.load(str(job.config))
+    if not isinstance(fit, saved.SavedTableFit):
+        raise ValueError(
+            f"{job.config} is from jaxbayes.fit, and names no columns; use it with jaxbayes.load"
+        )
+    settings, tally, remark = fit.settings(job.settings), summary.Tally(), ""
+    # The system's temporary folder may be in memory, so what must wait goes beside the result.
+    with (
+        writing.staged(job.files, job.inputs) as scratch,
+        tempfile.TemporaryDirectory(dir=next((path.parent for path in scratch.values()), None)) as folder,
+        reading.in_batches(job, Path(folder)) as (tables, count),
+        contextlib.closing(
+            streaming.results(tables, count, settings, fit.scorer(settings), Path(folder), tally)
+        ) as parts,
+    ):
+        if job.out is None:
+            collections.deque(parts, 0)
+        else:
+            remark = writing.write(parts, scratch.get(job.out))
+    report = summary.summarise(fit.describe(settings, tally.groups.total()), tally)
+    _print(job, [report, "", _wrote(job, tally.rows) + remark if job.out else ""])
+
+
+def _wrote(job: Job, rows: int) -> str:
+    return f"Wrote {rows:,} rows to {'standard output' if job.out == '-' else job.out}."
+
+
+def _print(job: Job, report: list[str]) -> None:
     print("\n".join(report).rstrip(), file=sys.stderr if job.out == "-" else sys.stdout)
+
+
+def _start_jax() -> None:
+    _keep_compiled_code()
+    warnings.simplefilter("ignore", jaxbayes.NumericalWarning)  # the summary says it
 
 
 def _keep_compiled_code() -> None:

@@ -2,8 +2,10 @@
 
 import datetime
 import io
+import json
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -14,6 +16,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from matplotlib.figure import Figure
+from polars.testing import assert_frame_equal
 from reference import CASES, load
 from scipy import stats
 
@@ -23,6 +26,7 @@ from jaxbayes import distributions as dist
 from jaxbayes.tables import posteriors, workbooks
 
 CONFIGS = sorted((Path(__file__).parents[1] / "configs").glob("*.toml"))
+SAVED = Path(__file__).parent / "saved"
 CLEAN = "group,estimate,se\na,1.5,0.5\nb,-2,1\nc,4.25,0.75\n"
 NORMAL_ML = ["--model", "normal", "--method", "ml"]
 RESULT = [
@@ -85,6 +89,16 @@ def test_every_config_runs_from_any_folder(config, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert cli.main(["fit", "--config", str(config), "--out", "out.parquet"]) == 0
     assert pl.read_parquet("out.parquet")["posterior_mean"].is_finite().all()
+
+
+@pytest.mark.parametrize("saved", sorted(SAVED.glob("*.json")), ids=lambda path: path.stem)
+def test_a_file_of_format_1_reproduces_its_plug_in_fit(saved, command):
+    """These files must never be written anew. The test is here to share the configs' compiled code."""
+    config = CONFIGS[0].with_stem(saved.stem)
+    method = json.loads(saved.read_text())["settings"]["method"]
+    fitted, _ = command("fit", "--config", config, "--method", method)
+    applied, _ = command("apply", saved, config.parent / tomllib.loads(config.read_text())["data"])
+    assert_frame_equal(applied, fitted, rel_tol=1e-6, abs_tol=1e-9)
 
 
 def test_a_pipeline_from_standard_input_to_standard_output():
@@ -212,7 +226,7 @@ def test_limits_are_refused_before_any_fit(tmp_path):
     with pytest.raises(ValueError, match="up to 20 outcomes"):
         jb.shrink(many, "multivariate", columns={"outcome": "category"})
     with pytest.raises(ValueError, match="a sheet holds 1,048,575 rows"):
-        workbooks.write(pl.DataFrame({"raw": np.zeros(2**20)}), tmp_path / "a.xlsx")
+        workbooks.write([pl.DataFrame({"raw": np.zeros(2**20)})], tmp_path / "a.xlsx")
 
 
 def test_labels_stay_as_typed_and_stay_text(run):

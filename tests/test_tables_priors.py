@@ -1,5 +1,7 @@
 """Two-stage priors, covariates and learned priors, from a table."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import polars as pl
 import pytest
@@ -8,6 +10,8 @@ from matplotlib.figure import Figure
 from reference import CASES, load
 
 import jaxbayes as jb
+from jaxbayes import distributions as dist
+from jaxbayes.tables import posteriors
 
 BCG = pl.read_csv(CASES / "normal_bcg_latitude/data.csv")
 
@@ -72,8 +76,53 @@ def test_categories_are_words_or_declared_and_pooled_rows_share_them():
         ("a,1,1,5", "--hyperprior half-normal", "--hyperprior-scale goes with"),
         ("a,1,1,5", "--hyperprior flat --hyperprior-scale 2", "--hyperprior-scale goes with"),
         ("a,1,1,5", "--hyperprior flat --method ml", "is for --method bayes"),
+        ("a,1,1,5", "--mode 1", "--mode is for --prior point-normal or"),
+        ("a,1,1,0.5", "--column frequency=x", "row 2, column 'x': 0.5 is not a count"),
+        ("a,1,1,5\na,1,1,5", "--column df=x", "row 3, column 'group': rows that have a df cannot be pooled"),
+        ("a,1,1,5", "--column df=x --method reml", "reml needs normal noise"),
     ],
 )
 def test_mistakes(command, tmp_path, rows, flags, message):
     (tmp_path / "a.csv").write_text(f"group,estimate,se,x\n{rows}\n")
     assert message in command("fit", tmp_path / "a.csv", "--model", "normal", *flags.split())[1]
+
+
+def test_adaptive_shrinkage_ranks_only_the_real_rows(command):
+    case = load("ash_simulated")
+    values, flags = case.values["uniform"], ["--prior", "adaptive", "--null-penalty", "0", "--threshold", "0"]
+    result, _ = command("fit", CASES / "ash_simulated/data.csv", "--model", "normal", *flags)
+    for column in ("posterior_mean", "lfsr", "lfdr"):
+        case.check(result[column], values[column])
+    for column, rate in (("s_value", "lfsr"), ("q_value", "lfdr")):
+        rates = np.array(values[rate])
+        case.check(result[column], [rates[rates <= x].mean() for x in rates])
+    positive = result.filter(pl.col("posterior_mean") > 0)
+    case.check(positive["exceeds"], 1 - positive["lfsr"])
+
+
+def test_a_frequency_is_a_repeated_row():
+    counts = np.arange(13) % 3 + 1
+    once, _ = jb.shrink(BCG.with_columns(frequency=counts), "normal", prior="adaptive")
+    repeated, _ = jb.shrink(BCG[np.repeat(np.arange(13), counts)].drop("group"), "normal", prior="adaptive")
+    shown = ["posterior_mean", "s_value", "q_value"]
+    np.testing.assert_allclose(once[shown], repeated[np.cumsum(counts) - 1][shown], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "method", "prior"),
+    [
+        ({}, "ml", dist.Normal),
+        ({"method": "bayes"}, "bayes", dist.Normal),
+        ({"prior": "point-laplace", "mode": 2}, "ml", dist.PointLaplace(mode=2)),
+        ({"prior": "point-normal", "fit_mode": True}, "ml", dist.PointNormal(fit_mode=True)),
+    ],
+)
+def test_student_noise_and_layouts_reach_the_fit(monkeypatch, options, method, prior):
+    """Each of these is slow to compile, and the fits have tests of their own."""
+    monkeypatch.setattr(posteriors, "fit", fit := Mock(side_effect=InterruptedError))
+    with pytest.raises(InterruptedError):
+        jb.shrink(BCG, "normal", columns={"df": "x"}, **options)
+    (data, asked), keywords = fit.call_args
+    assert (repr(asked), keywords["method"]) == (repr(prior), method)
+    found = np.hstack([data.y, data.noise.scale, data.noise.df])
+    np.testing.assert_array_equal(found[:13], BCG["estimate", "se", "x"])

@@ -257,11 +257,12 @@ class RegressionFit(WithCovariates, LikelihoodFit):
     def _prior_at(self, design: jax.Array) -> Distribution:
         return self.objective.replace(design=design).prior(self.minimum.point)
 
+    def _mean_covariance(self) -> jax.Array:
+        precisions = self._precisions().ravel()
+        return jnp.linalg.inv(information_matrix(self.objective.design[: len(precisions)], precisions))
+
     def _mean_error(self) -> tuple[jax.Array, jax.Array]:
-        precisions, design = self._precisions(), unpadded(self.objective.design, self.data.batch_shape)
-        covariance = jnp.linalg.inv(
-            information_matrix(design.reshape(precisions.size, -1), precisions.ravel())
-        )
+        covariance, design = self._mean_covariance(), unpadded(self.objective.design, self.data.batch_shape)
         units = 2 * jnp.log(jnp.diagonal(self.basis.rotation)).sum()
         log_volume = jnp.linalg.slogdet(2 * jnp.pi * covariance)[1] + units
         return jnp.sum(matmul(design, covariance) * design, axis=-1), log_volume

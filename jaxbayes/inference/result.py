@@ -116,8 +116,11 @@ class Fit(Node):
 
     def _mean_error(self) -> tuple[jax.Array, jax.Array]:
         """The variance of each row's least-squares mean, and log det(2π × the coefficients' covariance)."""
-        variance = 1 / self._precisions().sum()
+        variance = self._mean_covariance()[0, 0]
         return variance, LOG_2PI + jnp.log(variance)
+
+    def _mean_covariance(self) -> jax.Array:
+        return 1 / self._precisions().sum().reshape(1, 1)
 
     def _precisions(self) -> jax.Array:
         if not isinstance(self.data, likelihoods.Normal) or self.data.conjugate(self.prior) is None:

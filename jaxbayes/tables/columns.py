@@ -44,6 +44,11 @@ class Columns(NamedTuple):
     names: dict[str, str]
     """The user's name for each role that the table fills."""
 
+    @property
+    def keys(self) -> list[str]:
+        """The labels that together name a group."""
+        return group_keys(self.frame)
+
     def complain(self, role: str, position: int, problem: str) -> ValueError:
         """An error about one cell."""
         return ValueError(
@@ -68,10 +73,13 @@ class _Wanted(NamedTuple):
     flag: str
 
 
-def assign_roles(table: Table, settings: Settings) -> Columns:
-    """Find and parse the columns that the model reads. Only wholly blank rows are dropped."""
+def assign_roles(table: Table, settings: Settings, *, saved: bool = False, earlier_rows: int = 0) -> Columns:
+    """Find and parse the columns that the model reads. Only wholly blank rows are dropped.
+
+    The settings of a `saved` fit name all its columns, and say which covariates are categorical.
+    """
     series, names, numeric = {}, {}, []
-    for wanted in _wanted(table.header, settings):
+    for wanted in _wanted(table.header, settings, saved):
         role, position = wanted.role, _find(table.header, str(wanted.name))
         if position is not None:
             series[role], names[role] = table.cells.to_series(position), table.header[position].strip()
@@ -81,19 +89,29 @@ def assign_roles(table: Table, settings: Settings) -> Columns:
             raise _not_found(table, wanted)
         if role in series and (_holds_numbers(series[role]) if wanted.numeric is None else wanted.numeric):
             numeric.append(role)
+        elif role.startswith("covariate"):
+            series[role] = series[role].cast(pl.String)
 
     series[ROW] = pl.int_range(table.first_row, table.first_row + table.cells.height, eager=True)
     columns = Columns(pl.DataFrame(series).filter(~_blank_rows(table.cells)), names)
-    if columns.frame.is_empty():
+    if columns.frame.is_empty() and not earlier_rows:
         raise ValueError("the table has a header but no rows")
     for role in [role for role in series if role not in (ROW, *numeric)]:
         columns.refuse(role, _is_blank(columns.frame[role]), "the label is empty")
     numbers = [_parse(columns, role, table.decimal) for role in numeric]
-    for column in numbers:
+    for column in () if saved else numbers:
         if column.name in MODELS[settings.model].numbers and column.is_nan().all():
             raise ValueError(f"column {names.get(column.name, column.name)!r} holds no numbers")
-    _refuse_total(table, columns.frame[ROW][-1], numbers)
+    if columns.frame.height:
+        _refuse_total(table, columns.frame[ROW][-1], numbers)
+    if "group" not in names:
+        numbers.append(pl.int_range(1, columns.frame.height + 1, eager=True).alias("group") + earlier_rows)
     return Columns(columns.frame.with_columns(numbers), names)
+
+
+def group_keys(frame: pl.DataFrame) -> list[str]:
+    """The roles of the labels that together name a group, outermost first."""
+    return [role for role in frame.columns if role in ("by", "group") or re.fullmatch(r"nest \d+", role)]
 
 
 def numbered(prefix: str, names: Sequence[str]) -> list[str]:
@@ -101,18 +119,23 @@ def numbered(prefix: str, names: Sequence[str]) -> list[str]:
     return [f"{prefix} {position + 1}" for position in range(len(names))]
 
 
-def _wanted(header: list[str], settings: Settings) -> Iterator[_Wanted]:
+def _wanted(header: list[str], settings: Settings, saved: bool) -> Iterator[_Wanted]:
     model, structure = MODELS[settings.model], settings.structure
+    if settings.by is not None:
+        yield _Wanted("by", settings.by, False, True, "" if saved else "--by NAME")
     for prefix, names in (("nest", structure.nest), ("covariate", structure.covariates)):
         for role, name in zip(numbered(prefix, names), names, strict=True):
             is_label = prefix == "nest" or name in structure.categorical
-            kind = False if is_label else None if "categorical" in model.options else True
-            yield _Wanted(role, name, kind, True, f"--{prefix} NAME")
+            kind = False if is_label else None if "categorical" in model.options and not saved else True
+            yield _Wanted(role, name, kind, True, "" if saved else f"--{prefix} NAME")
     found = [name.strip().casefold() for name in header]
     series = [role for role in (*settings.columns, *found) if model.wildcard_covers(role)]
     for role in dict.fromkeys([role for role in model.roles if not role.endswith("*")] + series):
         required = role in (*model.labels, *model.numbers, *settings.columns)
         numeric = role not in ("group", *model.labels)
+        if saved and not required and role not in ("group", "frequency"):
+            continue
+        required &= not (saved and role == "frequency")
         yield _Wanted(role, settings.columns.get(role, role), numeric, required, f"--column {role}=NAME")
 
 
@@ -146,9 +169,10 @@ def _not_found(table: Table, wanted: _Wanted) -> ValueError:
     name = str(wanted.name)
     shown = ", ".join(repr(found[:60]) for found in table.header[:_SHOWN_NAMES])
     more = ", ..." if len(table.header) > _SHOWN_NAMES else ""
+    remedy = f"name the right one with {wanted.flag}" if wanted.flag else "the saved fit needs it"
     return ValueError(
         f"there is no column {name!r}{suggestion(name, table.header)} among {shown}{more}; "
-        f"name the right one with {wanted.flag}{table.hint and '; ' + table.hint}"
+        f"{remedy}{table.hint and '; ' + table.hint}"
     )
 
 

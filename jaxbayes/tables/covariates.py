@@ -1,4 +1,4 @@
-"""Each group's covariates, from rows that must agree on them."""
+"""Each group's covariates and frequency, from rows that must agree on them."""
 
 import numpy as np
 import polars as pl
@@ -27,10 +27,23 @@ def of_groups(
     return known or None
 
 
+def frequencies(columns: Columns) -> np.ndarray | None:
+    """How many groups each stands for."""
+    if "frequency" not in columns.frame.columns:
+        return None
+    cells = columns.frame["frequency"]
+    columns.refuse(
+        "frequency",
+        ~cells.is_finite() | (cells < 0) | (cells != cells.floor()),
+        "{value} is not a count of groups; if the column means something else, use --column frequency=1",
+    )
+    return per_group(columns, "frequency").to_numpy()
+
+
 def per_group(columns: Columns, role: str) -> pl.Series:
     """A column that describes groups and not rows."""
     frame = columns.frame
-    if "group" in frame.columns:
+    if "group" in columns.names:
         changes = frame.select(pl.col(role) != pl.col(role).first().over("group")).to_series()
         columns.refuse(role, changes, "{value!r} differs from the value in its group's first row")
     return frame[role].gather(_first_rows(columns))
@@ -38,6 +51,6 @@ def per_group(columns: Columns, role: str) -> pl.Series:
 
 def _first_rows(columns: Columns) -> np.ndarray:
     frame = columns.frame
-    if "group" not in frame.columns:
+    if "group" not in columns.names:
         return np.arange(frame.height)
     return frame["group"].is_first_distinct().arg_true().to_numpy()

@@ -11,6 +11,8 @@ from jaxbayes import credibility
 from jaxbayes.numerics.checks import amount, enforce, finite, measurement
 from jaxbayes.numerics.rows import pad, padded_length
 from jaxbayes.numerics.status import Status
+from jaxbayes.saving import credibility as saved
+from jaxbayes.saving.fields import Fields
 from jaxbayes.tables.columns import Columns, numbered
 from jaxbayes.tables.labels import each_with, index_labels, index_rows
 from jaxbayes.tables.pooling import in_users_terms
@@ -18,12 +20,14 @@ from jaxbayes.tables.result import (
     Analysis,
     Description,
     Estimates,
+    Scored,
+    Scorer,
     counted,
     numbers,
     require_information,
     tabulate,
 )
-from jaxbayes.tables.settings import Settings
+from jaxbayes.tables.settings import Settings, Structure
 
 _METHODS = {
     "unbiased": "unbiased moments",
@@ -39,6 +43,7 @@ class _Portfolio(NamedTuple):
     labels: pl.DataFrame
     first_rows: np.ndarray
     group: np.ndarray
+    missing_rows: int
 
     @property
     def size(self) -> int:
@@ -55,6 +60,22 @@ class _Portfolio(NamedTuple):
             "groups": padded_length(self.size),
         }
 
+    def with_tariff(self) -> dict[str, Any]:
+        if "tariff" not in self.columns.frame.columns:
+            return self.arguments()
+        cells = self.columns.frame["tariff"].to_numpy()
+        tariff = self.per_group(cells[self.first_rows])
+        changes = pl.Series(cells != tariff[self.group])
+        self.columns.refuse("tariff", changes, "{value} differs from the tariff in its group's first row")
+        return self.arguments() | {"tariff": tariff}
+
+    def with_covariates(self, structure: Structure) -> dict[str, Any]:
+        design = self.columns.frame.select(numbered("covariate", structure.covariates)).to_numpy()
+        return self.arguments() | {"covariates": pad(design, padded_length(len(design)))}
+
+    def parents(self, structure: Structure) -> list[pl.Series]:
+        return [self.labels[role].cast(pl.String) for role in numbered("nest", structure.nest)]
+
     def per_group(self, values: np.ndarray) -> np.ndarray:
         return pad(values, padded_length(self.size), 0)
 
@@ -66,6 +87,64 @@ class _Portfolio(NamedTuple):
 
 def analyse(columns: Columns, settings: Settings) -> Analysis:
     """Each group's premium, or each coefficient of its line."""
+    portfolio, structure = _portfolio(columns, settings), settings.structure
+    if structure.covariates:
+        lines = credibility.hachemeister(
+            **portfolio.with_covariates(structure),
+            method=settings.method,
+            intercept=structure.intercept or "origin",
+        )
+        require_information(lines.status)
+        if np.all(lines.posterior().status & (Status.NO_DATA | Status.LEFT_OUT)):
+            raise ValueError(
+                "no group's rows determine a line: "
+                "each covariate must vary within groups, and not in step with the others"
+            )
+        return Analysis(
+            _tabulate_lines(portfolio, lines, lines.posterior(), settings),
+            portfolio.trimmed(lines),
+            lambda: _describe_regression(lines, portfolio, settings),
+            lambda: saved.regression_document(lines),
+        )
+    nest = [portfolio.per_group(index_labels(labels)[1]) for labels in portfolio.parents(structure)]
+    fit = credibility.hierarchical(**portfolio.with_tariff(), nest=nest, method=settings.method)
+    require_information(fit.status)
+    levels = [(level.credibility, level.mean) for level in fit.levels[:-1]]
+    return Analysis(
+        _tabulate_premiums(portfolio, fit.posterior(), levels, settings),
+        portfolio.trimmed(fit),
+        lambda: _describe_hierarchy(fit, portfolio, settings),
+        lambda: saved.hierarchy_document(fit, [x.to_list() for x in portfolio.parents(structure)]),
+    )
+
+
+def scorer(document: Fields, settings: Settings) -> Scorer:
+    """Premiums under saved structure parameters."""
+    structure = settings.structure
+    if structure.covariates:
+        fit = saved.read_regression(document, len(structure.covariates), structure.intercept or "origin")
+
+        def score_lines(columns: Columns) -> Scored:
+            portfolio = _portfolio(columns, settings)
+            return _tabulate_lines(
+                portfolio, fit, fit.apply(**portfolio.with_covariates(structure)), settings
+            )
+
+        return score_lines
+    hierarchy = saved.Hierarchy.read(document, len(structure.nest), "tariff" in settings.columns)
+
+    def score(columns: Columns) -> Scored:
+        portfolio = _portfolio(columns, settings)
+        nest = [
+            portfolio.per_group(labels.replace_strict(codes, default=-1, return_dtype=pl.Int32).to_numpy())
+            for labels, codes in zip(portfolio.parents(structure), hierarchy.codes, strict=True)
+        ]
+        return _tabulate_premiums(portfolio, *hierarchy.apply(nest, **portfolio.with_tariff()), settings)
+
+    return score
+
+
+def _portfolio(columns: Columns, settings: Settings) -> _Portfolio:
     frame, structure = columns.frame, settings.structure
     covariates = numbered("covariate", structure.covariates)
     if covariates and (structure.nest or "tariff" in frame.columns):
@@ -82,56 +161,26 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
 
     keys = frame.select(*numbered("nest", structure.nest), "group")
     first_rows, group = index_rows(keys.get_columns())
-    portfolio = _Portfolio(columns, keys[first_rows], first_rows, group)
-    fit, table = (_regression if covariates else _hierarchy)(portfolio, settings)
-    describe = _describe_regression if covariates else _describe_hierarchy
-    return Analysis(
-        table, portfolio.trimmed(fit), portfolio.size, missing, lambda: describe(fit, portfolio, settings)
-    )
+    return _Portfolio(columns, keys[first_rows], first_rows, group, missing)
 
 
-def _hierarchy(portfolio: _Portfolio, settings: Settings) -> tuple[Any, pl.DataFrame]:
-    columns, tariff = portfolio.columns, None
-    if "tariff" in columns.frame.columns:
-        cells = columns.frame["tariff"].to_numpy()
-        tariff = portfolio.per_group(cells[portfolio.first_rows])
-        changes = pl.Series(cells != tariff[portfolio.group])
-        columns.refuse("tariff", changes, "{value} differs from the tariff in its group's first row")
-    levels = numbered("nest", settings.structure.nest)
-    nest = [portfolio.per_group(index_labels(portfolio.labels[role])[1]) for role in levels]
-    fit = credibility.hierarchical(**portfolio.arguments(), nest=nest, method=settings.method, tariff=tariff)
-    require_information(fit.status)
-
-    own = fit.posterior()
-    extras: dict[str, Any] = {}
-    for name, level in zip(settings.structure.nest, fit.levels, strict=False):
-        extras |= {f"{name}_level_credibility": level.credibility, f"{name}_level_premium": level.mean}
-    estimates = _estimates(
+def _tabulate_premiums(
+    portfolio: _Portfolio, own: Any, levels: list[tuple[Any, Any]], settings: Settings
+) -> Scored:
+    cells = _estimates(
         own.raw, own.weight, own.prior_mean, own.credibility, own.mean, own.sd, own.status, settings.level
     )
-    return fit, tabulate(columns, portfolio.labels, (portfolio.size,), estimates, extras)
+    for name, (shares, premium) in zip(settings.structure.nest, levels, strict=True):
+        cells |= {f"{name}_level_credibility": shares, f"{name}_level_premium": premium}
+    return Scored(tabulate(portfolio.labels, (portfolio.size,), cells), portfolio.missing_rows)
 
 
-def _regression(portfolio: _Portfolio, settings: Settings) -> tuple[Any, pl.DataFrame]:
-    structure, arguments = settings.structure, portfolio.arguments()
-    design = portfolio.columns.frame.select(numbered("covariate", structure.covariates)).to_numpy()
-    fit = credibility.hachemeister(
-        **arguments,
-        covariates=pad(design, len(arguments["value"])),
-        method=settings.method,
-        intercept=structure.intercept or "origin",
-    )
-    require_information(fit.status)
-    own, terms = fit.posterior(), ["intercept", *structure.covariates]
-    if np.all(own.status & (Status.NO_DATA | Status.LEFT_OUT)):
-        raise ValueError(
-            "no group's rows determine a line: "
-            "each covariate must vary within groups, and not in step with the others"
-        )
-
+def _tabulate_lines(portfolio: _Portfolio, fit: Any, own: Any, settings: Settings) -> Scored:
+    structure = settings.structure
+    terms = ["intercept", *structure.covariates]
     cells: list[Any] = [own.raw, own.prior_mean, own.credibility.diagonal(0, 1, 2), own.mean, own.sd]
     if structure.at is not None:
-        line = fit.predict(np.array([list(structure.at.values())]))
+        line = fit.predict(np.array([list(structure.at.values())]), own)
         more: tuple[Any, ...] = line.raw, line.prior_mean, np.full_like(line.mean, np.nan), line.mean, line.sd
         cells, terms = [np.hstack(pair) for pair in zip(cells, more, strict=True)], [*terms, "prediction"]
     raw, prior_mean, shares, mean, sd = cells
@@ -139,14 +188,14 @@ def _regression(portfolio: _Portfolio, settings: Settings) -> tuple[Any, pl.Data
         raw, own.weight[:, None], prior_mean, shares, mean, sd, own.status[:, None], settings.level
     )
     labels = each_with(portfolio.labels, pl.Series("term", terms))
-    return fit, tabulate(portfolio.columns, labels, (portfolio.size, len(terms)), estimates, {})
+    return Scored(tabulate(labels, (portfolio.size, len(terms)), estimates), portfolio.missing_rows)
 
 
 def _estimates(
     raw: Any, weight: Any, prior: Any, shares: Any, mean: Any, sd: Any, status: Any, level: float
-) -> Estimates:
+) -> dict[str, Any]:
     reach = -statistics.NormalDist().inv_cdf((1 - level) / 2) * sd
-    return Estimates(raw, weight, prior, shares, mean, sd, mean - reach, mean + reach, status)
+    return Estimates(raw, weight, prior, shares, mean, sd, mean - reach, mean + reach, status)._asdict()
 
 
 def _describe_hierarchy(fit: Any, portfolio: _Portfolio, settings: Settings) -> Description:
@@ -208,7 +257,10 @@ def _describe(
     if "weight" not in frame.columns:
         return Description(
             lines,
+            fit.status,
             ["There is no weight column, so all rows count equally; name one with --column weight=NAME."],
         )
     weightless = (frame["weight"] == 0).sum()
-    return Description(lines, [f"{weightless:,} of the input's rows had weight 0."] * bool(weightless))
+    return Description(
+        lines, fit.status, [f"{weightless:,} of the input's rows had weight 0."] * bool(weightless)
+    )

@@ -47,7 +47,9 @@ def has_one_prior(fit: Any) -> bool:
 
 def has_influence(fit: Any) -> bool:
     """Whether `influence` knows the fit's model."""
-    return has_one_prior(fit) and type(fit.data) in (*_FROM_RAW, likelihoods.Location)
+    if has_one_prior(fit) and isinstance(fit.data, likelihoods.Location):
+        return np.size(fit.data.noise.scale) == 1
+    return has_one_prior(fit) and type(fit.data) in _FROM_RAW
 
 
 def influence(fit: Fit, weights: np.ndarray, points: np.ndarray) -> Influence:

@@ -8,10 +8,9 @@ import numpy as np
 
 from jaxbayes import likelihoods
 from jaxbayes.numerics.status import Status
-from jaxbayes.tables.pooling import Groups
 from jaxbayes.tables.priors import in_words
 from jaxbayes.tables.result import Description, counted, numbers
-from jaxbayes.tables.settings import HYPERPRIORS, NOISES, Settings
+from jaxbayes.tables.settings import HYPERPRIORS, LEARNED, NOISES, Settings
 
 Lines = Iterator[tuple[str, str]]
 
@@ -28,17 +27,30 @@ _SINGULAR = (
 _EXPLAINED = "The covariates and the noise explain all the differences, so each group gets its prior mean."
 
 
-def describe(fit: Any, groups: Groups, settings: Settings) -> Description:
+def describe(fit: Any, data: likelihoods.Likelihood, settings: Settings) -> Description:
     """The prior, how it was found, and what the sd includes."""
     lines = [
-        ("Model", f"{settings.model}, {counted(groups.data.batch_shape[0], 'group')}"),
-        *_noise(groups.data, settings),
+        ("Model", f"{settings.model}, {counted(data.batch_shape[0], 'group')}"),
+        *_noise(data, settings),
         *(_two_stage if settings.method == "bayes" else _plug_in)(fit, settings),
     ]
-    description = Description(lines, groups.notes)
+    description = Description(lines, fit.status, list(_notes(fit)))
     if settings.structure.covariates:
         return description._replace(at_boundary=_EXPLAINED)
     return description._replace(at_boundary=_SINGULAR) if _is_singular(fit) else description
+
+
+def _notes(fit: Any) -> Iterator[str]:
+    if fit.weights is not None and (fit.weights != 1).any():
+        yield f"Each group counts as often as its frequency says: {fit.weights.sum():,.0f} in all."
+
+
+def _learned(prior: Any, settings: Settings) -> str:
+    used = counted(int(np.count_nonzero(prior.weights)), "component")
+    if settings.prior == "nonparametric":
+        return f"mean = {numbers(prior.mean)}, sd = {numbers(prior.sd)}, in {used}"
+    null = f"{100 * prior.weights[0]:.4g}% exactly at {numbers(np.ravel(prior.mean)[0])}"
+    return f"{null}, and sd = {numbers(prior.sd)} overall, in {used}"
 
 
 def _is_singular(fit: Any) -> bool:
@@ -50,6 +62,8 @@ def _plug_in(fit: Any, settings: Settings) -> Lines:
         shape = ", ".join(f"{_spread(settings)} = {numbers(x)}" for x in fit.params.values() if not x.ndim)
     elif fit.status & Status.BOUNDARY and not _is_singular(fit):
         shape = f"a point mass at {numbers(fit.prior.mean)}"
+    elif settings.prior in LEARNED:
+        shape = _learned(fit.prior, settings)
     else:
         shape = in_words(fit.prior)
     yield "Prior", f"{settings.prior}: {shape}"
@@ -102,7 +116,9 @@ def _errors(settings: Settings) -> str:
 
 
 def _noise(data: likelihoods.Likelihood, settings: Settings) -> Lines:
-    if settings.model == "location" and isinstance(data, likelihoods.Location):
+    if settings.model == "normal" and isinstance(data, likelihoods.Location):
+        yield "Noise", "student-t, with each row's df"
+    elif isinstance(data, likelihoods.Location):
         structure, noise = settings.structure, jax.tree.map(np.squeeze, data.noise)
         source = "fitted" if structure.noise_scale is None else "given"
         yield "Noise", f"{structure.noise or NOISES[0]}: {in_words(noise, omit='loc')} ({source})"

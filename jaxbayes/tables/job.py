@@ -5,16 +5,13 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from jaxbayes.tables.settings import Settings, Structure, choose
+from jaxbayes.tables.settings import SETTING_TYPES, require_types
 
 PARQUET = (".parquet", ".pq")
-_OUTPUTS = {"out": (".csv", ".tsv", ".xlsx", *PARQUET), "plot": (".png", ".svg", ".pdf")}
+_OUTPUTS = {"out": (".csv", ".tsv", ".xlsx", *PARQUET), "plot": (".png", ".svg", ".pdf"), "save": (".json",)}
 _CONFIG_TYPES: dict[str, type] = {
-    **dict.fromkeys(("data", *_OUTPUTS, "model", "prior", "method", "intercept", "noise", "hyperprior"), str),
-    **dict.fromkeys(("separator", "decimal", "encoding", "sheet"), str),
-    **dict.fromkeys(("columns", "at"), dict),
-    **dict.fromkeys(("nest", "covariates", "categorical"), list),
-    **dict.fromkeys(("level", "noise_df", "noise_scale", "hyperprior_scale"), float),
+    **SETTING_TYPES,
+    **dict.fromkeys(("data", *_OUTPUTS, "separator", "decimal", "encoding", "sheet"), str),
     "skip_rows": int,
 }
 
@@ -23,11 +20,14 @@ _CONFIG_TYPES: dict[str, type] = {
 class Job:
     """The merged flags and config. `-` is standard input as `data`, and standard output as `out`."""
 
-    settings: Settings
+    settings: dict[str, Any]
+    """What was asked of the analysis, as yet unchecked."""
     data: str
     config: str | None = None
+    """The config, or for `apply` the saved fit."""
     out: str | None = None
     plot: str | None = None
+    save: str | None = None
     separator: str | None = None
     decimal: str | None = None
     skip_rows: int = 0
@@ -41,9 +41,8 @@ class Job:
             raise ValueError("name the data file, or a --config that does")
         if values.get("separator") in ("tab", r"\t"):
             values = values | {"separator": "\t"}
-        analysis = {field.name for field in dataclasses.fields(Settings)} | set(Structure._fields)
-        settings = Settings.checked(**{name: value for name, value in values.items() if name in analysis})
-        return cls(settings, **{name: value for name, value in values.items() if name not in analysis})
+        settings = {name: value for name, value in values.items() if name in SETTING_TYPES}
+        return cls(settings, **{name: value for name, value in values.items() if name not in settings})
 
     def __post_init__(self) -> None:
         if self.skip_rows < 0:
@@ -64,6 +63,11 @@ class Job:
                 raise ValueError(f"--{flag} must end in {', '.join(suffixes)}, but got {name!r}")
 
     @property
+    def inputs(self) -> list[str]:
+        """The files to read."""
+        return [name for name in (self.data, self.config) if name is not None]
+
+    @property
     def files(self) -> list[str]:
         """The files to write."""
         return [name for flag in _OUTPUTS if (name := getattr(self, flag)) not in (None, "-")]
@@ -76,9 +80,6 @@ def load_config(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise ValueError(f"{path} is not valid TOML: {error}") from None
     values = {name.replace("-", "_"): value for name, value in document.items()}
-    for name, value in values.items():
-        kind = _CONFIG_TYPES[choose(name, _CONFIG_TYPES, f"setting in {path}")]
-        if type(value) is not kind and (type(value), kind) != (int, float):
-            raise ValueError(f"{name} in {path} must be of type {kind.__name__}, but got {value!r}")
+    require_types(values, _CONFIG_TYPES, path)
     paths = [name for name in ("data", *_OUTPUTS) if values.get(name, "-") != "-"]
     return values | {name: str(path.parent / values[name]) for name in paths}

@@ -5,11 +5,28 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
+from jaxbayes.tables.columns import Columns
+
 
 def index_labels(labels: pl.Series) -> tuple[pl.Series, np.ndarray]:
     """The distinct labels in order of first appearance, and each row's position among them."""
     first_rows, positions = index_rows([labels])
     return labels.gather(first_rows), positions
+
+
+def index_components(columns: Columns, role: str, known: list[str] | None) -> tuple[pl.Series, np.ndarray]:
+    """`index_labels` for the components of a vector, which a saved fit already knows."""
+    cells = columns.frame[role]
+    if known is None:
+        return index_labels(cells)
+    positions = cells.cast(pl.String).replace_strict(
+        known, range(len(known)), default=None, return_dtype=pl.Int32
+    )
+    columns.refuse(role, positions.is_null(), f"the saved fit has no {role} {{value!r}}")
+    labels = pl.Series(role, known)
+    if cells.dtype.is_numeric() and not (typed := labels.cast(cells.dtype, strict=False)).has_nulls():
+        labels = typed
+    return labels, positions.to_numpy()
 
 
 def index_rows(keys: Sequence[pl.Series]) -> tuple[np.ndarray, np.ndarray]:

@@ -7,16 +7,17 @@ from jaxbayes import likelihoods
 from jaxbayes.inference.multivariate import MAX_OUTCOMES
 from jaxbayes.numerics.checks import InvalidValueError
 from jaxbayes.tables.columns import ROW, Columns
-from jaxbayes.tables.labels import each_with, index_labels
+from jaxbayes.tables.labels import each_with, index_components, index_labels
 from jaxbayes.tables.pooling import MAX_CELLS, Groups, in_users_terms
 
 _PREFIX = "cov_"
 
 
-def pool_outcomes(columns: Columns) -> Groups:
+def pool_outcomes(columns: Columns, known: list[str] | None = None) -> Groups:
     """An outcome without a row, or without an estimate, is unobserved."""
     frame = columns.frame
-    (groups, rows), (outcomes, cells) = (index_labels(frame[role]) for role in ("group", "outcome"))
+    groups, rows = index_labels(frame["group"])
+    outcomes, cells = index_components(columns, "outcome", known)
     count, size = len(groups), len(outcomes)
     if size > MAX_OUTCOMES or count * size**2 > MAX_CELLS:
         raise ValueError(

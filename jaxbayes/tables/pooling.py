@@ -8,10 +8,11 @@ import numpy as np
 import polars as pl
 
 from jaxbayes import likelihoods
+from jaxbayes.distributions import StudentT
 from jaxbayes.inference.conjugate_fit import MAX_CATEGORIES
 from jaxbayes.numerics.checks import InvalidValueError
 from jaxbayes.tables.columns import Columns
-from jaxbayes.tables.labels import each_with, index_labels
+from jaxbayes.tables.labels import each_with, index_components, index_labels
 
 MAX_CELLS = 10**8
 
@@ -50,7 +51,9 @@ def pool_counts(
 def pool_normal(columns: Columns) -> Groups:
     """Estimates pool by their precisions."""
     estimate, se = pl.col("estimate"), pl.col("se")
-    if "group" in columns.frame.columns:
+    if "df" in columns.frame.columns:
+        return _with_student_noise(columns)
+    if "group" in columns.names:
         first_exact = estimate.filter((se == 0) & estimate.is_not_nan()).first().over("group")
         conflict = columns.frame.select(
             (se == 0) & estimate.is_not_nan() & (estimate != first_exact)
@@ -63,6 +66,22 @@ def pool_normal(columns: Columns) -> Groups:
     return Groups(likelihoods.Normal(estimates, errors), labels, estimates, errors**-2.0, missing)
 
 
+def _with_student_noise(columns: Columns) -> Groups:
+    """An se that is itself an estimate, with df degrees of freedom."""
+    frame, ignore = columns.frame, "to take each se as exact, use --column df=inf"
+    _check(columns, likelihoods.Normal, ["estimate", "se"])
+    columns.refuse(
+        "group", ~frame["group"].is_first_distinct(), f"rows that have a df cannot be pooled; {ignore}"
+    )
+    columns.refuse("df", frame["df"] <= 0, "df must be positive, but is {value:g}")
+    columns.refuse("se", frame["se"] == 0, f"an se that has a df must be positive; {ignore}")
+    estimate, se, df = (frame[role].to_numpy() for role in ("estimate", "se", "df"))
+    missing = np.isnan(estimate + np.minimum(se, 1) + np.minimum(df, 1))
+    noise = StudentT(np.where(missing, 1, df)[:, None])
+    data = likelihoods.Location(np.where(missing, np.nan, estimate)[:, None], noise, se[:, None])
+    return Groups(data, frame.select("group"), estimate, se**-2.0, int(missing.sum()))
+
+
 def pool_variance(columns: Columns) -> Groups:
     """Variances pool by their degrees of freedom."""
     df = pl.col("df")
@@ -71,13 +90,12 @@ def pool_variance(columns: Columns) -> Groups:
     return Groups(likelihoods.Variance(variances, dfs), labels, variances, dfs, missing)
 
 
-def pool_multinomial(columns: Columns) -> Groups:
+def pool_multinomial(columns: Columns, known: list[str] | None = None) -> Groups:
     """Counts add up within a group and category."""
     _require_whole(columns, "count")
     _check(columns, likelihoods.Poisson, ["count"])
-    (groups, rows), (categories, cells) = (
-        index_labels(columns.frame[role]) for role in ("group", "category")
-    )
+    groups, rows = index_labels(columns.frame["group"])
+    categories, cells = index_components(columns, "category", known)
     shape = len(groups), len(categories)
     if not 2 <= shape[1] <= MAX_CATEGORIES or shape[0] * shape[1] > MAX_CELLS:
         raise ValueError(
@@ -101,9 +119,7 @@ def _pooled(
     frame = columns.frame
     complete = pl.all_horizontal(pl.col(*pooled).is_not_nan())
     missing = frame.height - frame.select(complete.sum()).item()
-    if "group" not in frame.columns:
-        frame = frame.with_columns(group=pl.int_range(1, frame.height + 1))
-    elif frame["group"].n_unique() < frame.height:
+    if "group" in columns.names and frame["group"].n_unique() < frame.height:
         sums = frame.filter(complete).group_by("group").agg(**pooled)
         frame = (
             frame.select("group")

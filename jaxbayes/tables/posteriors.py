@@ -1,9 +1,10 @@
-"""The models that have a likelihood: pool the rows, fit a prior, and tabulate the posteriors."""
+"""The models that have a likelihood: fit a prior or take a saved one, and tabulate the posteriors."""
 
-from collections.abc import Callable
+import dataclasses
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from jaxbayes import distributions, likelihoods
 from jaxbayes.inference.bayes.choose import CELLS_PER_ROW
@@ -11,107 +12,134 @@ from jaxbayes.inference.fit import fit
 from jaxbayes.inference.posterior import Posterior
 from jaxbayes.inference.result import Fit
 from jaxbayes.numerics.pytree import map_numbers
-from jaxbayes.numerics.rows import pad, padded_length
-from jaxbayes.tables import covariates, pooling
+from jaxbayes.numerics.rows import pad
+from jaxbayes.saving.fields import Fields, plain
+from jaxbayes.saving.fits import fit_document, read_fit
+from jaxbayes.tables import covariates, priors
 from jaxbayes.tables.columns import Columns
 from jaxbayes.tables.description import describe
-from jaxbayes.tables.outcomes import pool_outcomes
-from jaxbayes.tables.priors import NAMED, hyperprior
-from jaxbayes.tables.repeats import pool_repeats
-from jaxbayes.tables.result import (
-    Analysis,
-    Estimates,
-    require_information,
-    tabulate,
-)
-from jaxbayes.tables.settings import Settings
-
-_POOLERS: dict[str, Callable[[Columns], pooling.Groups]] = {
-    "binomial": pooling.pool_counts(likelihoods.Binomial, "successes", "trials"),
-    "poisson": pooling.pool_counts(likelihoods.Poisson, "count", "exposure"),
-    "normal": pooling.pool_normal,
-    "multinomial": pooling.pool_multinomial,
-    "variance": pooling.pool_variance,
-    "multivariate": pool_outcomes,
-}
-_UNLABELLED = "There is no group column, so the rows are numbered; name one with --column group=NAME."
+from jaxbayes.tables.groups import padded, pool
+from jaxbayes.tables.pooling import Groups
+from jaxbayes.tables.result import Analysis, Estimates, Scored, Scorer, require_information, tabulate
+from jaxbayes.tables.settings import LEARNED, Settings
 
 
 def analyse(columns: Columns, settings: Settings) -> Analysis:
     """Each group's posterior under a prior fitted to all of them."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        groups = _pool(columns, settings)
-    if "group" not in columns.names:
-        groups = groups._replace(notes=(*groups.notes, _UNLABELLED))
-    count, event_shape = groups.data.batch_shape[0], groups.data.event_shape
-    prior = NAMED.get((settings.model, settings.prior)) or NAMED[settings.prior]
+    groups, counts = pool(columns, settings), covariates.frequencies(columns)
+    data = padded(groups.data, _cells_per_row(settings))
+    length = data.batch_shape[0]
     fit_noise = settings.model == "location" and settings.structure.noise_scale is None
-    data = _padded(groups.data, settings.method)
-    known = covariates.of_groups(columns, settings.structure, groups, data.batch_shape[0])
-    fitted = fit(
-        data,
-        prior,
-        method=settings.method,
-        hyperprior=hyperprior(settings.structure),
-        covariates=known,
-        fit_noise=fit_noise,
-    )
+    if fit_noise and settings.prior in LEARNED:  # which take the noise as known
+        data, fit_noise = fit(data, distributions.Normal, fit_noise=True).data, False
+    known = covariates.of_groups(columns, settings.structure, groups, length)
+    fitted = fit_prior(data, pad(counts, length, 0), settings, covariates=known, fit_noise=fit_noise)
     require_information(fitted.status)
-
-    posterior = fitted.posterior()
-    per_group = (slice(None), *[None] * len(event_shape))
-    credibility = posterior.credibility
-    estimates = Estimates(
-        groups.raw,
-        groups.weight,
-        posterior.prior_mean,
-        credibility[per_group] if credibility.ndim == 1 else credibility.diagonal(0, 1, 2),
-        posterior.mean,
-        posterior.sd,
-        *posterior.interval(settings.level),
-        posterior.status[per_group],
-    )
-    extras = _extras(fitted, posterior, settings)
-    table = tabulate(columns, groups.labels, (count, *event_shape), estimates, extras)
-    groups = groups._replace(data=groups.data.with_noise_scale(getattr(fitted, "noise_scale", None)))
-    return Analysis(
-        table,
-        fitted.replace(data=groups.data, prior=_first_rows(fitted.prior, count)),
-        count,
-        groups.missing_rows,
-        lambda: describe(fitted, groups, settings),
-    )
-
-
-def _pool(columns: Columns, settings: Settings) -> pooling.Groups:
     if settings.model == "location":
-        return pool_repeats(columns, settings.structure)
-    return _POOLERS[settings.model](columns)
+        used: Any = fitted.data if fit_noise else data
+        groups = groups._replace(data=groups.data.with_noise_scale(np.ravel(used.noise.scale)[0]))
+    scored = score(groups, fitted_summaries(fitted, settings), counts)
+    return conclude(scored, fitted, groups.data, settings)
 
 
-def _padded(data: likelihoods.Likelihood, method: str) -> likelihoods.Likelihood:
-    """Empty rows at the end let tables of similar sizes share compiled code."""
+def fit_prior(data: Any, counts: Any, settings: Settings, **options: Any) -> Fit:
+    """`fit`, as the settings ask."""
+    hyperprior = priors.hyperprior(settings.structure)
+    return fit(
+        data, priors.prior(settings), method=settings.method, hyperprior=hyperprior, weights=counts, **options
+    )
+
+
+def conclude(scored: Scored, fitted: Fit, data: Any, settings: Settings) -> Analysis:
+    """The analysis, for a fit to padded `data`."""
     count = data.batch_shape[0]
-    if isinstance(data, likelihoods.Location):  # its noise is shared by all rows
-        return data.replace(y=pad(data.y, padded_length(count, data.y.shape[1])))
-    cells = CELLS_PER_ROW if method == "bayes" else int(np.prod(data.event_shape))
-    return pad(data, padded_length(count, cells))
+    prior, weights = map_numbers(  # covariates give each row a prior, the padding's too
+        lambda x, event_ndim: x[:count] if np.ndim(x) > event_ndim else x, (fitted.prior, fitted.weights)
+    )
+
+    def document() -> dict[str, Any]:
+        saved = fit_document(fitted) | {"components": None}
+        if settings.model == "location":
+            saved["noise_scale"] = plain(np.reshape(data.noise.scale, ()))
+        if data.event_shape:
+            saved["components"] = scored.table[: data.event_shape[0], 1].cast(pl.String).to_list()
+        return saved
+
+    trimmed = fitted.replace(data=data, prior=prior, weights=weights)
+    return Analysis(scored, trimmed, lambda: describe(fitted, data, settings), document)
 
 
-def _first_rows(prior: distributions.Distribution, count: int) -> distributions.Distribution:
-    """Covariates give each row a prior, the padding's too."""
-    return map_numbers(lambda x, event_ndim: x[:count] if np.ndim(x) > event_ndim else x, prior)
-
-
-def _extras(fitted: Fit, posterior: Posterior, settings: Settings) -> dict[str, Any]:
-    """The columns that only some models have."""
+def scorer(document: Fields, settings: Settings) -> Scorer:
+    """Posteriors under a saved prior."""
+    saved, structure = read_fit(document), settings.structure
+    components = found.labels() if (found := document.optional("components")) else None
+    terms = saved.basis.terms if hasattr(saved, "basis") else ()
+    event = getattr(saved.prior, "event_shape", ())
     if (
-        settings.model in ("normal", "multivariate")
-        and settings.prior == "normal"
-        and settings.method != "bayes"
+        [(name, levels is not None) for name, levels in terms]
+        != [(name, name in structure.categorical) for name in structure.covariates]
+        or event != (() if components is None else (len(components),))
+        or bool(event) != (settings.model in ("multinomial", "multivariate"))
+        or (saved.noise_scale is not None) != (settings.model == "location")
+        or (saved.coverage is not None) != (settings.prior in LEARNED)
     ):
-        return {"blup_se": fitted.blup_se}
-    if isinstance(fitted.prior, distributions.InverseGamma):
+        raise document.complain("a fit of the model that the settings describe")
+    if saved.noise_scale is not None:
+        structure = structure._replace(noise_scale=float(saved.noise_scale))
+
+    def apply(columns: Columns) -> Scored:
+        groups = pool(columns, dataclasses.replace(settings, structure=structure), components)
+        data = padded(groups.data, _cells_per_row(settings))
+        known = covariates.of_groups(columns, structure, groups, data.batch_shape[0])
+        posterior = saved.apply(data, known)
+        cells = _summaries(posterior, settings)
+        if _has_blup(data, settings) and saved.mean_covariance is not None:
+            cells["blup_se"] = saved.blup_se_of(posterior, known)
+        return score(groups, cells, covariates.frequencies(columns))
+
+    return apply
+
+
+def fitted_summaries(fitted: Fit, settings: Settings) -> dict[str, Any]:
+    """The columns that come from the posterior of the fitted rows."""
+    cells = _summaries(fitted.posterior(), settings)
+    return cells | {"blup_se": fitted.blup_se} if _has_blup(fitted.data, settings) else cells
+
+
+def score(groups: Groups, cells: dict[str, Any], counts: np.ndarray | None) -> Scored:
+    """The groups' own columns, and those from their posteriors."""
+    cells = dict.fromkeys(Estimates._fields) | cells | {"raw": groups.raw, "weight": groups.weight}
+    if counts is not None:
+        cells["frequency"] = counts
+    table = tabulate(groups.labels, groups.data.batch_shape + groups.data.event_shape, cells)
+    return Scored(table, groups.missing_rows, groups.notes)
+
+
+def _summaries(posterior: Posterior, settings: Settings) -> dict[str, Any]:
+    per_group = (slice(None), *[None] * len(posterior.event_shape))
+    credibility = posterior.credibility
+    cells = {
+        "prior_mean": posterior.prior_mean,
+        "credibility": credibility[per_group] if credibility.ndim == 1 else credibility.diagonal(0, 1, 2),
+        "posterior_mean": posterior.mean,
+        "posterior_sd": posterior.sd,
+        **dict(zip(("lower", "upper"), posterior.interval(settings.level), strict=True)),
+        "status": posterior.status[per_group],
+    }
+    if settings.structure.threshold is not None:
+        cells["exceeds"] = posterior.exceeds(settings.structure.threshold)
+    if settings.prior in LEARNED and settings.model not in ("binomial", "poisson"):
+        cells |= {"lfsr": posterior.lfsr, "lfdr": posterior.lfdr}
+    if settings.model == "variance":
         updated: Any = posterior.distribution
-        return {"moderated_variance": updated.centre, "moderated_df": updated.df}
-    return {}
+        cells |= {"moderated_variance": updated.centre, "moderated_df": updated.df}
+    return cells
+
+
+def _has_blup(data: likelihoods.Likelihood, settings: Settings) -> bool:
+    plug_in = settings.prior == "normal" and settings.method != "bayes" and settings.model != "location"
+    return plug_in and not isinstance(data, likelihoods.Location)
+
+
+def _cells_per_row(settings: Settings) -> int:
+    return CELLS_PER_ROW if settings.method == "bayes" or settings.prior in LEARNED else 1

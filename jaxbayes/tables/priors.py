@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxbayes import distributions
 from jaxbayes.tables.result import numbers
-from jaxbayes.tables.settings import Structure
+from jaxbayes.tables.settings import CENTRED, Settings, Structure
 
 # By the name, or by the model's and the prior's where the name alone is not enough.
 NAMED: dict[str | tuple[str, str], Any] = {
@@ -18,8 +18,21 @@ NAMED: dict[str | tuple[str, str], Any] = {
     "horseshoe": distributions.Horseshoe,
     "dirichlet": distributions.Dirichlet,
     "inverse-gamma": distributions.InverseGamma,
+    "point-normal": distributions.PointNormal,
+    "point-laplace": distributions.PointLaplace,
+    "adaptive": distributions.AdaptiveShrinkage,
+    "nonparametric": distributions.Nonparametric,
     ("multivariate", "normal"): distributions.MultivariateNormal,
 }
+
+
+def prior(settings: Settings) -> Any:
+    """What `fit` takes for `--prior`."""
+    kind = NAMED.get((settings.model, settings.prior)) or NAMED[settings.prior]
+    if settings.prior not in CENTRED:
+        return kind
+    given = settings.structure.given
+    return kind(**{name: given[name] for name in given.keys() & {"null_penalty", "mode", "fit_mode"}})
 
 
 def hyperprior(structure: Structure) -> Any:

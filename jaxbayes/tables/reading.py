@@ -5,7 +5,9 @@ import csv
 import io
 import itertools
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 import polars as pl
 
@@ -18,29 +20,63 @@ _LAYOUT_HINT = (
 )
 
 
+BATCH_ROWS = 2**19
+
+
 def read(job: Job) -> Table:
-    """The job's data."""
-    content = sys.stdin.buffer.read() if job.data == "-" else Path(job.data).read_bytes()
+    """All the job's data."""
+    with _opened(job, io.BytesIO()) as (table, cells):
+        return table._replace(cells=cells.collect())
+
+
+@contextlib.contextmanager
+def in_batches(job: Job, folder: Path) -> Iterator[tuple[Iterator[Table], int]]:
+    """The job's data in batches of rows, and the number of those. Text is first copied to the folder."""
+    with open(folder / "text", "w+b") as copy, _opened(job, copy) as (table, cells):
+        count = -(-cells.select(pl.len()).collect().item() // BATCH_ROWS)
+
+        def batches() -> Iterator[Table]:
+            row = table.first_row
+            for batch in cells.collect_batches(chunk_size=BATCH_ROWS) if count > 1 else [cells.collect()]:
+                yield table._replace(cells=batch, first_row=row)
+                row += batch.height
+
+        yield batches(), count
+
+
+@contextlib.contextmanager
+def _opened(job: Job, copy: IO[bytes]) -> Iterator[tuple[Table, pl.LazyFrame]]:
+    """The table without its cells, and those, which the block may read."""
     suffix = Path(job.data).suffix.lower()
     if suffix == ".xlsx":
-        return workbooks.read(content, job)
+        table = workbooks.read(Path(job.data).read_bytes(), job)
+        yield table, table.cells.lazy()
+        return
     if job.sheet is not None:
         raise ValueError("--sheet is for .xlsx files")
-    try:
-        return Table.from_frame(pl.read_parquet(content)) if suffix in PARQUET else _read_text(content, job)
-    except pl.exceptions.NoDataError:
-        raise ValueError(f"{job.data} holds no rows") from None
-    except pl.exceptions.PolarsError as error:
-        hint = "" if suffix in PARQUET else f"; {_LAYOUT_HINT}"
-        raise ValueError(f"cannot read {job.data}: {str(error).splitlines()[0]}{hint}") from None
+    with contextlib.nullcontext(sys.stdin.buffer) if job.data == "-" else open(job.data, "rb") as file:
+        try:
+            if suffix in PARQUET:
+                cells = pl.scan_parquet(Path(job.data).resolve(), glob=False, hive_partitioning=False)
+                yield Table(cells.collect_schema().names(), pl.DataFrame()), cells
+            else:
+                with _text(file, copy, job) as found:
+                    yield found
+        except pl.exceptions.NoDataError:
+            raise ValueError(f"{job.data} holds no rows") from None
+        except pl.exceptions.PolarsError as error:
+            hint = "" if suffix in PARQUET else f"; {_LAYOUT_HINT}"
+            raise ValueError(f"cannot read {job.data}: {str(error).splitlines()[0]}{hint}") from None
 
 
-def _read_text(content: bytes, job: Job) -> Table:
+@contextlib.contextmanager
+def _text(file: IO[bytes], copy: IO[bytes], job: Job) -> Iterator[tuple[Table, pl.LazyFrame]]:
+    """Polars reads only UTF-8, so it gets a copy in that, which starts at the header."""
     try:
-        lines = io.TextIOWrapper(io.BytesIO(content), job.encoding)
+        lines = io.TextIOWrapper(file, job.encoding)
         nonblank = ((n, x) for n, x in enumerate(lines, 1) if x.lstrip("\ufeff").strip())
         header_row, header = next(itertools.dropwhile(lambda x: x[0] <= job.skip_rows, nonblank), (0, ""))
-        text = header + lines.read()
+        copy.writelines(map(str.encode, itertools.chain([header], iter(lambda: lines.read(2**20), ""))))
     except UnicodeError:
         raise ValueError(
             f"{job.data} is not {job.encoding} text; "
@@ -49,22 +85,24 @@ def _read_text(content: bytes, job: Job) -> Table:
     except LookupError:
         raise ValueError(f"{job.encoding!r} is not an encoding") from None
     separator = job.separator or _separator(header)
-    try:
-        cells = pl.read_csv(text.encode(), has_header=False, infer_schema=False, separator=separator)
-    except pl.exceptions.PolarsError:
-        _refuse_long_row(text, separator, header_row)
-        raise
     # Spreadsheets write semicolons where the comma is taken, as R's read.csv2 also assumes.
     decimal = job.decimal or (None if separator == ";" else ".")
     notes = [] if decimal else ["Fields are split by semicolons, so a comma in a number is its decimal mark."]
-    names = [name or "" for name in cells.row(0)]
-    return Table(names, cells[1:], header_row + 1, _LAYOUT_HINT, decimal, notes)
+    try:
+        copy.seek(0)
+        cells = pl.scan_csv(copy, has_header=False, infer_schema=False, separator=separator)
+        names = [name or "" for name in cells.head(1).collect().row(0)]
+        yield Table(names, pl.DataFrame(), header_row + 1, _LAYOUT_HINT, decimal, notes), cells.slice(1)
+    except pl.exceptions.PolarsError:
+        copy.seek(0)
+        _refuse_long_row(map(bytes.decode, copy), separator, header_row)
+        raise
 
 
-def _refuse_long_row(text: str, separator: str, header_row: int) -> None:
+def _refuse_long_row(lines: Iterable[str], separator: str, header_row: int) -> None:
     """Polars does not say which row it stumbled on."""
     with contextlib.suppress(csv.Error):
-        widths = map(len, csv.reader(io.StringIO(text), delimiter=separator))
+        widths = map(len, csv.reader(lines, delimiter=separator))
         expected = next(widths, 0)
         for row, width in enumerate(widths, header_row + 1):
             if width > expected:

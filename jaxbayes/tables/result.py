@@ -16,21 +16,34 @@ class Description(NamedTuple):
     """A model's part of the summary."""
 
     lines: Sequence[tuple[str, str]]
+    status: int
+    """The fit's."""
     notes: Sequence[str] = ()
     at_boundary: str = "The groups differ no more than their noise explains, so all get the same estimate."
     not_converged: str = "The fit DID NOT CONVERGE; do not rely on these numbers."
     left_out: str = "had variance 0, which maximum likelihood must leave out of the fit"
 
 
-class Analysis(NamedTuple):
-    """A result, with what its summary needs."""
+class Scored(NamedTuple):
+    """Estimates, with their labels still under the names of their roles."""
 
     table: pl.DataFrame
-    fit: Any
-    groups: int
-    missing_rows: int
+    missing_rows: int = 0
     """How many of the input's rows had a missing value."""
+    notes: Sequence[str] = ()
+
+
+class Analysis(NamedTuple):
+    """A result, with what its summary and its saved file need."""
+
+    scored: Scored
+    fit: Any
     describe: Callable[[], Description]
+    document: Callable[[], Any]
+
+
+Scorer = Callable[[Columns], Scored]
+"""What a saved fit does with new rows."""
 
 
 class Estimates(NamedTuple):
@@ -47,26 +60,33 @@ class Estimates(NamedTuple):
     status: Any
 
 
-def tabulate(
-    columns: Columns,
-    labels: pl.DataFrame,
-    shape: tuple[int, ...],
-    estimates: Estimates,
-    extras: Mapping[str, Any],
-) -> pl.DataFrame:
-    """The labels under the user's names, then the estimates. Groups beyond `shape` are padding."""
-    cells = {
-        name: np.broadcast_to(values[: shape[0]], shape).ravel()
-        for name, values in {**estimates._asdict(), **extras}.items()
-    }
-    result = pl.DataFrame(cells | {"status": _in_words(cells["status"])}, nan_to_null=True)
-    taken = {*result.columns, *labels.columns}
-    names = {
-        role: name for role in labels.columns if (name := columns.names.get(role, "")) and name not in taken
-    }
-    if len(set(names.values())) < len(names):
-        names = {}
-    return labels.rename(names).hstack(result)
+def tabulate(labels: pl.DataFrame, shape: tuple[int, ...], cells: Mapping[str, Any]) -> pl.DataFrame:
+    """The labels, then the `Estimates` and whatever the model adds. Groups beyond `shape` are padding."""
+    flat = {name: np.broadcast_to(values[: shape[0]], shape).ravel() for name, values in cells.items()}
+    return labels.hstack(pl.DataFrame(flat | {"status": _in_words(flat["status"])}, nan_to_null=True))
+
+
+def ranks(table: pl.DataFrame) -> pl.DataFrame:
+    """The s-values and q-values in each slice. A posterior's own would count padding, and no frequencies."""
+    counts = pl.col("frequency") if "frequency" in table.columns else pl.repeat(1.0, pl.len())
+    columns = {}
+    for name, rate in (("s_value", pl.col("lfsr")), ("q_value", pl.col("lfdr"))):
+        total, size = (x.sort_by(rate, nulls_last=True).cum_sum() for x in (rate * counts, counts))
+        means = (total / size).gather(rate.rank("max") - 1).fill_nan(rate)
+        columns[name] = means.over("by") if "by" in table.columns else means
+    return table.select(**columns)
+
+
+def with_ranks(table: pl.DataFrame) -> pl.DataFrame:
+    """A whole result, with its s-values and q-values if it has error rates."""
+    return table.hstack(ranks(table)) if "lfsr" in table.columns else table
+
+
+def in_users_names(table: pl.DataFrame, names: Mapping[str, str]) -> pl.DataFrame:
+    """The labels under their own names, where those clash with nothing."""
+    labels = table.columns[: table.get_column_index("raw")]
+    own = {role: name for role in labels if (name := names.get(role, "")) and name not in table.columns}
+    return table.rename(own) if len(set(own.values())) == len(own) else table
 
 
 def require_information(status: Any) -> None:

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import difflib
+import itertools
 import math
+import textwrap
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any, NamedTuple
 
@@ -29,8 +31,10 @@ class Model(NamedTuple):
     def usage(self) -> str:
         """Its entry in the command line's help."""
         columns = [*self.labels, *self.numbers, *(f"[{role}]" for role in self.optional)]
-        priors = ", ".join(f"{prior} ({', '.join(methods)})" for prior, methods in self.priors.items())
-        return f"columns: {', '.join(columns)}\n{'':15}priors: {priors}"
+        lines = [f"columns: {', '.join(columns)}"]
+        for methods, priors in itertools.groupby(self.priors, self.priors.__getitem__):
+            lines.append(f"prior {', '.join(priors)}: by {', '.join(methods)}")
+        return f"\n{'':15}".join(textwrap.fill(line, 80, subsequent_indent=" " * 21) for line in lines)
 
     def wildcard_covers(self, role: str) -> bool:
         """Whether the role is one of a series, such as cov_2."""
@@ -38,25 +42,53 @@ class Model(NamedTuple):
 
 
 _HEAVY_TAILED = ("student-t", "cauchy", "laplace", "horseshoe")
+CENTRED = ("point-normal", "point-laplace", "adaptive")
+LEARNED = (*CENTRED, "nonparametric")
+_ML = ("ml",)
 _TWO_STAGE = ("hyperprior", "hyperprior_scale", "covariates", "categorical")
+_LAYOUT = ("null_penalty", "mode", "fit_mode")
 MODELS = {
-    "binomial": Model(("successes", "trials"), {"beta": ("bayes", "ml")}, options=_TWO_STAGE),
-    "poisson": Model(("count", "exposure"), {"gamma": ("bayes", "ml")}, options=_TWO_STAGE),
+    "binomial": Model(
+        ("successes", "trials"),
+        {"beta": ("bayes", "ml"), "nonparametric": _ML},
+        optional=("frequency",),
+        options=("threshold", *_TWO_STAGE),
+    ),
+    "poisson": Model(
+        ("count", "exposure"),
+        {"gamma": ("bayes", "ml"), "nonparametric": _ML},
+        optional=("frequency",),
+        options=("threshold", *_TWO_STAGE),
+    ),
     "normal": Model(
         ("estimate", "se"),
-        {"normal": ("bayes", "ml", "reml"), **dict.fromkeys(_HEAVY_TAILED, ("ml", "bayes"))},
-        options=_TWO_STAGE,
+        {"normal": ("bayes", "ml", "reml")}
+        | dict.fromkeys(_HEAVY_TAILED, ("ml", "bayes"))
+        | dict.fromkeys(LEARNED, _ML),
+        optional=("df", "frequency"),
+        options=("threshold", *_TWO_STAGE, *_LAYOUT),
     ),
     "location": Model(
         ("value",),
-        dict.fromkeys(("normal", *_HEAVY_TAILED), ("ml",)),
+        dict.fromkeys(("normal", *_HEAVY_TAILED, *LEARNED), _ML),
         labels=("group",),
-        options=("noise", "noise_df", "noise_scale"),
+        options=("threshold", "noise", "noise_df", "noise_scale", *_LAYOUT),
     ),
-    "multinomial": Model(("count",), {"dirichlet": ("ml",)}, labels=("group", "category")),
-    "variance": Model(("variance", "df"), {"inverse-gamma": ("ml", "moments")}),
+    "multinomial": Model(
+        ("count",), {"dirichlet": _ML}, labels=("group", "category"), options=("threshold",)
+    ),
+    "variance": Model(
+        ("variance", "df"),
+        {"inverse-gamma": ("ml", "moments")},
+        optional=("frequency",),
+        options=("threshold",),
+    ),
     "multivariate": Model(
-        ("estimate",), {"normal": ("ml",)}, labels=("group", "outcome"), optional=("se", "cov_*")
+        ("estimate",),
+        {"normal": _ML, "adaptive": _ML},
+        labels=("group", "outcome"),
+        optional=("se", "cov_*"),
+        options=("threshold", "null_penalty", "mode"),
     ),
     "credibility": Model(
         ("value",),
@@ -90,19 +122,29 @@ class Structure(NamedTuple):
     noise_df: float | None = None
     noise_scale: float | None = None
     """It is fitted unless it is given."""
+    null_penalty: float | None = None
+    mode: float | None = None
+    fit_mode: bool = False
+    threshold: float | None = None
 
     @classmethod
     def checked(cls, model: str, given: Mapping[str, Any]) -> "Structure":
         """Raise for a setting that the model does not take, or that makes no sense."""
-        values = {name: x for name, x in given.items() if (len(x) if isinstance(x, Sized) else x is not None)}
+        values = {name: x for name, x in given.items() if _is_set(x)}
         for name in values.keys() - MODELS[model].options:
             raise ValueError(f"the {model} model takes no {_flag(name)}")
         for name in values.keys() & {"nest", "covariates", "categorical"}:
             names = values[name] = (values[name],) if isinstance(values[name], str) else tuple(values[name])
             if not all(isinstance(column, str) for column in names) or len(set(names)) < len(names):
                 raise ValueError(f"{name} must be distinct column names, but got {list(names)}")
-        for name in values.keys() & {"noise_df", "noise_scale", "hyperprior_scale"}:
+        positive = values.keys() & {"noise_df", "noise_scale", "hyperprior_scale"}
+        for name in positive | values.keys() & {"null_penalty", "mode", "threshold"}:
             values[name] = _number(_flag(name), values[name])
+        if values.get("null_penalty", 0) < 0:
+            raise ValueError("--null-penalty must not be negative")
+        if {"mode", "fit_mode"} <= values.keys():
+            raise ValueError("give --mode or --fit-mode, not both")
+        for name in positive:
             if values[name] <= 0:
                 raise ValueError(f"{_flag(name)} must be positive, but got {values[name]:g}")
         structure = cls(**values)
@@ -130,6 +172,15 @@ class Structure(NamedTuple):
             )
         return structure
 
+    @property
+    def given(self) -> dict[str, Any]:
+        """The settings that differ from their defaults."""
+        return {name: value for name, value in self._asdict().items() if _is_set(value)}
+
+
+def _is_set(value: Any) -> bool:
+    return len(value) > 0 if isinstance(value, Sized) else value is not None and value is not False
+
 
 def _flag(name: str) -> str:
     return "--" + name.removesuffix("s").replace("_", "-")
@@ -152,6 +203,8 @@ class Settings:
     columns: Mapping[str, str | float]
     level: float
     structure: Structure
+    by: str | None = None
+    method_is_default: bool = False
 
     @classmethod
     def checked(
@@ -161,6 +214,7 @@ class Settings:
         method: str | None = None,
         columns: Mapping[str, str | float] | None = None,
         level: float = 0.95,
+        by: str | None = None,
         **structure: Any,
     ) -> "Settings":
         """Fill in the defaults, and raise for a setting that makes no sense."""
@@ -176,15 +230,36 @@ class Settings:
             if method not in (None, "bayes"):
                 raise ValueError(f"--hyperprior is for --method bayes, not {method}")
             method = "bayes"
-        method = choose(method, spec.priors[prior], f"method for the {owner}")
+        is_default, method = method is None, choose(method, spec.priors[prior], f"method for the {owner}")
         if options.covariates and prior != (usual := next(iter(spec.priors))):
             raise ValueError(f"--covariate needs the {usual} prior, not {prior}")
+        for name in options.given.keys() & _LAYOUT:
+            if prior not in (suited := ("adaptive",) if name == "null_penalty" else CENTRED):
+                raise ValueError(f"{_flag(name)} is for --prior {' or '.join(suited)}, not {prior}")
         for role in columns or {}:
             if not spec.wildcard_covers(role):
                 choose(role, spec.roles, f"role in the {model} model")
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, but got {level}")
-        return cls(model, prior, method, columns or {}, level, options)
+        return cls(model, prior, method, columns or {}, level, options, by, is_default)
+
+
+SETTING_TYPES: dict[str, type] = {
+    **dict.fromkeys(("model", "prior", "method", "by", "intercept", "noise", "hyperprior"), str),
+    **dict.fromkeys(("columns", "at"), dict),
+    **dict.fromkeys(("nest", "covariates", "categorical"), list),
+    **dict.fromkeys(("level", "noise_df", "noise_scale", "hyperprior_scale"), float),
+    **dict.fromkeys(("null_penalty", "mode", "threshold"), float),
+    "fit_mode": bool,
+}
+
+
+def require_types(values: Mapping[str, Any], types: Mapping[str, type], place: object) -> None:
+    """Raise for a setting in a file that is unknown, or of the wrong type."""
+    for name, value in values.items():
+        kind = types[choose(name, types, f"setting in {place}")]
+        if type(value) is not kind and (type(value), kind) != (int, float):
+            raise ValueError(f"{name} in {place} must be of type {kind.__name__}, but got {value!r}")
 
 
 def choose(name: str | None, choices: Iterable[str], what: str) -> str:

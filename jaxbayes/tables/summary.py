@@ -1,42 +1,76 @@
 """A result in a few lines for the terminal."""
 
-from collections.abc import Iterator, Sequence
+import collections
+import dataclasses
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import polars as pl
 
 from jaxbayes.numerics.status import Status
-from jaxbayes.tables.result import Analysis
+from jaxbayes.tables.columns import group_keys
+from jaxbayes.tables.result import Description, Scored, in_users_names
 
 _SHOWN_ROWS = 10
+_SHOWN_NOTES = 8
 _LABEL_WIDTH = 24
+_UNLABELLED = "There is no group column, so the rows are numbered; name one with --column group=NAME."
 _ROW_NOTES = {
     Status.NO_DATA: "carried no information and got the prior",
     Status.EXACT: "had se 0 and kept their estimate",
     Status.NO_MOMENT: "have no finite posterior mean or sd",
     Status.INACCURATE: "missed the tolerance of the quadrature",
+    Status.OUTSIDE: "lie far outside the fitted rows and may be shrunk too far; refit with them",
+    Status.INVALID: "have no estimate, as their slice has no fit",
 }
 
 
-def summarise(analysis: Analysis, file_notes: Sequence[str]) -> str:
+@dataclasses.dataclass
+class Tally:
+    """What a summary needs to know about a result that passes by in parts."""
+
+    head: pl.DataFrame | None = None
+    rows: int = 0
+    missing_rows: int = 0
+    groups: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    """How many have each status."""
+    notes: dict[str, None] = dataclasses.field(default_factory=dict)
+
+    def add_notes(self, scored: Scored) -> None:
+        """Keep what was noticed while the rows were read."""
+        self.missing_rows += scored.missing_rows
+        self.notes |= dict.fromkeys(scored.notes)
+
+    def add_rows(self, table: pl.DataFrame, names: Mapping[str, str]) -> None:
+        """Count rows whose labels are still under their roles."""
+        if self.head is None:
+            self.head = in_users_names(table.head(_SHOWN_ROWS), names)
+            self.notes |= dict.fromkeys([*[_UNLABELLED] * ("group" not in names), *_lookalike_labels(table)])
+        self.rows += table.height
+        keys = group_keys(table[:, : table.get_column_index("raw")])
+        groups = table.unique(keys) if len(keys) < table.get_column_index("raw") else table
+        self.groups.update(dict(groups["status"].value_counts().iter_rows()))
+
+
+def summarise(description: Description, tally: Tally) -> str:
     """What was fitted, how the fit went, what to watch for, and the first rows."""
-    description = analysis.describe()
-    lines = [f"{title:<15} {_printable(text)}" for title, text in description.lines]
+    lines = [f"{_printable(title):<15} {_printable(text)}" for title, text in description.lines]
     fit_notes = {
         Status.NOT_CONVERGED: description.not_converged,
         Status.UNIDENTIFIED: "These data cannot tell how much the groups differ, so the sd means little.",
         Status.BOUNDARY: description.at_boundary,
     }
-    notes = [note for flag, note in fit_notes.items() if analysis.fit.status & flag][:1]
-    notes += map(_printable, (*file_notes, *description.notes))
-    notes += _lookalike_labels(analysis.table)
-    if analysis.missing_rows:
-        notes.append(f"{analysis.missing_rows:,} of the input's rows had a missing value.")
-    words = analysis.table["status"].gather_every(analysis.table.height // analysis.groups)
+    notes = [note for flag, note in fit_notes.items() if description.status & flag][:1]
+    notes += map(_printable, (*description.notes, *list(tally.notes)[:_SHOWN_NOTES]))
+    if tally.missing_rows:
+        notes.append(f"{tally.missing_rows:,} of the input's rows had a missing value.")
     for flag, note in (_ROW_NOTES | {Status.LEFT_OUT: description.left_out}).items():
-        if flagged := words.str.contains(flag.words, literal=True).sum():
+        if flagged := sum(count for words, count in tally.groups.items() if flag.words in words.split("|")):
             notes.append(f"{flagged:,} of the groups {note}.")
-    return "\n\n".join("\n".join(part) for part in (lines, notes, _first_rows(analysis.table)) if part)
+    assert tally.head is not None
+    return "\n\n".join(
+        "\n".join(part) for part in (lines, notes, _first_rows(tally.head, tally.rows)) if part
+    )
 
 
 def _lookalike_labels(table: pl.DataFrame) -> Iterator[str]:
@@ -46,15 +80,15 @@ def _lookalike_labels(table: pl.DataFrame) -> Iterator[str]:
             yield f"The labels {twins[0]!r} and {twins[0].strip()!r} differ only in spaces, but count as two."
 
 
-def _first_rows(table: pl.DataFrame) -> list[str]:
+def _first_rows(head: pl.DataFrame, rows: int) -> list[str]:
     columns = []
-    for column in table.head(_SHOWN_ROWS).drop("prior_mean"):
+    for column in head.drop("prior_mean"):
         if column.name == "credibility" and column.is_null().all():
             continue
         cells = [_cell(value) for value in (column.name, *column)]
         justify = str.rjust if column.dtype.is_float() else str.ljust
         columns.append([justify(cell, max(map(len, cells))) for cell in cells])
-    more = [f"... and {table.height - _SHOWN_ROWS:,} more rows"] if table.height > _SHOWN_ROWS else []
+    more = [f"... and {rows - head.height:,} more rows"] if rows > head.height else []
     return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)] + more
 
 

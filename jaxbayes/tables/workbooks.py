@@ -4,6 +4,7 @@ import datetime
 import io
 import math
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -54,17 +55,19 @@ def _text(value: Any, decimal: str) -> str | None:
     return None if value is None else str(value)
 
 
-def write(result: pl.DataFrame, path: Path) -> None:
+def write(parts: Iterable[pl.DataFrame], path: Path) -> None:
     """Labels become text cells, so none is run as a formula or read as a number."""
     import openpyxl
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
 
-    if result.height > MAX_ROWS:
-        raise ValueError(f"a sheet holds {MAX_ROWS:,} rows, but the result has {result.height:,}; {_INSTEAD}")
+    result = pl.DataFrame()
+    for part in parts:
+        if (result := pl.concat([result, part], how="diagonal")).height > MAX_ROWS:
+            raise ValueError(f"a sheet holds {MAX_ROWS:,} rows, but the result has more; {_INSTEAD}")
     result = result.with_columns(pl.exclude(pl.Float64).cast(pl.String))
     for text in (
         *result.columns,
-        *(x for column in result.select(pl.col(pl.String)) for x in column.unique()),
+        *(x for column in result.select(pl.col(pl.String)) for x in column.unique().drop_nulls()),
     ):
         if len(text) > MAX_CHARACTERS or ILLEGAL_CHARACTERS_RE.search(text):
             raise ValueError(

@@ -1,17 +1,20 @@
 """Writing results: whole or not at all, and never over an input."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import polars as pl
+from polars.io.plugins import register_io_source
 
 from jaxbayes.tables import workbooks
-from jaxbayes.tables.job import PARQUET, Job
+from jaxbayes.tables.job import PARQUET
 
 # What a spreadsheet would run as a formula, and the plain numbers among those.
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
@@ -19,15 +22,14 @@ _NUMBER = r"^ *[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)? *$"
 
 
 @contextlib.contextmanager
-def staged(job: Job) -> Iterator[dict[str, Path]]:
+def staged(files: Sequence[str], inputs: Sequence[str] = ()) -> Iterator[dict[str, Path]]:
     """A scratch path for each output file. They take their real names only if the block succeeds.
 
     An output that cannot be written is refused on entry, before any work is done.
     """
-    sources = [os.fstat(sys.stdin.fileno()) if job.data == "-" else os.stat(job.data)]
-    sources += [os.stat(job.config)] if job.config else []
+    sources = [os.fstat(sys.stdin.fileno()) if name == "-" else os.stat(name) for name in inputs]
     with contextlib.ExitStack() as stack:
-        scratch, targets = {}, {name: Path(name).resolve() for name in job.files}
+        scratch, targets = {}, {name: Path(name).resolve() for name in files}
         for name, target in targets.items():
             if target.exists() and any(os.path.samestat(target.stat(), source) for source in sources):
                 raise ValueError(f"writing {name} would overwrite the input")
@@ -44,23 +46,44 @@ def staged(job: Job) -> Iterator[dict[str, Path]]:
             scratch[name].replace(target)
 
 
-def write(result: pl.DataFrame, path: Path | None) -> str:
+def write(parts: Iterable[pl.DataFrame], path: Path | None) -> str:
     """Write in the format that the name asks for, or CSV to standard output. Returns a remark, if any."""
     suffix = path.suffix.lower() if path else ".csv"
     if path and suffix in PARQUET:
-        result.write_parquet(path)
+        _write_parquet(iter(parts), path)
         return ""
     if path and suffix == ".xlsx":
-        workbooks.write(result, path)
+        workbooks.write(parts, path)
         return ""
-    guarded = result.with_columns(_as_text(pl.col(pl.String)))
-    guarded.columns = list(pl.DataFrame({"name": result.columns}).select(_as_text(pl.col("name")))["name"])
-    if path:
-        guarded.write_csv(path, separator="\t" if suffix == ".tsv" else ",")
-    else:
-        sys.stdout.buffer.write(guarded.write_csv().encode())
-    remark = " Labels that a spreadsheet would run as formulas start with an apostrophe."
-    return "" if guarded.equals(result) else remark
+    changed = False
+    with open(path, "wb") if path else contextlib.nullcontext(sys.stdout.buffer) as file:
+        for position, part in enumerate(parts):
+            guarded = part.with_columns(_as_text(pl.col(pl.String).exclude("status")))
+            guarded.columns = list(
+                pl.DataFrame({"name": part.columns}).select(_as_text(pl.col("name")))["name"]
+            )
+            changed |= not guarded.equals(part)
+            options: Any = {"include_header": not position, "separator": "\t" if suffix == ".tsv" else ","}
+            if path:
+                guarded.write_csv(file, **options)
+            else:  # Polars would hide a broken pipe in an error of its own
+                file.write(guarded.write_csv(**options).encode())
+    return " Labels that a spreadsheet would run as formulas start with an apostrophe." * changed
+
+
+def _write_parquet(parts: Iterator[pl.DataFrame], path: Path) -> None:
+    """Polars cannot append to a Parquet file, but it can draw the parts itself."""
+    first, failures = next(parts), []
+
+    def source(*_: Any) -> Iterator[pl.DataFrame]:
+        try:
+            yield from itertools.chain([first], parts)
+        except Exception as error:  # which Polars would reword
+            failures.append(error)
+
+    register_io_source(source, schema=first.schema).sink_parquet(path)
+    if failures:
+        raise failures[0]
 
 
 def _as_text(cells: pl.Expr) -> pl.Expr:

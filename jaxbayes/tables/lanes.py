@@ -1,0 +1,111 @@
+"""Many small slices in one vmapped call, which spares each the cost of a call of its own."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import polars as pl
+
+from jaxbayes.numerics.precision import compiled
+from jaxbayes.numerics.pytree import map_numbers
+from jaxbayes.numerics.status import Status
+from jaxbayes.tables import covariates, posteriors
+from jaxbayes.tables.columns import Columns
+from jaxbayes.tables.groups import is_summable, pool_slices
+from jaxbayes.tables.labels import index_labels
+from jaxbayes.tables.result import Analysis, Scored
+from jaxbayes.tables.settings import MODELS, Settings, Structure
+
+_TROUBLE = Status.INVALID | Status.NO_DATA | Status.INACCURATE | Status.NOT_CONVERGED
+
+
+class Batch(NamedTuple):
+    """The rows of the slices that were fitted together, and each one's analysis without its rows."""
+
+    scored: Scored
+    analyses: dict[Any, Analysis]
+
+
+def fit_together(columns: Columns, settings: Settings) -> Batch | None:
+    """Fit the slices that can share a call. Those that are large, or meet any trouble, are left out."""
+    conjugate = settings.prior == next(iter(MODELS[settings.model].priors))
+    if not (conjugate and is_summable(columns, settings)) or settings.structure.covariates:
+        return None
+    # Under vmap, a two-stage fit of counts keeps some 1,500 nodes for every row.
+    widest, most_cells = (
+        (64, 2**9) if settings.method == "bayes" and settings.model != "normal" else (256, 2**14)
+    )
+    small = columns.frame.filter(pl.col("group").n_unique().over("by") <= widest)
+    frame = pl.concat([small.clear(), *_valid(columns._replace(frame=small), settings)])
+    if frame["by"].n_unique() < 2:
+        return None
+    groups, pooled = pool_slices(columns._replace(frame=frame), settings)
+    labels, lane = index_labels(pooled["by"])
+    place = pooled.select(pl.int_range(pl.len()).over("by")).to_series().to_numpy()
+    width = _power_of_four(place.max() + 1, 16)
+    lanes = min(_power_of_four(len(labels), 4), most_cells // width)
+    calls = -(-len(labels) // lanes)
+
+    def lay_out(values: np.ndarray, fill: float) -> np.ndarray:
+        cells = np.full((calls * lanes, width), fill, float)
+        cells[lane, place] = values
+        cells[len(labels) :] = cells[0]
+        return cells.reshape(calls, lanes, width)
+
+    counts = covariates.frequencies(columns._replace(frame=pooled, names={}))
+    inputs = (
+        map_numbers(lambda x, _: lay_out(x, np.nan), groups.data),
+        None if counts is None else lay_out(counts, 0),
+    )
+    run = _program(settings.model, settings.prior, settings.method, settings.level, settings.structure)
+    results = [run(*_entry(inputs, call)) for call in range(calls)]
+    fits, cells = jax.tree.map(lambda *parts: np.concatenate(parts), *results)
+    rows = {name: np.broadcast_to(x, (len(x), width))[lane, place] for name, x in cells.items()}
+    table = posteriors.score(groups._replace(labels=pooled["by", "group"]), rows, counts).table
+    good, sizes = fits.status[: len(labels)] & _TROUBLE == 0, np.bincount(lane)
+
+    def analysis(index: int) -> Analysis:
+        fitted = _entry(fits, index)
+        data = map_numbers(lambda x, _: x[: sizes[index]], fitted.data)
+        return posteriors.conclude(Scored(table.clear()), fitted, data, settings)
+
+    incomplete = pl.any_horizontal(pl.col(MODELS[settings.model].numbers).is_nan())
+    missing = frame.filter(incomplete, pl.col("by").is_in(labels.filter(good).implode())).height
+    analyses = {label: analysis(index) for index, label in enumerate(labels) if good[index]}
+    return Batch(Scored(table.filter(good[lane]), missing), analyses)
+
+
+def _valid(columns: Columns, settings: Settings) -> list[pl.DataFrame]:
+    """The rows of the slices that hold no impossible value, which are found by halving."""
+    frame = columns.frame
+    try:
+        covariates.frequencies(columns._replace(names={}))
+        pool_slices(columns, settings)
+    except ValueError:
+        labels = frame["by"].unique(maintain_order=True)
+        first = frame["by"].is_in(labels[: len(labels) // 2].implode())
+        halves = (first, ~first) if len(labels) > 1 else ()
+        return [
+            rows for half in halves for rows in _valid(columns._replace(frame=frame.filter(half)), settings)
+        ]
+    return [frame]
+
+
+@functools.lru_cache(maxsize=16)
+def _program(model: str, prior: str, method: str, level: float, structure: Structure) -> Any:
+    settings = Settings(model, prior, method, {}, level, structure)
+
+    def one(data: Any, counts: Any) -> Any:
+        fitted = posteriors.fit_prior(data, counts, settings)
+        return fitted, posteriors.fitted_summaries(fitted, settings)
+
+    return compiled(jax.vmap(one))
+
+
+def _entry(tree: Any, index: int) -> Any:
+    return jax.tree.map(lambda x: x[index], tree)
+
+
+def _power_of_four(count: int, least: int) -> int:
+    return least if count <= least else _power_of_four(count, 4 * least)

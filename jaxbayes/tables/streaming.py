@@ -1,0 +1,139 @@
+"""Applying a saved fit to a file that need not fit in memory."""
+
+import collections
+import contextlib
+import io
+import itertools
+import sys
+from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import polars as pl
+
+from jaxbayes.tables import reading
+from jaxbayes.tables.columns import ROW, Columns, Table, assign_roles
+from jaxbayes.tables.groups import is_summable, pool_slices
+from jaxbayes.tables.result import Scorer, in_users_names, ranks, with_ranks
+from jaxbayes.tables.settings import LEARNED, MODELS, Settings
+from jaxbayes.tables.slices import first_rows
+from jaxbayes.tables.summary import Tally
+
+T = TypeVar("T")
+_BAR_WIDTH = 30
+
+
+def results(
+    tables: Iterator[Table], count: int, settings: Settings, score: Scorer, folder: Path, tally: Tally
+) -> Generator[pl.DataFrame, None, None]:
+    """The result of about `count` batches of rows, in order and in parts. `folder` takes what must wait."""
+    batches = _with_roles(tables, settings, tally)
+    first = next(batches)
+    batches, names, grouped = itertools.chain([first], batches), first.names, "group" in first.names
+    summable = is_summable(first, settings)
+    if count > 1 and grouped:
+        batches = _regrouped(
+            _progress(batches, count, "Grouping"), count, settings, _Bins(folder / "rows"), tally
+        )
+    counted_early = count > 1 and grouped and summable
+
+    def scored() -> Iterator[tuple[pl.DataFrame, Columns]]:
+        for columns in _progress(batches, count, "Applying"):
+            part = score(columns)
+            tally.add_notes(part._replace(missing_rows=0) if counted_early else part)
+            yield part.table, columns
+
+    if count > 1 and (grouped or settings.by is not None or settings.prior in LEARNED):
+        parts = _progress(_in_order(scored(), _Bins(folder / "results")), count, "Writing")
+    else:
+        parts = (with_ranks(table) for table, _ in scored())
+    for table in parts:
+        tally.add_rows(table, names)
+        yield in_users_names(table, names)
+
+
+def _with_roles(tables: Iterable[Table], settings: Settings, tally: Tally) -> Iterator[Columns]:
+    rows = 0
+    for table in tables:
+        columns = assign_roles(table, settings, saved=True, earlier_rows=rows)
+        tally.notes |= dict.fromkeys(table.notes)
+        rows += columns.frame.height
+        if columns.frame.height:
+            yield columns
+
+
+class _Bins:
+    """Rows set aside on disk, each under a number, to be read back a number at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir()
+        self._folder = folder
+        self._sizes: dict[int, list[int]] = collections.defaultdict(list)
+
+    def add(self, frame: pl.DataFrame, numbers: pl.Series) -> None:
+        bins = frame.with_columns(numbers.alias("bin")).partition_by("bin", as_dict=True, include_key=False)
+        for (number,), rows in bins.items():
+            rows.write_ipc(content := io.BytesIO(), compression="lz4")
+            with open(self._folder / str(number), "ab") as file:
+                self._sizes[number].append(file.write(content.getbuffer()))
+
+    def __iter__(self) -> Iterator[pl.DataFrame]:
+        for number, sizes in sorted(self._sizes.items()):
+            with open(self._folder / str(number), "rb") as file:
+                yield pl.concat(
+                    [pl.read_ipc(file.read(size)) for size in sizes], how="diagonal", rechunk=True
+                )
+
+
+def _regrouped(
+    batches: Iterable[Columns], count: int, settings: Settings, bins: _Bins, tally: Tally
+) -> Iterator[Columns]:
+    """Batches that each hold all the rows of their groups."""
+    for columns in batches:
+        frame = columns.frame
+        if is_summable(columns, settings):  # so that one huge group is no burden
+            incomplete = pl.any_horizontal(pl.col(MODELS[settings.model].numbers).is_nan())
+            tally.missing_rows += frame.select(incomplete.sum()).item()
+            # A slice without a fit may hold anything. In any other, the mistake is met again later.
+            with contextlib.suppress(*[ValueError] * (settings.by is not None)):
+                frame = pool_slices(columns, settings)[1]
+        bins.add(frame, frame[columns.keys].hash_rows() % count)
+    for frame in bins:
+        yield columns._replace(frame=frame)
+
+
+def _in_order(parts: Iterable[tuple[pl.DataFrame, Columns]], bins: _Bins) -> Iterator[pl.DataFrame]:
+    """The parts' rows in order of first appearance, with the same columns, and ranked among all rows."""
+    blank = pl.DataFrame()
+    for table, columns in parts:
+        rows = first_rows(table, columns)
+        bins.add(table.with_columns(rows), rows // reading.BATCH_ROWS)
+        blank = table.clear() if table.width > blank.width else blank
+
+    def ordered() -> Iterator[pl.DataFrame]:
+        for table in bins:
+            yield pl.concat([blank, table.sort(ROW, maintain_order=True).drop(ROW)], how="diagonal")
+
+    if "lfsr" not in blank.columns:
+        yield from ordered()
+        return
+    needed = {"by", "frequency", "lfsr", "lfdr"} & {*blank.columns}
+    ranked = ranks(pl.concat([table.select(*needed) for table in ordered()]))
+    for table in ordered():
+        yield table.hstack(ranked[: table.height])
+        ranked = ranked[table.height :]
+
+
+def _progress(items: Iterable[T], count: int, title: str) -> Iterator[T]:
+    """The items, with a bar on a terminal that is wiped at the end."""
+    if count < 2 or not sys.stderr.isatty():
+        yield from items
+        return
+    try:
+        for done, item in enumerate(items):
+            share = min(done / count, 1)
+            bar = "#" * round(_BAR_WIDTH * share)
+            print(f"\r{title:<8} [{bar:<{_BAR_WIDTH}}] {share:4.0%}", end="", file=sys.stderr, flush=True)
+            yield item
+    finally:
+        print("\r\033[K", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,171 @@
+"""Saved fits, `apply` and `by`."""
+
+import copy
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+from reference import CASES
+
+import jaxbayes as jb
+from jaxbayes import cli, likelihoods
+from jaxbayes import distributions as dist
+from jaxbayes.tables import reading
+
+SAVED = Path(__file__).parent / "saved"
+BCG = pl.read_csv(CASES / "normal_bcg_latitude/data.csv")
+TRIALS = likelihoods.Normal(BCG["estimate"], BCG["se"])
+
+
+@pytest.mark.parametrize("method", ["bayes", "ml"])
+def test_a_plain_fit_applies_as_it_did_before_it_was_saved(tmp_path, method):
+    known = {"x": BCG["x"].to_numpy() + 1e9}
+    fit = jb.fit(TRIALS, dist.Normal, method=method, covariates=known)
+    jb.save(fit, tmp_path / "a.json")
+    loaded = jb.load(tmp_path / "a.json")
+    np.testing.assert_allclose(loaded.apply(TRIALS, known).sd, fit.apply(TRIALS, known).sd, rtol=1e-10)
+    np.testing.assert_allclose(loaded.apply(TRIALS, known).mean, fit.apply(TRIALS, known).mean, rtol=1e-10)
+    np.testing.assert_allclose(loaded.coefficients, fit.coefficients, rtol=1e-10)
+    jb.save(loaded, tmp_path / "b.json")
+    assert (tmp_path / "a.json").read_text() == (tmp_path / "b.json").read_text()
+    assert "0.88931" not in (tmp_path / "a.json").read_text()
+
+
+def test_a_two_stage_file_of_format_1_gives_a_new_row_its_posterior():
+    path = SAVED / "two_stage/meta_regression.json"
+    row = pl.DataFrame({"trial": "new", "log_risk_ratio": -1.0, "se": 0.3, "latitude": 20})
+    old = BCG.select(trial=pl.col("group").cast(str), log_risk_ratio="estimate", se="se", latitude="x")
+    # The hyperprior depends a little on the rows, so refitting with the new one is not quite the same.
+    refit, _ = jb.shrink(
+        pl.concat([old, row]), "normal", columns={"estimate": "log_risk_ratio"}, covariates="latitude"
+    )
+    shown = ["posterior_mean", "posterior_sd"]
+    np.testing.assert_allclose(jb.load(path).apply(row)[shown], refit[-1][shown], rtol=0.005)
+
+
+def test_a_hierarchy_keeps_its_parents_premiums():
+    rng = np.random.default_rng(0)
+    groups = np.repeat(np.arange(12), 3)
+    value = groups // 3 * 4.0 + rng.normal(size=12)[groups] + rng.normal(size=36)
+    rows = pl.DataFrame({"region": groups // 3, "group": groups % 3, "value": value, "tariff": groups / 5})
+    result = jb.shrink(rows, "credibility", nest="region")
+    assert_frame_equal(result.apply(rows), result.table, rel_tol=1e-12)
+    new = result.apply(pl.DataFrame({"region": [3, 9], "group": 5, "value": np.nan, "tariff": 7.0}))
+    effect = result.table["region_level_premium"][-1] - 11 / 5
+    np.testing.assert_allclose(new["posterior_mean", "region_level_premium"], [[7 + effect] * 2, [7, 7]])
+
+
+def test_categories_are_matched_by_label():
+    saved = jb.load(SAVED / "multinomial.json")
+    prior, labels = (saved.document["fit"][name] for name in ("prior", "components"))
+    rows = pl.DataFrame({"population": ["new"], "allele": [int(labels[2])], "count": [4]})
+    alpha = np.array(prior["centre"]) / prior["dispersion"] + 4 * (np.arange(len(labels)) == 2)
+    np.testing.assert_allclose(saved.apply(rows)["posterior_mean"], alpha / alpha.sum())
+    with pytest.raises(ValueError, match="row 1, column 'allele': the saved fit has no category 99"):
+        saved.apply(rows.with_columns(allele=99))
+
+
+def damaged(document):
+    """Copies that each lack one field of the fit, or have nonsense in it."""
+    for name, value in document.items():
+        yield {key: x for key, x in document.items() if key != name}
+        if value is not None and name != "method":
+            yield document | {name: [[1, 2], "x"]}
+        if isinstance(value, dict):
+            yield from (document | {name: inner} for inner in damaged(value))
+
+
+@pytest.mark.parametrize(
+    "name", ["location", "adaptive", "credibility", "credibility_trend", "two_stage/meta_regression"]
+)
+def test_damage_is_refused(tmp_path, name):
+    document = json.loads((SAVED / f"{name}.json").read_text())
+    for fit in damaged(document["fit"]):
+        (tmp_path / "a.json").write_text(json.dumps(document | {"fit": fit}))
+        with pytest.raises(ValueError, match=r"a\.json is damaged"):
+            jb.load(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format": 1', '"format": 2', "has format 2, but this jaxbayes reads format 1"),
+        ("}\n}", "", "is damaged"),
+        ('"scale": ', '"scale": -', "scale must be non-negative"),
+        ('"model": "normal"', '"model": "multivariate"', "is damaged"),
+    ],
+)
+def test_a_bad_file_is_one_line(command, tmp_path, old, new, message):
+    (tmp_path / "a.json").write_text((SAVED / "normal.json").read_text().replace(old, new))
+    assert message in command("apply", tmp_path / "a.json", CASES / "normal_bcg/data.csv")[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "suffix", "grouped"),
+    [("normal", "csv", False), ("by", "csv", True), ("adaptive", "parquet", True)],
+)
+def test_batches_give_the_result_of_the_whole_file(tmp_path, monkeypatch, capsys, name, suffix, grouped):
+    rng = np.random.default_rng(1)
+    rows = pl.DataFrame(
+        {
+            "sector": ["Unknown"] * 25 + ["Public", "Catholic"] * 20,
+            "label": rng.integers(0, 20, 65).astype(str) if grouped else np.arange(65).astype(str),
+            "value": np.append(rng.normal(size=64), np.nan),
+            "se": rng.uniform(1, 2, 65),
+        }
+    )
+    document = copy.deepcopy(jb.load(SAVED / f"{name}.json").document)
+    document["settings"]["columns"] = {"estimate": "value"} | ({"group": "label"} if grouped else {})
+    saved, data, out = tmp_path / "fit.json", tmp_path / f"data.{suffix}", tmp_path / "out.parquet"
+    saved.write_text(json.dumps(document))
+    getattr(rows, f"write_{suffix}")(data)
+    monkeypatch.setattr(cli, "_keep_compiled_code", lambda: None)
+    monkeypatch.setattr(reading, "BATCH_ROWS", 16)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert cli.main(["apply", str(saved), str(data), "--out", str(out)]) == 0
+    assert_frame_equal(pl.read_parquet(out), jb.load(saved).apply(rows), rel_tol=1e-10)
+    printed = capsys.readouterr()
+    assert "Applying [######" in printed.err
+    assert "1 of the input's rows had a missing value" in printed.out
+
+    out.unlink()
+    getattr(rows.with_columns(se=np.append(np.ones(64), -1)), f"write_{suffix}")(data)
+    assert cli.main(["apply", str(saved), str(data), "--out", str(out)]) == 2
+    assert f"row {65 + (suffix == 'csv')}, column 'se'" in capsys.readouterr().err
+    assert {*tmp_path.iterdir()} == {saved, data}
+
+
+@pytest.mark.parametrize("options", [{}, {"covariates": "x"}], ids=["together", "one by one"])
+def test_slices_are_independent_and_a_bad_one_spoils_nothing(options):
+    slices = {
+        "a": BCG,
+        "impossible": BCG.with_columns(se=-pl.col("se")),
+        "b": pl.concat([BCG[3:], BCG[5:7]]).with_columns(pl.col("estimate") * 3),
+        "empty": BCG[:2].with_columns(estimate=np.nan),
+    }
+    rows = pl.concat([x.with_columns(metric=pl.lit(name)) for name, x in slices.items()]).sort(
+        "x", maintain_order=True
+    )
+    result = jb.shrink(rows, "normal", method="reml", by="metric", **options)
+    assert result.table[:, :2].equals(rows["metric", "group"].unique(maintain_order=True))
+    assert result.fit.keys() == {"a", "b"}
+    for name, fit in result.fit.items():
+        alone = jb.shrink(rows.filter(metric=name), "normal", method="reml", **options)
+        assert_frame_equal(result.table.filter(metric=name).drop("metric"), alone.table, rel_tol=1e-6)
+        assert fit.params["scale"] == pytest.approx(alone.fit.params["scale"])
+    failed = result.table.filter(~pl.col("metric").is_in(["a", "b"]))
+    assert failed["posterior_mean", "status"].unique().rows() == [(None, "invalid")]
+    assert_frame_equal(result.apply(rows), result.table, rel_tol=1e-9)
+
+
+def test_the_summary_says_why_a_slice_has_no_fit(command, tmp_path):
+    pl.concat([BCG, BCG[:1].with_columns(se=-1.0)]).with_columns(m=np.arange(14) // 13).write_csv(
+        tmp_path / "a.csv"
+    )
+    flags = [tmp_path / "a.csv", "--model", "normal", "--method", "reml", "--by", "m"]
+    assert "m '1' has no fit: row 15, column 'se': se must be non-negative" in command("fit", *flags)[1]
+    assert "m '0' has no fit" in command("fit", *flags, "--column", "se=-1")[1]
