@@ -19,6 +19,12 @@ def _robust_means(y):
     return post.mean, post.sd, post.status
 
 
+@jax.jit
+def _conjugate(successes, trials):
+    post = jb.posterior(likelihoods.Binomial(successes, trials), dist.Beta(2.0, 14.0))
+    return post.mean, post.sd
+
+
 def _adaptive(estimate, se):
     post = jb.fit(likelihoods.Normal(estimate, se), dist.AdaptiveShrinkage).posterior()
     return post.mean, post.sd, post.lfsr
@@ -26,13 +32,19 @@ def _adaptive(estimate, se):
 
 @benchmark
 def throughput():
-    keys = iter(jax.random.split(jax.random.key(0), 6))
+    keys = iter(jax.random.split(jax.random.key(0), 8))
     rows = 10**6 if jax.default_backend() == "cpu" else 10**8
     y = 2 * jax.random.normal(next(keys), (rows // 10, 1)) + jax.random.t(next(keys), 3, (rows // 10, 10))
     for dtype in jnp.float64, jnp.float32:
         data, name = y.astype(dtype), f"Robust means, {len(y):,} × 10, t₃, {dtype.dtype}"
         yield _paced(name, lambda data=data: _robust_means(data), len(y) / 1e8)
     del y, data
+
+    trials = jax.random.randint(next(keys), rows, 1, 200).astype(float)
+    counts = jnp.floor(trials * jax.random.uniform(next(keys), rows)), trials
+    plain = jax.jit(lambda a, b: (a + b, a * b))
+    name = f"Binomial posterior under jit, known prior, {rows:,} rows"
+    yield Race(name, lambda: _conjugate(*counts), "a plain pass", lambda: plain(*counts), 0.5, None)
 
     se = jax.random.uniform(next(keys), rows, minval=0.5, maxval=2)
     effects = jnp.where(

@@ -1,4 +1,4 @@
-"""How often 95% intervals hold the true value: `python -m bench.coverage [GROUPS_PER_CELL]`.
+"""How often 95% intervals hold the true value: `python -m bench.coverage [GROUPS_PER_CELL [MODEL...]]`.
 
 Each group's noise varies about a typical size. The true values come from the conjugate prior whose sd
 is the given multiple of that noise.
@@ -46,17 +46,17 @@ MODELS = {
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _score(model, method, truth, *columns):
-    """Each data set's coverage, the mean width of its intervals, and whether its fit is unreliable."""
+    """Each data set's coverage, and whether its fit is unreliable."""
     _, likelihood, prior, _ = MODELS[model]
 
     def one(truth, *columns):
         fit = jb.fit(likelihood(*columns), prior, method=method)
         post = fit.posterior()
-        low, high = post.interval()
+        below = post.cdf(truth)  # an interval holds the truth if this is central, and costs far more
         if method == "reml":  # with the error of the fitted mean, as meta-analysts use it
-            low, high = (post.mean + z * fit.blup_se for z in (-1.959964, 1.959964))
+            below = dist.Normal(post.mean, fit.blup_se).cdf(truth)
         unreliable = fit.status & (jb.Status.NOT_CONVERGED | jb.Status.INACCURATE | jb.Status.INVALID) != 0
-        return ((low <= truth) & (truth <= high)).mean(), (high - low).mean(), unreliable
+        return (abs(below - 0.5) <= 0.475).mean(), unreliable
 
     return jax.vmap(one)(truth, *columns)
 
@@ -72,7 +72,18 @@ def _cell(model, groups, ratio, total):
     }
 
 
-def main(total=30_000):
+def _widening(model):
+    """The width of bayes intervals over that of plug-in ones, at 300 groups with sd equal to the noise."""
+    rng, (simulate, likelihood, prior, _) = np.random.default_rng(0), MODELS[model]
+    sets = [likelihood(*simulate(rng, np.exp(rng.uniform(-1, 1, 300)), 1)[1:]) for _ in range(20)]
+    bayes, plug_in = (
+        np.mean([np.subtract(*jb.fit(data, prior, method=method).posterior().interval()) for data in sets])
+        for method in ("bayes", "ml")
+    )
+    return bayes / plug_in
+
+
+def main(total=30_000, *models):
     jax.config.update("jax_enable_x64", True)
     print(
         f"| Model | Groups | {' | '.join(f'sd {ratio:g}×' for ratio in RATIOS)} |",
@@ -80,18 +91,18 @@ def main(total=30_000):
         sep="\n",
     )
     widths, worst_error, unreliable = [], 0, 0
-    for model in MODELS:
+    for model in models or MODELS:
         for groups in GROUPS:
-            cells = {ratio: _cell(model, groups, ratio, total) for ratio in RATIOS}
+            cells = {ratio: _cell(model, groups, ratio, int(total)) for ratio in RATIOS}
             shown = [" / ".join(f"{100 * x[0].mean():.1f}" for x in cell.values()) for cell in cells.values()]
             print(f"| {model} | {groups} | {' | '.join(shown)} |", flush=True)
-            for covered, _, failed in (cell["bayes"] for cell in cells.values()):
+            for covered, failed in (cell["bayes"] for cell in cells.values()):
                 worst_error = max(worst_error, covered.std() / len(covered) ** 0.5)
                 unreliable += int(failed.sum())
-        widths.append(f"{model} {cells[1]['bayes'][1].mean() / cells[1]['ml'][1].mean():.4f}")
+        widths.append(f"{model} {_widening(model):.4f}")
     print(f"\nCells are bayes / ml / reml. Largest standard error for bayes: {100 * worst_error:.2f} points.")
     print(f"Width of bayes over ml at 300 groups and sd 1×: {', '.join(widths)}. Unreliable: {unreliable}.")
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*sys.argv[1:])
