@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxbayes import distributions, likelihoods
 from jaxbayes.distributions import Distribution
-from jaxbayes.inference.bayes.predictive import GridPredictive, LinePredictive, Predictive, TwoStagePosterior
+from jaxbayes.inference.bayes.posteriors import TwoStagePosterior
+from jaxbayes.inference.bayes.predictive import GridPredictive, LinePredictive, Predictive
 from jaxbayes.inference.covariates import Basis, Term, column_names, encode
 from jaxbayes.inference.engines import posterior_after_fit, require_likelihood
 from jaxbayes.inference.extrapolation import Coverage, posterior_of_new_rows
