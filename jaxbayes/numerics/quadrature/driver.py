@@ -197,7 +197,9 @@ def _apply(rule: Callable[..., Sums], argument: Any, perturbed: Perturbed, block
 
 
 def _block_size(integrand: Integrand) -> int:
-    size = block_size(integrand.rows, 32 * -(-max(map(len, jax.tree.leaves(integrand))) // 16))
+    # Every node reads the terms again, so on a GPU too a block must stay in cache.
+    cells = 32 if jax.default_backend() == "cpu" else 256
+    size = block_size(integrand.rows, cells * -(-max(map(len, jax.tree.leaves(integrand))) // 16))
     # Terms that lay a power of two apart would all compete for one set of the CPU's cache.
     return min(integrand.rows, size + size // 64 * 2)
 
