@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint bench
 
 demo: $(VENV)/.base
 	$(BIN)/jaxbayes fit --config configs/binomial.toml
 
 test: $(VENV)/.test
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not slow"
+
+test-all: $(VENV)/.test
+	$(BIN)/pytest -q -n auto --maxprocesses 4
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

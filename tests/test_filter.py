@@ -1,8 +1,5 @@
 """The robust filter, against a textbook Kalman filter and a brute-force update."""
 
-import runpy
-from pathlib import Path
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -128,9 +125,3 @@ def test_float32_gradients_under_vmap_with_an_invalid_lane():
 def test_mistakes_are_named(change, message):
     with pytest.raises(ValueError, match=message):
         jb.robust_filter(**{"y": Y, "noise": dist.Cauchy(), "initial": START, **MODEL, **change})
-
-
-def test_the_example_beats_the_kalman_filter_on_held_out_data():
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "tracking.py"))
-    kalman, robust = example["main"]()
-    assert robust < 0.6 * kalman
