@@ -182,10 +182,10 @@ def derivatives(
     """An elementwise function and its derivatives in a, b, (a, a), (a, b) and (b, b)."""
 
     def in_a(f: Any) -> Any:
-        return lambda a, b: jax.jvp(lambda x: f(x, b), (a,), (jnp.ones_like(a),))
+        return lambda a, b: jax.jvp(lambda x: f(x, b), (a,), (jnp.ones(a.shape, a.dtype),))
 
     def in_b(f: Any) -> Any:
-        return lambda a, b: jax.jvp(lambda x: f(a, x), (b,), (jnp.ones_like(b),))
+        return lambda a, b: jax.jvp(lambda x: f(a, x), (b,), (jnp.ones(b.shape, b.dtype),))
 
     (f, fa), (fb, fab) = in_b(in_a(function))(a, b)
     return f, fa, fb, in_a(in_a(function))(a, b)[1][1], fab, in_b(in_b(function))(a, b)[1][1]

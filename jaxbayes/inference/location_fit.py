@@ -22,6 +22,7 @@ from jaxbayes.inference.result import Fit, from_minimum
 from jaxbayes.inference.search import search
 from jaxbayes.inference.shortcuts import refine, spread_indices, take_rows
 from jaxbayes.numerics import newton
+from jaxbayes.numerics.devices import running_total
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.pytree import is_traced, static
 from jaxbayes.numerics.rows import flatten
@@ -143,7 +144,7 @@ def survey(
 
     places = (jnp.arange(_SUMMARISED_ROWS) + 0.5) / _SUMMARISED_ROWS * size
     chosen = jnp.minimum(
-        jnp.searchsorted(jnp.cumsum(counts), lax.stop_gradient(places), method="scan"), len(counts) - 1
+        jnp.searchsorted(running_total(counts), lax.stop_gradient(places), method="scan"), len(counts) - 1
     )
     middles = jnp.nanmedian(centres[chosen], axis=1)
     origin = jnp.nan_to_num(jnp.median(middles))

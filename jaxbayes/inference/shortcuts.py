@@ -10,6 +10,7 @@ from jaxbayes.families.likelihood import ExponentialLikelihood, Part
 from jaxbayes.inference.dispersion import DispersionObjective, Held, Options, survey
 from jaxbayes.inference.objective import ScannedObjective, census, frequencies
 from jaxbayes.inference.search import search
+from jaxbayes.numerics.devices import mesh_of
 from jaxbayes.numerics.newton import Minimum, Optimizer
 from jaxbayes.numerics.pytree import is_traced, on_host
 from jaxbayes.numerics.rows import pad, padded_length
@@ -51,8 +52,8 @@ def _searched(objective: DispersionObjective, optimizer: Optimizer) -> Solution:
 
 
 def _condense(data: ExponentialLikelihood, weights: jax.Array | None, size: np.ndarray) -> list[Part]:
-    # An accelerator sums the rows sooner than the host sorts them, and float32 has no digits to spare.
-    if jax.default_backend() != "cpu" or size.dtype != np.float64:
+    # Devices sum the rows sooner than the host sorts them, and float32 has no digits to spare.
+    if not _near_host((data, weights)) or size.dtype != np.float64:
         return []
     if weights is None and size == data.batch_shape[0]:
         return jax.tree.map(np.asarray, data).condense(None)
@@ -97,8 +98,13 @@ def refine(sample: Scanned, whole: Scanned, rows: int) -> tuple[Scanned, Minimum
 
 def take_rows(tree: T, indices: np.ndarray) -> T:
     """Some of the flat rows. An array that all rows share stays as it is."""
-    on_cpu = jax.default_backend() == "cpu"
-    return jax.tree.map(lambda x: x if len(x) == 1 else (np.asarray(x) if on_cpu else x)[indices], tree)
+    near = _near_host(tree)
+    return jax.tree.map(lambda x: x if len(x) == 1 else (np.asarray(x) if near else x)[indices], tree)
+
+
+def _near_host(tree: object) -> bool:
+    """Whether NumPy can read the arrays where they lie."""
+    return jax.default_backend() == "cpu" and mesh_of(tree) is None
 
 
 def spread_indices(rows: int, count: int) -> np.ndarray:

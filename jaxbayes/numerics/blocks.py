@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxbayes.numerics.devices import Shares
 from jaxbayes.numerics.pytree import batch_shape
 from jaxbayes.numerics.rows import flatten, per_event
 
@@ -38,9 +39,10 @@ def map_rows(function: Callable[[T], R], tree: T, cells_per_row: int = 1, *, kee
     counts a row's own cells too.
     """
     shape = batch_shape(tree)
-    rows, count = flatten(tree, shape, keep_shared=keep_shared), math.prod(shape)
-    size = block_size(count, cells_per_row * (1 if keep_shared else _cells_per_row(rows)))
-    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), map_blocks(function, rows, count, size))
+    rows, shares = flatten(tree, shape, keep_shared=keep_shared), Shares.of(tree, math.prod(shape))
+    size = block_size(shares.length, cells_per_row * (1 if keep_shared else _cells_per_row(rows)))
+    results = shares.map(lambda own: map_blocks(function, own, shares.length, size), rows)
+    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), results)
 
 
 def map_blocks(function: Callable[[T], R], rows: T, count: int, size: int) -> R:
@@ -70,6 +72,12 @@ def sum_rows(terms: Callable[[T], R], rows: T, *, short: bool) -> R:
     If the code for the terms is `short`, one loop computes them all. A long loop does not vectorise.
     """
     chex.assert_equal_shape_prefix(jax.tree.leaves(rows), 1)
+    return Shares.of(rows, len(jax.tree.leaves(rows)[0])).sum(
+        lambda own: _sum_blocks(terms, own, short), rows
+    )
+
+
+def _sum_blocks(terms: Callable[[T], R], rows: T, short: bool) -> R:
     count = len(jax.tree.leaves(rows)[0])
     size = block_size(count, _cells_per_row(rows))
     if size == count:

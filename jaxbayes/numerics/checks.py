@@ -1,11 +1,13 @@
 """Rules on inputs, each written once: as an error for concrete values, as a mask under a trace."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.numerics.devices import mesh_of, with_automatic_axes
 from jaxbayes.numerics.precision import as_array
 from jaxbayes.numerics.pytree import Node, is_traced, map_numbers, on_host
 
@@ -70,10 +72,20 @@ def measurement(argument: str, value: Any) -> Rule:
 def enforce(*rules: Rule) -> None:
     """Raise for the first concrete value that breaks a rule."""
     for rule in rules:
-        if not is_traced(rule.broken) and np.any(np.asarray(rule.broken)):
-            broken, value = np.broadcast_arrays(rule.broken, rule.value)
-            index = tuple(map(int, np.unravel_index(np.argmax(broken), broken.shape)))
-            raise InvalidValueError(rule.argument, rule.requirement, index, float(value[index]))
+        if is_traced(rule.broken):
+            continue
+        xp = jnp if mesh_of(rule.broken) else np  # sharded rows may be on other hosts
+        with jax.core.eval_context():
+            if xp.asarray(rule.broken).any():
+                place, value = with_automatic_axes(functools.partial(_first, xp), (rule.broken, rule.value))
+                shape = np.broadcast_shapes(np.shape(rule.broken), np.shape(rule.value))
+                index = tuple(map(int, np.unravel_index(int(place), shape)))
+                raise InvalidValueError(rule.argument, rule.requirement, index, float(value))
+
+
+def _first(xp: Any, broken_and_value: tuple[Any, Any]) -> tuple[Any, Any]:
+    broken, value = (x.ravel() for x in xp.broadcast_arrays(*broken_and_value))
+    return broken.argmax(), value[broken.argmax()]
 
 
 class Checked(Node):
@@ -111,7 +123,7 @@ class Checked(Node):
             return
         with jax.core.eval_context():
             if on_host(self) or _any_invalid(self):
-                enforce(*map_numbers(lambda x, _: np.asarray(x), self).rules())
+                enforce(*(self if mesh_of(self) else map_numbers(lambda x, _: np.asarray(x), self)).rules())
 
 
 @jax.jit

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing
 
+from jaxbayes.numerics.devices import with_automatic_axes
 from jaxbayes.numerics.pytree import Node, is_traced, map_numbers
 
 P = ParamSpec("P")
@@ -46,8 +47,8 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
         inputs = tuple(map(_numeric, args)), {k: _numeric(v) for k, v in kwargs.items()}
         dtype = _device_dtype(inputs)
         if dtype is not None:
-            cast_args, cast_kwargs = map_numbers(lambda x, _: _to_device(x, dtype), inputs)
-            return function(*cast_args, **cast_kwargs)
+            cast = map_numbers(lambda x, _: _to_device(x, dtype), inputs)
+            return with_automatic_axes(lambda given: function(*given[0], **given[1]), cast)
         # Stepping out of any enclosing trace makes it safe to switch on float64.
         with jax.core.eval_context(), jax.enable_x64(True):
             cast_args, cast_kwargs = map_numbers(lambda x, _: _snapshot(x), inputs)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.numerics.devices import broadcast_beside
 from jaxbayes.numerics.pytree import map_numbers
 
 T = TypeVar("T")
@@ -50,7 +51,12 @@ def flatten(tree: T, shape: tuple[int, ...], *, keep_shared: bool = False) -> T:
         if keep_shared and np.size(array) == math.prod(event):
             return array.reshape((1, *event))
         if np.shape(array) != shape + event:
-            array = array_library(array).broadcast_to(array, shape + event)
+            on_device = isinstance(array, jax.Array)
+            array = (
+                broadcast_beside(tree, array, shape, event)
+                if on_device
+                else np.broadcast_to(array, shape + event)
+            )
         return array if len(shape) == 1 else array.reshape((math.prod(shape), *event))
 
     return map_numbers(spread, tree)

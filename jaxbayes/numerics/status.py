@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.numerics.devices import mesh_of
 from jaxbayes.numerics.pytree import is_traced
 
 
@@ -57,8 +58,10 @@ def warn_if_unreliable(status: jax.Array) -> None:
     """Warn about a concrete status that users should not overlook."""
     if is_traced(status):
         return
-    seen = Status(int(np.bitwise_or.reduce(np.asarray(status), axis=None)))
-    if trouble := seen & (Status.NOT_CONVERGED | Status.INACCURATE):
+    flags = status if mesh_of(status) else np.asarray(status)  # sharded rows stay where they are
+    with jax.core.eval_context():
+        seen = [bit for bit in (Status.NOT_CONVERGED, Status.INACCURATE) if (flags & int(bit)).any()]
+    if trouble := Status(sum(seen)):
         message = f"the result is unreliable ({trouble.words}); see its status"
         warnings.warn(message, NumericalWarning, stacklevel=_frames_in_package())
 

@@ -17,6 +17,7 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
 from jaxbayes.numerics.blocks import block_size
+from jaxbayes.numerics.devices import Shares
 from jaxbayes.numerics.pytree import is_traced
 from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Measure, Sums, negligible
 from jaxbayes.numerics.quadrature.sweep import sweep
@@ -141,6 +142,8 @@ def _lift(perturbed: Perturbed, measure: Measure, integrand: Integrand) -> tuple
 
 def _run(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand) -> Integrals:
     """Rows are gathered and scattered whole, so the rules fill in a table that has them first."""
+    if Shares.of(integrand, integrand.rows).devices > 1:
+        return _run_on_each_device(fast_rule, perturbed, integrand)
     table = None
     if fast_rule is not None and integrand.rows > _FEW_ROWS:
         table = _try_fast_rule(fast_rule, perturbed, integrand)
@@ -148,6 +151,13 @@ def _run(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand)
     if table is None or is_traced(table) or _any_pending(table):
         table = _sweep_rest(perturbed, integrand, table)
     return _split(table, _widths(perturbed, integrand))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run_on_each_device(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand) -> Integrals:
+    return Shares.of(integrand, integrand.rows).map(
+        functools.partial(_run, fast_rule, perturbed), integrand, 1
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
