@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxbayes import distributions, likelihoods
@@ -24,6 +25,8 @@ from jaxbayes.inference.shortcuts import refine, spread_indices, take_rows
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.devices import running_total
 from jaxbayes.numerics.elementary import safe_sqrt
+from jaxbayes.numerics.linear import matmul
+from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.pytree import is_traced, static
 from jaxbayes.numerics.rows import flatten
 from jaxbayes.numerics.status import Status, flag
@@ -53,6 +56,14 @@ class LocationObjective(ScannedObjective):
             -log_likelihood(self.data.with_noise_scale(self.noise_scale(point)), self.weights, prior)
             / self.size
         )
+
+    def expand(self, point: jax.Array) -> newton.Expansion:
+        """Differences of the gradient steer Newton's method as well, in half the time to run and compile."""
+        moves = [{"loc": 0, "noise_scale": 2, "scale": 3}.get(name, 1) for name in self.free]
+        step, axes = epsilon(point) ** 0.3, np.eye(4, dtype=point.dtype)[moves]
+        values, gradients = lax.map(jax.value_and_grad(self.value), jnp.vstack([point, point + step * axes]))
+        hessian = matmul(axes.T, gradients[1:] - gradients[0]) / step
+        return newton.Expansion(values[0], gradients[0], (hessian + hessian.T) / 2)
 
     def prior(self, point: jax.Array) -> Distribution:
         return self._prior(point, jnp.where(point[-1] > 0, _floor(point), 0))
