@@ -25,7 +25,7 @@ from jaxbayes.numerics.elementary import log, softplus
 from jaxbayes.numerics.pytree import Node, static
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.status import Status
-from jaxbayes.numerics.support import UNIT
+from jaxbayes.numerics.support import REAL, UNIT
 
 Hyperprior: TypeAlias = str | Distribution | Callable[[Any], jax.Array] | None
 NAMED_HYPERPRIORS = ("uniform-shrinkage", "flat")
@@ -136,7 +136,8 @@ class ConjugateHierarchy(Hierarchy):
         pseudo_exposure = jnp.zeros_like(log_weight)
         if objective.data.form is distributions.Gamma:
             pseudo_exposure = 0.25 / jnp.max(jnp.where(counts != 0, (total + 1) / weight, counts.max() == 0))
-        if objective.held.centre is None:  # with nothing but zeros, the pooled mean is at an end
+        # With nothing but zeros, the pooled mean is at an end.
+        if objective.held.centre is None and objective.data.support != REAL:
             half, (low, high) = (
                 0.5 / lax.stop_gradient(jnp.sum(counts * weight) + 1e-30),
                 objective.data.support,

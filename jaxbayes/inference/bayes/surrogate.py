@@ -14,7 +14,7 @@ from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.pytree import Node
 
 _DEPTH = 32.0  # how far the log likelihood falls at the edges of the box
-_DEGREES = {5: 5, 12: 8, 28: 12}  # by the number of points, each of which gives five derivatives
+_DEGREES = {4: 5, 12: 8, 28: 12}  # by the number of points beside the peak; each gives five derivatives
 _TERMS = 13
 
 
@@ -42,7 +42,8 @@ class Surrogate(Node):
 def approximate(objective: DispersionObjective, peak: np.ndarray) -> Surrogate | None:
     """The polynomial of least degree that matches the slopes and curvatures, if any does."""
     size, eps = float(objective.size), epsilon(objective.size)
-    _, gradient, hessian = (size * np.asarray(x, float) for x in _expand(objective, peak))
+    at_peak = _expand(objective, peak)
+    _, gradient, hessian = (size * np.asarray(x, float) for x in at_peak)
     if not hessian[0, 0] > 0:
         return None
     # With the centre at its best, the fall along u is slope * u + bend * u² / 2. At u = 0 it may not bend.
@@ -59,6 +60,7 @@ def approximate(objective: DispersionObjective, peak: np.ndarray) -> Surrogate |
         order = np.argsort(np.arange(1, count + 1) * 0.618 % 1)
         points = np.cos(np.pi * (np.column_stack([order, np.arange(count)]) + 0.5) / count)
         found = [_expand(objective, (middle + half_widths * point).astype(peak.dtype)) for point in points]
+        found, points = [*found, at_peak], np.vstack([points, (peak - middle) / half_widths])
         _, gradients, hessians = (
             -size * np.array(x, float) for x in zip(*jax.device_get(found), strict=True)
         )
