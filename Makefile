@@ -1,17 +1,28 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+CORE := $(addprefix tests/test_,$(addsuffix .py,special laws fit_cases location_cases learned_cases bayes credibility))
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all test-core test-install lint bench device
 
 demo: $(VENV)/.base
-	$(BIN)/jaxbayes fit --config configs/binomial.toml
+	$(BIN)/jaxbayes fit --config configs/poisson.toml
 
 test: $(VENV)/.test
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not slow"
 
 test-all: $(VENV)/.test
 	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+test-core: $(VENV)/.test
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(CORE)
+
+# From the last commit, as a wheel, into an empty environment away from the checkout.
+test-install:
+	set -e; place=$$(mktemp -d); trap 'rm -rf "$$place"' EXIT; cd "$$place"; $(PYTHON) -m venv env; \
+	env/bin/pip install -q --disable-pip-version-check "git+file://$(CURDIR)"; \
+	cp -r "$(CURDIR)/configs" .; env/bin/jaxbayes fit --config configs/binomial.toml --out result.csv; \
+	test "$$(wc -l < result.csv)" -eq 72
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -21,6 +32,11 @@ lint: $(VENV)/.lint
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m bench $(ONLY)
+
+# The accuracy checks and the benchmarks that matter on an accelerator, on whichever backend JAX finds.
+device: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+device: test-core $(VENV)/.bench
+	$(BIN)/python -m bench throughput known_prior eight_schools million_groups
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

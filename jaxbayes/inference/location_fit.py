@@ -60,7 +60,7 @@ class LocationObjective(ScannedObjective):
     def expand(self, point: jax.Array) -> newton.Expansion:
         """Differences of the gradient steer Newton's method as well, in half the time to run and compile."""
         moves = [{"loc": 0, "noise_scale": 2, "scale": 3}.get(name, 1) for name in self.free]
-        step, axes = epsilon(point) ** 0.3, np.eye(4, dtype=point.dtype)[moves]
+        step, axes = epsilon(point) ** 0.3, jnp.eye(4, dtype=point.dtype)[np.array(moves)]
         values, gradients = lax.map(jax.value_and_grad(self.value), jnp.vstack([point, point + step * axes]))
         hessian = matmul(axes.T, gradients[1:] - gradients[0]) / step
         return newton.Expansion(values[0], gradients[0], (hessian + hessian.T) / 2)

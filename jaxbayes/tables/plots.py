@@ -17,7 +17,7 @@ from jaxbayes.tables.summary import short_label
 try:
     from matplotlib.figure import Figure
 except ModuleNotFoundError:
-    raise ModuleNotFoundError("plots need matplotlib: pip install 'jaxbayes[plot]'") from None
+    raise ModuleNotFoundError("plots need matplotlib: pip install matplotlib") from None
 
 MAX_COMPONENTS = 12
 _DEFAULT_COMPONENTS = 4
