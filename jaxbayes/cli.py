@@ -3,6 +3,7 @@
 import argparse
 import collections
 import contextlib
+import gc
 import os
 import sys
 import tempfile
@@ -200,6 +201,7 @@ def _print(job: Job, report: list[str]) -> None:
 
 
 def _start_jax() -> None:
+    gc.set_threshold(100_000)  # tracing makes many objects and little garbage
     _keep_compiled_code()
     warnings.simplefilter("ignore", jaxbayes.NumericalWarning)  # the summary says it
 

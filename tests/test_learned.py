@@ -218,6 +218,7 @@ def test_student_noise_with_its_own_df_in_each_row():
         fit.prior.weights @ [table[14, 0], mass(14, 1, 0), mass(14, 8, 0)] / (table[14] @ fit.prior.weights)
     )
     np.testing.assert_allclose(fit.posterior().lfsr[14:], lfsr, rtol=1e-6)
+    np.testing.assert_allclose(fit.posterior().cdf(0)[14], lfsr, rtol=1e-6)  # with the atom
 
 
 def test_an_automatic_grid_serves_both_the_bulk_and_precise_outliers():

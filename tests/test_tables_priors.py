@@ -53,10 +53,9 @@ def test_categories_are_words_or_declared_and_pooled_rows_share_them():
     zones = BCG.with_columns(zone=pl.when(pl.col("x") > 35).then(7).otherwise(3))
     halves = pl.concat([zones.with_columns(se=pl.col("se") * 2**0.5)] * 2)
     worded = zones.with_columns(zone=pl.format("z{}", "zone"))
-    fits = [
-        jb.shrink(halves, "normal", method="reml", categorical="zone").fit,
-        jb.shrink(worded, "normal", method="reml", covariates="zone").fit,
-    ]
+    declared = jb.shrink(halves, "normal", method="reml", categorical="zone")
+    np.testing.assert_allclose(declared.apply(zones[::-1])["prior_mean"], declared.table["prior_mean"][::-1])
+    fits = [declared.fit, jb.shrink(worded, "normal", method="reml", covariates="zone").fit]
     assert [fit.coefficient_names[1] for fit in fits] == ["zone=3", "zone=z3"]
     for fit in fits:
         weights = 1 / (BCG["se"].to_numpy() ** 2 + fit.params["scale"] ** 2)
@@ -76,6 +75,7 @@ def test_categories_are_words_or_declared_and_pooled_rows_share_them():
         ("a,1,1,5", "--hyperprior half-normal", "--hyperprior-scale goes with"),
         ("a,1,1,5", "--hyperprior flat --hyperprior-scale 2", "--hyperprior-scale goes with"),
         ("a,1,1,5", "--hyperprior flat --method ml", "is for --method bayes"),
+        ("a,1,1,u\nb,2,1,u", "--covariate x", "covariate x is the same in every row"),
         ("a,1,1,5", "--mode 1", "--mode is for --prior point-normal or"),
         ("a,1,1,0.5", "--column frequency=x", "row 2, column 'x': 0.5 is not a count"),
         ("a,1,1,5\na,1,1,5", "--column df=x", "row 3, column 'group': rows that have a df cannot be pooled"),

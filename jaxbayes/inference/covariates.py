@@ -45,6 +45,9 @@ def encode(covariates: Any, shape: tuple[int, ...], known: Terms | None = None) 
         raise ValueError(
             f"the fit has the covariates {', '.join(t.name for t in terms)}, but got {', '.join(columns)}"
         )
+    for term in terms:
+        if not term.columns:
+            raise ValueError(f"covariate {term.name} is the same in every row, like the intercept")
     blocks = []
     for name, levels in terms:
         values = columns[name]

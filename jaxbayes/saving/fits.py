@@ -128,7 +128,10 @@ def fit_document(fit: Any) -> dict[str, Any]:
     return document | {
         "prior": _prior_document(fit, turn),
         "covariates": basis
-        and {"terms": [term._asdict() for term in basis.terms], "centre": plain(basis.centre)},
+        and {
+            "terms": [{"name": name, "levels": levels and list(levels)} for name, levels in basis.terms],
+            "centre": plain(basis.centre),
+        },
         "mean_covariance": None if covariance is None else plain(turn @ np.asarray(covariance) @ turn.T),
         "noise_scale": plain(getattr(fit, "noise_scale", None)),
         "coverage": coverage and {"rows": plain(coverage.rows), "span": plain(coverage.span)},

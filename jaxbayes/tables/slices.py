@@ -13,7 +13,7 @@ from jaxbayes.tables.result import Analysis, Description, Estimates, Scored, Sco
 from jaxbayes.tables.settings import Settings
 
 _SHOWN_SLICES = 5
-_FINDINGS = ("Prior", "Posterior", "Collective mean", "Between")
+_FINDINGS = ("Prior", "Posterior", "Between")
 
 
 def analyse(columns: Columns, settings: Settings, one: Callable[[Columns, Settings], Analysis]) -> Analysis:
@@ -104,7 +104,7 @@ def _describe(analyses: Mapping[Any, Analysis], failures: list[str], settings: S
         )
     ]
     for label, description in shown.items():
-        findings = [f"{title.lower()} {text}" for title, text in description.lines if title in _FINDINGS]
+        findings = [text for title, text in description.lines if title in _FINDINGS]
         lines.append((f"  {label}"[:15], findings[-1]))
     if len(analyses) > len(shown):
         lines.append(("", f"... and {len(analyses) - len(shown):,} more; --save keeps them all"))
