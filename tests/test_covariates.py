@@ -149,6 +149,19 @@ def test_gradients_in_the_covariates(method, x64):
     np.testing.assert_allclose(slopes[0] @ direction, expected, rtol=1e-6)
 
 
+@pytest.mark.parametrize("method", ["ml", "bayes"])
+def test_a_batch_of_fits(method, x64):
+    def fit(x):
+        return jb.fit(TRIALS, dist.Normal, method=method, covariates=x)
+
+    both = np.array([LATITUDE, LATITUDE**2])
+    fits, last = jax.vmap(fit)(both), fit(both[1])
+    np.testing.assert_allclose(fits.posterior().mean[1], last.posterior().mean, rtol=1e-9)
+    np.testing.assert_allclose(fits.prior.sd[1], last.prior.sd, rtol=1e-9)
+    new = likelihoods.Normal(np.array([TRIALS.estimate] * 2), TRIALS.se)
+    np.testing.assert_allclose(fits.apply(new, both).mean[1], last.apply(TRIALS, both[1]).mean, rtol=1e-9)
+
+
 @pytest.mark.parametrize(
     ("covariates", "message"),
     [

@@ -176,11 +176,6 @@ def _is_present(data: likelihoods.Likelihood) -> jax.Array:
     return ~data.absent
 
 
-def design_for(basis: Basis, matrix: jax.Array, data: likelihoods.Likelihood) -> jax.Array:
-    """The design. A row that has neither data nor covariates counts as an average one."""
-    return basis.design(jnp.where(~jnp.isfinite(matrix) & data.absent[..., None], basis.centre, matrix))
-
-
 @functools.partial(jax.jit, static_argnames="terms")
 def _set_up(
     plain: DispersionObjective, matrix: jax.Array, terms: Terms
@@ -240,10 +235,14 @@ class WithCovariates(Fit):
 
 @compiled
 def _prior_for(fit: WithCovariates, data: likelihoods.Likelihood, matrix: jax.Array) -> Distribution:
-    def prior(fit: WithCovariates, data: likelihoods.Likelihood, matrix: jax.Array) -> Distribution:
-        return nan_if_invalid(fit.status, fit._prior_at(design_for(fit.basis, matrix, data)))
+    def prior(fit: WithCovariates, matrix: jax.Array, absent: jax.Array) -> Distribution:
+        # A row that has neither data nor covariates counts as an average one.
+        design = fit.basis.design(
+            jnp.where(~jnp.isfinite(matrix) & absent[..., None], fit.basis.centre, matrix)
+        )
+        return align(nan_if_invalid(fit.status, fit._prior_at(design)), design.ndim - 1)
 
-    return over_fits(prior, fit)(fit, align(data, len(data.batch_shape)), matrix)
+    return over_fits(prior, fit)(fit, matrix, jnp.broadcast_to(data.absent, matrix.shape[:-1]))
 
 
 class RegressionFit(WithCovariates, LikelihoodFit):
@@ -301,4 +300,4 @@ def fit_regression(
 
 @jax.jit
 def _fitted_prior(objective: RegressionObjective, point: jax.Array, status: jax.Array) -> Distribution:
-    return nan_if_invalid(status, objective.prior(point))
+    return align(nan_if_invalid(status, objective.prior(point)), objective.design.ndim - 1)

@@ -155,6 +155,8 @@ def _prior_document(fit: Any, turn: np.ndarray) -> dict[str, Any]:
     if isinstance(fit, WithCovariates) and not isinstance(prior, Line | LinePredictive):
         coefficients, squared_spread = _line(fit)
         prior = Line(coefficients, squared_spread, type(fit.data))
+    if isinstance(prior, LinePredictive):
+        prior = prior.for_rows(prior.design)
     if isinstance(prior, Line | LinePredictive):
         document = {
             "family": "line" if isinstance(prior, Line) else "two-stage-line",

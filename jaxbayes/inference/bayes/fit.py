@@ -79,8 +79,10 @@ class BayesFit(Fit):
 class BayesRegressionFit(WithCovariates, BayesFit):
     """A two-stage fit with covariates."""
 
+    prior: LinePredictive
+
     def _prior_at(self, design: jax.Array) -> Distribution:
-        return self.prior.replace(design=design)
+        return self.prior.for_rows(design)
 
 
 def fit_bayes(
@@ -111,7 +113,9 @@ def fit_bayes(
     fields["data"], fields["weights"] = align((data, weights), len(data.batch_shape))
     if not isinstance(model.objective, RegressionObjective):
         return BayesFit.unchecked(prior=prior, **fields)
-    prior = prior.replace(design=unpadded(model.objective.design, data.batch_shape))
+    prior = align(
+        prior.replace(design=unpadded(model.objective.design, data.batch_shape)), len(data.batch_shape)
+    )
     return BayesRegressionFit.unchecked(prior=prior, basis=model.objective.basis, **fields)
 
 
@@ -121,7 +125,8 @@ def accurate_grid(model: Hierarchy) -> Grid:
     cells = math.prod(data.batch_shape + data.event_shape) if getattr(model, "surrogate", None) is None else 1
     for level in range(LEVELS):
         grid = integrate(model, level, cells, traced)
-        if traced or not grid.error - grid.truncation > _tolerance(grid) / (1 if level else 10):
+        margin = 10 if level == 0 and grid.inner.shape[1] < 100 else 1  # where refining is cheap
+        if traced or not grid.error - grid.truncation > _tolerance(grid) / margin:
             break
     return grid
 

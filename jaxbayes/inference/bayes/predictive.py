@@ -16,7 +16,7 @@ from jaxbayes.inference.regression import hyper_on_line
 from jaxbayes.numerics.checks import Rule, finite
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import matvec
-from jaxbayes.numerics.pytree import describe, events, static
+from jaxbayes.numerics.pytree import describe, events, map_numbers, static
 from jaxbayes.numerics.support import Support
 
 Update = Callable[[Hyper], Hyper]
@@ -72,6 +72,11 @@ class LinePredictive(Predictive):
 
     def blend(self) -> Blend:
         return self.updated(lambda hyper: hyper)
+
+    def for_rows(self, design: jax.Array) -> "LinePredictive":
+        """The same nodes, with this design in place of the one that they had."""
+        nodes = map_numbers(lambda x, ndim: x.reshape(x.shape[x.ndim - ndim :]), self.replace(design=None))
+        return nodes.replace(design=design)
 
     def at_modes(self) -> Blend:
         """The nodes' priors, with the coefficients taken as known."""
