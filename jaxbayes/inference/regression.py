@@ -176,6 +176,11 @@ def _is_present(data: likelihoods.Likelihood) -> jax.Array:
     return ~data.absent
 
 
+def design_for(basis: Basis, matrix: jax.Array, absent: jax.Array) -> jax.Array:
+    """The design. A row that has neither data nor covariates counts as an average one."""
+    return basis.design(jnp.where(~jnp.isfinite(matrix) & absent[..., None], basis.centre, matrix))
+
+
 @functools.partial(jax.jit, static_argnames="terms")
 def _set_up(
     plain: DispersionObjective, matrix: jax.Array, terms: Terms
@@ -236,10 +241,7 @@ class WithCovariates(Fit):
 @compiled
 def _prior_for(fit: WithCovariates, data: likelihoods.Likelihood, matrix: jax.Array) -> Distribution:
     def prior(fit: WithCovariates, matrix: jax.Array, absent: jax.Array) -> Distribution:
-        # A row that has neither data nor covariates counts as an average one.
-        design = fit.basis.design(
-            jnp.where(~jnp.isfinite(matrix) & absent[..., None], fit.basis.centre, matrix)
-        )
+        design = design_for(fit.basis, matrix, absent)
         return align(nan_if_invalid(fit.status, fit._prior_at(design)), design.ndim - 1)
 
     return over_fits(prior, fit)(fit, matrix, jnp.broadcast_to(data.absent, matrix.shape[:-1]))

@@ -103,7 +103,7 @@ class SavedRegression(WithCovariates, SavedFit):
         return {"coefficients": self.basis.to_covariates(mean)}
 
 
-_design_for = compiled(design_for)
+_design_for = compiled(lambda basis, matrix, data: design_for(basis, matrix, data.absent))
 
 
 @compiled
