@@ -247,7 +247,7 @@ def _prior_for(fit: WithCovariates, data: likelihoods.Likelihood, matrix: jax.Ar
     return over_fits(prior, fit)(fit, matrix, jnp.broadcast_to(data.absent, matrix.shape[:-1]))
 
 
-class RegressionFit(WithCovariates, LikelihoodFit):
+class CovariateFit(WithCovariates, LikelihoodFit):
     """Coefficients and a spread that maximise the marginal likelihood."""
 
     objective: RegressionObjective
@@ -280,13 +280,13 @@ def fit_regression(
     objective: RegressionObjective,
     method: str,
     optimizer: newton.Optimizer,
-) -> RegressionFit:
+) -> CovariateFit:
     """`fit` by maximum likelihood, restricted or not."""
     found = search(objective, optimizer)[0]
     shaped = objective.replace(design=unpadded(objective.design, data.batch_shape))
     _, _, status, found = conclude(objective, found, is_traced((objective, found)))
     data, weights = align((data, weights), len(data.batch_shape))
-    return RegressionFit.unchecked(
+    return CovariateFit.unchecked(
         prior=_fitted_prior(shaped, found.point, status),
         data=data,
         weights=weights,

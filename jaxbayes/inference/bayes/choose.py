@@ -11,9 +11,10 @@ from jaxbayes import likelihoods
 from jaxbayes.distributions import Distribution
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference import shortcuts
+from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.fit import accurate_grid, fit_bayes
 from jaxbayes.inference.bayes.grid import Grid, points_of
-from jaxbayes.inference.bayes.hierarchy import ConjugateHierarchy, LocationHierarchy, ParametricHierarchy
+from jaxbayes.inference.bayes.hierarchy import LocationHierarchy, ParametricHierarchy
 from jaxbayes.inference.bayes.surrogate import approximate
 from jaxbayes.inference.dispersion import DispersionObjective, Held, Options, survey
 from jaxbayes.inference.location_fit import LocationObjective

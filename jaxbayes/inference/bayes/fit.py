@@ -10,8 +10,9 @@ import numpy as np
 
 from jaxbayes import likelihoods
 from jaxbayes.distributions import Distribution
+from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.grid import LEVELS, Grid, integrate, points_of
-from jaxbayes.inference.bayes.hierarchy import ConjugateHierarchy, Hierarchy
+from jaxbayes.inference.bayes.hierarchy import Hierarchy
 from jaxbayes.inference.bayes.hyperposterior import Hyperposterior, summarise
 from jaxbayes.inference.bayes.posteriors import FittedPosterior, SharpPosterior, TwoStagePosterior
 from jaxbayes.inference.bayes.predictive import (

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.grid import Grid, points_of
-from jaxbayes.inference.bayes.hierarchy import ConjugateHierarchy
 from jaxbayes.numerics.polynomials import gauss_rule, interpolation
 from jaxbayes.numerics.status import Status
 

@@ -1,0 +1,160 @@
+"""The hierarchy of a conjugate prior, with or without covariates."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+from jaxbayes import distributions, likelihoods
+from jaxbayes.distributions import Distribution
+from jaxbayes.inference.bayes.hierarchy import Hierarchy, log_volume
+from jaxbayes.inference.bayes.surrogate import Surrogate
+from jaxbayes.inference.dispersion import DispersionObjective
+from jaxbayes.inference.objective import frequencies
+from jaxbayes.inference.regression import LINEAR_MODELS, RegressionObjective, pseudo_counts
+from jaxbayes.numerics import newton
+from jaxbayes.numerics.elementary import log, softplus
+from jaxbayes.numerics.special import LOG_2PI
+from jaxbayes.numerics.support import REAL, UNIT
+
+
+class ConjugateHierarchy(Hierarchy):
+    """The inner coordinates are the offset of the centre, or the coefficients of a basis."""
+
+    objective: DispersionObjective
+    log_weight: jax.Array
+    """The log of a typical row's weight, in the chart's unit."""
+    pseudo_exposure: jax.Array
+    surrogate: Surrogate | None
+    """If given, what stands in for the objective."""
+
+    @classmethod
+    def of(cls, objective: DispersionObjective, spread_prior: Any, hyperprior: Any) -> "ConjugateHierarchy":
+        """Find the scales of the default hyperprior."""
+        counts, chart = frequencies(objective.data, objective.weights), objective.chart
+        total, weight = objective.data.only(counts != 0).statistics()
+        log_weight = jnp.sum(counts * log(weight * chart.unit)) / jnp.where(counts.any(), counts.sum(), 1)
+        pseudo_exposure = jnp.zeros_like(log_weight)
+        if objective.data.form is distributions.Gamma:
+            pseudo_exposure = 0.25 / jnp.max(jnp.where(counts != 0, (total + 1) / weight, counts.max() == 0))
+        # With nothing but zeros, the pooled mean is at an end.
+        if objective.held.centre is None and objective.data.support != REAL:
+            half, (low, high) = (
+                0.5 / lax.stop_gradient(jnp.sum(counts * weight) + 1e-30),
+                objective.data.support,
+            )
+            half = jnp.minimum(half, 0.5) if objective.data.support == UNIT else half
+            origin = jnp.where(chart.origin == low, low + half, chart.origin)
+            objective = objective.replace(
+                chart=chart._replace(origin=jnp.where(origin == high, high - half, origin))
+            )
+        return cls(objective, spread_prior, hyperprior, log_weight, pseudo_exposure, None)
+
+    @property
+    def max_step(self) -> jax.Array:
+        return self.objective.box.max_step[: -1 if self.objective.held.centre is None else 0]
+
+    @property
+    def laplace(self) -> bool:
+        normal = isinstance(self.objective.data, likelihoods.Normal) and not callable(self.hyperprior)
+        return isinstance(self.objective, RegressionObjective) or (normal and len(self.max_step) > 0)
+
+    @property
+    def has_spread(self) -> bool:
+        return self.objective.held.dispersion is None
+
+    @property
+    def has_line(self) -> bool:
+        """Whether the centre is fitted on the scale of a canonical link."""
+        return isinstance(self.objective.data, LINEAR_MODELS) and self.objective.held.centre is None
+
+    @property
+    def extent(self) -> tuple[jax.Array, jax.Array]:
+        return jnp.zeros_like(self.log_weight), jnp.maximum(self.objective.top, 2 - self.log_weight)
+
+    def point(self, inner: jax.Array, t: jax.Array) -> jax.Array:
+        offset = inner if len(inner) else jnp.zeros_like(self.objective.box.lower[:-1])
+        relative = isinstance(self.objective, RegressionObjective)  # its u already follows the mean
+        return jnp.append(offset, softplus(t if relative else self._log_dispersion(inner, t)))
+
+    def log_likelihood(self, point: jax.Array) -> jax.Array:
+        if self.surrogate is not None:
+            return self.surrogate.value(point)
+        return -self.objective.size * self.objective.value(point)
+
+    def expand(self, inner: jax.Array, t: jax.Array) -> newton.Expansion:
+        if self.surrogate is not None:
+            return super().expand(inner, t)
+        here = self.point(inner, t)
+        polynomial = self.objective.expand(here).polynomial(here)
+        return newton.expand(
+            lambda x: -self._log_joint(lambda p: -self.objective.size * polynomial(p), x, t), inner
+        )
+
+    def spread(self, t: jax.Array) -> jax.Array:
+        hyper = self.objective.hyper(self.point(jnp.zeros_like(self.max_step), t))
+        return jnp.sqrt(self.objective.squared_spread(hyper))
+
+    def coefficients(self, inner: jax.Array) -> jax.Array:
+        """The inner coordinates on the scale of the link."""
+        origin = self.objective.data.support.to_line(self.objective.chart.origin)
+        return (inner * self.objective.offset_unit).at[..., 0].add(origin)
+
+    def parameters(self, inner: jax.Array, t: jax.Array) -> Any:
+        normal = isinstance(self.objective.data, likelihoods.Normal)
+        spread = {"scale" if normal else "spread": self.spread(t)}
+        if isinstance(self.objective, RegressionObjective):
+            return {"coefficients": self.objective.basis.to_covariates(self.coefficients(inner))} | spread
+        name = "loc" if normal else "centre" if self.objective.data.form.extra_weight else "mean"
+        return ({name: self.objective.hyper(self.point(inner, t)).centre} if len(inner) else {}) | spread
+
+    def log_hyperprior(self, inner: jax.Array, t: jax.Array) -> jax.Array:
+        objective, slopes = self.objective, jnp.zeros_like(t)
+        if isinstance(objective, RegressionObjective):
+            slopes = jnp.log(objective.offset_unit * jnp.diagonal(objective.basis.rotation)).sum()
+        # A fixed dispersion leaves t idle, and any proper density will do for it.
+        idle = None if objective.held.dispersion is None else -(t * t + LOG_2PI) / 2
+        if callable(self.hyperprior):
+            return self._log_own_density(inner, t) + slopes + (0 if idle is None else idle)
+        if idle is None:
+            idle = self._log_spread_density(self.spread(t), self._log_dispersion(inner, t) + self.log_weight)
+        return idle + slopes + (self._log_centre_density(inner, t) if len(inner) else 0)
+
+    def _log_dispersion(self, inner: jax.Array, t: jax.Array) -> jax.Array:
+        return t + inner[0] if self.objective.data.form is distributions.Gamma and len(inner) else t
+
+    def _log_centre_density(self, inner: jax.Array, t: jax.Array) -> jax.Array:
+        """Jeffreys' prior. For a rate it is cut off far above the data, which makes it proper."""
+        objective, data = self.objective, self.objective.data
+        if isinstance(data, likelihoods.Normal):
+            return log(objective.offset_unit)
+        if not self.has_line:
+            centre, slope = jax.jvp(
+                lambda x: data.centre_at(objective.chart, x), (inner[0],), (jnp.ones_like(t),)
+            )
+            return log(abs(slope)) - log(data.unit_variance(centre)) / 2
+        predictors, shares = self.coefficients(inner), 1.0
+        if isinstance(objective, RegressionObjective):
+            predictors, shares = objective.predictors(self.point(inner, t)), objective.leverages  # type: ignore[assignment]
+        rows = pseudo_counts(data, predictors) - math.log(math.pi)
+        if data.form is distributions.Gamma:
+            rows += log(math.pi * self.pseudo_exposure) / 2 - self.pseudo_exposure * jnp.exp(predictors)
+        return jnp.sum(shares * rows)
+
+    def _log_own_density(self, inner: jax.Array, t: jax.Array) -> jax.Array:
+        """A user's density is of the prior's own parameters, or of the one that is not fixed."""
+        objective, centres = self.objective, min(len(inner), 1)
+
+        def prior(free: jax.Array) -> Distribution:
+            return objective.member(objective.hyper(self.point(inner.at[:centres].set(free[:-1]), free[-1])))
+
+        def measured(free: jax.Array) -> jax.Array:
+            if objective.held.dispersion is not None:
+                return jnp.append(objective.hyper(self.point(free[:-1], t)).centre, free[-1])
+            return ravel_pytree(prior(free).parameters())[0] if centres else self.spread(free[-1])[None]
+
+        free = jnp.append(inner[:centres], t)
+        return self.hyperprior(prior(free)) + log_volume(measured, free)
