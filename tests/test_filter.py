@@ -12,8 +12,6 @@ import jaxbayes as jb
 from jaxbayes import Status
 from jaxbayes import distributions as dist
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 START = dist.MultivariateNormal([0.5, -0.2], [[2.0, 0.3], [0.3, 1.0]])
 MODEL = {
     "transition": np.array([[1.0, 1.0], [0.0, 0.9]]),

@@ -26,7 +26,6 @@ def expected(problem):
     return problem["mean"], problem["variance"], problem["log_marginal"]
 
 
-@pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize(("noise", "prior"), PAIRS)
 def test_every_pair(noise, prior):
     cases = [p for p in PROBLEMS if (p["noise"]["family"], p["prior"]["family"]) == (noise, prior)]

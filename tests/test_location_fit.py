@@ -10,8 +10,6 @@ import jaxbayes as jb
 from jaxbayes import Status, likelihoods
 from jaxbayes import distributions as dist
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 RNG = np.random.default_rng(0)
 SE = RNG.uniform(0.5, 1.5, 32)
 ESTIMATE = RNG.normal(1 + 1.5 * RNG.standard_t(2.5, 32), SE)

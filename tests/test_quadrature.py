@@ -15,8 +15,6 @@ import jaxbayes as jb
 from jaxbayes import Status, likelihoods
 from jaxbayes import distributions as dist
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 Y = [0.3, -1.1, 2.4, 2.4, 9.0]
 
 

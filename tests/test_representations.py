@@ -12,8 +12,6 @@ import jaxbayes as jb
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 
 def reference_score(case):
     return central_difference(lambda t: solve(case | {"y": np.add(case["y"], t)}).log_marginal, 0.0, 1e-3)
