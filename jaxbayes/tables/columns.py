@@ -87,7 +87,7 @@ def assign_roles(table: Table, settings: Settings, *, saved: bool = False, earli
             series[role] = pl.repeat(constant, table.cells.height, eager=True)
         elif wanted.required:
             raise _not_found(table, wanted)
-        if role in series and (_holds_numbers(series[role]) if wanted.numeric is None else wanted.numeric):
+        if role in series and (holds_numbers(series[role]) if wanted.numeric is None else wanted.numeric):
             numeric.append(role)
         elif role.startswith("covariate"):
             series[role] = series[role].cast(pl.String)
@@ -150,7 +150,7 @@ def _find(header: list[str], name: str) -> int | None:
     return None
 
 
-def _holds_numbers(cells: pl.Series) -> bool:
+def holds_numbers(cells: pl.Series) -> bool:
     """A number with the wrong decimal mark counts, so that it is refused and not taken for a label."""
     if cells.dtype != pl.String:
         return cells.dtype.is_numeric() or cells.dtype in (pl.Boolean, pl.Null)

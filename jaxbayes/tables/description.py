@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 import numpy as np
+import polars as pl
 
 from jaxbayes import likelihoods
 from jaxbayes.numerics.status import Status
+from jaxbayes.tables.columns import holds_numbers
 from jaxbayes.tables.priors import in_words
 from jaxbayes.tables.result import Description, counted, numbers
 from jaxbayes.tables.settings import HYPERPRIORS, LEARNED, NOISES, Settings
@@ -105,6 +107,9 @@ def _coefficients(fit: Any, settings: Settings) -> Lines:
     for term in fit.basis.terms:
         if term.levels is not None:
             yield "", f"{term.name} is categorical, and its reference is {term.levels[0]!r}"
+            words = [level for level in term.levels if not holds_numbers(pl.Series([level]))]
+            if 0 < len(words) < len(term.levels) and term.name not in settings.structure.categorical:
+                yield "", f"(some of its values are numbers, but {words[0]!r} is not)"
 
 
 def _spread(settings: Settings) -> str:

@@ -206,7 +206,9 @@ def _prior(axes: Any, view: _View) -> None:
     bins = int(np.clip(3 * len(raw) ** 0.4, 16, 80))
     possible = view._replace(span=tuple(np.clip(view.span, *view.fit.data.support)))
     edges, fine = possible.edges(bins), possible.edges(bins * _STEPS_PER_BIN)
-    shares = np.histogram(raw, edges)[0] / max(len(raw), 1)
+    known = view.rows.filter(pl.col("raw").is_finite())
+    counts = known["frequency"].to_numpy() if "frequency" in known.columns else np.ones(len(raw))
+    shares = np.histogram(raw, edges, weights=counts)[0] / max(counts.sum(), 1)
     axes.stairs(shares, edges, fill=True, color=_GREY, alpha=0.45, label="raw estimates")
     # The mass in a sliding bin is on the bars' scale, and needs no density, which a point mass lacks.
     below = curves.prior_cdf(view.fit.prior, fine, view.component)
