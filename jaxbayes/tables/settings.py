@@ -34,7 +34,9 @@ class Model(NamedTuple):
         lines = [f"columns: {', '.join(columns)}"]
         for methods, priors in itertools.groupby(self.priors, self.priors.__getitem__):
             lines.append(f"prior {', '.join(priors)}: by {', '.join(methods)}")
-        return f"\n{'':15}".join(textwrap.fill(line, 80, subsequent_indent=" " * 21) for line in lines)
+        return f"\n{'':15}".join(
+            textwrap.fill(line, 80, subsequent_indent=" " * 21, break_on_hyphens=False) for line in lines
+        )
 
     def wildcard_covers(self, role: str) -> bool:
         """Whether the role is one of a series, such as cov_2."""

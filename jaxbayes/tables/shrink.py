@@ -1,6 +1,7 @@
 """`shrink`: the command line as a function."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ class Shrunk:
     """A `Fit`, or a `CredibilityFit` or `RegressionFit`. With `by`, a dict of them."""
     _document: Callable[[], dict[str, Any]]
 
-    @property
+    @functools.cached_property
     def document(self) -> dict[str, Any]:
         """What `save` writes."""
         return self._document()
