@@ -259,15 +259,10 @@ def _take(array: jax.Array, indices: jax.Array) -> jax.Array:
 
 
 def _shielded(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand) -> Integrals:
-    """Differentiating a scan strips the rule for the next derivative, except from inside a while loop."""
+    """Differentiating a scan strips the rule for the next derivative, except from inside a checkpoint."""
     if not perturbed:
         return _folding_vmap(fast_rule, perturbed, integrand)
-    blank = _split(_blank(perturbed, integrand), _widths(perturbed, integrand))
-    return lax.while_loop(
-        lambda carry: carry[0] < 1,
-        lambda carry: (carry[0] + 1, _spare(fast_rule, perturbed, integrand)),
-        (0, blank),
-    )[1]
+    return jax.checkpoint(functools.partial(_spare, fast_rule, perturbed))(integrand)
 
 
 _differentiable, _spare = (jax.custom_jvp(f, nondiff_argnums=(0, 1)) for f in (_shielded, _folding_vmap))
