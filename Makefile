@@ -9,10 +9,10 @@ demo: $(VENV)/.base
 	$(BIN)/jaxbayes fit --config configs/poisson.toml
 
 test: $(VENV)/.test
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not slow"
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 test-all: $(VENV)/.test
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m ""
 
 test-core: $(VENV)/.test
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(CORE)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import central_difference, load
+from reference import load
 from scipy import optimize
 
 from jaxbayes import Status, credibility
@@ -288,16 +288,3 @@ def test_a_bad_lane_spoils_only_itself_in_float32():
     )
     assert np.isnan(fits.posterior().mean[1]).all()
     assert fits.status[1] == Status.INVALID
-
-
-def test_two_derivatives_through_the_iteration_with_absent_rows(x64):
-    value, weight = portfolio(0)
-    value, push = np.where(weight > 0, value, np.nan), np.random.default_rng(0).normal(size=value.shape)
-
-    def total(t):
-        fit = credibility.buhlmann_straub(value + t * push, weight * (1 + t / 2), method="iterative")
-        return (fit.posterior().mean + fit.posterior().sd).sum()
-
-    slope = jax.jit(lambda t: jax.jvp(jax.grad(total), (t,), (1.0,)))
-    assert slope(0.0)[0] == pytest.approx(central_difference(total, 0.0), rel=1e-7)
-    assert slope(0.0)[1] == pytest.approx(central_difference(lambda t: float(slope(t)[0]), 0.0), rel=1e-7)

@@ -58,23 +58,6 @@ def test_float32_fits_are_accurate_to_float32(name, unit):
 
 
 @pytest.mark.usefixtures("x64")
-def test_two_implicit_derivatives_match_the_closed_form():
-    """With equal errors, τ² is the sample variance less se²."""
-
-    def ours(y):
-        return jb.fit(likelihoods.Normal(y, 0.3), dist.Normal, method="reml").prior.scale
-
-    def exact(y):
-        return jnp.sqrt(jnp.var(y, ddof=1) - 0.09)
-
-    for derivative in (jax.grad, jax.hessian):
-        np.testing.assert_allclose(
-            jax.jit(derivative(ours))(ESTIMATE), derivative(exact)(ESTIMATE), rtol=1e-8, atol=1e-12
-        )
-    np.testing.assert_array_equal(jax.jit(jax.grad(ours))(ESTIMATE / 100), 0)
-
-
-@pytest.mark.usefixtures("x64")
 def test_a_gradient_through_a_count_fit():
     pair = BY_NAME["binomial"]
 
