@@ -45,7 +45,7 @@ def binomial(y, size):
 
 
 def variance(y, size):
-    return likelihoods.Variance(events(y, 1)[:, 0], 6 * size[:, 0])
+    return likelihoods.Variance(events(y, 1)[:, 0] + 15, 60 * size[:, 0])
 
 
 def multinomial(y, size):
