@@ -210,8 +210,11 @@ def _keep_compiled_code() -> None:
     """Compiling is most of the time that a small file takes, so reuse it between runs."""
     import jax
 
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxbayes"
-        jax.config.update("jax_compilation_cache_dir", str(cache))
+    from jaxbayes.numerics import programs
+
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxbayes"
+    cache = Path(jax.config.jax_compilation_cache_dir or default)  # type: ignore[attr-defined]
+    programs.keep_in(cache / "programs")
+    jax.config.update("jax_compilation_cache_dir", str(cache))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     warnings.filterwarnings("ignore", message="Error (reading|writing) persistent compilation cache")

@@ -17,6 +17,7 @@ from jaxbayes.credibility.premiums import Premiums, settled, void_invalid
 from jaxbayes.numerics.checks import Rule, enforce, finite, measurement, non_negative
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.precision import ArrayLike, as_array, public
+from jaxbayes.numerics.programs import jit, jit_with
 from jaxbayes.numerics.pytree import Node, describe, integers, static
 from jaxbayes.numerics.status import Status, flag
 
@@ -196,7 +197,7 @@ def _stein_rules(estimate: Any, variance: Any) -> list[Rule]:
     return [measurement("estimate", estimate), Rule("variance", "be non-negative", variance, variance < 0)]
 
 
-@jax.jit
+@jit
 def _james_stein(estimate: jax.Array, variance: jax.Array, target: jax.Array | None) -> CredibilityFit:
     first, second = _stein_rules(estimate, variance)
     broken, present = first.broken | second.broken, jnp.isfinite(estimate) & (variance < jnp.inf)
@@ -218,7 +219,7 @@ def _fit(
     return _fit_averages(rows.averages(), nodes.levels, tariff, within, method)
 
 
-@functools.partial(jax.jit, static_argnames=("method", "lost_df"))
+@jit_with("method", "lost_df")
 def _fit_averages(
     averages: Averages,
     nodes: tuple[jax.Array, ...],
@@ -289,7 +290,7 @@ def _parents(nodes: tuple[jax.Array, ...], groups: int) -> list[Grouping]:
     return [ALL, *(Grouping(index, groups) for index in (*inner, *nodes[-1:]))]
 
 
-@jax.jit
+@jit
 def _apply(fit: CredibilityFit, rows: Experience, matches: _Indices, tariff: jax.Array | None) -> Premiums:
     averages = rows.averages()
     mean = fit.collective_mean[None] if tariff is None else jnp.atleast_1d(tariff)

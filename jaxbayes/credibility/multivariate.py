@@ -13,6 +13,7 @@ from jaxbayes.numerics.covariance import identity_like
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.precision import ArrayLike, public
+from jaxbayes.numerics.programs import jit, jit_with
 
 
 class MultivariateFit(VectorFit):
@@ -56,7 +57,7 @@ def multivariate_buhlmann_straub(
     return fit
 
 
-@functools.partial(jax.jit, static_argnames="method")
+@jit_with("method")
 def _fit(rows: Experience, method: str) -> MultivariateFit:
     origin, size = rows.origin(), rows.value.shape[-1]
     rows, counted = rows.cleaned()
@@ -80,7 +81,7 @@ def _fit(rows: Experience, method: str) -> MultivariateFit:
     return MultivariateFit(*structure, premiums, status, method)
 
 
-@jax.jit
+@jit
 def _apply(fit: MultivariateFit, rows: Experience) -> VectorPremiums:
     rows, counted = rows.cleaned()
     origin = fit.collective_mean

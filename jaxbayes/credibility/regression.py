@@ -17,6 +17,7 @@ from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import diagonal, matmul, matvec, restrict
 from jaxbayes.numerics.precision import ArrayLike, as_array, public
+from jaxbayes.numerics.programs import jit, jit_with
 from jaxbayes.numerics.pytree import Node, static
 
 INTERCEPTS = ("origin", "barycentre", None)
@@ -209,7 +210,7 @@ class _Lines(NamedTuple):
         return Estimates(self.coefficients, reach, noise, assumed, self.weight, jnp.isnan(self.rows))
 
 
-@functools.partial(jax.jit, static_argnames=("method", "intercept"))
+@jit_with("method", "intercept")
 def _fit(rows: Experience, method: str, intercept: str | None) -> RegressionFit:
     rows, counted = rows.cleaned()
     basis = Basis.of(rows, intercept)
@@ -241,13 +242,13 @@ def _fit(rows: Experience, method: str, intercept: str | None) -> RegressionFit:
     return RegressionFit(*structure, premiums, status, method, basis, working)
 
 
-@jax.jit
+@jit
 def _apply(fit: RegressionFit, rows: Experience) -> VectorPremiums:
     estimates = _Lines.of(*rows.cleaned(), fit.basis).estimates(fit.within, fit.basis.intercept)
     return fit.basis.premiums(estimates.premiums(fit.working, fit.status))
 
 
-@jax.jit
+@jit
 def _predict(basis: Basis, premiums: VectorPremiums, points: jax.Array) -> Prediction:
     flat = points.reshape(-1, points.shape[-1])
     design = _with_intercept(

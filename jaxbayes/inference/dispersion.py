@@ -22,6 +22,7 @@ from jaxbayes.numerics import newton
 from jaxbayes.numerics.blocks import sum_rows
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.precision import epsilon
+from jaxbayes.numerics.programs import jit_with
 from jaxbayes.numerics.pytree import static
 from jaxbayes.numerics.roots import with_slope
 from jaxbayes.numerics.rows import per_event
@@ -204,7 +205,7 @@ def taylor(coefficients: tuple[Sums, ...], here: Sums) -> Callable[[jax.Array, j
     return polynomials
 
 
-@functools.partial(jax.jit, static_argnames="options")
+@jit_with("options")
 def survey(
     data: ExponentialLikelihood, weights: jax.Array | None, held: Held, options: Options
 ) -> DispersionObjective:

@@ -21,6 +21,7 @@ from jaxbayes.inference.weights_fit import Rows, Solution
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.checks import enforce, within
 from jaxbayes.numerics.precision import epsilon, public
+from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.pytree import is_traced
 from jaxbayes.numerics.rows import align
 from jaxbayes.numerics.status import Status, flag, warn_if_unreliable
@@ -116,7 +117,7 @@ def _fit(data: Likelihood, weights: jax.Array | None, layout: Layout | Mixture) 
     )
 
 
-@jax.jit
+@jit
 def _rows(data: Likelihood, weights: jax.Array | None) -> Rows:
     return Rows.of(data.reduced(), weights)
 
@@ -154,20 +155,20 @@ def _grid(rows: Rows, layout: Nonparametric) -> Any:
     return kernels if is_traced(coarse) or coarse else PointMass.unchecked(loc=points)
 
 
-@jax.jit
+@jit
 def _survey_grid(rows: Rows, layout: Nonparametric) -> tuple[jax.Array, jax.Array, Any]:
     points, spacing = rows.estimates.grid(layout.size, rows.data.support.middle)
     return points, spacing.any(), grids.kernels(rows.data, points, spacing)
 
 
-@jax.jit
+@jit
 def _survey_scales(rows: Rows, layout: AdaptiveShrinkage) -> tuple[jax.Array, Any, jax.Array]:
     mode = rows.estimates.densest() if layout.fit_mode else layout.mode
     ends = rows.estimates.scale_range(mode)
     return mode, ends, grids.scale_count(*ends)
 
 
-@jax.jit
+@jit
 def _conclude(
     data: Likelihood, weights: jax.Array | None, rows: Rows, solution: Solution
 ) -> tuple[Mixture, jax.Array, Coverage]:

@@ -4,7 +4,6 @@ A point holds the prior's loc, 1 / df or 1 / power, the log of the noise's scale
 coordinate u for the prior's scale that reaches zero, as in `dispersion`.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -27,6 +26,7 @@ from jaxbayes.numerics.devices import running_total
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.precision import epsilon
+from jaxbayes.numerics.programs import jit_with
 from jaxbayes.numerics.pytree import is_traced, static
 from jaxbayes.numerics.rows import flatten
 from jaxbayes.numerics.status import Status, flag
@@ -141,7 +141,7 @@ def fit_location(
     return from_minimum(data, weights, "ml", *(solution or (objective, search(objective, optimizer)[0])))
 
 
-@functools.partial(jax.jit, static_argnames="free")
+@jit_with("free")
 def survey(
     data: likelihoods.Likelihood, weights: jax.Array | None, template: Distribution, free: tuple[str, ...]
 ) -> LocationObjective:

@@ -12,6 +12,7 @@ from jaxbayes.inference.objective import census
 from jaxbayes.inference.result import Fit, nan_if_invalid
 from jaxbayes.likelihoods import Variance
 from jaxbayes.numerics.elementary import log, ratio
+from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.pytree import select
 from jaxbayes.numerics.roots import find_root, with_slope
 from jaxbayes.numerics.special import log_gamma_moments
@@ -42,7 +43,7 @@ def fit_moments(data: Variance, weights: jax.Array | None) -> MomentFit:
     return MomentFit(prior, data, weights, gradient_norm, status, "moments")
 
 
-@jax.jit
+@jit
 def _fit(data: Variance, weights: jax.Array | None) -> tuple[InverseGamma, jax.Array, jax.Array]:
     counts = _counts(data, weights)
     hyper, size = _estimate(data, counts), counts.sum()

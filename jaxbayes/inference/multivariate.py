@@ -4,8 +4,6 @@ The covariance is the square of a symmetric matrix. Unlike a Cholesky factor, th
 identified at every rank, so a singular optimum is an ordinary minimum for Newton's method.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -18,6 +16,7 @@ from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import diagonal, matmul, matvec
 from jaxbayes.numerics.precision import epsilon
+from jaxbayes.numerics.programs import jit_with
 from jaxbayes.numerics.rows import flatten
 from jaxbayes.numerics.status import Status, flag
 
@@ -116,7 +115,7 @@ def fit_covariance(
     return from_minimum(data, weights, "ml", objective, found, CovarianceFit)
 
 
-@functools.partial(jax.jit, static_argnames="optimizer")
+@jit_with("optimizer")
 def _maximise(
     data: likelihoods.MultivariateNormal, weights: jax.Array | None, optimizer: newton.Optimizer
 ) -> tuple[CovarianceObjective, newton.Minimum]:

@@ -11,6 +11,7 @@ from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.checks import non_negative
 from jaxbayes.numerics.linear import matmul, restrict
+from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.pytree import Node, integers
 
 
@@ -32,7 +33,7 @@ def log_likelihood(data: Likelihood, weights: jax.Array | None, prior: Distribut
     return jnp.sum(counts * jnp.where(counts != 0, rows, 0))
 
 
-@jax.jit
+@jit
 def census(data: Likelihood, weights: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     """How many rows take part in a fit, and whether any row that should is impossible."""
     invalid = data.invalid

@@ -15,6 +15,7 @@ from jaxbayes.inference.horseshoe_rule import horseshoe_rule
 from jaxbayes.inference.posterior import Posterior
 from jaxbayes.numerics.blocks import map_rows
 from jaxbayes.numerics.precision import compiled, public
+from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.pytree import is_traced, map_numbers, on_host
 from jaxbayes.numerics.quadrature import summaries
 from jaxbayes.numerics.quadrature.integrand import Factor
@@ -210,7 +211,7 @@ def _in_chunks(function: Callable[[QuadraturePosterior], T], rows: QuadraturePos
     return cast(T, results)
 
 
-@jax.jit
+@jit
 def _prepare(rows: QuadraturePosterior) -> tuple[tuple[Factor, ...], jax.Array]:
     return rows._factors(), rows._pinned().rows.any()
 

@@ -36,6 +36,7 @@ from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import expm1, log, log1p, safe_sqrt
 from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.precision import compiled, epsilon, public
+from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.pytree import is_traced, on_host
 from jaxbayes.numerics.rows import align, flatten, pad, padded_length
 from jaxbayes.numerics.status import Status, flag
@@ -171,7 +172,7 @@ def regression_objective(
     return objective
 
 
-@jax.jit
+@jit
 def _is_present(data: likelihoods.Likelihood) -> jax.Array:
     return ~data.absent
 
@@ -300,6 +301,6 @@ def fit_regression(
     )
 
 
-@jax.jit
+@jit
 def _fitted_prior(objective: RegressionObjective, point: jax.Array, status: jax.Array) -> Distribution:
     return align(nan_if_invalid(status, objective.prior(point)), objective.design.ndim - 1)

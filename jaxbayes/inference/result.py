@@ -16,6 +16,7 @@ from jaxbayes.inference.posterior import Posterior
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.precision import derived
+from jaxbayes.numerics.programs import jit_with
 from jaxbayes.numerics.pytree import Node, describe, integers, is_traced, map_numbers, static
 from jaxbayes.numerics.rows import align
 from jaxbayes.numerics.special import LOG_2PI
@@ -153,7 +154,7 @@ def nan_if_invalid(status: jax.Array, tree: T) -> T:
     return map_numbers(lambda x, _: jnp.where(status & Status.INVALID, jnp.nan, x), tree)
 
 
-@functools.partial(jax.jit, static_argnames="differentiable")
+@jit_with("differentiable")
 def conclude(
     objective: Objective, found: newton.Minimum, differentiable: bool
 ) -> tuple[Distribution, jax.Array | None, jax.Array, newton.Minimum]:

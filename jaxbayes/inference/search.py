@@ -4,7 +4,6 @@ A scan walks up a grid of dispersions from zero and keeps the two lowest dips of
 objective. The optimiser then starts from each.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ from jax import lax
 from jaxbayes.inference.objective import ScannedObjective
 from jaxbayes.numerics.linear import matvec
 from jaxbayes.numerics.newton import Box, Expansion, Minimum, Optimizer, Run, limit, newton_direction
+from jaxbayes.numerics.programs import jit_with
 from jaxbayes.numerics.pytree import select
 
 _SPACING = 0.8  # in u. Two maxima need precisions that differ by far more than this.
@@ -69,7 +69,7 @@ class _Search(NamedTuple):
     found: Minimum
 
 
-@functools.partial(jax.jit, static_argnames="optimizer")
+@jit_with("optimizer")
 def search(objective: ScannedObjective, optimizer: Optimizer) -> tuple[Minimum, jax.Array]:
     """The global minimum, and by how much it beats both ends of the scan, or -1 if there are two dips.
 

@@ -12,6 +12,7 @@ from jaxbayes.inference.objective import ScannedObjective, census, frequencies
 from jaxbayes.inference.search import search
 from jaxbayes.numerics.devices import mesh_of
 from jaxbayes.numerics.newton import Minimum, Optimizer
+from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.pytree import is_traced, on_host
 from jaxbayes.numerics.rows import pad, padded_length
 
@@ -112,6 +113,6 @@ def spread_indices(rows: int, count: int) -> np.ndarray:
     return ((np.arange(count) + np.random.default_rng(0).random(count)) * (rows / count)).astype(np.intp)
 
 
-@jax.jit
+@jit
 def _finish(objective: ScannedObjective, start: jax.Array) -> Minimum:
     return objective.minimise(start, None)

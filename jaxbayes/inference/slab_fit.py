@@ -1,7 +1,5 @@
 """Fitting a point mass and a slab. A point holds the slab's weight, the log of its scale, and the mode."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -11,11 +9,12 @@ from jaxbayes.distributions.blend import Blend
 from jaxbayes.distributions.layouts import SpikeAndSlab
 from jaxbayes.inference.weights_fit import Rows, Solution, solve
 from jaxbayes.numerics import newton
+from jaxbayes.numerics.programs import jit_with
 
 _SCANNED_SCALES = 12
 
 
-@functools.partial(jax.jit, static_argnames="differentiable")
+@jit_with("differentiable")
 def fit_slab(rows: Rows, layout: SpikeAndSlab, differentiable: bool) -> Solution:
     """Scan the scales, each with its best weight, and polish the best of them by Newton's method."""
     frozen = lax.stop_gradient(rows)

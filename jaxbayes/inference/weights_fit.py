@@ -1,6 +1,5 @@
 """Fitting the weights of a mixture whose components are laid out in advance."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from jaxbayes.inference.objective import frequencies
 from jaxbayes.likelihoods import Likelihood, Normal
 from jaxbayes.numerics.elementary import log
 from jaxbayes.numerics.linear import diagonal, matmul
+from jaxbayes.numerics.programs import jit, jit_with
 from jaxbayes.numerics.roots import find_root, with_slope
 from jaxbayes.numerics.rows import align, flatten
 from jaxbayes.numerics.simplex import Problem, Weights
@@ -102,7 +102,7 @@ def solve(rows: Rows, start: Mixture, penalty: jax.Array, tolerance: float | Non
     return rows.problem(start, penalty).solve(start.weights, sample, tolerance)
 
 
-@functools.partial(jax.jit, static_argnames="differentiable")
+@jit_with("differentiable")
 def fit_weights(rows: Rows, start: Mixture, penalty: jax.Array, differentiable: bool) -> Solution:
     """The mixture with its best weights. The implicit derivative is optional, as tracing it is slow."""
     found = solve(rows, start, penalty)
@@ -114,7 +114,7 @@ def fit_weights(rows: Rows, start: Mixture, penalty: jax.Array, differentiable: 
     )
 
 
-@functools.partial(jax.jit, static_argnames=("size", "outcomes"))
+@jit_with("size", "outcomes")
 def scale_mixture(
     layout: AdaptiveShrinkage,
     mode: jax.Array,
@@ -140,7 +140,7 @@ def scale_mixture(
     return Mixture.unchecked(weights=jnp.append(1, used).astype(mode.dtype), components=components)
 
 
-@jax.jit
+@jit
 def with_best_mode(rows: Rows, start: Mixture, penalty: jax.Array) -> Mixture:
     """The components, moved together to the nearest maximum of the profile likelihood."""
     width = rows.estimates.width

@@ -15,6 +15,7 @@ import numpy as np
 import numpy.typing
 
 from jaxbayes.numerics.devices import with_automatic_axes
+from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.pytree import Node, is_traced, map_numbers
 
 P = ParamSpec("P")
@@ -59,8 +60,7 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
 
 def compiled(function: Callable[P, T]) -> Callable[P, T]:
     """`public`, with the body under `jax.jit`."""
-    jitted = jax.jit(function)
-    return public(functools.wraps(function)(lambda *args, **kwargs: jitted(*args, **kwargs)))
+    return public(jit(function))
 
 
 class derived(Generic[T]):  # noqa: N801 - reads like `property`

@@ -21,6 +21,7 @@ from jaxbayes.inference.location_fit import LocationObjective
 from jaxbayes.inference.objective import frequencies
 from jaxbayes.inference.parametric import ParametricObjective
 from jaxbayes.inference.result import Fit
+from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.pytree import is_traced, on_host
 from jaxbayes.numerics.rows import flatten, pad, padded_length
 
@@ -80,7 +81,7 @@ def fit_location(objective: LocationObjective, belief: Belief) -> Fit:
     return fit_bayes(objective.data, objective.weights, model)
 
 
-@jax.jit
+@jit
 def _typical_noise(objective: LocationObjective) -> jax.Array:
     """The geometric mean, over the rows, of roughly their standard error."""
     data, counts = objective.data, frequencies(objective.data, objective.weights).ravel()

@@ -1,6 +1,5 @@
 """`fit` with `method="bayes"`."""
 
-import functools
 import math
 from typing import Any, ClassVar
 
@@ -26,6 +25,7 @@ from jaxbayes.inference.objective import log_likelihood
 from jaxbayes.inference.posterior import Posterior
 from jaxbayes.inference.regression import LINEAR_MODELS, RegressionObjective, WithCovariates, unpadded
 from jaxbayes.inference.result import Fit, nan_if_invalid, per_fit
+from jaxbayes.numerics.programs import jit_with
 from jaxbayes.numerics.pytree import is_traced, map_numbers
 from jaxbayes.numerics.rows import align
 from jaxbayes.numerics.status import Status, flag
@@ -136,7 +136,7 @@ def _tolerance(grid: Grid) -> float:
     return 1e-4 if grid.t.dtype == np.float64 else 1e-2
 
 
-@functools.partial(jax.jit, static_argnames="normal")
+@jit_with("normal")
 def _conclude(model: Any, grid: Grid, normal: bool) -> tuple[Predictive, jax.Array, jax.Array]:
     objective, weights, error = model.objective, jnp.exp(grid.log_weights).ravel(), grid.error
     heavy = model.has_spread & (grid.tail_rate <= 1.02)

@@ -21,6 +21,7 @@ from jaxbayes.numerics import line_rule, newton
 from jaxbayes.numerics.blocks import block_size, map_blocks
 from jaxbayes.numerics.linear import matmul, solve_positive
 from jaxbayes.numerics.precision import epsilon
+from jaxbayes.numerics.programs import jit, jit_with
 from jaxbayes.numerics.special import LOG_2PI
 
 LEVELS = 3
@@ -48,7 +49,7 @@ class Grid(NamedTuple):
     error: jax.Array
 
 
-@functools.partial(jax.jit, static_argnames=("level", "cells", "differentiable"))
+@jit_with("level", "cells", "differentiable")
 def integrate(model: Hierarchy, level: int, cells: int, differentiable: bool) -> Grid:
     """`cells` is the size of the arrays in one evaluation. Derivatives hold the nodes still."""
     rule = _place(lax.stop_gradient(model), _NODES[level], cells)
@@ -77,7 +78,7 @@ def integrate(model: Hierarchy, level: int, cells: int, differentiable: bool) ->
     return Grid(t, inner, covariances, log_weights, log_total, rate, truncation, error)
 
 
-@jax.jit
+@jit
 def points_of(model: Hierarchy, grid: Grid) -> jax.Array:
     """The model's point at each node."""
     return jax.vmap(jax.vmap(model.point, (0, None)))(grid.inner, grid.t)

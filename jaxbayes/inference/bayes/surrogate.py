@@ -3,6 +3,8 @@
 Integration needs a thousand values of it. A few passes over the rows give them all.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,7 @@ from numpy.polynomial import polynomial
 from jaxbayes.inference.dispersion import DispersionObjective
 from jaxbayes.numerics.newton import Expansion
 from jaxbayes.numerics.precision import epsilon
+from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.pytree import Node
 
 _DEPTH = 32.0  # how far the log likelihood falls at the edges of the box
@@ -95,6 +98,6 @@ def _derivatives_of_powers(points: np.ndarray) -> np.ndarray:
     return np.concatenate(blocks).reshape(-1, _TERMS**2)
 
 
-@jax.jit
-def _expand(objective: DispersionObjective, point: jax.Array) -> Expansion:
+@jit
+def _expand(objective: DispersionObjective, point: Any) -> Expansion:
     return objective.expand(point)

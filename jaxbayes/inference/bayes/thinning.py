@@ -1,5 +1,7 @@
 """Gauss's rule for a posterior on a grid: the fewest nodes that many rows' posteriors need."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import numpy as np
 from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.grid import Grid, points_of
 from jaxbayes.numerics.polynomials import gauss_rule, interpolation
+from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.status import Status
 
 _COUNTS = (2, 4, 8, 16)
@@ -44,7 +47,7 @@ def with_few_nodes(model: ConjugateHierarchy, grid: Grid) -> tuple[Grid, bool] |
     return thinned._replace(inner=offsets, covariances=covariances, log_weights=log_weights), count == 1
 
 
-@jax.jit
+@jit
 def _log_odds(model: ConjugateHierarchy, grid: Grid) -> jax.Array:
     objective = model.objective
     best = grid.inner.reshape(grid.log_weights.size, -1)[jnp.argmax(grid.log_weights)]
@@ -54,15 +57,15 @@ def _log_odds(model: ConjugateHierarchy, grid: Grid) -> jax.Array:
     return jnp.stack([jnp.log(jnp.nanmin(odds)), typical, jnp.log(jnp.nanmax(odds))])
 
 
-@jax.jit
+@jit
 def _centres(model: ConjugateHierarchy, grid: Grid) -> tuple[jax.Array, jax.Array]:
     """The centre at each node, and the variance of the prior at the middle one."""
     hyper = jax.vmap(jax.vmap(model.objective.hyper))(points_of(model, grid))
     return hyper.centre, model.objective.member(hyper).variance[:, grid.inner.shape[1] // 2, None]
 
 
-@jax.jit
-def _offsets(model: ConjugateHierarchy, centres: jax.Array) -> tuple[jax.Array, jax.Array]:
+@jit
+def _offsets(model: ConjugateHierarchy, centres: Any) -> tuple[jax.Array, jax.Array]:
     """The inner coordinate of each centre, and its derivative."""
     objective = model.objective
     offsets, slopes = jax.jvp(

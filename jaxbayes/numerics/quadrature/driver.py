@@ -18,6 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxbayes.numerics.blocks import block_size
 from jaxbayes.numerics.devices import Shares
+from jaxbayes.numerics.programs import jit, jit_with
 from jaxbayes.numerics.pytree import is_traced
 from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Measure, Sums, negligible
 from jaxbayes.numerics.quadrature.sweep import sweep
@@ -178,7 +179,7 @@ def _try_fast_rule(fast_rule: FastRule, perturbed: Perturbed, integrand: Integra
     return lax.fori_loop(0, 2, attempt, _blank(perturbed, integrand))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jit_with("perturbed")
 def _sweep_rest(perturbed: Perturbed, integrand: Integrand, table: jax.Array | None) -> jax.Array:
     rule, size = functools.partial(_apply, sweep, len(perturbed), perturbed), _block_size(integrand)
     if table is not None:
@@ -232,7 +233,7 @@ def _pending(table: jax.Array) -> jax.Array:
     return ~(table[:, Integrals._fields.index("mass_error")] < jnp.inf)
 
 
-@jax.jit
+@jit
 def _any_pending(table: jax.Array) -> jax.Array:
     return _pending(table).any()
 

@@ -8,6 +8,7 @@ from jax import lax
 from jax.scipy.special import logit, ndtri
 
 from jaxbayes.numerics.precision import epsilon
+from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.quadrature.driver import FastRule, Integrals, integrate
 from jaxbayes.numerics.quadrature.integrand import Factor, Integrand
 from jaxbayes.numerics.roots import find_root, with_slope
@@ -37,7 +38,7 @@ def moments(
     return _moments(integrand, integrate(integrand, fast_rule))
 
 
-@jax.jit
+@jit
 def _moments(integrand: Integrand, sums: Integrals) -> Moments:
     support, order = integrand.support, integrand.order
     origin = integrand.moving(sums.origin)
