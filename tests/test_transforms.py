@@ -80,6 +80,13 @@ def rated(function, **options):
     return lambda y, size: moments_of(function(y, size, **options).posterior())
 
 
+def rated_vectors(y, size):
+    # Without the swings, the two outcomes of `ALIKE` are collinear, which float32 cannot resolve.
+    swings = np.cos(np.arange(9.0))[:, None, None] * np.array([[0.5, -0.5], [-0.5, 0.5]])
+    outcomes = y.reshape(9, 2, 2) + swings.astype(y.dtype)
+    return moments_of(credibility.multivariate_buhlmann_straub(outcomes, size[:, :2]).posterior())
+
+
 def matrices(y, size):
     """A within and a between covariance."""
     identity = np.eye(2, dtype=size.dtype)
@@ -98,7 +105,7 @@ def response(y, size):
 
 
 def shifted(params):
-    return dist.Normal(params[0], array_library(params).exp(params[1]))
+    return dist.Normal(params[0] + params[1] * AGE.astype(params.dtype), 1.5)
 
 
 ESTIMATORS = {
@@ -135,9 +142,7 @@ ESTIMATORS = {
     "buhlmann_straub": rated(credibility.buhlmann_straub, method="iterative"),
     "hierarchical": rated(credibility.hierarchical, nest=[[0, 0, 0, 1, 0, 0, 1, 0, 1]]),
     "hachemeister": rated(credibility.hachemeister, covariates=np.arange(4.0), method="unbiased"),
-    "multivariate_buhlmann_straub": lambda y, size: moments_of(
-        credibility.multivariate_buhlmann_straub(y.reshape(9, 2, 2), size[:, :2]).posterior()
-    ),
+    "multivariate_buhlmann_straub": rated_vectors,
     "james_stein": lambda y, size: credibility.james_stein(y[:, 0], size[:, 0]).posterior().mean,
     "ericson": lambda y, size: credibility.ericson(y[:, 0], 1.0, size[:, 0], 2.0),
     "linear_estimate": lambda y, size: credibility.linear_estimate(y[:, :2], [0, 1], *matrices(y, size)),
