@@ -51,3 +51,10 @@ def command(tmp_path, capsys, monkeypatch):
         return pl.read_csv(out, schema_overrides={"group": pl.String}), printed.out
 
     return run
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _release_compiled_code():
+    """Each program holds memory maps, and a process crashes at Linux's limit of 65,530."""
+    yield
+    jax.clear_caches()
