@@ -4,13 +4,9 @@ import jax
 import jax.numpy as jnp
 
 import jaxbayes as jb
-from bench.harness import Race, benchmark
+from bench.harness import Race, benchmark, paced
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
-
-
-def _paced(name, ours, seconds):
-    return Race(name, ours, "the H100 target", lambda: None, 1, None, lambda _: seconds)
 
 
 @jax.jit
@@ -37,7 +33,7 @@ def throughput():
     y = 2 * jax.random.normal(next(keys), (rows // 10, 1)) + jax.random.t(next(keys), 3, (rows // 10, 10))
     for dtype in jnp.float64, jnp.float32:
         data, name = y.astype(dtype), f"Robust means, {len(y):,} × 10, t₃, {dtype.dtype}"
-        yield _paced(name, lambda data=data: _robust_means(data), len(y) / 1e8)
+        yield paced(name, lambda data=data: _robust_means(data), len(y) / 1e8)
     del y, data
 
     trials = jax.random.randint(next(keys), rows, 1, 200).astype(float)
@@ -51,4 +47,4 @@ def throughput():
         jax.random.bernoulli(next(keys), 0.2, rows), 3 * jax.random.normal(next(keys), rows), 0
     )
     estimate = effects + se * jax.random.normal(next(keys), rows)
-    yield _paced(f"Adaptive shrinkage, {rows:,} rows", lambda: _adaptive(estimate, se), rows / 2e7)
+    yield paced(f"Adaptive shrinkage, {rows:,} rows", lambda: _adaptive(estimate, se), rows / 2e7)

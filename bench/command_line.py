@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from bench.harness import Race, benchmark
+from bench.harness import benchmark, paced
 
 
 @benchmark
@@ -35,4 +35,4 @@ def command_line():
                 command = [sys.executable, "-m", "jaxbayes", *arguments]
                 subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
 
-            yield Race(name, run, "the target", lambda: None, 1, None, lambda _, seconds=seconds: seconds)
+            yield paced(name, run, seconds)

@@ -1,12 +1,14 @@
 """Conjugate fits and posteriors, beside SciPy and PyMARE."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import optimize, special
 
 import jaxbayes as jb
-from bench.harness import Race, benchmark
+from bench.harness import Race, benchmark, paced
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
 
@@ -199,3 +201,21 @@ def intervals():
         target=2,
         tolerance=1e-10,
     )
+
+
+@benchmark
+def small_calls():
+    rng = np.random.default_rng(7)
+    trials, se = rng.integers(10, 500, 100), rng.uniform(0.5, 2, 100)
+    problems = {
+        "normal": (likelihoods.Normal(rng.normal(0, np.hypot(1, se)), se), dist.Normal(0, 1)),
+        "binomial": (
+            likelihoods.Binomial(rng.binomial(trials, rng.beta(4, 16, 100)), trials),
+            dist.Beta(4, 16),
+        ),
+    }
+    for name, (data, prior) in problems.items():
+        yield paced(f"`posterior`, 100 {name} groups", lambda d=data, p=prior: jb.posterior(d, p).mean, 3e-4)
+        for method in "ml", "bayes":
+            call = functools.partial(jb.fit, data, type(prior), method=method)
+            yield paced(f"`fit` by `{method}`, 100 {name} groups", call, 3e-3)

@@ -69,6 +69,11 @@ class Race:
         return f"{difference:.0e}"
 
 
+def paced(name: str, ours: Callable, seconds: float) -> Race:
+    """A race against a time limit."""
+    return Race(name, ours, "the target", lambda: None, 1, None, lambda _: seconds)
+
+
 def _timed(function):
     start = time.perf_counter()
     result = jax.block_until_ready(function())

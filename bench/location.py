@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxbayes as jb
-from bench.harness import Race, benchmark
+from bench.harness import Race, benchmark, paced
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
 
@@ -194,12 +194,6 @@ def every_pair():
 def long_rows():
     for name in ("t₃", "Cauchy", "Laplace", "logistic"):
         data = likelihoods.Location(simulate(NOISES[name], 10_000, 1), NOISES[name])
-        yield Race(
-            f"One problem, n = 10,000, {name} noise",
-            lambda data=data: moments(data, PRIORS["normal"]),
-            "the time limit",
-            lambda: None,
-            1,
-            None,
-            lambda _: 0.1,
+        yield paced(
+            f"One problem, n = 10,000, {name} noise", functools.partial(moments, data, PRIORS["normal"]), 0.1
         )

@@ -1,10 +1,12 @@
 """Sharded rows give the answer of one device, and no device gathers them. `sharded.py` does the checks."""
 
+import os
 import socket
 import subprocess
 import sys
 
 import numpy as np
+import polars as pl
 import pytest
 import sharded
 
@@ -58,3 +60,19 @@ def test_two_processes(axes, names):
 def test_one_device_leaves_host_rows_alone():
     data = likelihoods.Normal(np.zeros(2**17), 1)
     assert spread(data) is data
+
+
+def test_the_command_line_spreads_its_rows(tmp_path):
+    rng = np.random.default_rng(0)
+    estimate = rng.normal(1e9, 2, 70_001)
+    pl.DataFrame({"estimate": estimate, "se": 1.0}).write_parquet(data := tmp_path / "data.parquet")
+    out, saved = tmp_path / "out.parquet", tmp_path / "fit.json"
+    mean, variance = estimate.mean(), estimate.var()
+    for arguments in (
+        ["fit", data, "--model", "normal", "--method", "ml", "--save", saved],
+        ["apply", saved, data],
+    ):
+        command = [sys.executable, "-m", "jaxbayes", *arguments, "--out", out]
+        subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"}, check=True)
+        found = pl.read_parquet(out)["posterior_mean"]
+        np.testing.assert_allclose(found, estimate - (estimate - mean) / variance, rtol=0, atol=1e-5)

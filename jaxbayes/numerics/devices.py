@@ -149,7 +149,7 @@ def spread(tree: T) -> T:
     sharding = NamedSharding(jax.sharding.Mesh(devices, "rows"), PartitionSpec("rows"))
 
     def place(array: Any, event_ndim: int) -> Any:
-        if np.ndim(array) == event_ndim or len(array) == 1:
+        if np.ndim(array) <= event_ndim or len(array) == 1:
             return array
         padding = [(0, -rows % len(devices))] + [(0, 0)] * event_ndim
         return jax.device_put(np.pad(np.asarray(array, float), padding, constant_values=np.nan), sharding)

@@ -1,8 +1,10 @@
 """The models that have a likelihood: fit a prior or take a saved one, and tabulate the posteriors."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
+import jax
 import numpy as np
 import polars as pl
 
@@ -11,6 +13,7 @@ from jaxbayes.inference.bayes.choose import CELLS_PER_ROW
 from jaxbayes.inference.fit import fit
 from jaxbayes.inference.posterior import Posterior
 from jaxbayes.inference.result import Fit
+from jaxbayes.numerics.devices import spread
 from jaxbayes.numerics.pytree import map_numbers
 from jaxbayes.numerics.rows import pad
 from jaxbayes.saving.fields import Fields, plain
@@ -23,11 +26,26 @@ from jaxbayes.tables.pooling import Groups
 from jaxbayes.tables.result import Analysis, Estimates, Scored, Scorer, require_information, tabulate
 from jaxbayes.tables.settings import LEARNED, Settings
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
+
+def _in_float64(function: Callable[P, T]) -> Callable[P, T]:
+    """Rows that are spread over devices would otherwise fall to float32."""
+    return jax.enable_x64(True)(function)
+
+
+def _placed(data: likelihoods.Likelihood, settings: Settings) -> likelihoods.Likelihood:
+    data = padded(data, _cells_per_row(settings))
+    has_df = settings.model == "normal" and isinstance(data, likelihoods.Location)
+    return data if has_df else spread(data)  # which would pad the df with NaN
+
+
+@_in_float64
 def analyse(columns: Columns, settings: Settings) -> Analysis:
     """Each group's posterior under a prior fitted to all of them."""
     groups, counts = pool(columns, settings), covariates.frequencies(columns)
-    data = padded(groups.data, _cells_per_row(settings))
+    data = _placed(groups.data, settings)
     length = data.batch_shape[0]
     fit_noise = settings.model == "location" and settings.structure.noise_scale is None
     if fit_noise and settings.prior in LEARNED:  # which take the noise as known
@@ -38,8 +56,8 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
     if settings.model == "location":
         used: Any = fitted.data if fit_noise else data
         groups = groups._replace(data=groups.data.with_noise_scale(np.ravel(used.noise.scale)[0]))
-    scored = score(groups, fitted_summaries(fitted, settings), counts)
-    return conclude(scored, fitted, groups.data, settings)
+    cells = {name: np.asarray(values) for name, values in fitted_summaries(fitted, settings).items()}
+    return conclude(score(groups, cells, counts), jax.device_get(fitted), groups.data, settings)
 
 
 def fit_prior(data: Any, counts: Any, settings: Settings, **options: Any) -> Fit:
@@ -87,14 +105,16 @@ def scorer(document: Fields, settings: Settings) -> Scorer:
     if saved.noise_scale is not None:
         structure = structure._replace(noise_scale=float(saved.noise_scale))
 
+    @_in_float64
     def apply(columns: Columns) -> Scored:
         groups = pool(columns, dataclasses.replace(settings, structure=structure), components)
-        data = padded(groups.data, _cells_per_row(settings))
+        data = _placed(groups.data, settings)
         known = covariates.of_groups(columns, structure, groups, data.batch_shape[0])
         posterior = saved.apply(data, known)
         cells = _summaries(posterior, settings)
         if _has_blup(data, settings) and saved.mean_covariance is not None:
             cells["blup_se"] = saved.blup_se_of(posterior, known)
+        cells = {name: np.asarray(values) for name, values in cells.items()}
         return score(groups, cells, covariates.frequencies(columns))
 
     return apply
