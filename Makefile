@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CORE := $(addprefix tests/test_,$(addsuffix .py,special laws fit_cases location_cases learned_cases bayes credibility))
 
-.PHONY: demo test test-all test-core test-install lint bench device
+.PHONY: demo test test-all test-end-to-end test-core test-install lint bench device
 
 demo: $(VENV)/.base
 	$(BIN)/jaxbayes fit --config configs/poisson.toml
@@ -13,6 +13,9 @@ test: $(VENV)/.test
 
 test-all: $(VENV)/.test
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m ""
+
+test-end-to-end: $(VENV)/.test
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "end_to_end and not slow"
 
 test-core: $(VENV)/.test
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(CORE)

@@ -45,6 +45,8 @@ def _nuts():
 def eight_schools():
     nuts = _nuts()
     yield Race("Eight schools", lambda: _schools(EFFECTS), "NumPyro NUTS", lambda: nuts(EFFECTS), 1000, 0.1)
+    compiled = jax.jit(_schools)
+    yield Race("The same under `jit`", lambda: compiled(EFFECTS), "NUTS", lambda: nuts(EFFECTS), 1000, 0.1)
     many = np.vstack([EFFECTS, np.random.default_rng(0).normal(8, np.hypot(5, ERRORS), (9999, 8))])
     batched = jax.jit(jax.vmap(_schools))
     yield Race("10,000 such problems", lambda: batched(many), "NUTS on one", lambda: nuts(EFFECTS), 1, None)

@@ -13,6 +13,7 @@ import sharded
 from jaxbayes import likelihoods
 from jaxbayes.numerics.devices import spread
 
+pytestmark = pytest.mark.end_to_end
 slow = pytest.mark.slow
 
 

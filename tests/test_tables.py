@@ -84,6 +84,7 @@ def test_the_cases_from_their_files(run, name, model):
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
+@pytest.mark.end_to_end
 def test_every_config_runs_from_any_folder(config, tmp_path, monkeypatch):
     monkeypatch.setattr(cli, "_keep_compiled_code", lambda: None)
     monkeypatch.chdir(tmp_path)

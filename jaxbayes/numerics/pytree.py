@@ -1,6 +1,7 @@
 """Immutable records that JAX can trace."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Self, TypeVar, dataclass_transform
 
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 T = TypeVar("T")
+
+_NUMBERS = (np.ndarray, np.generic, float, int, jax.Array)  # the last is by far the slowest to test
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
@@ -80,10 +83,16 @@ class Node:
         return describe(type(self).__name__, {n: vars(self)[n] for n in _fields(type(self))})
 
 
+@functools.cache
 def _fields(cls: type) -> dict[str, dataclasses.Field[Any]]:
-    if "_field_table" not in vars(cls):
-        cls._field_table = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[attr-defined]
-    return vars(cls)["_field_table"]
+    return {field.name: field for field in dataclasses.fields(cls)}
+
+
+@functools.cache
+def _numeric_fields(cls: type) -> list[str]:
+    return [
+        name for name, field in _fields(cls).items() if not field.metadata.keys() & {"static", "integers"}
+    ]
 
 
 def describe(title: str, values: dict[str, Any]) -> str:
@@ -103,12 +112,13 @@ def map_numbers(function: Callable[[Any, int], Any], tree: T, event_ndim: int = 
     if isinstance(tree, Node):
         changes = {
             name: map_numbers(function, vars(tree)[name], event_ndim + tree.event_ndim_of(name))
-            for name, field in _fields(type(tree)).items()
-            if "static" not in field.metadata and "integers" not in field.metadata
+            for name in _numeric_fields(type(tree))
         }
         return tree.replace(**changes)
-    if isinstance(tree, jax.Array | np.ndarray | np.generic | float | int):
+    if isinstance(tree, _NUMBERS):
         return function(tree, event_ndim)
+    if tree is None:
+        return tree
     return jax.tree.map(
         lambda child: child if child is tree else map_numbers(function, child, event_ndim),
         tree,
@@ -120,7 +130,8 @@ def batch_shape(tree: Any) -> tuple[int, ...]:
     """The shape of all the arrays broadcast together, less their event axes."""
     shapes: list[tuple[int, ...]] = []
     map_numbers(lambda x, event: shapes.append(np.shape(x)[: np.ndim(x) - event]), tree)
-    return np.broadcast_shapes(*shapes)
+    distinct = set(shapes)
+    return distinct.pop() if len(distinct) == 1 else np.broadcast_shapes(*shapes)
 
 
 def is_traced(tree: Any) -> bool:
