@@ -83,12 +83,16 @@ class Node:
         return describe(type(self).__name__, {n: vars(self)[n] for n in _fields(type(self))})
 
 
-@functools.cache
+def _per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    return functools.cache(function)
+
+
+@_per_class
 def _fields(cls: type) -> dict[str, dataclasses.Field[Any]]:
     return {field.name: field for field in dataclasses.fields(cls)}
 
 
-@functools.cache
+@_per_class
 def _numeric_fields(cls: type) -> list[str]:
     return [
         name for name, field in _fields(cls).items() if not field.metadata.keys() & {"static", "integers"}
