@@ -40,20 +40,20 @@ class Race:
 
     def run(self) -> str:
         """A row of the table."""
-        first, answer = _timed(self.ours)
-        _, expected = _timed(self.peer)
+        first, answer = timed(self.ours)
+        _, expected = timed(self.peer)
         difference = self._difference(answer, expected)
         del answer, expected
         memory = _peak_memory(self.ours)
-        ours, peer = _median_time(self.ours), _median_time(self.peer)
+        ours, peer = median_time(self.ours), median_time(self.peer)
         if self.peer_seconds is not None:
             peer = self.peer_seconds(peer)
         met = "yes" if peer / ours >= self.target else "**no**"
         cells = (
             self.name,
-            _duration(ours),
+            duration(ours),
             self.peer_name,
-            _duration(peer),
+            duration(peer),
             f"{peer / ours:.3g}×",
             f"{self.target:g}×",
         )
@@ -74,17 +74,17 @@ def paced(name: str, ours: Callable, seconds: float) -> Race:
     return Race(name, ours, "the target", lambda: None, 1, None, lambda _: seconds)
 
 
-def _timed(function):
+def timed(function):
     start = time.perf_counter()
     result = jax.block_until_ready(function())
     return time.perf_counter() - start, result
 
 
-def _median_time(function) -> float:
+def median_time(function) -> float:
     """The median of 3 to 25 calls, as many as fit in about two seconds."""
     times: list[float] = []
     while len(times) < 3 or (len(times) < 25 and sum(times) < 2):
-        times.append(_timed(function)[0])
+        times.append(timed(function)[0])
     return statistics.median(times)
 
 
@@ -101,9 +101,9 @@ def _peak_memory(function) -> str:
     except (OSError, AttributeError):
         return ""
     before = megabytes("VmRSS")
-    _timed(function)
+    timed(function)
     return f"{megabytes('VmHWM') - before:.0f} MB"
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds >= 1 else f"{1e3 * seconds:.3g} ms"
