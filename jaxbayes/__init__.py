@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jaxbayes import credibility, distributions, families, likelihoods
     from jaxbayes.families import ExponentialFamily
-    from jaxbayes.inference.engines import log_marginal, posterior
-    from jaxbayes.inference.filter import robust_filter
+    from jaxbayes.inference.engines.choose import log_marginal, posterior
+    from jaxbayes.inference.engines.posterior import Posterior
     from jaxbayes.inference.fit import fit
-    from jaxbayes.inference.modes import laplace_approximation
-    from jaxbayes.inference.polson import polson
-    from jaxbayes.inference.posterior import Posterior
+    from jaxbayes.inference.representations.filter import robust_filter
+    from jaxbayes.inference.representations.modes import laplace_approximation
+    from jaxbayes.inference.representations.polson import polson
+    from jaxbayes.inference.representations.scores import influence, masreliez, score
     from jaxbayes.inference.result import Fit
-    from jaxbayes.inference.scores import influence, masreliez, score
     from jaxbayes.numerics.status import NumericalWarning, Status
     from jaxbayes.tables.plots import plot
     from jaxbayes.tables.saved import load, save
@@ -50,20 +50,20 @@ _HOMES = {
     "ExponentialFamily": "families",
     "Fit": "inference.result",
     "NumericalWarning": "numerics.status",
-    "Posterior": "inference.posterior",
+    "Posterior": "inference.engines.posterior",
     "Status": "numerics.status",
     "fit": "inference.fit",
-    "influence": "inference.scores",
-    "laplace_approximation": "inference.modes",
+    "influence": "inference.representations.scores",
+    "laplace_approximation": "inference.representations.modes",
     "load": "tables.saved",
-    "log_marginal": "inference.engines",
-    "masreliez": "inference.scores",
+    "log_marginal": "inference.engines.choose",
+    "masreliez": "inference.representations.scores",
     "plot": "tables.plots",
-    "polson": "inference.polson",
-    "posterior": "inference.engines",
-    "robust_filter": "inference.filter",
+    "polson": "inference.representations.polson",
+    "posterior": "inference.engines.choose",
+    "robust_filter": "inference.representations.filter",
     "save": "tables.saved",
-    "score": "inference.scores",
+    "score": "inference.representations.scores",
     "shrink": "tables.shrink",
 }
 

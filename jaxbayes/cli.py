@@ -3,7 +3,6 @@
 import argparse
 import collections
 import contextlib
-import gc
 import os
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from typing import Any, NoReturn
 import jaxbayes
 from jaxbayes.tables.job import Job, load_config
 from jaxbayes.tables.settings import HYPERPRIORS, MODELS, NOISE_DF, NOISES, Settings
+from jaxbayes.tables.startup import start_jax
 
 _MISTAKE = 2
 _DATA = "a CSV, TSV, Parquet or xlsx file, or - for standard input"
@@ -141,7 +141,7 @@ def _fit(job: Job) -> None:
         from jaxbayes.tables import plots  # fails now, and not after the fit, if matplotlib is absent
     with writing.staged(job.files, job.inputs) as scratch:
         table = reading.read(job)
-        _start_jax()
+        start_jax()
         from jaxbayes.tables import saved, summary
         from jaxbayes.tables.result import in_users_names
         from jaxbayes.tables.shrink import analyse
@@ -166,7 +166,7 @@ def _fit(job: Job) -> None:
 def _apply(job: Job) -> None:
     from jaxbayes.tables import reading, writing
 
-    _start_jax()
+    start_jax()
     from jaxbayes.tables import saved, streaming, summary
 
     fit = saved.load(str(job.config))
@@ -198,23 +198,3 @@ def _wrote(job: Job, rows: int) -> str:
 
 def _print(job: Job, report: list[str]) -> None:
     print("\n".join(report).rstrip(), file=sys.stderr if job.out == "-" else sys.stdout)
-
-
-def _start_jax() -> None:
-    gc.set_threshold(100_000)  # tracing makes many objects and little garbage
-    _keep_compiled_code()
-    warnings.simplefilter("ignore", jaxbayes.NumericalWarning)  # the summary says it
-
-
-def _keep_compiled_code() -> None:
-    """Compiling is most of the time that a small file takes, so reuse it between runs."""
-    import jax
-
-    from jaxbayes.numerics import programs
-
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxbayes"
-    cache = Path(jax.config.jax_compilation_cache_dir or default)  # type: ignore[attr-defined]
-    programs.keep_in(cache / "programs")
-    jax.config.update("jax_compilation_cache_dir", str(cache))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    warnings.filterwarnings("ignore", message="Error (reading|writing) persistent compilation cache")

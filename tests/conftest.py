@@ -36,7 +36,7 @@ def command(tmp_path, capsys, monkeypatch):
 
     from jaxbayes import cli
 
-    monkeypatch.setattr(cli, "_keep_compiled_code", lambda: None)
+    monkeypatch.setattr("jaxbayes.tables.startup._keep_compiled_code", lambda: None)
 
     def run(verb, *arguments):
         out = tmp_path / "out.csv"

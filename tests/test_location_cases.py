@@ -99,7 +99,7 @@ def test_the_horseshoe_rule():
 
 
 def test_easy_and_hard_rows_keep_their_places_over_blocks_and_chunks(monkeypatch):
-    monkeypatch.setattr("jaxbayes.inference.quadrature._CHUNK_CELLS", 2**18)
+    monkeypatch.setattr("jaxbayes.inference.engines.quadrature._CHUNK_CELLS", 2**18)
     rng = np.random.default_rng(0)
     y = rng.standard_t(2, (40_001, 7)) + rng.normal(0, 3, (40_001, 1))
     y[::3, :3] += 10 ** rng.uniform(0, 3, (13_334, 1))

@@ -7,14 +7,15 @@ import numpy as np
 from jaxbayes import likelihoods
 from jaxbayes.distributions import Conjugate, Distribution, InverseGamma
 from jaxbayes.families.likelihood import ExponentialLikelihood
-from jaxbayes.inference import parametric, shortcuts
 from jaxbayes.inference.bayes import choose as bayes
-from jaxbayes.inference.dispersion import Held, Options
-from jaxbayes.inference.engines import posterior
-from jaxbayes.inference.log_moments import fit_moments
-from jaxbayes.inference.regression import fit_regression, regression_objective
+from jaxbayes.inference.engines.choose import posterior
+from jaxbayes.inference.marginal import parametric, shortcuts
+from jaxbayes.inference.marginal.dispersion import Held, Options
+from jaxbayes.inference.marginal.fit import from_minimum
+from jaxbayes.inference.marginal.log_moments import fit_moments
+from jaxbayes.inference.marginal.regression import fit_regression, regression_objective
 from jaxbayes.inference.request import Request
-from jaxbayes.inference.result import Fit, from_minimum
+from jaxbayes.inference.result import Fit
 from jaxbayes.numerics.rows import align, flatten
 
 MAX_CATEGORIES = 2000

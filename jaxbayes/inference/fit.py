@@ -12,13 +12,14 @@ from jaxbayes.distributions import Conjugate, Distribution, MultivariateNormal, 
 from jaxbayes.distributions.layouts import Layout
 from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.families.likelihood import ExponentialLikelihood
-from jaxbayes.inference import learned, location_fit, multivariate, parametric
 from jaxbayes.inference.bayes import choose as bayes
 from jaxbayes.inference.bayes.hierarchy import NAMED_HYPERPRIORS, Hyperprior
 from jaxbayes.inference.conjugate_fit import fit_conjugate
-from jaxbayes.inference.covariates import encode
-from jaxbayes.inference.engines import require_likelihood, require_quadrature
-from jaxbayes.inference.regression import LINEAR_MODELS
+from jaxbayes.inference.engines.choose import require_likelihood, require_quadrature
+from jaxbayes.inference.learned import fit as learned
+from jaxbayes.inference.marginal import location, multivariate, parametric
+from jaxbayes.inference.marginal.covariates import encode
+from jaxbayes.inference.marginal.regression import LINEAR_MODELS
 from jaxbayes.inference.request import Request
 from jaxbayes.inference.result import Fit
 from jaxbayes.likelihoods import Likelihood
@@ -183,12 +184,12 @@ def _fit(
             raise ValueError("a MultivariateNormal is fitted by ml with nothing fixed; or pass a function")
         return multivariate.fit_covariance(data, weights, optimizer)
     elif issubclass(prior, LocationScale | Transformed):
-        start = location_fit.default_start(prior) if given is None else given
+        start = location.default_start(prior) if given is None else given
         if method == "bayes":
             return bayes.fit_location(
-                location_fit.location_objective(data, weights, start, fixed, fit_noise), belief
+                location.location_objective(data, weights, start, fixed, fit_noise), belief
             )
-        return location_fit.fit_location(data, weights, start, fixed, fit_noise, optimizer)
+        return location.fit_location(data, weights, start, fixed, fit_noise, optimizer)
     elif given is None:
         raise ValueError(
             f"{prior.__name__} is not conjugate to {type(data).__name__} data; start from an instance"

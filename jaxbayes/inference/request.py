@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from jaxbayes.inference.covariates import Terms
+from jaxbayes.inference.marginal.covariates import Terms
 from jaxbayes.numerics.newton import Optimizer
 
 

@@ -10,17 +10,14 @@ import numpy as np
 
 from jaxbayes import likelihoods
 from jaxbayes.distributions import Distribution
-from jaxbayes.inference.engines import posterior_after_fit, require_likelihood
-from jaxbayes.inference.objective import Objective, frequencies, log_likelihood
-from jaxbayes.inference.posterior import Posterior
-from jaxbayes.numerics import newton
+from jaxbayes.inference.engines.choose import posterior_after_fit
+from jaxbayes.inference.engines.posterior import Posterior
+from jaxbayes.inference.evidence import frequencies, log_likelihood
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.precision import derived
-from jaxbayes.numerics.programs import jit_with
 from jaxbayes.numerics.pytree import Node, describe, integers, is_traced, map_numbers, static
-from jaxbayes.numerics.rows import align
 from jaxbayes.numerics.special import LOG_2PI
-from jaxbayes.numerics.status import Status, flag
+from jaxbayes.numerics.status import Status
 
 T = TypeVar("T")
 
@@ -130,54 +127,6 @@ class Fit(Node):
         return counts / (self.data.only(counts != 0).se ** 2 + self.prior.variance)
 
 
-class LikelihoodFit(Fit):
-    """A fit that maximises a marginal likelihood."""
-
-    objective: Objective
-    minimum: newton.Minimum = integers()
-    noise_scale: jax.Array | None
-    """The scale of `Location` noise, if that was fitted too. It replaces the scale of new data."""
-
-    def apply(self, new_data: likelihoods.Likelihood, covariates: Any = None) -> Posterior:
-        require_likelihood(new_data)
-        return super().apply(new_data.with_noise_scale(self.noise_scale), covariates)
-
-    def _params(self) -> Any:
-        return self.objective.parameters(self.minimum.point)
-
-    def _standard_errors(self) -> Any:
-        return self.objective.standard_errors(self.minimum)
-
-
 def nan_if_invalid(status: jax.Array, tree: T) -> T:
     """NaN in every array, if the status says so."""
     return map_numbers(lambda x, _: jnp.where(status & Status.INVALID, jnp.nan, x), tree)
-
-
-@jit_with("differentiable")
-def conclude(
-    objective: Objective, found: newton.Minimum, differentiable: bool
-) -> tuple[Distribution, jax.Array | None, jax.Array, newton.Minimum]:
-    """What a minimum gives. The implicit derivative is optional, as tracing it is slow."""
-    if differentiable:
-        found = found._replace(point=newton.implicit(objective.value, found.point, found.free))
-    status = objective.status_at(found.point) | flag(~found.converged, Status.NOT_CONVERGED)
-    status = jnp.where(status & Status.INVALID, jnp.int32(Status.INVALID), status)
-    prior, noise_scale = nan_if_invalid(
-        status, (objective.prior(found.point), objective.noise_scale(found.point))
-    )
-    return prior, noise_scale, status, found
-
-
-def from_minimum(
-    data: likelihoods.Likelihood,
-    weights: jax.Array | None,
-    method: str,
-    objective: Objective,
-    found: newton.Minimum,
-    kind: type[LikelihoodFit] = LikelihoodFit,
-) -> Fit:
-    """The fit at a minimum of its objective."""
-    prior, noise_scale, status, found = conclude(objective, found, is_traced((objective, found)))
-    data, weights = align((data.with_noise_scale(noise_scale), weights), len(data.batch_shape))
-    return kind(prior, data, weights, found.gradient_norm, status, method, objective, found, noise_scale)

@@ -10,11 +10,11 @@ from jaxbayes import distributions, likelihoods
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.bayes.posteriors import TwoStagePosterior
 from jaxbayes.inference.bayes.predictive import GridPredictive, LinePredictive, Predictive
-from jaxbayes.inference.covariates import Basis, Term, column_names, encode
-from jaxbayes.inference.engines import posterior_after_fit, require_likelihood
-from jaxbayes.inference.extrapolation import Coverage, posterior_of_new_rows
-from jaxbayes.inference.posterior import Posterior
-from jaxbayes.inference.regression import WithCovariates, design_for, hyper_on_line
+from jaxbayes.inference.engines.choose import posterior_after_fit, require_likelihood
+from jaxbayes.inference.engines.posterior import Posterior
+from jaxbayes.inference.learned.extrapolation import Coverage, posterior_of_new_rows
+from jaxbayes.inference.marginal.covariates import Basis, Term, column_names, encode
+from jaxbayes.inference.marginal.regression import WithCovariates, design_for, hyper_on_line
 from jaxbayes.inference.result import Fit
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import safe_sqrt

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from jaxbayes import likelihoods
-from jaxbayes.inference.multivariate import MAX_OUTCOMES
+from jaxbayes.inference.marginal.multivariate import MAX_OUTCOMES
 from jaxbayes.numerics.checks import InvalidValueError
 from jaxbayes.tables.columns import ROW, Columns
 from jaxbayes.tables.labels import each_with, index_components, index_labels

@@ -10,8 +10,8 @@ import polars as pl
 
 from jaxbayes import distributions, likelihoods
 from jaxbayes.inference.bayes.choose import CELLS_PER_ROW
+from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.fit import fit
-from jaxbayes.inference.posterior import Posterior
 from jaxbayes.inference.result import Fit
 from jaxbayes.numerics.devices import spread
 from jaxbayes.numerics.pytree import map_numbers

@@ -10,16 +10,16 @@ import numpy as np
 from jaxbayes import likelihoods
 from jaxbayes.distributions import Distribution
 from jaxbayes.families.likelihood import ExponentialLikelihood
-from jaxbayes.inference import shortcuts
 from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.fit import accurate_grid, fit_bayes
 from jaxbayes.inference.bayes.grid import Grid, points_of
 from jaxbayes.inference.bayes.hierarchy import LocationHierarchy, ParametricHierarchy
 from jaxbayes.inference.bayes.surrogate import approximate
-from jaxbayes.inference.dispersion import DispersionObjective, Held, Options, survey
-from jaxbayes.inference.location_fit import LocationObjective
-from jaxbayes.inference.objective import frequencies
-from jaxbayes.inference.parametric import ParametricObjective
+from jaxbayes.inference.evidence import frequencies
+from jaxbayes.inference.marginal import shortcuts
+from jaxbayes.inference.marginal.dispersion import DispersionObjective, Held, Options, survey
+from jaxbayes.inference.marginal.location import LocationObjective
+from jaxbayes.inference.marginal.parametric import ParametricObjective
 from jaxbayes.inference.result import Fit
 from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.pytree import is_traced, on_host

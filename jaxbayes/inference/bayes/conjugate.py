@@ -12,9 +12,9 @@ from jaxbayes import distributions, likelihoods
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.bayes.hierarchy import Hierarchy, log_volume
 from jaxbayes.inference.bayes.surrogate import Surrogate
-from jaxbayes.inference.dispersion import DispersionObjective
-from jaxbayes.inference.objective import frequencies
-from jaxbayes.inference.regression import LINEAR_MODELS, RegressionObjective, pseudo_counts
+from jaxbayes.inference.evidence import frequencies
+from jaxbayes.inference.marginal.dispersion import DispersionObjective
+from jaxbayes.inference.marginal.regression import LINEAR_MODELS, RegressionObjective, pseudo_counts
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import log, softplus
 from jaxbayes.numerics.special import LOG_2PI

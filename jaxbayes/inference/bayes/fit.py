@@ -20,10 +20,15 @@ from jaxbayes.inference.bayes.predictive import (
     Predictive,
 )
 from jaxbayes.inference.bayes.thinning import with_few_nodes
-from jaxbayes.inference.engines import posterior_after_fit
-from jaxbayes.inference.objective import log_likelihood
-from jaxbayes.inference.posterior import Posterior
-from jaxbayes.inference.regression import LINEAR_MODELS, RegressionObjective, WithCovariates, unpadded
+from jaxbayes.inference.engines.choose import posterior_after_fit
+from jaxbayes.inference.engines.posterior import Posterior
+from jaxbayes.inference.evidence import log_likelihood
+from jaxbayes.inference.marginal.regression import (
+    LINEAR_MODELS,
+    RegressionObjective,
+    WithCovariates,
+    unpadded,
+)
 from jaxbayes.inference.result import Fit, nan_if_invalid, per_fit
 from jaxbayes.numerics.programs import jit_with
 from jaxbayes.numerics.pytree import is_traced, map_numbers

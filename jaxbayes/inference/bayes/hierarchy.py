@@ -12,9 +12,10 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from jaxbayes.distributions import Distribution
-from jaxbayes.inference.location_fit import LocationObjective
-from jaxbayes.inference.objective import Objective, log_likelihood
-from jaxbayes.inference.parametric import ParametricObjective
+from jaxbayes.inference.evidence import log_likelihood
+from jaxbayes.inference.marginal.location import LocationObjective
+from jaxbayes.inference.marginal.objective import Objective
+from jaxbayes.inference.marginal.parametric import ParametricObjective
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import log, softplus
 from jaxbayes.numerics.pytree import Node, static

@@ -9,7 +9,7 @@ from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.blend import Blend
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.bayes.predictive import LinePredictive, Predictive
-from jaxbayes.inference.mixture import MixturePosterior
+from jaxbayes.inference.engines.mixture import MixturePosterior
 from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.status import Status, flag
 

@@ -12,7 +12,7 @@ from jaxbayes.distributions import Distribution, Mixture
 from jaxbayes.distributions.blend import Blend
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.mixture import Mixed
-from jaxbayes.inference.regression import hyper_on_line
+from jaxbayes.inference.marginal.regression import hyper_on_line
 from jaxbayes.numerics.checks import Rule, finite
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import matvec

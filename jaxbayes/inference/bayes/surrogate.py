@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.polynomial import polynomial
 
-from jaxbayes.inference.dispersion import DispersionObjective
+from jaxbayes.inference.marginal.dispersion import DispersionObjective
 from jaxbayes.numerics.newton import Expansion
 from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.programs import jit

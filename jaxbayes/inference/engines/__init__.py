@@ -1,0 +1,1 @@
+"""Posteriors under a known prior: in closed form, by quadrature, and for mixtures."""

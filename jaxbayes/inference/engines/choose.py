@@ -1,0 +1,116 @@
+"""`posterior` and `log_marginal`, which choose the engine that suits a likelihood and a prior."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbayes.distributions import Conjugate, Distribution, PointMass
+from jaxbayes.distributions.mixture import Mixed
+from jaxbayes.families.likelihood import ExponentialLikelihood
+from jaxbayes.inference.engines.conjugate import ConjugatePosterior, NormalVectorPosterior
+from jaxbayes.inference.engines.mixture import MixturePosterior
+from jaxbayes.inference.engines.point import PointPosterior
+from jaxbayes.inference.engines.posterior import Posterior
+from jaxbayes.inference.engines.quadrature import QuadraturePosterior
+from jaxbayes.inference.engines.updated import UpdatedPosterior
+from jaxbayes.likelihoods import Likelihood
+from jaxbayes.likelihoods.updating import SelfUpdating
+from jaxbayes.numerics.precision import public
+from jaxbayes.numerics.pytree import is_traced
+from jaxbayes.numerics.rows import align
+from jaxbayes.numerics.status import warn_if_unreliable
+
+
+def posterior(data: Likelihood, prior: Distribution) -> Posterior:
+    """The posterior of each row's parameter under a known prior. Rows are independent.
+
+    Example:
+        >>> from jaxbayes import distributions, likelihoods
+        >>> posterior(likelihoods.Binomial([0, 7], [8, 8]), distributions.Beta(1, 1)).mean
+        array([0.1, 0.8])
+    """
+    return posterior_after_fit(data, prior, np.int32(0))
+
+
+def log_marginal(data: Likelihood, prior: Distribution) -> jax.Array:
+    """The log density of each row's data, with its parameter integrated out over the prior."""
+    values, status = uncomputed_posterior(data, prior, np.int32(0)).marginal_alone()
+    warn_if_unreliable(status)
+    return values
+
+
+def posterior_after_fit(
+    data: Likelihood, prior: Distribution, status: jax.Array | np.int32, kind: type[Posterior] | None = None
+) -> Posterior:
+    """`posterior`, for a prior that a fit gave. A batch of fits has its axes in front."""
+    result = uncomputed_posterior(data, prior, status, kind).completed()
+    if result.approximate and not is_traced(result):
+        warn_if_unreliable(result.status & ~result.fit_status)
+    return result
+
+
+def require_likelihood(data: Likelihood) -> None:
+    """Raise unless the data come with their sampling model."""
+    if not isinstance(data, Likelihood):
+        raise TypeError(f"data must come from jaxbayes.likelihoods, but got {type(data).__name__}")
+
+
+def require_quadrature(data: Likelihood, prior: Distribution) -> None:
+    """Raise unless a pair that is not conjugate can be integrated."""
+    names = type(prior).__name__, type(data).__name__
+    if data.event_shape or prior.event_shape or isinstance(prior, Conjugate):
+        raise ValueError("{} is not the conjugate prior of {} data".format(*names))
+    if not data.support.covers(prior.support):
+        raise ValueError(
+            f"a {names[0]} prior lies on {prior.support}, but the parameter of {names[1]} data lies in "
+            f"{data.support}; for a prior on its log or logit, use Transformed"
+        )
+
+
+def uncomputed_posterior(
+    data: Likelihood, prior: Distribution, status: Any, kind: type[Posterior] | None = None
+) -> Posterior:
+    """The data and the prior, lined up in the engine that suits them, or in this `kind` of engine."""
+    require_likelihood(data)
+    if not isinstance(prior, Distribution):
+        hint = "; to estimate its parameters, use fit" if isinstance(prior, type) else ""
+        raise TypeError(f"prior must be a distribution, such as Beta(1, 1), but got {prior!r}{hint}")
+    if isinstance(prior, Posterior):
+        prior = prior.distribution
+    result = public(functools.partial(_assemble, fit_ndim=np.ndim(status), kind=kind))(data, prior)
+    padding = (1,) * (len(result.batch_shape) - np.ndim(status))
+    return result.replace(fit_status=status.reshape(np.shape(status) + padding))
+
+
+def _assemble(
+    data: Likelihood, prior: Distribution, fit_ndim: int, kind: type[Posterior] | None
+) -> Posterior:
+    data = data.reduced()
+    if isinstance(prior, Mixed):
+        kind = kind or MixturePosterior
+    elif isinstance(prior, PointMass):
+        kind = PointPosterior
+    elif (conjugate := data.conjugate(prior)) is not None:
+        vector = UpdatedPosterior if isinstance(data, SelfUpdating) else NormalVectorPosterior
+        kind, prior = ConjugatePosterior if isinstance(data, ExponentialLikelihood) else vector, conjugate
+    else:
+        require_quadrature(data, prior)
+        kind = QuadraturePosterior
+    if prior.event_shape != data.event_shape:
+        raise ValueError(
+            f"a row of data has shape {data.event_shape}, but the prior's has {prior.event_shape}"
+        )
+    shapes = data.batch_shape, prior.batch_shape
+    ndim = max(map(len, shapes))
+    unset = dict.fromkeys(field.name for field in dataclasses.fields(kind))
+    result = kind.unchecked(**unset).replace(data=align(data, ndim), prior=align(prior, ndim, fit_ndim))
+    try:
+        _ = result.batch_shape
+    except ValueError:
+        raise ValueError(
+            f"data of shape {shapes[0]} do not broadcast with priors of shape {shapes[1]}"
+        ) from None
+    return result

@@ -1,0 +1,123 @@
+"""The closed-form engine: an exponential family with its conjugate prior."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxbayes import distributions, likelihoods
+from jaxbayes.distributions import Distribution
+from jaxbayes.distributions.centred import Hyper
+from jaxbayes.families.likelihood import ExponentialLikelihood
+from jaxbayes.inference.engines.posterior import Posterior
+from jaxbayes.numerics.linear import diagonal
+from jaxbayes.numerics.precision import derived
+from jaxbayes.numerics.pytree import map_numbers
+from jaxbayes.numerics.rows import per_event
+from jaxbayes.numerics.status import Status, flag
+from jaxbayes.numerics.tails import Sides
+
+
+class _ClosedForm(Posterior):
+    """A posterior that is a named distribution."""
+
+    @derived
+    def distribution(self) -> Distribution:
+        """The posterior as a named distribution."""
+        return map_numbers(
+            lambda x, ndim: jnp.where(per_event(self.invalid, ndim), jnp.nan, x), self._updated()
+        )
+
+    def _updated(self) -> Distribution:
+        raise NotImplementedError
+
+    def _log_prob(self, value: jax.Array) -> jax.Array:
+        return self._updated()._log_prob(value)
+
+    def _cdf(self, value: jax.Array) -> jax.Array:
+        return self._updated()._cdf(value)
+
+    def _sides(self, value: jax.Array) -> Sides:
+        return self._updated()._sides(value)
+
+    def _quantile(self, probability: jax.Array) -> jax.Array:
+        return self._updated()._quantile(probability)
+
+    def _ends(self) -> tuple[jax.Array | float, jax.Array | float]:
+        return self._updated()._ends()
+
+    def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        return self._updated()._sample(key, shape)
+
+
+class ConjugatePosterior(_ClosedForm):
+    """The posterior under a prior with a centre and a dispersion (F4.4 to F4.6)."""
+
+    data: ExponentialLikelihood
+
+    @property
+    def approximate(self) -> bool:
+        return self.data.approximate
+
+    @property
+    def _hyper(self) -> Hyper:
+        """The prior, with harmless values where it is invalid so that gradients stay finite."""
+        centre, dispersion = self.prior.hyper  # type: ignore[attr-defined]
+        invalid = self.prior.invalid
+        harmless = self.data.support.middle
+        return Hyper(
+            jnp.where(self.data.per_event(invalid), harmless, centre), jnp.where(invalid, 0, dispersion)
+        )
+
+    def _updated(self) -> Distribution:
+        return self.data.form.from_hyper(self.data.update(self._hyper))
+
+    def _mean(self) -> jax.Array:
+        return self.data.posterior_mean(self._hyper)
+
+    def _variance(self) -> jax.Array:
+        return self.data.posterior_variance(self._hyper)
+
+    def _log_marginal(self) -> jax.Array:
+        return self.data.only(self.data.usable).log_marginal(self._hyper)
+
+    def _credibility(self) -> jax.Array:
+        return self.data.credibility(self._hyper)
+
+    def _status(self) -> jax.Array:
+        return flag(self._hyper.dispersion == 0, Status.BOUNDARY) | self.data.posterior_status(self._hyper)
+
+
+class NormalVectorPosterior(_ClosedForm):
+    """The posterior of a normal vector under a normal prior with any covariance."""
+
+    data: likelihoods.MultivariateNormal
+    prior: distributions.MultivariateNormal
+
+    @derived
+    def credibility(self) -> jax.Array:
+        """The matrix Z (F2.8)."""
+        data, _, covariance = self._valid()
+        return jnp.where(per_event(self.invalid, 2), jnp.nan, data.credibility(covariance))
+
+    def _valid(self) -> tuple[likelihoods.MultivariateNormal, jax.Array, jax.Array]:
+        prior = map_numbers(lambda x, ndim: jnp.where(per_event(self.prior.invalid, ndim), 0, x), self.prior)
+        return self.data.only(~self.invalid), prior.loc, prior.covariance
+
+    def _updated(self) -> Distribution:
+        data, *prior = self._valid()
+        return data.update(*prior)
+
+    def _mean(self) -> jax.Array:
+        return self._updated()._mean()
+
+    def _variance(self) -> jax.Array:
+        return self._updated()._variance()
+
+    def _log_marginal(self) -> jax.Array:
+        data, *prior = self._valid()
+        return data.log_marginal(*prior)
+
+    def _status(self) -> jax.Array:
+        exact = (self.data.observed & (diagonal(self.data.covariance) == 0)).any(axis=-1)
+        return flag((self.prior.covariance == 0).all(axis=(-2, -1)), Status.BOUNDARY) | flag(
+            exact, Status.EXACT
+        )

@@ -1,0 +1,136 @@
+"""What every posterior offers, whichever engine computes it."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxbayes.distributions import Distribution
+from jaxbayes.likelihoods import Likelihood
+from jaxbayes.numerics.precision import ArrayLike, compiled, derived
+from jaxbayes.numerics.pytree import describe, integers
+from jaxbayes.numerics.status import Status
+from jaxbayes.numerics.support import Support
+from jaxbayes.numerics.tails import log_sum, running_mean
+
+
+class Posterior(Distribution):
+    """The distribution of each row's parameter, given that row's data.
+
+    Summaries are computed when they are first asked for. A posterior can serve as a prior.
+    """
+
+    data: Likelihood
+    prior: Distribution
+    fit_status: jax.Array = integers()
+
+    @derived
+    def log_marginal(self) -> jax.Array:
+        """The log density of each row's data, with the parameter integrated out."""
+        return jnp.where(self.invalid, jnp.nan, jnp.where(self.data.absent, 0, self._log_marginal()))
+
+    @derived
+    def credibility(self) -> jax.Array:
+        """The weight that the mean gives to the row's own data, or NaN if it is not linear in them."""
+        return jnp.where(self.invalid, jnp.nan, self._credibility())
+
+    @derived
+    def prior_mean(self) -> jax.Array:
+        """What each row is shrunk towards."""
+        return self._unless_invalid(jnp.broadcast_to(self.prior.mean, self.batch_shape + self.event_shape))
+
+    @derived
+    def status(self) -> jax.Array:
+        """Each row's `Status` flags, including those of the fit that gave the prior."""
+        return self._with_flags(self._status())
+
+    @compiled
+    def exceeds(self, threshold: ArrayLike) -> jax.Array:
+        """The probability of a value above the threshold."""
+        return self._unless_invalid(jnp.minimum(jnp.exp(self._sides(jnp.asarray(threshold)).above), 1))
+
+    @derived
+    def lfdr(self) -> jax.Array:
+        """The local false discovery rate: the probability of exactly zero."""
+        return jnp.exp(self._log_error_rates()[0])
+
+    @derived
+    def log_lfsr(self) -> jax.Array:
+        """The log of `lfsr`, which still ranks the rows where that underflows."""
+        return self._log_error_rates()[1]
+
+    @derived
+    def lfsr(self) -> jax.Array:
+        """The local false sign rate: the probability that the likelier sign is wrong, as it is at zero."""
+        return jnp.exp(self.log_lfsr)
+
+    @derived
+    def s_value(self) -> jax.Array:
+        """The expected share of wrong signs among all the values whose `lfsr` is at most this one's."""
+        return running_mean(self.lfsr)
+
+    @derived
+    def q_value(self) -> jax.Array:
+        """The expected share of zeros among all the values whose `lfdr` is at most this one's."""
+        return running_mean(self.lfdr)
+
+    def _log_error_rates(self) -> tuple[jax.Array, jax.Array]:
+        below, at, above = self._sides(jnp.zeros((), jax.tree.leaves(self.data)[0].dtype))
+        wrong = log_sum(jnp.stack(jnp.broadcast_arrays(at, jnp.minimum(below, above))))
+        return self._unless_invalid(jnp.minimum(at, 0)), self._unless_invalid(jnp.minimum(wrong, 0))
+
+    def completed(self) -> "Posterior":
+        """The same, with whatever its summaries share computed."""
+        return self
+
+    def marginal_alone(self) -> tuple[jax.Array, jax.Array]:
+        """`log_marginal` and the flags that concern it, which may cost less than the moments too."""
+        return self.log_marginal, self.status if self.approximate else self.fit_status
+
+    @compiled
+    def predictive_moments(self, noise: Distribution) -> tuple[jax.Array, jax.Array]:
+        """The mean and variance of a further observation that has this noise added (X7)."""
+        return self.mean + noise.mean, self.variance + noise.variance
+
+    @property
+    def distribution(self) -> Distribution:
+        """The posterior as a named distribution, where it is one."""
+        return self
+
+    def log_predictive(self, new_data: Likelihood) -> jax.Array:
+        """The log density of further data on the same groups (X7)."""
+        from jaxbayes.inference.engines.choose import log_marginal
+
+        return log_marginal(new_data, self)
+
+    @property
+    def invalid(self) -> jax.Array:
+        return self.data.invalid | self.prior.invalid
+
+    @property
+    def support(self) -> Support:
+        return self.prior.support
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        return self.data.event_shape
+
+    @property
+    def approximate(self) -> bool:
+        """Whether the results come from quadrature, and so may miss their tolerance."""
+        return False
+
+    def __repr__(self) -> str:
+        return describe("Posterior", {"mean": self.mean, "sd": self.sd, "status": self.status})
+
+    def _with_flags(self, flags: jax.Array) -> jax.Array:
+        return jnp.where(
+            self.invalid, jnp.int32(Status.INVALID), self.fit_status | self.data.row_status() | flags
+        )
+
+    def _log_marginal(self) -> jax.Array:
+        raise NotImplementedError
+
+    def _credibility(self) -> jax.Array:
+        return jnp.array(jnp.nan)
+
+    def _status(self) -> jax.Array:
+        raise NotImplementedError

@@ -1,0 +1,37 @@
+"""What every fit asks of the rows: which of them count, and their log likelihood."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxbayes.distributions import Distribution
+from jaxbayes.inference.engines.choose import log_marginal
+from jaxbayes.likelihoods import Likelihood
+from jaxbayes.numerics.checks import non_negative
+from jaxbayes.numerics.programs import jit
+
+
+def frequencies(data: Likelihood, weights: jax.Array | None) -> jax.Array:
+    """How often each row counts in a fit: its weight, or zero if it takes no part."""
+    return jnp.where(data.fittable, 1.0 if weights is None else weights, 0).astype(
+        jax.tree.leaves(data)[0].dtype
+    )
+
+
+def log_likelihood(data: Likelihood, weights: jax.Array | None, prior: Distribution) -> jax.Array:
+    """The log marginal likelihood of the rows that take part in a fit."""
+    counts = frequencies(data, weights)
+    rows = log_marginal(data.only(counts != 0), prior)
+    if rows.shape != counts.shape:
+        raise ValueError(
+            f"the prior must have at most the data's shape {counts.shape}, but gives {rows.shape}"
+        )
+    return jnp.sum(counts * jnp.where(counts != 0, rows, 0))
+
+
+@jit
+def census(data: Likelihood, weights: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """How many rows take part in a fit, and whether any row that should is impossible."""
+    invalid = data.invalid
+    if weights is not None:
+        invalid = (invalid & (weights != 0)) | non_negative("weights", weights).broken
+    return frequencies(data, weights).sum(), invalid.any()

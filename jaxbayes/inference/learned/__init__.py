@@ -1,0 +1,1 @@
+"""Priors whose shape is learned: mixtures with many weights."""

@@ -1,0 +1,76 @@
+"""New rows under a learned prior, which knows nothing beyond the rows that it was learned from."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes.distributions import Mixture
+from jaxbayes.distributions.blend import Blend
+from jaxbayes.inference.engines.choose import uncomputed_posterior
+from jaxbayes.inference.engines.mixture import MixturePosterior
+from jaxbayes.inference.engines.posterior import Posterior
+from jaxbayes.inference.learned.grids import Estimates
+from jaxbayes.likelihoods import Likelihood
+from jaxbayes.numerics.pytree import Node, is_traced
+from jaxbayes.numerics.rows import align
+from jaxbayes.numerics.status import Status, flag, warn_if_unreliable
+
+_SURPRISE = 1000.0
+_ERRORS = 5.0
+
+
+class Coverage(Node):
+    """How many rows were fitted, and the least and greatest of their estimates, on the last axis."""
+
+    rows: jax.Array
+    span: jax.Array
+
+    def event_ndim_of(self, name: str) -> int:
+        return np.ndim(self.span) - np.ndim(self.rows) if name == "span" else 0
+
+
+class _NewRows(MixturePosterior):
+    """The posterior of rows that the fit did not see.
+
+    At the maximum, no component explains any of n fitted rows n times better than the prior does.
+    A new row that goes far past this would have changed the prior, and may look null for that
+    reason alone. It gets a prior in which each component has gained the weight of one row.
+    """
+
+    coverage: Coverage
+
+    def updates(self) -> tuple[Blend, Blend]:
+        return self._guarded()[:2]
+
+    def _capacity(self) -> None:
+        return None
+
+    def _guarded(self) -> tuple[Blend, Blend, jax.Array]:
+        prior, rows = self.prior.blend(), jnp.maximum(self.coverage.rows, 1)
+        posteriors = self._component_posteriors(prior)
+        logs = posteriors.each(lambda part: part.log_marginal)
+        surprised = logs.max(axis=0) > posteriors.reweighted(logs)[1] + jnp.log(_SURPRISE * rows)
+        extra = jnp.where(surprised & self.data.fittable, 1 / rows, 0)
+        weights = (prior.weights + extra) / (1 + self.size * extra)
+        return (
+            posteriors._replace(weights=weights).reweighted(logs)[0],
+            prior._replace(weights=weights),
+            extra > 0,
+        )
+
+    def _block_flags(self) -> jax.Array:
+        centre, width = Estimates.of(self.data, self.data.fittable)
+        low, high = self.coverage.span[..., 0], self.coverage.span[..., 1]
+        beyond = jnp.maximum(low - centre, centre - high) > (high - low) / 2 + _ERRORS * width
+        return flag(self._guarded()[2] | beyond.reshape(len(beyond), -1).any(axis=1), Status.OUTSIDE)
+
+
+def posterior_of_new_rows(
+    data: Likelihood, prior: Mixture, status: jax.Array, coverage: Coverage
+) -> Posterior:
+    """`posterior`, with the rows flagged that lie far outside the coverage."""
+    result = uncomputed_posterior(data, prior, status, _NewRows)
+    result = result.replace(coverage=align(coverage, len(result.batch_shape), np.ndim(status))).completed()
+    if not is_traced(result):
+        warn_if_unreliable(result.status & ~result.fit_status)
+    return result

@@ -1,0 +1,1 @@
+"""Plug-in fits: the prior that maximises the marginal likelihood, or matches moments."""

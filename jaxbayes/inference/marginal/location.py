@@ -1,0 +1,254 @@
+"""The marginal likelihood of a location-scale prior that needs quadrature.
+
+A point holds the prior's loc, 1 / df or 1 / power, the log of the noise's scale, and last a
+coordinate u for the prior's scale that reaches zero, as in `dispersion`.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxbayes import distributions, likelihoods
+from jaxbayes.distributions import Distribution
+from jaxbayes.distributions.location_scale import LocationScale
+from jaxbayes.inference.engines.choose import require_quadrature
+from jaxbayes.inference.evidence import census, frequencies, log_likelihood
+from jaxbayes.inference.marginal.fit import from_minimum
+from jaxbayes.inference.marginal.objective import ScannedObjective
+from jaxbayes.inference.marginal.parametric import require_known
+from jaxbayes.inference.marginal.search import search
+from jaxbayes.inference.marginal.shortcuts import refine, spread_indices, take_rows
+from jaxbayes.inference.result import Fit
+from jaxbayes.numerics import newton
+from jaxbayes.numerics.devices import running_total
+from jaxbayes.numerics.elementary import safe_sqrt
+from jaxbayes.numerics.linear import matmul
+from jaxbayes.numerics.precision import epsilon
+from jaxbayes.numerics.programs import jit_with
+from jaxbayes.numerics.pytree import is_traced, static
+from jaxbayes.numerics.rows import flatten
+from jaxbayes.numerics.status import Status, flag
+
+_SUMMARISED_ROWS = 255
+_HEADROOM = 5.0
+_INVERSE_SHAPES = {"df": (1e-3, 2.0), "power": (0.1, 4.0)}
+_SAMPLE = 2**12
+_DEFAULT_SHAPES = {"df": 4.0, "power": 1.5}
+
+
+class LocationObjective(ScannedObjective):
+    """The objective for the free parameters of a prior, and perhaps the scale of the noise."""
+
+    template: Distribution
+    """The prior at the start, which holds the fixed parameters."""
+    spread: jax.Array
+    """The unit of the loc."""
+    unit: jax.Array
+    """The unit of the scale."""
+    noise_start: jax.Array
+    free: tuple[str, ...] = static()
+
+    def value(self, point: jax.Array) -> jax.Array:
+        prior = self._prior(point, _floor(point))
+        return (
+            -log_likelihood(self.data.with_noise_scale(self.noise_scale(point)), self.weights, prior)
+            / self.size
+        )
+
+    def expand(self, point: jax.Array) -> newton.Expansion:
+        """Differences of the gradient steer Newton's method as well, in half the time to run and compile."""
+        moves = [{"loc": 0, "noise_scale": 2, "scale": 3}.get(name, 1) for name in self.free]
+        step, axes = epsilon(point) ** 0.3, jnp.eye(4, dtype=point.dtype)[np.array(moves)]
+        values, gradients = lax.map(jax.value_and_grad(self.value), jnp.vstack([point, point + step * axes]))
+        hessian = matmul(axes.T, gradients[1:] - gradients[0]) / step
+        return newton.Expansion(values[0], gradients[0], (hessian + hessian.T) / 2)
+
+    def prior(self, point: jax.Array) -> Distribution:
+        return self._prior(point, jnp.where(point[-1] > 0, _floor(point), 0))
+
+    def noise_scale(self, point: jax.Array) -> jax.Array | None:
+        return self.noise_start * jnp.exp(point[2]) if "noise_scale" in self.free else None
+
+    def parameters(self, point: jax.Array) -> dict[str, Any]:
+        noise = {"noise_scale": self.noise_scale(point)} if "noise_scale" in self.free else {}
+        return self.prior(point).parameters() | noise
+
+    def status_at(self, point: jax.Array) -> jax.Array:
+        return self.status | flag(self.prior(point).point_mass()[0].all(), Status.BOUNDARY)
+
+    def template_with(self, **values: jax.Array) -> Distribution:
+        """The prior at the start, with other values for some parameters."""
+        return _with_base(self.template, _base(self.template).replace(**values))
+
+    def _prior(self, point: jax.Array, floor: jax.Array | float) -> Distribution:
+        base = _base(self.template)
+        growth = jnp.expm1(point[3]) + floor
+        values = {
+            "loc": base.loc + point[0] * self.spread,
+            "scale": self.unit * (growth if _is_spiky(base) else safe_sqrt(growth)),
+        }
+        values |= {name: 1 / (1 / getattr(base, name) + point[1]) for name in _shape_names(base)}
+        return self.template_with(**{name: values[name] for name in values if name in self.free})
+
+
+def default_start(kind: type[Distribution]) -> Distribution:
+    """An instance of a class whose constructor needs only numbers."""
+    if issubclass(kind, distributions.Transformed | distributions.Custom | distributions.ScaleMixture):
+        raise ValueError(f"to fit a {kind.__name__} prior, pass an instance of it")
+    return kind(**{name: value for name, value in _DEFAULT_SHAPES.items() if name in kind.parameter_ranges})
+
+
+def location_objective(
+    data: likelihoods.Likelihood,
+    weights: jax.Array | None,
+    start: Distribution,
+    fixed: tuple[str, ...],
+    fit_noise: bool,
+) -> LocationObjective:
+    """The objective for the parameters of the start that are not fixed."""
+    require_quadrature(data, start)
+    names = _base(start).parameter_ranges
+    require_known(start, fixed, names)
+    free = (*(name for name in names if name not in fixed), *["noise_scale"] * fit_noise)
+    dtype = jax.tree.leaves(data)[0].dtype
+    return survey(data, weights, jax.tree.map(lambda x: jnp.asarray(x, dtype), start), free)
+
+
+def fit_location(
+    data: likelihoods.Likelihood,
+    weights: jax.Array | None,
+    start: Distribution,
+    fixed: tuple[str, ...],
+    fit_noise: bool,
+    optimizer: newton.Optimizer,
+) -> Fit:
+    """`fit`, for a location-scale prior, transformed or not. A free parameter is shared by all rows."""
+    objective, solution, shape = (
+        location_objective(data, weights, start, fixed, fit_noise),
+        None,
+        data.batch_shape,
+    )
+    if math.prod(shape) > 4 * _SAMPLE and not (
+        is_traced(objective) or start.batch_shape or optimizer or objective.status
+    ):
+        rows = take_rows(
+            flatten((data, weights), shape, keep_shared=True), spread_indices(math.prod(shape), _SAMPLE)
+        )
+        if size := census(*rows)[0]:
+            solution = refine(objective.replace(data=rows[0], weights=rows[1], size=size), objective, _SAMPLE)
+    return from_minimum(data, weights, "ml", *(solution or (objective, search(objective, optimizer)[0])))
+
+
+@jit_with("free")
+def survey(
+    data: likelihoods.Likelihood, weights: jax.Array | None, template: Distribution, free: tuple[str, ...]
+) -> LocationObjective:
+    """Set up the objective, with starts and units from the medians of a few rows."""
+    size, invalid = census(data, weights)
+    shape, base = data.batch_shape, _base(template)
+    counts = lax.stop_gradient(frequencies(data, weights)).ravel()
+    factor = flatten(lax.stop_gradient(data), shape).factor(template.support)
+    centres, widths = (x.T for x in factor.landmarks()[:2])
+    centres = jnp.where((widths < jnp.inf) & (counts > 0)[:, None], centres, jnp.nan)
+
+    places = (jnp.arange(_SUMMARISED_ROWS) + 0.5) / _SUMMARISED_ROWS * size
+    chosen = jnp.minimum(
+        jnp.searchsorted(running_total(counts), lax.stop_gradient(places), method="scan"), len(counts) - 1
+    )
+    middles = jnp.nanmedian(centres[chosen], axis=1)
+    origin = jnp.nan_to_num(jnp.median(middles))
+    noise = jnp.median(jnp.sum(widths[chosen] ** -2, axis=1) ** -0.5)
+
+    noise_start, repeated = jnp.ones_like(noise), jnp.array(False)
+    if "noise_scale" in free and isinstance(data, likelihoods.Location):
+        given = lax.stop_gradient(data.noise.scale).reshape(())
+        noise_start, repeated = _noise_start(centres, given)
+        noise *= noise_start / given
+    noise = jnp.where((noise > 0) & (noise < jnp.inf), noise, 1)
+
+    shared = {
+        name: lax.stop_gradient(getattr(base, name)).ravel()[0] for name in _shape_names(base) if name in free
+    }
+    base = base.replace(**shared, **({"loc": origin} if "loc" in free else {}))
+    locs = jnp.broadcast_to(lax.stop_gradient(base.loc), shape).reshape(-1, 1)
+    unit, farthest = noise / 2, jnp.nan_to_num(jnp.nanmax(abs(centres - locs)))
+    top = jnp.log1p(1 + (2 * farthest / unit) ** (1 if _is_spiky(base) else 2))
+
+    stuck = invalid | (size == 0)
+    lone = (size <= 1) & ("loc" in free) & ("scale" in free)
+    names = _shape_names(base)
+    inverse_shapes = (
+        [
+            bound - 1 / lax.stop_gradient(getattr(base, names[0])).ravel()[0]
+            for bound in _INVERSE_SHAPES[names[0]]
+        ]
+        if names
+        else [0, 0]
+    )
+    moves = ~stuck & jnp.array(
+        ["loc" in free, bool(set(names) & set(free)) & ~lone, repeated, ("scale" in free) & ~lone]
+    )
+    box = newton.Box(
+        lower=jnp.where(moves, jnp.array([-jnp.inf, inverse_shapes[0], -_HEADROOM * 3, 0], unit.dtype), 0),
+        upper=jnp.where(
+            moves, jnp.array([jnp.inf, inverse_shapes[1], jnp.inf, top + _HEADROOM], unit.dtype), 0
+        ),
+        max_step=jnp.array([1, 0.3, 1, 1], unit.dtype),
+    )
+    unidentified = lone | (size == 0) | (("noise_scale" in free) & ~repeated)
+    status = (
+        flag(unidentified, Status.UNIDENTIFIED)
+        | flag(size == 0, Status.NO_DATA)
+        | flag(invalid, Status.INVALID)
+    )
+    spread = noise + jnp.nan_to_num(jnp.median(abs(middles - origin)))
+    size = lax.stop_gradient(jnp.where(size > 0, size, 1))
+    return LocationObjective(
+        data,
+        weights,
+        size,
+        box,
+        status,
+        jnp.minimum(top, box.upper[-1]),
+        _with_base(template, base),
+        spread,
+        unit,
+        noise_start,
+        free,
+    )
+
+
+def _noise_start(values: jax.Array, given: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A typical distance between two observations of a row, and whether there is any."""
+    count = jnp.cumsum(~jnp.isnan(values), axis=1)
+    first, second = (jnp.nansum(jnp.where(count == k, values, jnp.nan), axis=1) for k in (1, 2))
+    gaps = jnp.where((count[:, -1] > 1) & (first != second), abs(first - second), jnp.nan)
+    typical = jnp.exp(jnp.nanmean(jnp.log(gaps)))
+    widest = jnp.nanmax(jnp.nanmax(values, axis=1) - jnp.nanmin(values, axis=1))
+    return jnp.where(typical > 0, typical, jnp.where(widest > 0, widest, given)), widest > 0
+
+
+def _floor(point: jax.Array) -> float:
+    """Quadrature cannot differentiate at a scale of zero, so the objective stays this far above it."""
+    return 1e-6 if point.dtype == jnp.float64 else 1e-3
+
+
+def _base(prior: Any) -> LocationScale:
+    return prior.base if isinstance(prior, distributions.Transformed) else prior
+
+
+def _with_base(prior: Distribution, base: LocationScale) -> Distribution:
+    return prior.replace(base=base) if isinstance(prior, distributions.Transformed) else base
+
+
+def _shape_names(base: LocationScale) -> list[str]:
+    return [name for name in _INVERSE_SHAPES if name in base.parameter_ranges]
+
+
+def _is_spiky(base: LocationScale) -> bool:
+    """Whether the likelihood changes in proportion to a small scale, rather than to its square."""
+    return isinstance(base, distributions.Cauchy | distributions.Horseshoe)

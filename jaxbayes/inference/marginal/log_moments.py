@@ -1,0 +1,109 @@
+"""Smyth's (2004) estimate of an inverse gamma prior, from the moments of log variances."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxbayes.distributions import InverseGamma
+from jaxbayes.distributions.centred import Hyper
+from jaxbayes.inference.evidence import census
+from jaxbayes.inference.result import Fit, nan_if_invalid
+from jaxbayes.likelihoods import Variance
+from jaxbayes.numerics.elementary import log, ratio
+from jaxbayes.numerics.programs import jit
+from jaxbayes.numerics.pytree import select
+from jaxbayes.numerics.roots import find_root, with_slope
+from jaxbayes.numerics.special import log_gamma_moments
+from jaxbayes.numerics.status import Status, flag
+
+_FLOOR = 1e-5  # of the median variance; it keeps the log of a zero finite
+
+
+class MomentFit(Fit):
+    """A fit of an inverse gamma prior by the moments of log variances."""
+
+    data: Variance
+
+    def _params(self) -> Any:
+        return _parameters(self.data, _counts(self.data, self.weights))
+
+    def _standard_errors(self) -> Any:
+        """The infinitesimal jackknife."""
+        counts = _counts(self.data, self.weights)
+        influence = jax.jacrev(_parameters, argnums=1)(self.data, counts)
+        errors = jax.tree.map(lambda rows: jnp.sqrt(jnp.sum(counts * rows**2)), influence)
+        return jax.tree.map(lambda error: jnp.where(error > 0, error, jnp.nan), errors)
+
+
+def fit_moments(data: Variance, weights: jax.Array | None) -> MomentFit:
+    """Fit by log moments. The estimate solves its equations exactly, so there is no gradient."""
+    prior, status, gradient_norm = _fit(data, weights)
+    return MomentFit(prior, data, weights, gradient_norm, status, "moments")
+
+
+@jit
+def _fit(data: Variance, weights: jax.Array | None) -> tuple[InverseGamma, jax.Array, jax.Array]:
+    counts = _counts(data, weights)
+    hyper, size = _estimate(data, counts), counts.sum()
+    status = (
+        flag(hyper.dispersion == 0, Status.BOUNDARY)
+        | flag((size <= 1) | (hyper.centre == 0), Status.UNIDENTIFIED)
+        | flag(size == 0, Status.NO_DATA)
+    )
+    status = jnp.where(census(data, weights)[1], jnp.int32(Status.INVALID), status)
+    return nan_if_invalid(status, InverseGamma.from_hyper(hyper)), status, jnp.zeros_like(size)
+
+
+def _counts(data: Variance, weights: jax.Array | None) -> jax.Array:
+    """Zero variances count here, since they are raised to a floor."""
+    return jnp.where(data.usable, 1 if weights is None else weights, 0).astype(data.df.dtype)
+
+
+def _parameters(data: Variance, counts: jax.Array) -> dict[str, jax.Array]:
+    hyper = _estimate(data, counts)
+    return InverseGamma.from_hyper(hyper).parameters() | hyper._asdict()
+
+
+def _estimate(data: Variance, counts: jax.Array) -> Hyper:
+    """The prior whose log variances have the observed mean and spread."""
+    data = data.only(counts > 0)
+    size = counts.sum()
+
+    def average(values: jax.Array) -> jax.Array:
+        return ratio(jnp.sum(counts * values), size, 1)
+
+    median = _median(data.variance, counts)
+    variance = jnp.maximum(data.variance, _FLOOR * jnp.where(median > 0, median, average(data.variance)))
+    bias, noise = log_gamma_moments(2 / data.df)
+    logs = log(jnp.where(variance > 0, variance, 1)) - bias
+    middle = average(logs)
+    excess = ratio(jnp.sum(counts * (logs - middle) ** 2), size - 1, 0) - average(noise)
+
+    spread = (excess > 0) & (average(variance) > 0)
+    target = jnp.where(spread, excess, 1)
+    start = lax.stop_gradient(jnp.log(2 * target / (1 + jnp.sqrt(1 + 2 * target))))
+    dispersion = jnp.exp(
+        find_root(with_slope(lambda x: log_gamma_moments(jnp.exp(x))[1] - target), start, 1.0)
+    )
+    centre = jnp.exp(middle + log_gamma_moments(dispersion)[0])
+    return select(spread, Hyper(centre, dispersion), Hyper(average(variance), jnp.zeros_like(size)))
+
+
+def _median(values: jax.Array, counts: jax.Array) -> jax.Array:
+    """The weighted median of non-negative values, by bisecting their bits: a sort costs far more."""
+    width = 8 * values.dtype.itemsize
+    bits = lax.bitcast_convert_type(abs(lax.stop_gradient(values)), jnp.dtype(f"int{width}"))
+    half = counts.sum() / 2
+
+    def settle_bit(index: jax.Array, known: jax.Array) -> jax.Array:
+        trial = known | (jnp.ones_like(known) << (width - 2 - index).astype(known.dtype))
+        return jnp.where(jnp.sum(jnp.where(bits < trial, counts, 0)) < half, trial, known)
+
+    cut = lax.fori_loop(0, width - 1, settle_bit, jnp.zeros((), bits.dtype))
+    lower, upper = (
+        jnp.min(jnp.where(side & (counts > 0), values, jnp.inf)) for side in (bits >= cut, bits > cut)
+    )
+    tied = jnp.sum(jnp.where(bits <= cut, counts, 0)) > half
+    return jnp.where(half > 0, jnp.where(tied, lower, (lower + upper) / 2), 1)

@@ -1,0 +1,307 @@
+"""Covariates in the mean of a conjugate prior: linear for normal data, log-linear or logistic for counts.
+
+The prior's spread is the same for all rows: the variance of a normal, the shape of a gamma, and
+alpha + beta of a beta.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxbayes import distributions, likelihoods
+from jaxbayes.distributions import Distribution
+from jaxbayes.distributions.centred import Hyper
+from jaxbayes.families.likelihood import ExponentialLikelihood
+from jaxbayes.inference.engines.choose import posterior_after_fit, require_likelihood
+from jaxbayes.inference.engines.posterior import Posterior
+from jaxbayes.inference.evidence import frequencies
+from jaxbayes.inference.marginal.covariates import Basis, Terms, encode, require_known_values
+from jaxbayes.inference.marginal.dispersion import (
+    DispersionObjective,
+    Held,
+    Options,
+    Sums,
+    derivatives,
+    survey,
+    taylor,
+)
+from jaxbayes.inference.marginal.fit import LikelihoodFit, conclude
+from jaxbayes.inference.marginal.search import search
+from jaxbayes.inference.result import Fit, nan_if_invalid, over_fits
+from jaxbayes.numerics import newton
+from jaxbayes.numerics.elementary import expm1, log, log1p, safe_sqrt
+from jaxbayes.numerics.linear import matmul
+from jaxbayes.numerics.precision import compiled, epsilon, public
+from jaxbayes.numerics.programs import jit
+from jaxbayes.numerics.pytree import is_traced, on_host
+from jaxbayes.numerics.rows import align, flatten, pad, padded_length
+from jaxbayes.numerics.status import Status, flag
+
+LINEAR_MODELS = (likelihoods.Normal, likelihoods.Poisson, likelihoods.Binomial)
+
+
+def hyper_on_line(form: Any, predictor: jax.Array, squared_spread: jax.Array) -> Hyper:
+    """The prior whose mean has this value, log or logit. A gamma's spread is relative to its mean."""
+    centre = form.support.from_line(predictor)
+    return Hyper(centre, squared_spread * centre if form is distributions.Gamma else squared_spread)
+
+
+def pseudo_counts(data: ExponentialLikelihood, predictor: jax.Array) -> jax.Array:
+    """The log of Jeffreys' prior for the log or logit of a mean: half an event, and half a failure."""
+    return log(data.family.variance(predictor)) / 2
+
+
+class RegressionObjective(DispersionObjective):
+    """A point holds the coefficients of the basis, then u for a row whose mean is the pooled one."""
+
+    basis: Basis
+    design: jax.Array
+    leverages: jax.Array
+    """Each row's share of the coefficients. Those of one level of a category add up to one."""
+
+    patience: ClassVar[int] = 30
+
+    def value(self, point: jax.Array) -> jax.Array:
+        return self._total(functools.partial(self._terms, self._row_sets()[0]), self._log_determinant, point)
+
+    def expand(self, point: jax.Array) -> newton.Expansion:
+        """Each row's Taylor polynomial stands in for it, so more coefficients cost only products."""
+        here = self._split(point)
+        rows = derivatives(functools.partial(self._terms, self._row_sets()[0]), *here)
+        penalty = newton.expand(self._log_determinant, point[-1:]).polynomial(point[-1:])
+        return newton.expand(functools.partial(self._total, taylor(rows, here), penalty), point)
+
+    def information(self, point: jax.Array) -> jax.Array:
+        hessian, is_u = self.expand(point).hessian, jnp.arange(len(point)) == len(point) - 1
+        # Normal coefficients are orthogonal to the variance; this gives the usual least-squares errors.
+        return jnp.where(is_u == is_u[:, None], hessian, 0) if self._is_normal else hessian
+
+    def line(self, point: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The coefficients on the scale of the link, and the squared spread."""
+        origin = self.data.support.to_line(self.chart.origin)
+        coefficients = (point[:-1] * self.offset_unit).at[0].add(origin)
+        return coefficients, self.squared_spread(self.hyper(point))
+
+    def hyper(self, point: jax.Array) -> Hyper:
+        """Of a row with average covariates."""
+        return self.data.hyper_at(self.chart, point[0], self._dispersion(self._u_at(point[0], point[-1])))
+
+    def prior(self, point: jax.Array) -> Distribution:
+        coefficients, squared_spread = self.line(point)
+        form = self.data.form
+        return form.from_hyper(hyper_on_line(form, matmul(self.design, coefficients), squared_spread))
+
+    def parameters(self, point: jax.Array) -> dict[str, Any]:
+        coefficients, squared_spread = self.line(point)
+        spread = {"scale" if self._is_normal else "spread": safe_sqrt(squared_spread)}
+        return {"coefficients": self.basis.to_covariates(coefficients)} | spread
+
+    def predictors(self, point: jax.Array) -> jax.Array:
+        """The value, log or logit of each row's prior mean."""
+        return matmul(self.design, self.line(point)[0])
+
+    @property
+    def _is_normal(self) -> bool:
+        return isinstance(self.data, likelihoods.Normal)
+
+    def _split(self, point: jax.Array) -> tuple[jax.Array, jax.Array]:
+        offsets = matmul(self.design, point[:-1])
+        return offsets, self._u_at(offsets, point[-1])
+
+    def _u_at(self, offset: jax.Array, u: jax.Array) -> jax.Array:
+        """A gamma keeps its shape, so its dispersion grows with its mean."""
+        return log1p(expm1(u) * jnp.exp(offset)) if self.data.form is distributions.Gamma else u
+
+    def _log_determinant(self, u: jax.Array) -> jax.Array:
+        if not self.options.restricted:
+            return jnp.zeros((), u.dtype)
+        precisions = self._terms(self._row_sets()[0], jnp.zeros_like(u), u)[1]
+        return jnp.linalg.slogdet(information_matrix(self.design, precisions))[1]
+
+    def _total(
+        self,
+        terms: Callable[[jax.Array, jax.Array], Sums],
+        log_determinant: Callable[[jax.Array], jax.Array],
+        point: jax.Array,
+    ) -> jax.Array:
+        total = terms(*self._split(point))[0].sum() - log_determinant(point[-1:]) / 2
+        if not self._is_normal:
+            # A trace of an event keeps the coefficient of a category that has none finite.
+            predictors = jnp.where(self.box.upper[0] > 0, self.predictors(point), 0)
+            total += epsilon(point) ** 0.6 * jnp.sum(self.leverages * pseudo_counts(self.data, predictors))
+        return -total / self.size
+
+
+def information_matrix(design: jax.Array, precisions: jax.Array) -> jax.Array:
+    """Xᵀ W X for flat rows, with ones on the diagonal for columns that nothing informs."""
+    matrix = matmul(design.T * precisions, design)
+    return matrix + jnp.diag(jnp.diagonal(matrix) == 0)
+
+
+def regression_objective(
+    data: ExponentialLikelihood,
+    weights: jax.Array | None,
+    matrix: jax.Array,
+    terms: Terms,
+    held: Held | None,
+    options: Options,
+    cells_per_row: int = 1,
+) -> RegressionObjective:
+    """The objective for these covariates, which must not be collinear."""
+    if not isinstance(data, LINEAR_MODELS):
+        raise ValueError("covariates need Normal, Poisson or Binomial data and their conjugate prior")
+    if (
+        not held
+        or held.centre is not None
+        or (held.dispersion is not None and data.form is distributions.Gamma)
+    ):
+        raise ValueError("with covariates, only the dispersion of a Normal or a Beta can be fixed")
+    if not is_traced(data):
+        require_known_values(matrix, terms, _is_present(data))
+    data, weights = flatten((data, weights), data.batch_shape)
+    matrix = matrix.reshape(data.batch_shape[0], -1)
+    if on_host((data, weights, matrix)):
+        length = padded_length(len(matrix), cells_per_row)
+        data, weights, matrix = pad(data, length), pad(weights, length, 0), pad(matrix, length)
+    objective, counts = _set_up(survey(data, weights, held, options), matrix, terms)
+    objective.basis.require_independent(matrix, counts)
+    return objective
+
+
+@jit
+def _is_present(data: likelihoods.Likelihood) -> jax.Array:
+    return ~data.absent
+
+
+def design_for(basis: Basis, matrix: jax.Array, absent: jax.Array) -> jax.Array:
+    """The design. A row that has neither data nor covariates counts as an average one."""
+    return basis.design(jnp.where(~jnp.isfinite(matrix) & absent[..., None], basis.centre, matrix))
+
+
+@functools.partial(jax.jit, static_argnames="terms")
+def _set_up(
+    plain: DispersionObjective, matrix: jax.Array, terms: Terms
+) -> tuple[RegressionObjective, jax.Array]:
+    counts = lax.stop_gradient(frequencies(plain.data, plain.weights))
+    known = jnp.isfinite(matrix).all(axis=1)
+    basis = Basis.of(matrix, jnp.where(known, counts, 0), terms)
+    design = basis.design(jnp.where(known[:, None], matrix, basis.centre))
+    invalid = ((counts > 0) & ~known).any() | (basis.redundant.any() & counts.any())
+    saturated = (counts.sum() <= design.shape[1]) & (plain.held.dispersion is None)
+
+    largest = lax.stop_gradient(jnp.max(jnp.where(counts[:, None] > 0, abs(design), 1), axis=0))
+    reach = jnp.where(invalid, 0, jnp.full_like(largest, plain.box.upper[0]))
+    top = jnp.where(saturated | invalid, 0, plain.box.upper[-1])
+    box = newton.Box(
+        jnp.append(-reach, 0),
+        jnp.append(reach, top),
+        jnp.append(plain.data.centre_step / jnp.maximum(largest, 1), 1),
+    )
+    status = plain.status | flag(saturated, Status.UNIDENTIFIED) | flag(invalid, Status.INVALID)
+    inverse = jnp.linalg.inv(information_matrix(design, counts))
+    leverages = counts * jnp.sum(matmul(design, inverse) * design, axis=1)
+    fields = vars(plain) | {"box": box, "status": status, "top": jnp.minimum(plain.top, top)}
+    return RegressionObjective.unchecked(**fields, basis=basis, design=design, leverages=leverages), counts
+
+
+class WithCovariates(Fit):
+    """A fit whose prior differs from row to row."""
+
+    basis: Basis
+
+    @property
+    def coefficient_names(self) -> list[str]:
+        """The intercept, then each covariate, or each level but the first of a categorical one."""
+        return self.basis.names
+
+    @property
+    def coefficients(self) -> jax.Array:
+        """On the scale of the mean, its log (Poisson) or its logit (binomial)."""
+        return self.params["coefficients"]
+
+    def prior_for(self, data: likelihoods.Likelihood, covariates: Any) -> Distribution:
+        """The prior of rows with these covariates."""
+        require_likelihood(data)
+        if covariates is None:
+            raise ValueError(
+                f"this fit needs the new rows' covariates: {', '.join(t.name for t in self.basis.terms)}"
+            )
+        matrix, _ = encode(covariates, data.batch_shape, self.basis.terms)
+        if not is_traced(data):
+            require_known_values(matrix, self.basis.terms, public(_is_present)(data))
+        return _prior_for(self.replace(data=None, weights=None), data, matrix)
+
+    def _prior_at(self, design: jax.Array) -> Distribution:
+        raise NotImplementedError
+
+
+@compiled
+def _prior_for(fit: WithCovariates, data: likelihoods.Likelihood, matrix: jax.Array) -> Distribution:
+    def prior(fit: WithCovariates, matrix: jax.Array, absent: jax.Array) -> Distribution:
+        design = design_for(fit.basis, matrix, absent)
+        return align(nan_if_invalid(fit.status, fit._prior_at(design)), design.ndim - 1)
+
+    return over_fits(prior, fit)(fit, matrix, jnp.broadcast_to(data.absent, matrix.shape[:-1]))
+
+
+class CovariateFit(WithCovariates, LikelihoodFit):
+    """Coefficients and a spread that maximise the marginal likelihood."""
+
+    objective: RegressionObjective
+
+    def posterior(self) -> Posterior:
+        return posterior_after_fit(self.data, self.prior, self.status)
+
+    def _prior_at(self, design: jax.Array) -> Distribution:
+        return self.objective.replace(design=design).prior(self.minimum.point)
+
+    def _mean_covariance(self) -> jax.Array:
+        precisions = self._precisions().ravel()
+        return jnp.linalg.inv(information_matrix(self.objective.design[: len(precisions)], precisions))
+
+    def _mean_error(self) -> tuple[jax.Array, jax.Array]:
+        covariance, design = self._mean_covariance(), unpadded(self.objective.design, self.data.batch_shape)
+        units = 2 * jnp.log(jnp.diagonal(self.basis.rotation)).sum()
+        log_volume = jnp.linalg.slogdet(2 * jnp.pi * covariance)[1] + units
+        return jnp.sum(matmul(design, covariance) * design, axis=-1), log_volume
+
+
+def unpadded(design: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """An objective's design, in the shape of the rows that were given."""
+    return design[: math.prod(shape)].reshape(*shape, -1)
+
+
+def fit_regression(
+    data: ExponentialLikelihood,
+    weights: jax.Array | None,
+    objective: RegressionObjective,
+    method: str,
+    optimizer: newton.Optimizer,
+) -> CovariateFit:
+    """`fit` by maximum likelihood, restricted or not."""
+    found = search(objective, optimizer)[0]
+    shaped = objective.replace(design=unpadded(objective.design, data.batch_shape))
+    _, _, status, found = conclude(objective, found, is_traced((objective, found)))
+    data, weights = align((data, weights), len(data.batch_shape))
+    return CovariateFit.unchecked(
+        prior=_fitted_prior(shaped, found.point, status),
+        data=data,
+        weights=weights,
+        gradient_norm=found.gradient_norm,
+        status=status,
+        method=method,
+        objective=objective,
+        minimum=found,
+        noise_scale=None,
+        basis=objective.basis,
+    )
+
+
+@jit
+def _fitted_prior(objective: RegressionObjective, point: jax.Array, status: jax.Array) -> Distribution:
+    return align(nan_if_invalid(status, objective.prior(point)), objective.design.ndim - 1)

@@ -1,0 +1,153 @@
+"""A Kalman filter for noise of any shape, from Masreliez's update (X3)."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxbayes import likelihoods
+from jaxbayes.distributions.location_scale import LocationScale
+from jaxbayes.distributions.multivariate_normal import MultivariateNormal, covariance_rules
+from jaxbayes.inference.engines.choose import posterior
+from jaxbayes.inference.representations.projection import carry_back, project
+from jaxbayes.numerics.checks import Checked, Rule, finite
+from jaxbayes.numerics.covariance import symmetric
+from jaxbayes.numerics.precision import ArrayLike, as_array, public
+from jaxbayes.numerics.pytree import events, map_numbers, select
+from jaxbayes.numerics.status import Status, flag, warn_if_unreliable
+
+
+class Filtered(NamedTuple):
+    """The state at each time, given the observations up to and including that time."""
+
+    mean: jax.Array
+    covariance: jax.Array
+    log_predictive: jax.Array
+    """The log density of each time's observations, given the earlier ones."""
+    status: jax.Array
+
+    @property
+    def log_likelihood(self) -> jax.Array:
+        """The log density of all the observations."""
+        return self.log_predictive.sum(axis=-1)
+
+
+class _System(Checked):
+    """The matrices of a state-space model, for all times or for each."""
+
+    transition: jax.Array = events(2)
+    process_covariance: jax.Array = events(2)
+    design: jax.Array = events(2)
+
+    def __init__(self, **matrices: ArrayLike) -> None:
+        self._store(**matrices)
+
+    def rules(self) -> list[Rule]:
+        return [
+            *(finite(name, matrix) for name, matrix in vars(self).items()),
+            *covariance_rules(self.process_covariance, "process_covariance"),
+        ]
+
+
+def robust_filter(
+    y: ArrayLike,
+    noise: LocationScale,
+    initial: MultivariateNormal,
+    *,
+    transition: ArrayLike,
+    process_covariance: ArrayLike,
+    design: ArrayLike,
+) -> Filtered:
+    """Track a state x = transition · x + N(0, process_covariance) from y = design · x + noise.
+
+    Each observation gives the exact mean and covariance under a normal prediction, and the next
+    prediction is normal with those moments. With `Normal` noise this is the Kalman filter.
+
+    Args:
+        y: of shape (times,) or (times, sensors), with NaN for a missing value.
+        noise: independent for every value. Its parameters broadcast against `y`.
+        initial: the state one step before the first observation.
+        transition: of shape (states, states). Like the next two, it may have a time axis in front.
+        process_covariance: of shape (states, states). It may be singular.
+        design: of shape (states,), or (sensors, states) if `y` has an axis for sensors.
+
+    Example:
+        >>> from jaxbayes import distributions
+        >>> start = MultivariateNormal([0], [[1]])
+        >>> level = dict(transition=[[1]], process_covariance=[[0.1]], design=[1])
+        >>> track = robust_filter([2.0, 900.0, 2.0], distributions.StudentT(3), start, **level)
+        >>> track.mean[:, 0].round(1)
+        array([0.9, 0.9, 1.4])
+    """
+    if not isinstance(initial, MultivariateNormal) or initial.batch_shape:
+        raise ValueError("initial must be one MultivariateNormal; for many series, use jax.vmap")
+    given = map(as_array, (transition, process_covariance, design))
+    result = public(_check_and_run)(as_array(y), noise, initial, *given)
+    warn_if_unreliable(result.status)
+    return result
+
+
+def _check_and_run(
+    y: jax.Array,
+    noise: LocationScale,
+    initial: MultivariateNormal,
+    transition: jax.Array,
+    process_covariance: jax.Array,
+    design: jax.Array,
+) -> Filtered:
+    if y.ndim not in (1, 2) or not y.size:
+        raise ValueError(f"y must have the shape (times,) or (times, sensors), but has {y.shape}")
+    square = initial.event_shape * 2
+    for name, matrix, shape in (
+        ("transition", transition, square),
+        ("process_covariance", process_covariance, square),
+        ("design", design, y.shape[1:] + initial.event_shape),
+    ):
+        if matrix.shape not in (shape, (len(y), *shape)):
+            raise ValueError(
+                f"{name} must have the shape {shape} or {(len(y), *shape)}, but has {matrix.shape}"
+            )
+    data = likelihoods.Location(y[..., None], map_numbers(lambda x, _: x[..., None], noise))
+    design = design if y.ndim == 2 else design[..., None, :]
+    return _run(
+        data, initial, _System(transition=transition, process_covariance=process_covariance, design=design)
+    )
+
+
+@jax.jit
+def _run(data: likelihoods.Location, initial: MultivariateNormal, system: _System) -> Filtered:
+    times = len(data.y)
+    data = jax.tree.map(lambda x: jnp.broadcast_to(x, data.y.shape).reshape(times, -1, 1), data)
+    invalid = jnp.broadcast_to(system.invalid | initial.invalid, times)
+
+    def step(
+        state: MultivariateNormal, now: tuple[jax.Array, jax.Array, likelihoods.Location]
+    ) -> tuple[MultivariateNormal, Filtered]:
+        time, invalid, sensors = now
+        matrices = jax.tree.map(lambda x: x[time] if x.ndim == 3 else x, system)
+        moved = project(state, matrices.transition)
+        predicted = moved.replace(
+            loc=jnp.where(invalid, jnp.nan, moved.loc),
+            covariance=symmetric(moved.covariance + matrices.process_covariance),
+        )
+        state, (logs, flags) = lax.scan(_observe, predicted, (sensors, matrices.design))
+        trouble = lax.reduce(flags, np.int32(0), lax.bitwise_or, (0,)) & np.int32(
+            Status.INVALID | Status.INACCURATE
+        )
+        return state, Filtered(
+            state.loc, state.covariance, logs.sum(), trouble | flag(sensors.absent.all(), Status.NO_DATA)
+        )
+
+    return lax.scan(step, initial, (jnp.arange(times), invalid, data))[1]
+
+
+def _observe(
+    state: MultivariateNormal, sensor: tuple[likelihoods.Location, jax.Array]
+) -> tuple[MultivariateNormal, Any]:
+    data, design = sensor[0], sensor[1][None]
+    seen = posterior(data, project(state, design)._marginals())
+    updated = carry_back(state, design, seen.mean, seen.variance[None])
+    skipped = data.absent & ~seen.invalid[0]
+    return select(skipped, state, updated), (seen.log_marginal[0], seen.status[0])
