@@ -61,6 +61,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--by", metavar="NAME", help="a column, each of whose values gets a fit of its own")
     add("--save", metavar="FIT.json", help="keep the fit, for jaxbayes apply")
     add("--plot", metavar="FILE", help="draw the result in a PNG, SVG or PDF file")
+    add(
+        "--hits", type=float, metavar="RATE", help="list only the surest rows, with this share of wrong signs"
+    )
     _add_shared(fit, "0.95")
     _add_model_options(fit)
 
@@ -73,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     apply.set_defaults(run=_apply)
     apply.add_argument("saved", metavar="FIT.json", help="what jaxbayes fit --save wrote")
     apply.add_argument("data", metavar="DATA", help=_DATA)
+    apply.add_argument("--history", metavar="FILE", help="earlier rows, which count towards DATA's groups")
     _add_shared(apply, "as saved")
     return parser
 
@@ -81,14 +85,16 @@ def _add_shared(command: argparse.ArgumentParser, level: str) -> None:
     add = command.add_argument
     add("--out", metavar="RESULT", help="write all rows to a file like DATA, or - for standard output")
     add("--column", action="append", metavar="ROLE=NAME", help="the column for a role, or one number")
+    add("--keep", action="append", metavar="NAME", help="a column to copy to the result")
     add("--level", type=float, help=f"the probability that an interval holds (default: {level})")
     add("--threshold", type=float, metavar="X", help="add the probability of exceeding this value")
-    add("--at", action="append", metavar="NAME=VALUE", help="where a credibility regression predicts")
+    add("--at", action="append", metavar="NAME=VALUE", help="a covariate's value at which to predict")
 
     add = command.add_argument_group("reading the data").add_argument
     add("--separator", metavar="CHAR", help="between fields (default: the header's , ; | or tab)")
     add("--decimal", metavar="CHAR", help="the decimal mark (default: , between semicolons, else .)")
     add("--skip-rows", type=int, metavar="N", help="lines above the header (default: 0)")
+    add("--row-names", action="store_true", help="the header has no field for the first column")
     add("--encoding", help="of the text (default: utf-8)")
     add("--sheet", metavar="NAME", help="of a workbook (default: the first)")
 
@@ -97,6 +103,7 @@ def _add_model_options(fit: argparse.ArgumentParser) -> None:
     add = fit.add_argument_group("covariates and two-stage priors").add_argument
     add("--covariate", action="append", dest="covariates", metavar="NAME", help="a column to regress on")
     add("--categorical", action="append", metavar="NAME", help="a covariate whose numbers are only labels")
+    add("--predict", action="store_true", help="add a row for a new group; --at implies it")
     add("--hyperprior", help=f"on the prior's spread: {', '.join(HYPERPRIORS)} (default: the first)")
     add("--hyperprior-scale", type=float, metavar="SCALE", help="of a half-cauchy or half-normal")
 
@@ -135,6 +142,10 @@ def _pairs(texts: list[str], usage: str) -> dict[str, str]:
 
 def _fit(job: Job) -> None:
     settings = Settings.checked(**job.settings)
+    if job.hits is not None and not settings.has_error_rates:
+        raise ValueError(
+            "--hits needs error rates, which estimates get from a prior such as --prior adaptive"
+        )
     from jaxbayes.tables import reading, writing
 
     if job.plot is not None:
@@ -142,24 +153,25 @@ def _fit(job: Job) -> None:
     with writing.staged(job.files, job.inputs) as scratch:
         table = reading.read(job)
         start_jax()
-        from jaxbayes.tables import saved, summary
-        from jaxbayes.tables.result import in_users_names
-        from jaxbayes.tables.shrink import analyse
+        from jaxbayes.tables import result, saved, shrink, summary
 
-        analysis, names = analyse(table, settings)
-        tally = summary.Tally(notes=dict.fromkeys(table.notes))
-        tally.add_notes(analysis.scored)
-        tally.add_rows(analysis.scored.table, names)
-        result = in_users_names(analysis.scored.table, names)
-        report = [summary.summarise(analysis.describe(), tally), ""]
+        shrunk = shrink.analyse(table, settings)
+        rows = shrunk.table if job.hits is None else result.hits(shrunk.table, job.hits)
+        report = [shrunk.summary, ""]
+        if job.hits is not None:
+            report += [
+                f"{rows.height:,} of {shrunk.table.height:,} rows have an s-value of at most {job.hits:g}.",
+                "",
+            ]
+        report += [summary.preview(rows, rows.height), ""]
         if job.plot is not None:
-            plots.save(result, analysis.fit, scratch[job.plot])
+            plots.save(shrunk.table, shrunk.fit, scratch[job.plot])
             report.append(f"Drew {job.plot}.")
         if job.save is not None:
-            saved.write(analysis.document(), scratch[job.save])
+            saved.write(shrunk.document, scratch[job.save])
             report.append(f"Saved the fit in {job.save}.")
         if job.out is not None:
-            report.append(_wrote(job, result.height) + writing.write([result], scratch.get(job.out)))
+            report.append(_wrote(job, rows.height) + writing.write([rows], scratch.get(job.out)))
     _print(job, report)
 
 
@@ -175,21 +187,21 @@ def _apply(job: Job) -> None:
             f"{job.config} is from jaxbayes.fit, and names no columns; use it with jaxbayes.load"
         )
     settings, tally, remark = fit.settings(job.settings), summary.Tally(), ""
-    # The system's temporary folder may be in memory, so what must wait goes beside the result.
-    with (
-        writing.staged(job.files, job.inputs) as scratch,
-        tempfile.TemporaryDirectory(dir=next((path.parent for path in scratch.values()), None)) as folder,
-        reading.in_batches(job, Path(folder)) as (tables, count),
-        contextlib.closing(
-            streaming.results(tables, count, settings, fit.scorer(settings), Path(folder), tally)
-        ) as parts,
-    ):
+    with contextlib.ExitStack() as stack:
+        out = stack.enter_context(writing.staged(job.files, job.inputs)).get(str(job.out))
+        # The system's temporary folder may be in memory, so what must wait goes beside the result.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=out and out.parent)))
+        data = stack.enter_context(reading.in_batches(job.data, job, folder))
+        past = stack.enter_context(reading.in_batches(job.history, job, folder)) if job.history else None
+        parts = streaming.results(fit, settings, data, past, folder, tally)
+        stack.callback(parts.close)
         if job.out is None:
             collections.deque(parts, 0)
         else:
-            remark = writing.write(parts, scratch.get(job.out))
-    report = summary.summarise(fit.describe(settings, tally.groups.total()), tally)
-    _print(job, [report, "", _wrote(job, tally.rows) + remark if job.out else ""])
+            remark = writing.write(parts, out)
+    report = [summary.summarise(fit.describe(settings, tally.groups.total()), tally), ""]
+    report += [summary.preview(tally.head, tally.rows), ""]
+    _print(job, [*report, _wrote(job, tally.rows) + remark] if job.out else report)
 
 
 def _wrote(job: Job, rows: int) -> str:

@@ -55,6 +55,15 @@ def test_a_regression_has_a_row_per_term():
     )
 
 
+def test_totals_are_divided_by_their_weights():
+    case = load("buhlmann_straub_hachemeister")
+    totals = CLAIMS.select("group", "weight", paid=pl.col("value") * pl.col("weight"))
+    result = jb.shrink(totals, "credibility", columns={"total": "paid"})
+    case.check(result.table["posterior_mean"], case.values["unbiased"]["premium"])
+    for again in (result.apply(totals), result.apply(CLAIMS, columns={"value": "value"})):
+        case.check(again["posterior_mean"], case.values["unbiased"]["premium"])
+
+
 def test_a_tariff_column_is_the_prior_mean():
     result, _ = jb.shrink(CLAIMS.with_columns(tariff=1000 * pl.col("sector")), "credibility")
     assert result["prior_mean"].to_list() == [1000, 2000, 1000, 2000, 2000]
@@ -110,6 +119,8 @@ def test_an_outcome_without_a_row_still_gets_a_posterior():
             "row 1, column 'weight': weight must",
         ),
         (CLAIMS.with_columns(tariff="period"), "credibility", {}, "row 2, column 'tariff': 2.0 differs"),
+        (CLAIMS.drop("weight"), "credibility", {"columns": {"total": "value"}}, "no column 'weight'"),
+        (CLAIMS, "credibility", {"columns": {"total": "value", "weight": 0}}, "but its weight is 0"),
         (CLAIMS, "credibility", {"nest": "sectr"}, "did you mean 'sector'.*--nest NAME"),
         (CLAIMS, "credibility", {"nest": "sector", "covariates": "period"}, "takes no --nest"),
         (

@@ -59,6 +59,30 @@ def test_a_hierarchy_keeps_its_parents_premiums():
     np.testing.assert_allclose(new["posterior_mean", "region_level_premium"], [[7 + effect] * 2, [7, 7]])
 
 
+def test_a_history_counts_towards_the_groups_that_stay(command, tmp_path, monkeypatch):
+    saved = jb.load(SAVED / "poisson.json")
+    past = pl.DataFrame({"pump": [*"abcabc"], "failures": [1, 2, 3, 4, 5, 6], "thousand_hours": 10.0})
+    new = pl.DataFrame(
+        {"pump": [*"cda"], "failures": [None, 7, 2], "thousand_hours": [8, 4, 5], "site": [*"xyz"]}
+    )
+    result = saved.apply(new, history=past, keep="site")
+    prior = saved.document["fit"]["prior"]
+    shape, rate = prior["centre"] / prior["dispersion"], 1 / prior["dispersion"]
+    expected = (shape + np.array([9, 7, 7])) / (rate + np.array([20, 4, 25]))
+    np.testing.assert_allclose(result["posterior_mean"], expected)
+    assert result["pump", "site"].equals(new["pump", "site"])
+
+    monkeypatch.setattr(reading, "BATCH_ROWS", 2)
+    new.write_csv(tmp_path / "new.csv")
+    past.write_parquet(tmp_path / "past.parquet")
+    flags = [SAVED / "poisson.json", tmp_path / "new.csv", "--keep", "site", "--history"]
+    streamed, summary = command("apply", *flags, tmp_path / "past.parquet")
+    assert_frame_equal(streamed, result)
+    assert "1 of the history's groups have no new rows" in summary
+    past.with_columns(failures=-pl.col("failures")).write_csv(tmp_path / "past.csv")
+    assert "row 2 of the history, column 'failures'" in command("apply", *flags, tmp_path / "past.csv")[1]
+
+
 def test_categories_are_matched_by_label():
     saved = jb.load(SAVED / "multinomial.json")
     prior, labels = (saved.document["fit"][name] for name in ("prior", "components"))

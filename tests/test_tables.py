@@ -131,6 +131,10 @@ def test_help_loads_neither_jax_nor_polars():
         ('The "title\n\n' + CLEAN, ["--skip-rows", "2"]),
         (CLEAN.encode("utf-16"), ["--encoding", "utf-16"]),
         (CLEAN.replace("estimate", "effect"), ["--column", "estimate=effect"]),
+        (CLEAN.replace("group", '""'), []),
+        (CLEAN.replace("group,", ""), ["--row-names"]),
+        ("group,estimate,vi\na,1.5,0.25\nb,-2,1\nc,4.25,0.5625\n", ["--column", "variance=vi"]),
+        (f"group,estimate,t\na,1.5,3\nb,-2,-2\nc,4.25,{4.25 / 0.75}\n", ["--column", "t=t"]),
     ],
 )
 def test_files_as_people_save_them(run, content, flags):
@@ -146,6 +150,7 @@ def test_files_as_people_save_them(run, content, flags):
             [],
             "row 2 has 3 fields, but the header in row 1 has 1; if there are lines above",
         ),
+        (CLEAN.replace("group,", ""), [], "use --row-names"),
         ("Title,,\n" + CLEAN, [], "--skip-rows"),
         ("\n" + CLEAN + "\nd,1,234,1\n", [], "row 7 has 4 fields"),
         ("estimate;se\n1.234;1\n987;1\n", [], "'1.234' is not a number; if '.' is the decimal mark"),
@@ -218,6 +223,31 @@ def test_labels_are_text_cells_in_a_workbook(run, tmp_path):
     assert [(x.value, x.data_type) for x in columns["group"]] == [("=1+1", "s"), ("007", "s"), ("#N/A", "s")]
     assert [x.value for x in columns["weight"]] == [1, "inf", 1]
     np.testing.assert_allclose([x.value for x in columns["upper"]], expected["upper"], rtol=1e-15)
+
+
+def test_kept_columns_follow_their_groups(run, tmp_path):
+    content = "group,estimate,se,status,code,size\nb,1,1,new,007,2.5\na,5,1,=old,8,\nb,2,1,new,007,2.5\n"
+    flags = ["--keep", "status", "--keep", "code", "--keep", "size"]
+    result, summary = run(content, *flags)
+    assert result["group", "status", "input_status"].rows() == [("b", "ok", "new"), ("a", "ok", "'=old")]
+    assert "1 of the input's rows repeat a group" in summary
+    book = tmp_path / "a.xlsx"
+    assert cli.main(["fit", str(tmp_path / "data.csv"), *NORMAL_ML, *flags, "--out", str(book)]) == 0
+    rows = list(openpyxl.load_workbook(book).active.values)
+    assert [row[-2:] for row in rows] == [("code", "size"), ("007", 2.5), ("8", None)]
+
+
+def test_row_names_label_the_rows_and_pool_nothing(run):
+    assert run(",estimate,se\n0,1,1\n1,5,1\n0,9,1\n")[0]["group", "raw"].rows() == [
+        ("0", 1),
+        ("1", 5),
+        ("0", 9),
+    ]
+    content = workbook(data=[[None, "estimate", "se"], ["x", 1, 1], ["y", 5, 1]])
+    assert run(content, name="a.xlsx")[0]["group"].to_list() == ["x", "y"]
+    result = jb.shrink(pd.DataFrame({"estimate": [1, 5], "se": 1}, ["x", "y"]), "normal", method="ml")
+    assert result.table["group"].tolist() == ["x", "y"]
+    assert repr(result).startswith("Model           normal, 2 groups")
 
 
 def test_limits_are_refused_before_any_fit(tmp_path):
@@ -375,7 +405,16 @@ def test_a_plot_of_many_groups_holds_few_marks_and_shows_a_point_mass():
     figure.savefig(picture, format="svg")
     assert picture.tell() < 300_000
     assert figure.axes[0].get_xlim()[1] < 5
-    assert set(lines(figure.axes[2])["fitted prior"][1]) == {0, 1}
+    assert set(lines(figure.axes[2])["fitted prior (up to 1.00)"][1]) == {0, 1}
+
+
+def test_each_slice_gets_its_own_panels():
+    rows = pl.DataFrame({"metric": [*"aaabbb"], "estimate": [3.0, 0, -3, 30, 0, -30], "se": 1.0})
+    _, second = jb.plot(
+        *jb.shrink(rows, "normal", method="ml", by="metric"), "influence", figure=Figure()
+    ).axes
+    x, mean = lines(second)["weight 1"]
+    np.testing.assert_allclose(mean, 599 / 600 * x, atol=1e-9)
 
 
 def test_a_values_pull_is_linear_under_normal_noise():

@@ -28,7 +28,7 @@ def test_a_half_cauchy_hyperprior(command):
     assert "blup_se" not in result.columns
     for figure in (f"{values['log_marginal_likelihood']:.4f}", f"median {values['tau_median']:.5g}"):
         assert figure in summary
-    assert f"loc: {values['mu_mean']:.5g} (sd {values['mu_sd']:.5g})" in summary
+    assert f" {values['mu_mean']:.5g}  ({values['mu_sd']:.5g})" in summary
 
 
 def test_meta_regression(command):
@@ -39,6 +39,20 @@ def test_meta_regression(command):
         case.check(result[column], values[column])
     case.check(result["prior_mean"], np.polyval(values["coefficients"][::-1], BCG["x"].to_numpy()))
     assert f"{values['coefficients'][1]:.5g}  ({values['coefficient_se'][1]:.5g})" in summary
+
+
+def test_a_prediction_is_metafors(command):
+    """The figures are from rma(yi, vi, mods = ~ablat) and its predict(newmods = 30), in metafor 4.8.0."""
+    flags = ["--model", "normal", "--method", "reml", "--covariate", "x", "--at", "x=30"]
+    result, summary = command("fit", CASES / "normal_bcg_latitude/data.csv", *flags)
+    assert (result.height, result["group"][-1]) == (14, "(new)")
+    np.testing.assert_allclose(
+        result[-1]["posterior_mean", "lower", "upper"],
+        [[-0.62158354034, -1.202277959, -0.04088912172]],
+        rtol=1e-6,
+    )
+    assert "-0.043204 to -0.014999" in summary
+    assert "13 groups" in summary
 
 
 def test_bayes_is_the_default_and_can_be_plotted():
@@ -71,6 +85,14 @@ def test_categories_are_words_or_declared_and_pooled_rows_share_them():
         ("a,1,1,5\nb,2,1,6\na,3,1,7", "--covariate x", "row 4, column 'x': 7.0 differs"),
         ("a,1,1,5\nb,2,1,NA", "--covariate x", "row 3, column 'x': a covariate must be a finite"),
         ('a,1,1,5\nb,2,1,"1,5"', "--covariate x", "'1,5' is not a number"),
+        ("a,1,1,5\nb,2,1,1O", "--covariate x", "row 3, column 'x': '1O' is not a number, unlike others"),
+        ("a,1,1,u\nb,2,1,6", "--covariate x", "use --categorical x"),
+        ("a,1,1,5", "--covariate x --predict", "--at needs one value for each covariate: x"),
+        ("a,1,1,5\na,1,1,6", "--keep x", "row 3, column 'x': '6' differs"),
+        ("a,1,1,-5", "--column variance=x", "row 2, column 'x': variance must be non-negative"),
+        ("a,1,1,-5", "--column t=x", "-5.0 and the estimate differ in sign"),
+        ("a,1,1,5", "--column t=x --column se=se", "for se or for t, not both"),
+        ("a,1,1,5", "--hits 0.05", "--hits needs error rates"),
         ("a,1,1,5", "--covariate x --prior cauchy", "needs the normal prior"),
         ("a,1,1,5", "--hyperprior half-normal", "--hyperprior-scale goes with"),
         ("a,1,1,5", "--hyperprior flat --hyperprior-scale 2", "--hyperprior-scale goes with"),

@@ -61,7 +61,7 @@ class Experience(Node):
         axes = ["groups", "periods"] if grouping.index is None else ["rows"]
         shape = np.shape(value)[: len(axes)]
         if np.ndim(value) != len(axes) + vectors:
-            layout = ", ".join(axes + ["outcomes"] * vectors)
+            layout = ", ".join([*axes, "outcomes"] if vectors else axes)
             hint = "; for long data, give group=" if grouping.index is None else ""
             raise ValueError(f"value must have the axes ({layout}), but has shape {np.shape(value)}{hint}")
         if grouping.index is not None and grouping.index.shape != shape:
@@ -78,50 +78,56 @@ class Experience(Node):
         """How many groups there are."""
         return self.grouping.count or len(self.value)
 
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        """The shape of the values, less any axis of outcomes."""
+        return self.value.shape[:-1] if self.vectors else self.value.shape
+
+    @property
+    def covariate_count(self) -> int:
+        """How many covariates each row has."""
+        return np.shape(self.covariates)[-1] if np.ndim(self.covariates) else 0  # type: ignore[arg-type]
+
     def rules(self) -> list[Rule]:
         """What the rows must satisfy."""
         rules = [measurement("value", self.value), amount("weight", self.weight)]
         return rules if self.covariates is None else [*rules, measurement("covariates", self.covariates)]
 
-    def report(self, status: jax.Array, *more: Rule) -> None:
+    def report(self, status: jax.Array) -> None:
         """Raise or warn, if a concrete status calls for it."""
         if not is_traced(status) and np.any(np.asarray(status) & Status.INVALID):
             with jax.core.eval_context():
-                enforce(*map_numbers(lambda x, _: np.asarray(x), self).rules(), *more)
+                enforce(*map_numbers(lambda x, _: np.asarray(x), self).rules())
         warn_if_unreliable(status)
 
     def cleaned(self) -> tuple[Self, jax.Array]:
         """The same with zeros in the rows without information, and 1, 0 or NaN to count each row."""
-        ndim = self.value.ndim - self.vectors
+        has_axis = {"value": self.vectors, "weight": False, "covariates": True}
 
-        def by_row(mask: jax.Array, has_axis: bool) -> jax.Array:
-            return mask.any(axis=-1) if has_axis else mask
+        def by_row(mask: jax.Array, name: str) -> jax.Array:
+            return mask.any(axis=-1) if has_axis[name] else mask
 
-        arrays = {"value": self.vectors, "weight": False} | (
-            {} if self.covariates is None else {"covariates": True}
-        )
-        broken, absent = jnp.zeros(self.value.shape[:ndim], bool), ~(self.weight > 0)
+        broken, absent = jnp.zeros(self.row_shape, bool), ~(self.weight > 0)
         for rule in self.rules():
-            broken |= by_row(rule.broken, arrays[rule.argument])
-            absent |= by_row(jnp.isnan(rule.value), arrays[rule.argument])
-        skip = absent | broken
+            broken |= by_row(rule.broken, rule.argument)
+            absent |= by_row(jnp.isnan(rule.value), rule.argument)
         zeroed = {
-            name: jnp.where(skip[..., None] if has_axis else skip, 0, getattr(self, name))
-            for name, has_axis in arrays.items()
+            rule.argument: jnp.where(per_event(absent | broken, has_axis[rule.argument]), 0, rule.value)
+            for rule in self.rules()
         }
         return self.replace(**zeroed), jnp.where(broken, jnp.nan, (~absent).astype(self.value.dtype))
 
     def origin(self) -> jax.Array:
         """The value of a heavy row. Subtracting it is exact for values close to it."""
-        ndim = self.value.ndim - self.vectors
+        axes = range(len(self.row_shape))
 
         def heaviest(length: int | None) -> tuple[jax.Array, jax.Array]:
-            weight = jnp.broadcast_to(self.weight, self.value.shape[:ndim])[:length]
+            weight = jnp.broadcast_to(self.weight, self.row_shape)[:length]
             head = self.replace(value=self.value[:length], weight=weight, covariates=None)
             rows, _ = lax.stop_gradient(head).cleaned()
             pairs = tuple(jnp.broadcast_arrays(per_event(rows.weight, self.vectors), rows.value))
             zero = np.zeros((), rows.value.dtype)
-            return lax.reduce(pairs, (zero, zero), lambda a, b: select(a[0] >= b[0], a, b), range(ndim))
+            return lax.reduce(pairs, (zero, zero), lambda a, b: select(a[0] >= b[0], a, b), axes)
 
         weight, value = heaviest(_HEAD_ROWS)
         return lax.cond(weight.max() > 0, lambda: value, lambda: heaviest(None)[1])

@@ -10,7 +10,6 @@ from jax import lax
 
 from jaxbayes.numerics.checks import Rule, enforce
 from jaxbayes.numerics.pytree import Node, integers, is_traced, static
-from jaxbayes.numerics.rows import array_library
 
 MAX_GROUPS = 10**8
 
@@ -103,10 +102,10 @@ def integer_labels(argument: str, labels: Any) -> Any:
 
 def number_nodes(nest: Sequence[Any]) -> tuple[Any, ...]:
     """For each level, a number for each group's node. A label counts only within its own parent."""
+    xp = jnp if any(isinstance(x, jax.Array) for x in nest) else np
     levels: list[Any] = []
-    for depth, labels in enumerate(nest):
-        xp = jnp if any(isinstance(x, jax.Array) for x in nest) else np
-        keys = [labels, *levels[depth - 1 : depth]]
+    for labels in nest:
+        keys = [labels, *levels[-1:]]
         order = xp.lexsort(keys)
         changes = sum(xp.diff(key[order], prepend=key[order[:1]]) != 0 for key in map(xp.asarray, keys))
         levels.append(xp.cumsum(changes > 0)[xp.argsort(order)])
@@ -117,7 +116,7 @@ def match_nodes(known: Sequence[Any], new: Sequence[Any]) -> tuple[Any, ...]:
     """For each level, a known group in the same node as each new group, or -1 if there is none."""
     if not known:
         return ()
-    xp = jnp if any(array_library(x) is jnp for x in (*known, *new)) else np
+    xp = jnp if any(isinstance(x, jax.Array) for x in (*known, *new)) else np
     count, matches = len(known[0]), []
     for nodes in number_nodes([xp.concatenate(pair) for pair in zip(known, new, strict=True)]):
         order = xp.argsort(nodes[:count])

@@ -167,7 +167,7 @@ def james_stein(
         >>> james_stein([-3, -1, 1, 3], 5).posterior().mean
         array([-2.25, -0.75,  0.75,  2.25])
     """
-    estimate, variance, least = as_array(estimate), as_array(variance), 3 + (target is None)
+    estimate, variance, least = as_array(estimate), as_array(variance), 4 if target is None else 3
     if np.ndim(estimate) != 1 or np.size(estimate) < least:
         raise ValueError(f"estimate must be a vector of {least} or more, but has shape {np.shape(estimate)}")
     require_broadcast("variance", np.shape(variance), np.shape(estimate))

@@ -129,7 +129,7 @@ class _Problem(Checked):
     @classmethod
     def of(cls, within: Any, between: Any, n: Any, average: Any = None, mean: Any = None) -> Self:
         within, between = as_array(within), as_array(between)
-        size = sum(np.shape(within)[-1:])
+        size = np.shape(within)[-1] if np.ndim(within) else 0
         average, mean = (np.zeros(size) if x is None else as_array(x) for x in (average, mean))
         problem = cls(within, between, as_array(n), average, mean)
         for name in ("within", "between", "average", "mean"):

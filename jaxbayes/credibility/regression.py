@@ -118,7 +118,7 @@ class RegressionFit(VectorFit):
     ) -> VectorPremiums:
         """The lines of other groups, with the structure parameters and the barycentre frozen."""
         rows = Experience.of(value, weight, group, groups, covariates=covariates)
-        if (given := _covariate_count(rows)) != (fitted := self.barycentre.shape[-1]):
+        if (given := rows.covariate_count) != (fitted := self.barycentre.shape[-1]):
             raise ValueError(f"the fit has {fitted} covariates, but these rows have {given}")
         premiums = public(_apply)(self, rows)
         rows.report(premiums.status)
@@ -156,9 +156,9 @@ def hachemeister(
     require_choice("method", method, METHODS)
     require_choice("intercept", intercept, INTERCEPTS)
     rows = Experience.of(value, weight, group, groups, covariates=covariates)
-    if not _covariate_count(rows):
+    if not rows.covariate_count:
         raise ValueError("covariates must hold at least one covariate on their last axis")
-    require_size(_covariate_count(rows) + (intercept is not None), "coefficients")
+    require_size(rows.covariate_count + (intercept is not None), "coefficients")
     fit = public(functools.partial(_fit, method=method, intercept=intercept))(rows)
     rows.report(fit.status)
     return fit
@@ -187,15 +187,8 @@ class _Lines(NamedTuple):
         coefficients = matvec(inverse, grouping.total(weighted * value[..., None]))
         residual = value - jnp.sum(design * grouping.spread(coefficients), axis=-1)
         squares, weight, count = grouping.totals(rows.weight * residual**2, rows.weight, counted)
-        return cls(
-            coefficients,
-            information,
-            inverse,
-            known,
-            squares,
-            weight,
-            jnp.where(grouping.stray, jnp.nan, count),
-        )
+        count = jnp.where(grouping.stray, jnp.nan, count)
+        return cls(coefficients, information, inverse, known, squares, weight, count)
 
     def estimates(self, within: jax.Array, intercept: str | None) -> Estimates:
         complete = self.known.all(axis=-1)[:, None, None]
@@ -263,7 +256,3 @@ def _with_intercept(covariates: jax.Array, intercept: str | None) -> jax.Array:
     if intercept is None:
         return covariates
     return jnp.concatenate([jnp.ones_like(covariates[..., :1]), covariates], axis=-1)
-
-
-def _covariate_count(rows: Experience) -> int:
-    return sum(np.shape(rows.covariates)[-1:])  # type: ignore[arg-type]

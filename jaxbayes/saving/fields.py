@@ -58,7 +58,7 @@ class Fields(NamedTuple):
         if shape not in (None, array.shape):
             raise self.complain(f"of shape {shape}")
         if not np.all(np.isfinite(array) & (array >= least)):
-            raise self.complain("finite" + f" and at least {least:g}" * (least > -np.inf))
+            raise self.complain("finite" if least == -np.inf else f"finite and at least {least:g}")
         return array[()]
 
     def status(self) -> Any:

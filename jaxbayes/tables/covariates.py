@@ -42,11 +42,8 @@ def frequencies(columns: Columns) -> np.ndarray | None:
 
 def per_group(columns: Columns, role: str) -> pl.Series:
     """A column that describes groups and not rows."""
-    frame = columns.frame
-    if "group" in columns.names:
-        changes = frame.select(pl.col(role) != pl.col(role).first().over("group")).to_series()
-        columns.refuse(role, changes, "{value!r} differs from the value in its group's first row")
-    return frame[role].gather(_first_rows(columns))
+    columns.require_constant(role)
+    return columns.frame[role].gather(_first_rows(columns))
 
 
 def _first_rows(columns: Columns) -> np.ndarray:

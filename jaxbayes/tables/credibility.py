@@ -1,6 +1,5 @@
 """The credibility model: Bühlmann-Straub, with a hierarchy or a regression if the settings name one."""
 
-import statistics
 from typing import Any, NamedTuple
 
 import jax
@@ -14,26 +13,19 @@ from jaxbayes.numerics.status import Status
 from jaxbayes.saving import credibility as saved
 from jaxbayes.saving.fields import Fields
 from jaxbayes.tables.columns import Columns, numbered
+from jaxbayes.tables.credibility_description import describe_hierarchy, describe_regression
 from jaxbayes.tables.labels import each_with, index_labels, index_rows
 from jaxbayes.tables.pooling import in_users_terms
 from jaxbayes.tables.result import (
     Analysis,
-    Description,
     Estimates,
     Scored,
     Scorer,
-    counted,
-    numbers,
+    normal_reach,
     require_information,
     tabulate,
 )
-from jaxbayes.tables.settings import Settings, Structure
-
-_METHODS = {
-    "unbiased": "unbiased moments",
-    "ohlsson": "Ohlsson's pooled moments",
-    "iterative": "the iterative pseudo-estimator",
-}
+from jaxbayes.tables.settings import Settings, Structure, finite_number
 
 
 class _Portfolio(NamedTuple):
@@ -63,11 +55,9 @@ class _Portfolio(NamedTuple):
     def with_tariff(self) -> dict[str, Any]:
         if "tariff" not in self.columns.frame.columns:
             return self.arguments()
-        cells = self.columns.frame["tariff"].to_numpy()
-        tariff = self.per_group(cells[self.first_rows])
-        changes = pl.Series(cells != tariff[self.group])
-        self.columns.refuse("tariff", changes, "{value} differs from the tariff in its group's first row")
-        return self.arguments() | {"tariff": tariff}
+        self.columns.require_constant("tariff")
+        tariff = self.columns.frame["tariff"].to_numpy()[self.first_rows]
+        return self.arguments() | {"tariff": self.per_group(tariff)}
 
     def with_covariates(self, structure: Structure) -> dict[str, Any]:
         design = self.columns.frame.select(numbered("covariate", structure.covariates)).to_numpy()
@@ -103,7 +93,7 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
         return Analysis(
             _tabulate_lines(portfolio, lines, lines.posterior(), settings),
             portfolio.trimmed(lines),
-            lambda: _describe_regression(lines, portfolio, settings),
+            lambda: describe_regression(lines, columns, portfolio.size, settings),
             lambda: saved.regression_document(lines),
         )
     nest = [portfolio.per_group(index_labels(labels)[1]) for labels in portfolio.parents(structure)]
@@ -113,7 +103,7 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
     return Analysis(
         _tabulate_premiums(portfolio, fit.posterior(), levels, settings),
         portfolio.trimmed(fit),
-        lambda: _describe_hierarchy(fit, portfolio, settings),
+        lambda: describe_hierarchy(fit, columns, portfolio.size, settings),
         lambda: saved.hierarchy_document(fit, [x.to_list() for x in portfolio.parents(structure)]),
     )
 
@@ -157,11 +147,9 @@ def _portfolio(columns: Columns, settings: Settings) -> _Portfolio:
     present = [role for role in rules if role in frame.columns]
     with in_users_terms(columns):
         enforce(*(rules[role](role, frame[role].to_numpy()) for role in present))
-    missing = frame.select(pl.any_horizontal(pl.col(present).is_nan()).sum()).item()
-
     keys = frame.select(*numbered("nest", structure.nest), "group")
     first_rows, group = index_rows(keys.get_columns())
-    return _Portfolio(columns, keys[first_rows], first_rows, group, missing)
+    return _Portfolio(columns, keys[first_rows], first_rows, group, columns.count_incomplete(present))
 
 
 def _tabulate_premiums(
@@ -180,7 +168,8 @@ def _tabulate_lines(portfolio: _Portfolio, fit: Any, own: Any, settings: Setting
     terms = ["intercept", *structure.covariates]
     cells: list[Any] = [own.raw, own.prior_mean, own.credibility.diagonal(0, 1, 2), own.mean, own.sd]
     if structure.at is not None:
-        line = fit.predict(np.array([list(structure.at.values())]), own)
+        point = [finite_number(f"--at {name}", structure.at[name]) for name in structure.covariates]
+        line = fit.predict(np.array([point]), own)
         more: tuple[Any, ...] = line.raw, line.prior_mean, np.full_like(line.mean, np.nan), line.mean, line.sd
         cells, terms = [np.hstack(pair) for pair in zip(cells, more, strict=True)], [*terms, "prediction"]
     raw, prior_mean, shares, mean, sd = cells
@@ -194,73 +183,5 @@ def _tabulate_lines(portfolio: _Portfolio, fit: Any, own: Any, settings: Setting
 def _estimates(
     raw: Any, weight: Any, prior: Any, shares: Any, mean: Any, sd: Any, status: Any, level: float
 ) -> dict[str, Any]:
-    reach = -statistics.NormalDist().inv_cdf((1 - level) / 2) * sd
+    reach = normal_reach(level) * sd
     return Estimates(raw, weight, prior, shares, mean, sd, mean - reach, mean + reach, status)._asdict()
-
-
-def _describe_hierarchy(fit: Any, portfolio: _Portfolio, settings: Settings) -> Description:
-    names = [*settings.structure.nest, portfolio.columns.names["group"]]
-    kind = "hierarchical" if settings.structure.nest else "Bühlmann-Straub"
-    mean = (
-        "Collective mean",
-        f"{numbers(fit.collective_mean)} (root MSE {numbers(fit.collective_mse**0.5)})",
-    )
-    if fit.tariff is not None:
-        mean = ("Tariff", f"taken as known; its weighted mean is {numbers(fit.collective_mean)}")
-    between = [
-        ("Between", f"{name}: variance {numbers(variance)} (before truncation {numbers(untruncated)})")
-        for name, variance, untruncated in zip(names, fit.variances, fit.untruncated, strict=True)
-    ]
-    flat = " and ".join(name for name, variance in zip(names, fit.variances, strict=True) if variance == 0)
-    at_boundary = f"Noise explains all the differences by {flat}, so that level gets no credibility."
-    return _describe(fit, portfolio, settings, kind, [mean, *between])._replace(at_boundary=at_boundary)
-
-
-def _describe_regression(fit: Any, portfolio: _Portfolio, settings: Settings) -> Description:
-    structure = settings.structure
-    place = (
-        f"the barycentre {numbers(fit.barycentre)}" if structure.intercept == "barycentre" else "the origin"
-    )
-    lines = [
-        ("Terms", f"intercept at {place}, {', '.join(structure.covariates)}"),
-        ("Collective mean", numbers(fit.collective_mean)),
-        ("Between", f"covariance {numbers(fit.between)}"),
-        ("", f"before truncation {numbers(fit.untruncated)}"),
-    ]
-    if structure.at is not None:
-        lines.append(
-            ("Prediction", "at " + ", ".join(f"{name} = {x:.15g}" for name, x in structure.at.items()))
-        )
-    return _describe(fit, portfolio, settings, "Hachemeister regression", lines)._replace(
-        at_boundary="The covariance is singular: in some direction, noise explains how the lines differ.",
-        not_converged="The iteration found no limit, so the numbers are those of --method unbiased.",
-        left_out="have too few distinct rows for a line of their own, so add nothing to the covariance",
-    )
-
-
-def _describe(
-    fit: Any, portfolio: _Portfolio, settings: Settings, kind: str, own: list[tuple[str, str]]
-) -> Description:
-    frame = portfolio.columns.frame
-    lines = [
-        ("Model", f"credibility ({kind}), {counted(portfolio.size, 'group')}"),
-        ("Fitted by", _METHODS[settings.method]),
-        *own,
-        ("Within", f"variance {numbers(fit.within)} at weight 1"),
-        ("Status", Status(int(fit.status)).words),
-        (
-            "Uncertainty",
-            "the sd is the root MSE, with the prior mean's error but the variances taken as known;",
-        ),
-        ("", f"the {100 * settings.level:g}% intervals are a normal approximation"),
-    ]
-    if "weight" not in frame.columns:
-        return Description(
-            lines,
-            fit.status,
-            ["There is no weight column, so all rows count equally; name one with --column weight=NAME."],
-        )
-    weightless = (frame["weight"] == 0).sum()
-    return Description(
-        lines, fit.status, [f"{weightless:,} of the input's rows had weight 0."] * bool(weightless)
-    )

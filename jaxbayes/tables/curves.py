@@ -76,9 +76,8 @@ def _pull(fit: Fit, data: likelihoods.Location, sizes: np.ndarray) -> Influence:
     y = np.full((len(sizes), POINTS, sizes.max()), np.nan)
     y[..., 0] = points
     for rows, size in zip(y, sizes, strict=True):
-        rows[:, 1:size] = noise.quantile(pad(np.arange(1, size) / size, _WIDEST_GROUP, 0.5)).ravel()[
-            : size - 1
-        ]
+        quantiles = noise.quantile(pad(np.arange(1, size) / size, _WIDEST_GROUP, 0.5))
+        rows[:, 1:size] = quantiles.ravel()[: size - 1]
     means = fit.apply(data.replace(y=centre + y.reshape(-1, sizes.max()))).mean.reshape(len(sizes), -1)
     lines = {f"among {counted(int(size), 'value')}": x - centre for size, x in zip(sizes, means, strict=True)}
     residuals = residuals[abs(residuals) < reach]

@@ -1,17 +1,17 @@
 """What the summary says about a fit that has a likelihood."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
-import polars as pl
 
 from jaxbayes import likelihoods
+from jaxbayes.inference.bayes.predictive import LinePredictive
 from jaxbayes.numerics.status import Status
-from jaxbayes.tables.columns import holds_numbers
 from jaxbayes.tables.priors import in_words
-from jaxbayes.tables.result import Description, counted, numbers
+from jaxbayes.tables.result import Description, counted, normal_reach, numbers, uncertainty
 from jaxbayes.tables.settings import HYPERPRIORS, LEARNED, NOISES, Settings
 
 Lines = Iterator[tuple[str, str]]
@@ -22,7 +22,9 @@ _METHODS = {
     "moments": "log moments",
 }
 _LINKS = {"normal": "mean", "poisson": "log of the mean", "binomial": "logit of the mean"}
-_SPREADS = {"beta": "1 / sqrt(alpha + beta)", "gamma": "1 / sqrt(shape)"}
+_SPREADS = {"normal": "scale (tau)", "beta": "1 / sqrt(alpha + beta)", "gamma": "1 / sqrt(shape)"}
+_HALVINGS = 80
+_ERFC = np.vectorize(math.erfc)
 _SINGULAR = (
     "The covariance is singular: in some direction the groups differ no more than their noise explains."
 )
@@ -35,6 +37,7 @@ def describe(fit: Any, data: likelihoods.Likelihood, settings: Settings) -> Desc
         ("Model", f"{settings.model}, {counted(data.batch_shape[0], 'group')}"),
         *_noise(data, settings),
         *(_two_stage if settings.method == "bayes" else _plug_in)(fit, settings),
+        *uncertainty(settings),
     ]
     description = Description(lines, fit.status, list(_notes(fit)))
     if settings.structure.covariates:
@@ -73,51 +76,78 @@ def _plug_in(fit: Any, settings: Settings) -> Lines:
     yield "Fitted by", _METHODS[settings.method]
     yield "Log likelihood", f"{fit.log_likelihood:.4f}"
     yield "Status", f"{Status(int(fit.status)).words} (gradient norm {fit.gradient_norm:.0e})"
-    yield "Uncertainty", f"{_errors(settings)} treat the fitted prior as known"
 
 
 def _two_stage(fit: Any, settings: Settings) -> Lines:
     structure, found = settings.structure, fit.hyperposterior
     yield "Prior", f"{settings.prior}, with its parameters integrated out (bayes)"
-    name = HYPERPRIORS[0] if structure.hyperprior is None else structure.hyperprior
+    hyperprior = HYPERPRIORS[0] if structure.hyperprior is None else structure.hyperprior
     scale = f" of scale {numbers(structure.hyperprior_scale)}" if structure.hyperprior_scale else ""
-    yield "Hyperprior", f"{name}{scale}"
+    yield "Hyperprior", f"{hyperprior}{scale}"
     low, middle, high = found.spread.quantile((1 + settings.level * np.array([-1, 0, 1])) / 2)
     interval = f"{100 * settings.level:g}% interval {numbers(low)} to {numbers(high)}"
     yield "Posterior", f"{_spread(settings)}: median {numbers(middle)}, {interval}"
-    for parameter in [x for x in ("mean", "loc", "df") if x in found.mean]:
-        yield "", f"{parameter}: {numbers(found.mean[parameter])} (sd {numbers(found.sd[parameter])})"
+    for name in ("mean", "loc", "df"):
+        if name in found.mean and not _has_coefficients(fit, settings):
+            yield "Posterior", f"{name}: {numbers(found.mean[name])} (sd {numbers(found.sd[name])})"
     yield from _coefficients(fit, settings)
-    improper = settings.model == "normal" or structure.covariates or name == "flat"
+    improper = settings.model == "normal" or structure.covariates or hyperprior == "flat"
     remark = " (the hyperprior is improper, so this compares nothing)" if improper else ""
     yield "Log evidence", f"{fit.log_evidence:.4f}{remark}"
     yield "Status", f"{Status(int(fit.status)).words} (integration error {found.error:.0e})"
-    yield "Uncertainty", f"{_errors(settings)} include the uncertainty of the prior's parameters"
+
+
+def _has_coefficients(fit: Any, settings: Settings) -> bool:
+    """A normal prior's mean counts as one, since it is what a meta-analysis reports."""
+    is_normal = settings.model == settings.prior == "normal" and isinstance(fit.data, likelihoods.Normal)
+    return (is_normal and settings.by is None) or bool(settings.structure.covariates)
 
 
 def _coefficients(fit: Any, settings: Settings) -> Lines:
-    if not settings.structure.covariates:
+    if not _has_coefficients(fit, settings):
         return
-    kind = "posterior sd" if settings.method == "bayes" else "standard error"
-    yield "Coefficients", f"of the prior's {_LINKS[settings.model]}, each with its {kind}"
-    width = max(map(len, fit.coefficient_names))
-    errors = fit.standard_errors["coefficients"]
-    for name, value, error in zip(fit.coefficient_names, fit.coefficients, errors, strict=True):
-        yield "", f"{name:<{width}}  {numbers(value):>11}  ({numbers(error)})"
-    for term in fit.basis.terms:
+    names, key = (
+        (fit.coefficient_names, "coefficients") if settings.structure.covariates else (["mean"], "loc")
+    )
+    values, errors = np.atleast_1d(fit.params[key], fit.standard_errors[key])
+    if isinstance(fit.prior, LinePredictive):
+        kind, (lows, highs) = "posterior sd", _credible_intervals(fit, settings)
+    else:
+        reach = normal_reach(settings.level) * errors
+        kind, lows, highs = "standard error", values - reach, values + reach
+    yield (
+        "Coefficients",
+        f"of the prior's {_LINKS[settings.model]}, with {kind} and {100 * settings.level:g}% interval",
+    )
+    width = max(map(len, names))
+    for name, *figures in zip(names, values, errors, lows, highs, strict=True):
+        value, error, low, high = map(numbers, figures)
+        yield "", f"{name:<{width}}  {value:>11}  {f'({error})':<12}  {low} to {high}"
+    for term in fit.basis.terms if settings.structure.covariates else ():
         if term.levels is not None:
             yield "", f"{term.name} is categorical, and its reference is {term.levels[0]!r}"
-            words = [level for level in term.levels if not holds_numbers(pl.Series([level]))]
-            if 0 < len(words) < len(term.levels) and term.name not in settings.structure.categorical:
-                yield "", f"(some of its values are numbers, but {words[0]!r} is not)"
+
+
+def _credible_intervals(fit: Any, settings: Settings) -> np.ndarray:
+    """A coefficient's posterior is a mixture of normals. Halving finds its quantiles without compiling."""
+    prior, size = fit.prior, fit.prior.coefficients.shape[-1]
+    turn = np.eye(size)
+    if settings.structure.covariates:  # `Basis.to_covariates`, as a matrix
+        turn[1:, 1:], turn[0, 1:] = fit.basis.rotation, -fit.basis.centre @ fit.basis.rotation
+    weights, means = np.ravel(prior.weights), np.reshape(prior.coefficients, (-1, size)) @ turn.T
+    sds = np.sqrt(np.sum(turn @ np.reshape(prior.covariances, (-1, size, size)) * turn, axis=-1))
+    wanted = (1 + settings.level * np.array([[-1], [1]])) / 2
+    ends = means + normal_reach(settings.level) * np.array([-sds, sds])
+    low, high = ends.min(axis=1), ends.max(axis=1)
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        is_below = weights @ _ERFC((means - middle[:, None]) / sds / 2**0.5) / 2 < wanted
+        low, high = np.where(is_below, middle, low), np.where(is_below, high, middle)
+    return low
 
 
 def _spread(settings: Settings) -> str:
     return _SPREADS.get(settings.prior, "scale")
-
-
-def _errors(settings: Settings) -> str:
-    return f"the sd and the {100 * settings.level:g}% intervals"
 
 
 def _noise(data: likelihoods.Likelihood, settings: Settings) -> Lines:

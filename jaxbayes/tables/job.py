@@ -13,6 +13,8 @@ _CONFIG_TYPES: dict[str, type] = {
     **SETTING_TYPES,
     **dict.fromkeys(("data", *_OUTPUTS, "separator", "decimal", "encoding", "sheet"), str),
     "skip_rows": int,
+    "row_names": bool,
+    "hits": float,
 }
 
 
@@ -25,12 +27,15 @@ class Job:
     data: str
     config: str | None = None
     """The config, or for `apply` the saved fit."""
+    history: str | None = None
     out: str | None = None
+    hits: float | None = None
     plot: str | None = None
     save: str | None = None
     separator: str | None = None
     decimal: str | None = None
     skip_rows: int = 0
+    row_names: bool = False
     encoding: str = "utf-8"
     sheet: str | None = None
 
@@ -47,6 +52,12 @@ class Job:
     def __post_init__(self) -> None:
         if self.skip_rows < 0:
             raise ValueError("--skip-rows must not be negative")
+        if self.hits is not None and not 0 < self.hits < 1:
+            raise ValueError(f"--hits must lie between 0 and 1, but got {self.hits:g}")
+        if self.sheet is not None and not self.data.lower().endswith(".xlsx"):
+            raise ValueError("--sheet is for .xlsx files")
+        if self.data == self.history:
+            raise ValueError("--history must differ from the data, or each row would count twice")
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"the decimal mark must be . or , but got {self.decimal!r}")
         if self.separator is not None and len(self.separator.encode()) != 1:
@@ -55,17 +66,14 @@ class Job:
             )
         for flag, suffixes in _OUTPUTS.items():
             name = getattr(self, flag)
-            if (
-                name is not None
-                and (flag, name) != ("out", "-")
-                and Path(name).suffix.lower() not in suffixes
-            ):
+            is_file = name is not None and (flag, name) != ("out", "-")
+            if is_file and Path(name).suffix.lower() not in suffixes:
                 raise ValueError(f"--{flag} must end in {', '.join(suffixes)}, but got {name!r}")
 
     @property
     def inputs(self) -> list[str]:
         """The files to read."""
-        return [name for name in (self.data, self.config) if name is not None]
+        return [name for name in (self.data, self.config, self.history) if name is not None]
 
     @property
     def files(self) -> list[str]:

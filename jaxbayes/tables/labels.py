@@ -22,7 +22,7 @@ def index_components(columns: Columns, role: str, known: list[str] | None) -> tu
     positions = cells.cast(pl.String).replace_strict(
         known, range(len(known)), default=None, return_dtype=pl.Int32
     )
-    columns.refuse(role, positions.is_null(), f"the saved fit has no {role} {{value!r}}")
+    columns.refuse(role, positions.is_null(), f"the saved fit has no {role} {{value}}")
     labels = pl.Series(role, known)
     if cells.dtype.is_numeric() and not (typed := labels.cast(cells.dtype, strict=False)).has_nulls():
         labels = typed

@@ -6,7 +6,7 @@ import polars as pl
 from jaxbayes import likelihoods
 from jaxbayes.inference.marginal.multivariate import MAX_OUTCOMES
 from jaxbayes.numerics.checks import InvalidValueError
-from jaxbayes.tables.columns import ROW, Columns
+from jaxbayes.tables.columns import Columns
 from jaxbayes.tables.labels import each_with, index_components, index_labels
 from jaxbayes.tables.pooling import MAX_CELLS, Groups, in_users_terms
 
@@ -25,7 +25,7 @@ def pool_outcomes(columns: Columns, known: list[str] | None = None) -> Groups:
             f"but got {count:,} groups of {size:,} outcomes"
         )
     repeated = ~pl.Series(rows * size + cells).is_first_distinct()
-    columns.refuse("outcome", repeated, "its group already has a row for outcome {value!r}")
+    columns.refuse("outcome", repeated, "its group already has a row for outcome {value}")
 
     values = frame["estimate"].to_numpy()
     notes: tuple[str, ...] = ()
@@ -50,11 +50,11 @@ def pool_outcomes(columns: Columns, known: list[str] | None = None) -> Groups:
     except InvalidValueError as error:
         group = error.index[0]
         raise ValueError(
-            f"row {frame[ROW][int(np.argmax(rows == group))]}, group {groups[group]!r}: "
+            f"{columns.place(int(np.argmax(rows == group)))}, group {groups[group]!r}: "
             f"the covariance must {error.requirement}{''.join('. ' + note for note in notes)}"
         ) from None
     variances = covariance.diagonal(0, 1, 2)
-    missing = int(np.isnan(values + np.minimum(variances[rows, cells], 1)).sum())
+    missing = int(np.sum(np.isnan(values) | np.isnan(variances[rows, cells])))
     weight = np.where(data.observed, 1 / variances, 0)
     return Groups(data, each_with(groups.to_frame(), outcomes), estimate, weight, missing, notes)
 

@@ -55,9 +55,7 @@ def pool_normal(columns: Columns) -> Groups:
         return _with_student_noise(columns)
     if "group" in columns.names:
         first_exact = estimate.filter((se == 0) & estimate.is_not_nan()).first().over("group")
-        conflict = columns.frame.select(
-            (se == 0) & estimate.is_not_nan() & (estimate != first_exact)
-        ).to_series()
+        conflict = (se == 0) & estimate.is_not_nan() & (estimate != first_exact)
         columns.refuse("estimate", conflict, "{value} has se 0, but so has another value in its group")
     # Weights relative to the best row's, so that an exact row takes all the weight.
     weight = pl.when(se == se.min()).then(1.0).otherwise((se.min() / se) ** 2)
@@ -73,10 +71,10 @@ def _with_student_noise(columns: Columns) -> Groups:
     columns.refuse(
         "group", ~frame["group"].is_first_distinct(), f"rows that have a df cannot be pooled; {ignore}"
     )
-    columns.refuse("df", frame["df"] <= 0, "df must be positive, but is {value:g}")
+    columns.refuse("df", frame["df"] <= 0, "df must be positive, but is {value}")
     columns.refuse("se", frame["se"] == 0, f"an se that has a df must be positive; {ignore}")
     estimate, se, df = (frame[role].to_numpy() for role in ("estimate", "se", "df"))
-    missing = np.isnan(estimate + np.minimum(se, 1) + np.minimum(df, 1))
+    missing = np.isnan(estimate) | np.isnan(se) | np.isnan(df)
     noise = StudentT(np.where(missing, 1, df)[:, None])
     data = likelihoods.Location(np.where(missing, np.nan, estimate)[:, None], noise, se[:, None])
     return Groups(data, frame.select("group"), estimate, se**-2.0, int(missing.sum()))
@@ -116,11 +114,9 @@ def _pooled(
 ) -> tuple[pl.DataFrame, list[np.ndarray], int]:
     """Each group's label and pooled values, and the number of rows that had a missing value."""
     _check(columns, likelihood, list(pooled))
-    frame = columns.frame
-    complete = pl.all_horizontal(pl.col(*pooled).is_not_nan())
-    missing = frame.height - frame.select(complete.sum()).item()
+    frame, missing = columns.frame, columns.count_incomplete(list(pooled))
     if "group" in columns.names and frame["group"].n_unique() < frame.height:
-        sums = frame.filter(complete).group_by("group").agg(**pooled)
+        sums = frame.drop_nans(list(pooled)).group_by("group").agg(**pooled)
         frame = (
             frame.select("group")
             .unique(maintain_order=True)

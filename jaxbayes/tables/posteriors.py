@@ -148,7 +148,7 @@ def _summaries(posterior: Posterior, settings: Settings) -> dict[str, Any]:
     }
     if settings.structure.threshold is not None:
         cells["exceeds"] = posterior.exceeds(settings.structure.threshold)
-    if settings.prior in LEARNED and settings.model not in ("binomial", "poisson"):
+    if settings.has_error_rates:
         cells |= {"lfsr": posterior.lfsr, "lfdr": posterior.lfdr}
     if settings.model == "variance":
         updated: Any = posterior.distribution

@@ -5,9 +5,10 @@ import csv
 import io
 import itertools
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import polars as pl
 
@@ -15,24 +16,30 @@ from jaxbayes.tables import workbooks
 from jaxbayes.tables.columns import Table
 from jaxbayes.tables.job import PARQUET, Job
 
+BATCH_ROWS = 2**19
 _LAYOUT_HINT = (
     "if there are lines above the header, use --skip-rows; if fields are split otherwise, --separator"
 )
+_ROW_NAMES_HINT = "if each row starts with a name, as R's write.table leaves it, use --row-names"
 
 
-BATCH_ROWS = 2**19
+class Batches(NamedTuple):
+    """A file, some rows at a time."""
+
+    tables: Iterator[Table]
+    number: int
 
 
 def read(job: Job) -> Table:
     """All the job's data."""
-    with _opened(job, io.BytesIO()) as (table, cells):
+    with _opened(job.data, job, io.BytesIO()) as (table, cells):
         return table._replace(cells=cells.collect())
 
 
 @contextlib.contextmanager
-def in_batches(job: Job, folder: Path) -> Iterator[tuple[Iterator[Table], int]]:
-    """The job's data in batches of rows, and the number of those. Text is first copied to the folder."""
-    with open(folder / "text", "w+b") as copy, _opened(job, copy) as (table, cells):
+def in_batches(name: str, job: Job, folder: Path) -> Iterator[Batches]:
+    """One of the job's files. Text is first copied to the folder."""
+    with open(tempfile.mkstemp(dir=folder)[0], "w+b") as copy, _opened(name, job, copy) as (table, cells):
         count = -(-cells.select(pl.len()).collect().item() // BATCH_ROWS)
 
         def batches() -> Iterator[Table]:
@@ -41,32 +48,35 @@ def in_batches(job: Job, folder: Path) -> Iterator[tuple[Iterator[Table], int]]:
                 yield table._replace(cells=batch, first_row=row)
                 row += batch.height
 
-        yield batches(), count
+        yield Batches(batches(), count)
 
 
 @contextlib.contextmanager
-def _opened(job: Job, copy: IO[bytes]) -> Iterator[tuple[Table, pl.LazyFrame]]:
+def _opened(name: str, job: Job, copy: IO[bytes]) -> Iterator[tuple[Table, pl.LazyFrame]]:
     """The table without its cells, and those, which the block may read."""
-    suffix = Path(job.data).suffix.lower()
+    suffix = Path(name).suffix.lower()
     if suffix == ".xlsx":
-        table = workbooks.read(Path(job.data).read_bytes(), job)
+        table = workbooks.read(name, job)
         yield table, table.cells.lazy()
         return
-    if job.sheet is not None:
-        raise ValueError("--sheet is for .xlsx files")
-    with contextlib.nullcontext(sys.stdin.buffer) if job.data == "-" else open(job.data, "rb") as file:
+    with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
         try:
             if suffix in PARQUET:
-                cells = pl.scan_parquet(Path(job.data).resolve(), glob=False, hive_partitioning=False)
+                cells = pl.scan_parquet(Path(name).resolve(), glob=False, hive_partitioning=False)
                 yield Table(cells.collect_schema().names(), pl.DataFrame()), cells
             else:
                 with _text(file, copy, job) as found:
                     yield found
+        except UnicodeError:
+            raise ValueError(
+                f"{name} is not {job.encoding} text; "
+                "save it as CSV or .xlsx, or name its --encoding, such as cp1252 or utf-16"
+            ) from None
         except pl.exceptions.NoDataError:
-            raise ValueError(f"{job.data} holds no rows") from None
+            raise ValueError(f"{name} holds no rows") from None
         except pl.exceptions.PolarsError as error:
             hint = "" if suffix in PARQUET else f"; {_LAYOUT_HINT}"
-            raise ValueError(f"cannot read {job.data}: {str(error).splitlines()[0]}{hint}") from None
+            raise ValueError(f"cannot read {name}: {str(error).splitlines()[0]}{hint}") from None
 
 
 @contextlib.contextmanager
@@ -74,17 +84,14 @@ def _text(file: IO[bytes], copy: IO[bytes], job: Job) -> Iterator[tuple[Table, p
     """Polars reads only UTF-8, so it gets a copy in that, which starts at the header."""
     try:
         lines = io.TextIOWrapper(file, job.encoding)
-        nonblank = ((n, x) for n, x in enumerate(lines, 1) if x.lstrip("\ufeff").strip())
-        header_row, header = next(itertools.dropwhile(lambda x: x[0] <= job.skip_rows, nonblank), (0, ""))
-        copy.writelines(map(str.encode, itertools.chain([header], iter(lambda: lines.read(2**20), ""))))
-    except UnicodeError:
-        raise ValueError(
-            f"{job.data} is not {job.encoding} text; "
-            "save it as CSV or .xlsx, or name its --encoding, such as cp1252 or utf-16"
-        ) from None
     except LookupError:
         raise ValueError(f"{job.encoding!r} is not an encoding") from None
+    below_title = itertools.islice(enumerate(lines, 1), job.skip_rows, None)
+    header_row, header = next(((n, x) for n, x in below_title if x.lstrip("\ufeff").strip()), (0, ""))
     separator = job.separator or _separator(header)
+    if job.row_names:
+        header = separator + header.lstrip("\ufeff")
+    copy.writelines(map(str.encode, itertools.chain([header], iter(lambda: lines.read(2**20), ""))))
     # Spreadsheets write semicolons where the comma is taken, as R's read.csv2 also assumes.
     decimal = job.decimal or (None if separator == ";" else ".")
     notes = [] if decimal else ["Fields are split by semicolons, so a comma in a number is its decimal mark."]
@@ -106,9 +113,10 @@ def _refuse_long_row(lines: Iterable[str], separator: str, header_row: int) -> N
         expected = next(widths, 0)
         for row, width in enumerate(widths, header_row + 1):
             if width > expected:
+                hint = f"; {_ROW_NAMES_HINT}" if (row, width) == (header_row + 1, expected + 1) else ""
                 raise ValueError(
                     f"row {row} has {width} fields, but the header in row {header_row} has {expected}; "
-                    + _LAYOUT_HINT
+                    f"{_LAYOUT_HINT}{hint}"
                 )
 
 

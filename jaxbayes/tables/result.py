@@ -1,5 +1,6 @@
 """What every model gives back: the same columns, and a description for the summary."""
 
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import polars as pl
 
 from jaxbayes.numerics.status import Status
 from jaxbayes.tables.columns import Columns
+from jaxbayes.tables.settings import Settings
 
 _SHOWN_NUMBERS = 10
 
@@ -77,16 +79,15 @@ def ranks(table: pl.DataFrame) -> pl.DataFrame:
     return table.select(**columns)
 
 
+def hits(table: pl.DataFrame, rate: float) -> pl.DataFrame:
+    """The longest list whose expected share of wrong signs is at most the rate, surest first."""
+    strength = (pl.col("posterior_mean") / pl.col("posterior_sd")).abs()  # lfsr can underflow
+    return table.filter(pl.col("s_value") <= rate).sort("lfsr", -strength, maintain_order=True)
+
+
 def with_ranks(table: pl.DataFrame) -> pl.DataFrame:
     """A whole result, with its s-values and q-values if it has error rates."""
     return table.hstack(ranks(table)) if "lfsr" in table.columns else table
-
-
-def in_users_names(table: pl.DataFrame, names: Mapping[str, str]) -> pl.DataFrame:
-    """The labels under their own names, where those clash with nothing."""
-    labels = table.columns[: table.get_column_index("raw")]
-    own = {role: name for role in labels if (name := names.get(role, "")) and name not in table.columns}
-    return table.rename(own) if len(set(own.values())) == len(own) else table
 
 
 def require_information(status: Any) -> None:
@@ -95,9 +96,25 @@ def require_information(status: Any) -> None:
         raise ValueError("no row carries any information to fit a prior to")
 
 
+def uncertainty(settings: Settings) -> list[tuple[str, str]]:
+    """The summary's lines on what the sd and the intervals include."""
+    intervals = f"the {100 * settings.level:g}% intervals"
+    if settings.model == "credibility":
+        sd = "the sd is the root MSE, with the prior mean's error but the variances taken as known;"
+        return [("Uncertainty", sd), ("", f"{intervals} are a normal approximation")]
+    if settings.method == "bayes":
+        return [("Uncertainty", f"the sd and {intervals} include the uncertainty of the prior's parameters")]
+    return [("Uncertainty", f"the sd and {intervals} treat the fitted prior as known")]
+
+
+def normal_reach(level: float) -> float:
+    """How many sds a normal interval reaches to each side."""
+    return -statistics.NormalDist().inv_cdf((1 - level) / 2)
+
+
 def counted(count: int, noun: str) -> str:
     """Such as `1 group` or `1,200 groups`."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def numbers(values: Any) -> str:
@@ -105,7 +122,7 @@ def numbers(values: Any) -> str:
     if np.ndim(values) == 0:
         return f"{values:.7g}" if 1e5 <= abs(values) < 1e7 else f"{values:.5g}"
     shown = [numbers(value) for value in values[:_SHOWN_NUMBERS]]
-    return f"({', '.join(shown + ['...'] * (len(values) > _SHOWN_NUMBERS))})"
+    return f"({', '.join(shown)}{', ...' if len(values) > _SHOWN_NUMBERS else ''})"
 
 
 def _in_words(status: np.ndarray) -> pl.Series:

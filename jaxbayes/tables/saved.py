@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,41 +14,41 @@ from jaxbayes.inference.result import Fit
 from jaxbayes.saving.fields import Fields
 from jaxbayes.saving.fits import SavedFit, fit_document, read_fit
 from jaxbayes.tables import credibility, posteriors, slices, writing
-from jaxbayes.tables.columns import Columns, assign_roles, numbered
+from jaxbayes.tables.columns import Columns, numbered
 from jaxbayes.tables.frames import adopt
-from jaxbayes.tables.result import Analysis, Description, Scorer, counted, in_users_names, with_ranks
+from jaxbayes.tables.history import read_history, without_departed
+from jaxbayes.tables.kept import in_users_names, with_kept
+from jaxbayes.tables.result import Analysis, Description, Scorer, counted, uncertainty, with_ranks
+from jaxbayes.tables.roles import assign_roles
 from jaxbayes.tables.settings import MODELS, SETTING_TYPES, Settings, require_types
 
 FORMAT = 1
-_CHANGEABLE = ("columns", "level", "threshold", "at")
+_CHANGEABLE = ("columns", "level", "threshold", "at", "keep")
 
 
 def table_document(analysis: Analysis, columns: Columns, settings: Settings) -> dict[str, Any]:
     """A table's fit, with settings that name every column that it read."""
     structure, model = settings.structure, MODELS[settings.model]
-    found = {
-        role: name
-        for role, name in columns.names.items()
-        if role in model.roles or model.wildcard_covers(role)
-    }
-    mapping = {
-        role: str(name)
-        for role, name in {**settings.columns, **found}.items()
-        if role in columns.frame.columns
-    }
-    if "group" not in settings.columns:  # new rows can do without it
-        mapping.pop("group", None)
+    mapping = {role: str(name) for role, name in settings.columns.items() if role in columns.frame.columns}
+    for role, name in columns.names.items():
+        # New rows can do without a group, unless the user named it.
+        if role in mapping or model.wildcard_covers(role) or (role in model.roles and role != "group"):
+            mapping[role] = name
     roles = zip(numbered("covariate", structure.covariates), structure.covariates, strict=True)
-    categorical = tuple(name for role, name in roles if columns.frame[role].dtype == pl.String)
-    structure = structure._replace(categorical=categorical)
-    if not isinstance(structure.hyperprior, str):
-        structure = structure._replace(hyperprior=None)
-    kept = {"model": settings.model, "prior": settings.prior, "method": settings.method, "columns": mapping}
-    kept |= {"level": settings.level, **structure.given} | (
-        {} if settings.by is None else {"by": settings.by}
+    structure = structure._replace(
+        categorical=tuple(name for role, name in roles if columns.frame[role].dtype == pl.String),
+        hyperprior=structure.hyperprior if isinstance(structure.hyperprior, str) else None,
+        at=None if structure.predict else structure.at,
+        predict=False,
+        keep=(),
     )
-    kept = {name: list(value) if isinstance(value, tuple) else value for name, value in kept.items()}
-    return {"format": FORMAT, "settings": kept, "fit" if settings.by is None else "fits": analysis.document()}
+    kept = {"model": settings.model, "prior": settings.prior, "method": settings.method, "columns": mapping}
+    options = {name: list(x) if isinstance(x, tuple) else x for name, x in structure.given.items()}
+    document: dict[str, Any] = {"format": FORMAT, "settings": kept | {"level": settings.level} | options}
+    if settings.by is None:
+        return document | {"fit": analysis.document()}
+    document["settings"]["by"] = settings.by
+    return document | {"fits": analysis.document()}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -65,24 +65,34 @@ class SavedTableFit:
         level: float | None = None,
         threshold: float | None = None,
         at: Mapping[str, float] | None = None,
+        keep: str | Sequence[str] = (),
+        history: Any = None,
     ) -> Any:
-        """The posteriors of new rows, in the same kind of table. The other arguments replace saved ones."""
-        settings = self.settings({"columns": columns, "level": level, "threshold": threshold, "at": at})
-        adopted, restore = adopt(table)
+        """The posteriors of new rows, in the same kind of table, as from `jaxbayes apply`."""
+        changes = {"columns": columns, "level": level, "threshold": threshold, "at": at, "keep": keep}
+        settings, (adopted, restore) = self.settings(changes), adopt(table)
         rows = assign_roles(adopted, settings, saved=True)
-        return restore(in_users_names(with_ranks(self.scorer(settings)(rows).table), rows.names))
+        if history is not None:
+            past = read_history(adopt(history)[0], self.settings({}), rows)
+            frame = pl.concat([rows.frame, past.frame], how="diagonal_relaxed")
+            rows, _ = without_departed(rows._replace(frame=frame))
+        result = with_kept(with_ranks(self.scorer(settings)(rows).table), rows)
+        return restore(in_users_names(result, rows.names))
 
     def settings(self, changes: Mapping[str, Any]) -> Settings:
         """The saved settings, with those changes that leave the fit as it is."""
         saved = Fields(self.document).field("settings").of_type(dict)
         require_types(saved, SETTING_TYPES, "its settings")
+        fitted = Settings.checked(**saved)
         given = {name: changes[name] for name in _CHANGEABLE if changes.get(name) not in (None, {})}
-        settings = Settings.checked(
-            **saved | given | {"columns": saved.get("columns", {}) | given.get("columns", {})}
-        )
-        for role in {"weight", "tariff"} & (settings.columns.keys() - saved.get("columns", {}).keys()):
-            raise ValueError(f"the saved fit had no {role}, so its new rows can have none")
-        return settings
+        named, model = given.get("columns", {}), MODELS[fitted.model]
+        if extra := {"weight", "tariff"} & (named.keys() - fitted.columns.keys()):
+            raise ValueError(f"the saved fit had no {min(extra)}, so its new rows can have none")
+        if "at" in given and fitted.model != "credibility":
+            raise ValueError("apply takes --at for credibility only; give a row without data to predict it")
+        replaced = {way for role in named for way in model.ways_to_give(model.stand_ins.get(role, role))}
+        columns = {role: name for role, name in fitted.columns.items() if role not in replaced} | named
+        return Settings.checked(**saved | given | {"columns": columns})
 
     def scorer(self, settings: Settings) -> Scorer:
         """The function from columns to estimates."""
@@ -98,17 +108,10 @@ class SavedTableFit:
         """What the summary of `apply` says."""
         prior = "" if settings.prior == "none" else f"{settings.prior} prior, "
         slices = "" if settings.by is None else f" for each {settings.by}"
-        known = (
-            "include the uncertainty of the prior's parameters"
-            if settings.method == "bayes"
-            else "treat the saved prior as known"
-        )
-        if settings.model == "credibility":
-            known = "include the prior mean's error, but take the variances as known"
         lines = [
             ("Model", f"{settings.model}, {counted(groups, 'group')}"),
             ("Saved fit", f"{prior}fitted by {settings.method}{slices}"),
-            ("Uncertainty", f"the sd and the {100 * settings.level:g}% intervals {known}"),
+            *uncertainty(settings),
         ]
         status = 0 if settings.by else Fields(self.document).field("fit").field("status").status()
         return Description(
@@ -124,13 +127,12 @@ class SavedTableFit:
 
 def save(fit: Any, path: str | os.PathLike[str]) -> None:
     """Write what `fit`, `shrink` or `load` returned to a JSON file, which holds none of the rows."""
-    if not (isinstance(fit, Fit) or hasattr(fit, "document")):
+    if isinstance(fit, Fit):
+        document = {"format": FORMAT, "settings": None, "fit": fit_document(fit)}
+    elif hasattr(fit, "document"):
+        document = fit.document
+    else:
         raise TypeError(f"save takes what fit, shrink or load returned, but got {type(fit).__name__}")
-    document = (
-        {"format": FORMAT, "settings": None, "fit": fit_document(fit)}
-        if isinstance(fit, Fit)
-        else fit.document
-    )
     with writing.staged([os.fspath(path)]) as scratch:
         write(document, scratch[os.fspath(path)])
 

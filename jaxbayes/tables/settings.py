@@ -20,7 +20,9 @@ class Model(NamedTuple):
     optional: tuple[str, ...] = ()
     """Numbers that it reads if they are there. `cov_*` stands for every name that starts so."""
     options: tuple[str, ...] = ()
-    """Which of the settings in `Structure` it takes."""
+    """Which of the settings in `Structure` it takes. Any model takes `keep`."""
+    stand_ins: Mapping[str, str] = {}
+    """Roles that `--column` can name in place of one of the `numbers`, which then follows from them."""
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -30,13 +32,25 @@ class Model(NamedTuple):
     @property
     def usage(self) -> str:
         """Its entry in the command line's help."""
-        columns = [*self.labels, *self.numbers, *(f"[{role}]" for role in self.optional)]
+        numbers = [" or ".join(self.ways_to_give(role)) for role in self.numbers]
+        columns = [*self.labels, *numbers, *(f"[{role}]" for role in self.optional)]
         lines = [f"columns: {', '.join(columns)}"]
         for methods, priors in itertools.groupby(self.priors, self.priors.__getitem__):
             lines.append(f"prior {', '.join(priors)}: by {', '.join(methods)}")
         return f"\n{'':15}".join(
             textwrap.fill(line, 80, subsequent_indent=" " * 21, break_on_hyphens=False) for line in lines
         )
+
+    def ways_to_give(self, role: str) -> list[str]:
+        """The role, and its stand-ins."""
+        return [role, *(other for other, usual in self.stand_ins.items() if usual == role)]
+
+    def given_as(self, role: str, columns: Mapping[str, Any]) -> str:
+        """The stand-in that the columns name for a role, or else the role itself."""
+        given = [way for way in self.ways_to_give(role) if way in columns]
+        if len(given) > 1:
+            raise ValueError(f"name a column for {given[0]} or for {given[1]}, not both")
+        return given[0] if given else role
 
     def wildcard_covers(self, role: str) -> bool:
         """Whether the role is one of a series, such as cov_2."""
@@ -47,7 +61,7 @@ _HEAVY_TAILED = ("student-t", "cauchy", "laplace", "horseshoe")
 CENTRED = ("point-normal", "point-laplace", "adaptive")
 LEARNED = (*CENTRED, "nonparametric")
 _ML = ("ml",)
-_TWO_STAGE = ("hyperprior", "hyperprior_scale", "covariates", "categorical")
+_TWO_STAGE = ("hyperprior", "hyperprior_scale", "covariates", "categorical", "predict", "at")
 _LAYOUT = ("null_penalty", "mode", "fit_mode")
 MODELS = {
     "binomial": Model(
@@ -69,6 +83,7 @@ MODELS = {
         | dict.fromkeys(LEARNED, _ML),
         optional=("df", "frequency"),
         options=("threshold", *_TWO_STAGE, *_LAYOUT),
+        stand_ins={"variance": "se", "t": "se"},
     ),
     "location": Model(
         ("value",),
@@ -84,6 +99,7 @@ MODELS = {
         {"inverse-gamma": ("ml", "moments")},
         optional=("frequency",),
         options=("threshold",),
+        stand_ins={"se": "variance"},
     ),
     "multivariate": Model(
         ("estimate",),
@@ -98,6 +114,7 @@ MODELS = {
         labels=("group",),
         optional=("weight", "tariff"),
         options=("nest", "covariates", "intercept", "at"),
+        stand_ins={"total": "value"},
     ),
 }
 INTERCEPTS = ("origin", "barycentre")
@@ -118,8 +135,12 @@ class Structure(NamedTuple):
     """A name, or anything else that `fit` takes."""
     hyperprior_scale: float | None = None
     intercept: str | None = None
-    at: Mapping[str, float] | None = None
+    at: Mapping[str, float | str] | None = None
     """The covariates at which to predict."""
+    predict: bool = False
+    """Whether to add a row for a new group."""
+    keep: tuple[str, ...] = ()
+    """The columns to copy to the result."""
     noise: str | None = None
     noise_df: float | None = None
     noise_scale: float | None = None
@@ -132,27 +153,12 @@ class Structure(NamedTuple):
     @classmethod
     def checked(cls, model: str, given: Mapping[str, Any]) -> "Structure":
         """Raise for a setting that the model does not take, or that makes no sense."""
-        values = {name: x for name, x in given.items() if _is_set(x)}
-        for name in values.keys() - MODELS[model].options:
-            raise ValueError(f"the {model} model takes no {_flag(name)}")
-        for name in values.keys() & {"nest", "covariates", "categorical"}:
-            names = values[name] = (values[name],) if isinstance(values[name], str) else tuple(values[name])
-            if not all(isinstance(column, str) for column in names) or len(set(names)) < len(names):
-                raise ValueError(f"{name} must be distinct column names, but got {list(names)}")
-        positive = values.keys() & {"noise_df", "noise_scale", "hyperprior_scale"}
-        for name in positive | values.keys() & {"null_penalty", "mode", "threshold"}:
-            values[name] = _number(_flag(name), values[name])
-        if values.get("null_penalty", 0) < 0:
-            raise ValueError("--null-penalty must not be negative")
+        values = {name: _converted(name, value) for name, value in given.items() if _is_set(value)}
+        if foreign := values.keys() - {"keep", *MODELS[model].options}:
+            raise ValueError(f"the {model} model takes no {_flag(min(foreign))}")
         if {"mode", "fit_mode"} <= values.keys():
             raise ValueError("give --mode or --fit-mode, not both")
-        for name in positive:
-            if values[name] <= 0:
-                raise ValueError(f"{_flag(name)} must be positive, but got {values[name]:g}")
         structure = cls(**values)
-        structure = structure._replace(
-            covariates=tuple(dict.fromkeys(structure.covariates + structure.categorical))
-        )
         name = structure.hyperprior
         scaled = isinstance(name, str) and choose(name, HYPERPRIORS, "hyperprior").startswith("half-")
         if scaled != (structure.hyperprior_scale is not None):
@@ -161,18 +167,14 @@ class Structure(NamedTuple):
             )
         if choose(structure.noise, NOISES, "kind of noise") != "student-t" and structure.noise_df:
             raise ValueError("--noise-df is for student-t noise")
-        if not structure.covariates and (needless := values.keys() & {"intercept", "at"}):
-            raise ValueError(f"--{min(needless)} needs --covariate")
         choose(structure.intercept, INTERCEPTS, "place for the intercept")
-        if structure.at is not None:
-            if structure.at.keys() != set(structure.covariates):
-                raise ValueError(
-                    f"--at needs one value for each covariate: {', '.join(structure.covariates)}"
-                )
-            return structure._replace(
-                at={name: _number(f"--at {name}", structure.at[name]) for name in structure.covariates}
-            )
-        return structure
+        covariates, at = tuple(dict.fromkeys(structure.covariates + structure.categorical)), structure.at
+        if not covariates and (needless := values.keys() & {"intercept", "at"}):
+            raise ValueError(f"--{min(needless)} needs --covariate")
+        if (at or structure.predict) and set(at or ()) != set(covariates):
+            raise ValueError(f"--at needs one value for each covariate: {', '.join(covariates)}")
+        predict = structure.predict or (at is not None and "predict" in MODELS[model].options)
+        return structure._replace(covariates=covariates, predict=predict)
 
     @property
     def given(self) -> dict[str, Any]:
@@ -188,7 +190,24 @@ def _flag(name: str) -> str:
     return "--" + name.removesuffix("s").replace("_", "-")
 
 
-def _number(flag: str, value: Any) -> float:
+def _converted(name: str, value: Any) -> Any:
+    """A setting in the type that `Structure` holds."""
+    if SETTING_TYPES.get(name) is list:
+        names = (value,) if isinstance(value, str) else tuple(value)
+        if not all(isinstance(column, str) for column in names) or len(set(names)) < len(names):
+            raise ValueError(f"{name} must be distinct column names, but got {list(names)}")
+        return names
+    if SETTING_TYPES.get(name) is float:
+        value = finite_number(_flag(name), value)
+        if name == "null_penalty" and value < 0:
+            raise ValueError("--null-penalty must not be negative")
+        if name in ("noise_df", "noise_scale", "hyperprior_scale") and value <= 0:
+            raise ValueError(f"{_flag(name)} must be positive, but got {value:g}")
+    return value
+
+
+def finite_number(flag: str, value: Any) -> float:
+    """The value of a flag, as a number."""
     with contextlib.suppress(TypeError, ValueError):
         if math.isfinite(number := float(value)):
             return number
@@ -240,19 +259,24 @@ class Settings:
                 raise ValueError(f"{_flag(name)} is for --prior {' or '.join(suited)}, not {prior}")
         for role in columns or {}:
             if not spec.wildcard_covers(role):
-                choose(role, spec.roles, f"role in the {model} model")
+                choose(role, [*spec.roles, *spec.stand_ins], f"role in the {model} model")
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, but got {level}")
         return cls(model, prior, method, columns or {}, level, options, by, is_default)
+
+    @property
+    def has_error_rates(self) -> bool:
+        """Whether the result has `lfsr` and its kin."""
+        return self.prior in LEARNED and self.model not in ("binomial", "poisson")
 
 
 SETTING_TYPES: dict[str, type] = {
     **dict.fromkeys(("model", "prior", "method", "by", "intercept", "noise", "hyperprior"), str),
     **dict.fromkeys(("columns", "at"), dict),
-    **dict.fromkeys(("nest", "covariates", "categorical"), list),
+    **dict.fromkeys(("nest", "covariates", "categorical", "keep"), list),
     **dict.fromkeys(("level", "noise_df", "noise_scale", "hyperprior_scale"), float),
     **dict.fromkeys(("null_penalty", "mode", "threshold"), float),
-    "fit_mode": bool,
+    **dict.fromkeys(("fit_mode", "predict"), bool),
 }
 
 

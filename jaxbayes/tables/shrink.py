@@ -2,16 +2,22 @@
 
 import dataclasses
 import functools
+import html
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxbayes.tables import credibility, posteriors, slices
-from jaxbayes.tables.columns import Table, assign_roles
+import polars as pl
+
+from jaxbayes.tables import credibility, posteriors, prediction, slices
+from jaxbayes.tables.columns import Table
 from jaxbayes.tables.frames import adopt
-from jaxbayes.tables.groups import without_idle_df
-from jaxbayes.tables.result import Analysis, counted, in_users_names, with_ranks
+from jaxbayes.tables.groups import SUMMABLE, without_idle_df
+from jaxbayes.tables.kept import in_users_names, with_kept
+from jaxbayes.tables.result import with_ranks
+from jaxbayes.tables.roles import assign_roles
 from jaxbayes.tables.saved import SavedTableFit, table_document
 from jaxbayes.tables.settings import Settings, Structure
+from jaxbayes.tables.summary import Tally, summarise
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -23,6 +29,12 @@ class Shrunk:
     fit: Any
     """A `Fit`, or a `CredibilityFit` or `RegressionFit`. With `by`, a dict of them."""
     _document: Callable[[], dict[str, Any]]
+    _summary: Callable[[], str]
+
+    @functools.cached_property
+    def summary(self) -> str:
+        """What the command line prints above the rows."""
+        return self._summary()
 
     @functools.cached_property
     def document(self) -> dict[str, Any]:
@@ -37,8 +49,12 @@ class Shrunk:
         return iter((self.table, self.fit))
 
     def __repr__(self) -> str:
-        fits = counted(len(self.fit), "fit") if isinstance(self.fit, dict) else repr(self.fit)
-        return f"{fits}\n{self.table}"
+        return f"{self.summary}\n\n{self.table}"
+
+    def _repr_html_(self) -> str:
+        rows = getattr(self.table, "_repr_html_", None)
+        shown = rows() if rows else f"<pre>{html.escape(str(self.table))}</pre>"
+        return f"<pre>{html.escape(self.summary)}</pre>{shown}"
 
 
 def shrink(
@@ -51,6 +67,7 @@ def shrink(
     level: float = 0.95,
     threshold: float | None = None,
     by: str | None = None,
+    keep: str | Sequence[str] = (),
     nest: str | Sequence[str] = (),
     covariates: str | Sequence[str] = (),
     categorical: str | Sequence[str] = (),
@@ -60,7 +77,8 @@ def shrink(
     mode: float | None = None,
     fit_mode: bool = False,
     intercept: str | None = None,
-    at: Mapping[str, float] | None = None,
+    at: Mapping[str, float | str] | None = None,
+    predict: bool = False,
     noise: str | None = None,
     noise_df: float | None = None,
     noise_scale: float | None = None,
@@ -78,18 +96,34 @@ def shrink(
     """
     structure = {name: value for name, value in locals().items() if name in Structure._fields}
     adopted, restore = adopt(table)
-    analysis, names = analyse(
-        adopted, Settings.checked(model, prior, method, columns, level, by, **structure)
-    )
-    return Shrunk(restore(in_users_names(analysis.scored.table, names)), analysis.fit, analysis.document)
+    result = analyse(adopted, Settings.checked(model, prior, method, columns, level, by, **structure))
+    return dataclasses.replace(result, table=restore(result.table))
 
 
-def analyse(table: Table, settings: Settings) -> tuple[Analysis, dict[str, str]]:
-    """Fit the model and tabulate its estimates. Also gives the user's name for each role."""
+def analyse(table: Table, settings: Settings) -> Shrunk:
+    """Fit the model and tabulate its estimates."""
     columns, settings = without_idle_df(assign_roles(table, settings), settings)
     run = credibility.analyse if settings.model == "credibility" else posteriors.analyse
     found = run(columns, settings) if settings.by is None else slices.analyse(columns, settings, run)
-    scored = found.scored._replace(table=with_ranks(found.scored.table))
-    return found._replace(
-        scored=scored, document=lambda: table_document(found, columns, settings)
-    ), columns.names
+    document = functools.partial(table_document, found, columns, settings)
+    rows = with_kept(with_ranks(found.scored.table), columns)
+    if settings.model == "variance" and "se" in settings.columns:
+        rows = rows.with_columns(moderated_se=pl.col("moderated_variance").sqrt())
+    new = (
+        prediction.new_groups(SavedTableFit(document()), columns, settings)
+        if settings.structure.predict
+        else None
+    )
+
+    def summary() -> str:
+        tally, description = Tally(notes=dict.fromkeys(table.notes)), found.describe()
+        tally.add_notes(found.scored)
+        tally.add_rows(rows, columns.names)
+        if settings.model in SUMMABLE and (pooled := columns.frame.height - rows.height):
+            tally.notes[f"{pooled:,} of the input's rows repeat a group, and were pooled with it."] = None
+        if new is not None:
+            description = description._replace(lines=[*description.lines, *prediction.lines(new, settings)])
+        return summarise(description, tally)
+
+    result = rows if new is None else pl.concat([rows, new], how="diagonal_relaxed")
+    return Shrunk(in_users_names(result, columns.names), found.fit, document, summary)

@@ -9,11 +9,11 @@ import polars as pl
 from jaxbayes.numerics.status import Status
 from jaxbayes.tables.columns import ROW, Columns, group_keys
 from jaxbayes.tables.lanes import fit_together
-from jaxbayes.tables.result import Analysis, Description, Estimates, Scored, Scorer, counted
-from jaxbayes.tables.settings import Settings
+from jaxbayes.tables.result import Analysis, Description, Estimates, Scored, Scorer, counted, uncertainty
+from jaxbayes.tables.settings import Settings, suggestion
 
 _SHOWN_SLICES = 5
-_FINDINGS = ("Prior", "Posterior", "Between")
+_BORROW = "If the slices share a scale, a fit without --by gives a prior for such a new one."
 
 
 def analyse(columns: Columns, settings: Settings, one: Callable[[Columns, Settings], Analysis]) -> Analysis:
@@ -51,7 +51,8 @@ def scorer(scorers: Mapping[str, Scorer], settings: Settings) -> Scorer:
             if (name := rows.frame["by"][:1].cast(pl.String)[0]) in scorers:
                 parts.append(_labelled(scorers[name](rows), rows))
             else:
-                parts.append(_failed(rows)._replace(notes=[f"{settings.by} {name!r} has no saved fit."]))
+                note = f"{settings.by} {name!r} has no saved fit{suggestion(name, scorers)}."
+                parts.append(_failed(rows)._replace(notes=[note, _BORROW]))
         return _joined(parts, columns)
 
     return apply
@@ -59,7 +60,7 @@ def scorer(scorers: Mapping[str, Scorer], settings: Settings) -> Scorer:
 
 def first_rows(table: pl.DataFrame, columns: Columns) -> pl.Series:
     """For each row of a result, the `ROW` where its group first appears."""
-    firsts = columns.frame.group_by(columns.keys).agg(pl.col(ROW).min())
+    firsts = columns.frame.group_by(columns.keys).agg(pl.col(ROW).first())
     return table[columns.keys].join(firsts, columns.keys, "left", maintain_order="left")[ROW]
 
 
@@ -97,21 +98,16 @@ def _joined(parts: list[Scored], columns: Columns) -> Scored:
 def _describe(analyses: Mapping[Any, Analysis], failures: list[str], settings: Settings) -> Description:
     shown = {label: analyses[label].describe() for label in list(analyses)[:_SHOWN_SLICES]}
     fits = f"fitted by {settings.method} to {counted(len(analyses), 'value')} of {settings.by}"
-    lines = [
-        (
-            "Model",
-            f"{settings.model}, {fits}",
-        )
-    ]
+    lines = [("Model", f"{settings.model}, {fits}")]
     for label, description in shown.items():
-        findings = [text for title, text in description.lines if title in _FINDINGS]
-        lines.append((f"  {label}"[:15], findings[-1]))
+        titles = ("Posterior",) if settings.method == "bayes" else ("Prior", "Between")
+        findings = [text for title, text in description.lines if title in titles]
+        lines.append((f"  {label}"[:15], "; ".join(findings)))
     if len(analyses) > len(shown):
         lines.append(("", f"... and {len(analyses) - len(shown):,} more; --save keeps them all"))
     statuses = collections.Counter(Status(int(x.fit.status)).words for x in analyses.values())
     lines.append(("Status", ", ".join(f"{count:,} {words}" for words, count in statuses.most_common())))
-    common = next(iter(shown.values())).lines
-    lines += common[[title for title, _ in common].index("Uncertainty") :]
+    lines += uncertainty(settings)
     notes = [f"{failure}." for failure in failures[:_SHOWN_SLICES]]
     if len(failures) > _SHOWN_SLICES:
         notes.append(f"In all, {len(failures):,} values of {settings.by} have no fit.")

@@ -1,7 +1,6 @@
 """Applying a saved fit to a file that need not fit in memory."""
 
 import collections
-import contextlib
 import io
 import itertools
 import sys
@@ -11,11 +10,14 @@ from typing import TypeVar
 
 import polars as pl
 
-from jaxbayes.tables import reading
-from jaxbayes.tables.columns import ROW, Columns, Table, assign_roles
+from jaxbayes.tables import kept, reading
+from jaxbayes.tables.columns import ROW, Columns, Table
 from jaxbayes.tables.groups import is_summable, pool_slices
-from jaxbayes.tables.result import Scorer, in_users_names, ranks, with_ranks
-from jaxbayes.tables.settings import LEARNED, MODELS, Settings
+from jaxbayes.tables.history import read_history, without_departed
+from jaxbayes.tables.result import ranks, with_ranks
+from jaxbayes.tables.roles import assign_roles
+from jaxbayes.tables.saved import SavedTableFit
+from jaxbayes.tables.settings import MODELS, Settings
 from jaxbayes.tables.slices import first_rows
 from jaxbayes.tables.summary import Tally
 
@@ -24,32 +26,39 @@ _BAR_WIDTH = 30
 
 
 def results(
-    tables: Iterator[Table], count: int, settings: Settings, score: Scorer, folder: Path, tally: Tally
+    fit: SavedTableFit,
+    settings: Settings,
+    data: reading.Batches,
+    past: reading.Batches | None,
+    folder: Path,
+    tally: Tally,
 ) -> Generator[pl.DataFrame, None, None]:
-    """The result of about `count` batches of rows, in order and in parts. `folder` takes what must wait."""
-    batches = _with_roles(tables, settings, tally)
+    """The result for the data and their history, in order and in parts. `folder` takes what must wait."""
+    batches, count, score = _with_roles(data.tables, settings, tally), data.number, fit.scorer(settings)
     first = next(batches)
-    batches, names, grouped = itertools.chain([first], batches), first.names, "group" in first.names
-    summable = is_summable(first, settings)
-    if count > 1 and grouped:
-        batches = _regrouped(
-            _progress(batches, count, "Grouping"), count, settings, _Bins(folder / "rows"), tally
-        )
-    counted_early = count > 1 and grouped and summable
+    batches, grouped = itertools.chain([first], batches), "group" in first.names
+    if past is not None:
+        earlier = (read_history(table, fit.settings({}), first) for table in past.tables)
+        batches, count = itertools.chain(batches, earlier), count + max(past.number, 1)
+    regroup = count > 1 and (grouped or past is not None)
+    if regroup:
+        bins = _Bins(folder / "rows")
+        batches = _regrouped(_progress(batches, count, "Grouping"), count, settings, bins, tally)
+    counted_early = regroup and is_summable(first, settings)
 
     def scored() -> Iterator[tuple[pl.DataFrame, Columns]]:
         for columns in _progress(batches, count, "Applying"):
             part = score(columns)
             tally.add_notes(part._replace(missing_rows=0) if counted_early else part)
-            yield part.table, columns
+            yield kept.with_kept(part.table, columns), columns
 
-    if count > 1 and (grouped or settings.by is not None or settings.prior in LEARNED):
+    if count > 1 and (grouped or settings.by is not None or settings.has_error_rates):
         parts = _progress(_in_order(scored(), _Bins(folder / "results")), count, "Writing")
     else:
         parts = (with_ranks(table) for table, _ in scored())
     for table in parts:
-        tally.add_rows(table, names)
-        yield in_users_names(table, names)
+        tally.add_rows(table, first.names)
+        yield kept.in_users_names(table, first.names)
 
 
 def _with_roles(tables: Iterable[Table], settings: Settings, tally: Tally) -> Iterator[Columns]:
@@ -92,14 +101,20 @@ def _regrouped(
     for columns in batches:
         frame = columns.frame
         if is_summable(columns, settings):  # so that one huge group is no burden
-            incomplete = pl.any_horizontal(pl.col(MODELS[settings.model].numbers).is_nan())
-            tally.missing_rows += frame.select(incomplete.sum()).item()
-            # A slice without a fit may hold anything. In any other, the mistake is met again later.
-            with contextlib.suppress(*[ValueError] * (settings.by is not None)):
+            tally.missing_rows += columns.count_incomplete(MODELS[settings.model].numbers)
+            kept.require_constant(columns)
+            try:
                 frame = pool_slices(columns, settings)[1]
+            except ValueError:
+                # A slice without a fit may hold anything. In any other, the mistake is met again later.
+                if settings.by is None:
+                    raise
         bins.add(frame, frame[columns.keys].hash_rows() % count)
     for frame in bins:
-        yield columns._replace(frame=frame)
+        present, departed = without_departed(columns._replace(frame=frame))
+        tally.departed += departed
+        if present.frame.height:
+            yield present
 
 
 def _in_order(parts: Iterable[tuple[pl.DataFrame, Columns]], bins: _Bins) -> Iterator[pl.DataFrame]:

@@ -8,13 +8,13 @@ from typing import Any
 import polars as pl
 
 from jaxbayes.numerics.status import Status
-from jaxbayes.tables.columns import group_keys
-from jaxbayes.tables.result import Description, Scored, in_users_names
+from jaxbayes.tables.columns import ROW_NAME, group_keys
+from jaxbayes.tables.kept import in_users_names
+from jaxbayes.tables.result import Description, Scored
 
-_SHOWN_ROWS = 10
+_SHOWN_ROWS, _SHORT_TABLE = 10, 20
 _SHOWN_NOTES = 8
 _LABEL_WIDTH = 24
-_UNLABELLED = "There is no group column, so the rows are numbered; name one with --column group=NAME."
 _ROW_NOTES = {
     Status.NO_DATA: "carried no information and got the prior",
     Status.EXACT: "had se 0 and kept their estimate",
@@ -29,9 +29,11 @@ _ROW_NOTES = {
 class Tally:
     """What a summary needs to know about a result that passes by in parts."""
 
-    head: pl.DataFrame | None = None
+    head: pl.DataFrame = dataclasses.field(default_factory=pl.DataFrame)
     rows: int = 0
     missing_rows: int = 0
+    departed: int = 0
+    """How many groups only a history holds."""
     groups: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     """How many have each status."""
     notes: dict[str, None] = dataclasses.field(default_factory=dict)
@@ -43,9 +45,9 @@ class Tally:
 
     def add_rows(self, table: pl.DataFrame, names: Mapping[str, str]) -> None:
         """Count rows whose labels are still under their roles."""
-        if self.head is None:
-            self.head = in_users_names(table.head(_SHOWN_ROWS), names)
-            self.notes |= dict.fromkeys([*[_UNLABELLED] * ("group" not in names), *_lookalike_labels(table)])
+        if not self.rows:
+            self.head = in_users_names(table.head(_SHORT_TABLE), names)
+            self.notes |= dict.fromkeys(_notes_on_labels(table, names))
         self.rows += table.height
         keys = group_keys(table[:, : table.get_column_index("raw")])
         groups = table.unique(keys) if len(keys) < table.get_column_index("raw") else table
@@ -53,7 +55,7 @@ class Tally:
 
 
 def summarise(description: Description, tally: Tally) -> str:
-    """What was fitted, how the fit went, what to watch for, and the first rows."""
+    """What was fitted, how the fit went, and what to watch for."""
     lines = [f"{_printable(title):<15} {_printable(text)}" for title, text in description.lines]
     fit_notes = {
         Status.NOT_CONVERGED: description.not_converged,
@@ -64,24 +66,27 @@ def summarise(description: Description, tally: Tally) -> str:
     notes += map(_printable, (*description.notes, *list(tally.notes)[:_SHOWN_NOTES]))
     if tally.missing_rows:
         notes.append(f"{tally.missing_rows:,} of the input's rows had a missing value.")
+    if tally.departed:
+        notes.append(f"{tally.departed:,} of the history's groups have no new rows, and are not listed.")
     for flag, note in (_ROW_NOTES | {Status.LEFT_OUT: description.left_out}).items():
         if flagged := sum(count for words, count in tally.groups.items() if flag.words in words.split("|")):
             notes.append(f"{flagged:,} of the groups {note}.")
-    assert tally.head is not None
-    return "\n\n".join(
-        "\n".join(part) for part in (lines, notes, _first_rows(tally.head, tally.rows)) if part
-    )
+    return "\n".join([*lines, "", *notes]).rstrip()
 
 
-def _lookalike_labels(table: pl.DataFrame) -> Iterator[str]:
+def _notes_on_labels(table: pl.DataFrame, names: Mapping[str, str]) -> Iterator[str]:
+    if "group" not in names:
+        labelled = "keep the names in the first column" if ROW_NAME in names else "are numbered"
+        yield f"There is no group column, so the rows {labelled}; name one with --column group=NAME."
     for labels in table[:, : table.get_column_index("raw")].select(pl.col(pl.String)):
         padded = labels.filter(labels != labels.str.strip_chars()).head(1000)
         if len(padded) and len(twins := padded.filter(padded.str.strip_chars().is_in(labels.implode()))):
             yield f"The labels {twins[0]!r} and {twins[0].strip()!r} differ only in spaces, but count as two."
 
 
-def _first_rows(head: pl.DataFrame, rows: int) -> list[str]:
-    columns = []
+def preview(head: pl.DataFrame, rows: int) -> str:
+    """The first of so many rows, or all of a few."""
+    head, columns = head if rows <= _SHORT_TABLE else head.head(_SHOWN_ROWS), []
     for column in head.drop("prior_mean"):
         if column.name == "credibility" and column.is_null().all():
             continue
@@ -89,7 +94,7 @@ def _first_rows(head: pl.DataFrame, rows: int) -> list[str]:
         justify = str.rjust if column.dtype.is_float() else str.ljust
         columns.append([justify(cell, max(map(len, cells))) for cell in cells])
     more = [f"... and {rows - head.height:,} more rows"] if rows > head.height else []
-    return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)] + more
+    return "\n".join(["  ".join(row).rstrip() for row in zip(*columns, strict=True)] + more)
 
 
 def _cell(value: Any) -> str:

@@ -16,14 +16,15 @@ from jaxbayes.tables.settings import choose
 
 MAX_ROWS = 2**20 - 1
 MAX_CHARACTERS = 2**15 - 1
+_PLAIN_NUMBER = r"^-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?(e[+-][0-9]+)?$"
 _INSTEAD = "write CSV or Parquet instead"
 
 
-def read(content: bytes, job: Job) -> Table:
+def read(name: str, job: Job) -> Table:
     """One sheet, with each cell as the text that keeps its value exactly."""
     import openpyxl
 
-    decimal = job.decimal or "."
+    content, decimal = Path(name).read_bytes(), job.decimal or "."
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # about styles, which do not matter here
         try:
@@ -34,17 +35,21 @@ def read(content: bytes, job: Job) -> Table:
             sheet.reset_dimensions()  # some programs state too few rows
             rows = enumerate(sheet.iter_rows(min_row=job.skip_rows + 1, values_only=True), job.skip_rows + 1)
             header_row, header = next(((n, row) for n, row in rows if any(row)), (0, ()))
-            named = [place for place, name in enumerate(header) if name is not None]
+            # The first column may hold row names under an empty heading.
+            named = [place for place, title in enumerate(header) if title is not None or place == 0]
             cells = [[_text(row[i], decimal) if i < len(row) else None for i in named] for _, row in rows]
         except Exception as error:  # a damaged workbook can raise nearly anything
-            raise ValueError(f"cannot read {job.data} as a workbook: {error}") from None
+            raise ValueError(f"cannot read {name} as a workbook: {error}") from None
     if not named:
-        raise ValueError(f"sheet {sheet.title!r} of {job.data} holds no rows; name another with --sheet")
+        raise ValueError(f"sheet {sheet.title!r} of {name} holds no rows; name another with --sheet")
     frame = pl.DataFrame(cells, {str(place): pl.String for place in named}, orient="row")
-    others = ", ".join(repr(name) for name in names[1:]) if job.sheet is None else ""
-    notes = [f"Only sheet {sheet.title!r} was read; --sheet can name {others}."] * bool(others)
-    hint = "if there are rows above the header, use --skip-rows" + f"; for {others}, --sheet" * bool(others)
-    return Table([str(header[i]) for i in named], frame, header_row + 1, hint, decimal, notes)
+    hint, notes = "if there are rows above the header, use --skip-rows", []
+    if job.sheet is None and len(names) > 1:
+        others = ", ".join(map(repr, names[1:]))
+        hint += f"; for {others}, --sheet"
+        notes.append(f"Only sheet {sheet.title!r} was read; --sheet can name {others}.")
+    titles = ["" if header[i] is None else str(header[i]) for i in named]
+    return Table(titles, frame, header_row + 1, hint, decimal, notes)
 
 
 def _text(value: Any, decimal: str) -> str | None:
@@ -64,11 +69,10 @@ def write(parts: Iterable[pl.DataFrame], path: Path) -> None:
     for part in parts:
         if (result := pl.concat([result, part], how="diagonal")).height > MAX_ROWS:
             raise ValueError(f"a sheet holds {MAX_ROWS:,} rows, but the result has more; {_INSTEAD}")
-    result = result.with_columns(pl.exclude(pl.Float64).cast(pl.String))
-    for text in (
-        *result.columns,
-        *(x for column in result.select(pl.col(pl.String)) for x in column.unique().drop_nulls()),
-    ):
+    labels = result.get_column_index("raw")
+    result = pl.DataFrame([_typed(column, place < labels) for place, column in enumerate(result)])
+    texts = (text for column in result.select(pl.col(pl.String)) for text in column.unique().drop_nulls())
+    for text in (*result.columns, *texts):
         if len(text) > MAX_CHARACTERS or ILLEGAL_CHARACTERS_RE.search(text):
             raise ValueError(
                 f"a cell cannot hold {text[:40]!r}, for its length or its characters; {_INSTEAD}"
@@ -88,3 +92,11 @@ def write(parts: Iterable[pl.DataFrame], path: Path) -> None:
     for row in result.iter_rows():
         sheet.append(list(map(cell, row)))
     book.save(path)
+
+
+def _typed(column: pl.Series, is_label: bool) -> pl.Series:
+    """A kept column of plain numbers is written as numbers. One like 007 would not survive that."""
+    if column.dtype == pl.Float64:
+        return column
+    text = column.cast(pl.String)
+    return text.cast(pl.Float64) if not is_label and text.str.contains(_PLAIN_NUMBER).all() else text

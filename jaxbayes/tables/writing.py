@@ -68,7 +68,7 @@ def write(parts: Iterable[pl.DataFrame], path: Path | None) -> str:
                 guarded.write_csv(file, **options)
             else:  # Polars would hide a broken pipe in an error of its own
                 file.write(guarded.write_csv(**options).encode())
-    return " Labels that a spreadsheet would run as formulas start with an apostrophe." * changed
+    return " Labels that a spreadsheet would run as formulas start with an apostrophe." if changed else ""
 
 
 def _write_parquet(parts: Iterator[pl.DataFrame], path: Path) -> None:

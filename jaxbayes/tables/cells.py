@@ -1,0 +1,71 @@
+"""What a cell holds: a number, which is parsed strictly, a label, or nothing."""
+
+import contextlib
+import math
+
+import polars as pl
+
+from jaxbayes.tables.columns import Columns
+
+_MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", ".", "-"]
+_THOUSANDS = r"^[+-]?[1-9]\d{0,2}(\.\d{3})+$"
+_NUMERAL = r"^[+\-−]?([.,]?\d[\d.,]*(e[+-]?\d+)?|inf|infinity)$"
+
+
+def parse(columns: Columns, role: str, decimal: str | None, remedy: str = "") -> pl.Series:
+    """The column as float64, with NaN for what is missing."""
+    cells = columns.frame[role]
+    if _has_numeric_type(cells):
+        return cells.cast(pl.Float64).fill_null(math.nan)
+    if cells.dtype not in (pl.String, pl.Categorical, pl.Enum):
+        raise ValueError(f"column {columns.names[role]!r} must hold numbers, but holds {cells.dtype}")
+    text = cells.cast(pl.String).str.strip_chars().str.replace("\N{MINUS SIGN}", "-", literal=True)
+    if decimal is None:
+        points = text.str.contains(r"\.\d") & ~text.str.contains(_THOUSANDS)
+        decimal = "." if points.any() and not text.str.contains(",", literal=True).any() else ","
+    other_mark = "," if decimal == "." else "."
+    numbers = text.str.replace(decimal, ".", literal=True).cast(pl.Float64, strict=False)
+    unread = numbers.is_null() | text.str.contains(other_mark, literal=True)
+    if unread.any():
+        lower = text.str.to_lowercase()
+        marked = lower.str.contains(other_mark, literal=True) & lower.str.contains(_NUMERAL)
+        hint = f"if {other_mark!r} is the decimal mark, use --decimal {other_mark}; else remove it"
+        columns.refuse(role, marked, f"{{value}} is not a number; {hint}")
+        columns.refuse(role, unread & ~lower.is_in(_MISSING), f"{{value}} is not a number{remedy}")
+    return numbers.fill_null(math.nan)
+
+
+def constant(text: str | float) -> float | None:
+    """The number that `--column` gives in place of a name, if it is one."""
+    with contextlib.suppress(TypeError, ValueError):
+        return math.nan if str(text).lower() in _MISSING else float(text)
+    return None
+
+
+def holds_numbers(cells: pl.Series) -> bool:
+    """One numeral is enough, so that a typo among numbers is refused and does not make them all labels."""
+    if cells.dtype != pl.String:
+        return _has_numeric_type(cells)
+    text = cells.unique().str.strip_chars().str.to_lowercase()
+    return bool(text.str.contains(_NUMERAL).any() or text.is_in(_MISSING).all())
+
+
+def is_blank(cells: pl.Series) -> pl.Series:
+    """Which cells are empty, or hold only spaces."""
+    # Text that starts with a visible character is not blank, and comparing is quicker than stripping.
+    if cells.dtype != pl.String or not ((cells < "!") | (cells > "~")).any():
+        return cells.is_null()
+    return (cells.str.strip_chars() == "").fill_null(True)
+
+
+def blank_rows(cells: pl.DataFrame) -> pl.Series:
+    """Text is slow to check, so it comes last, and only while some row may still be blank."""
+    blank = pl.repeat(True, cells.height, eager=True)
+    for column in sorted(cells, key=lambda column: column.dtype == pl.String):
+        if blank.any():
+            blank &= is_blank(column)
+    return blank
+
+
+def _has_numeric_type(cells: pl.Series) -> bool:
+    return cells.dtype.is_numeric() or cells.dtype in (pl.Boolean, pl.Null)
