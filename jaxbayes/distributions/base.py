@@ -60,8 +60,7 @@ class Distribution(Checked):
     def interval(self, level: ArrayLike = 0.95) -> tuple[jax.Array, jax.Array]:
         """The ends of the interval that holds `level` of the mass, with equal tails."""
         enforce(within("level", as_array(level), UNIT))
-        tail = (1 - as_array(level)) / 2
-        return _quantile(self, tail), _quantile(self, 1 - tail)
+        return _interval(self, as_array(level))
 
     def sample(self, key: jax.Array, shape: int | tuple[int, ...] = ()) -> jax.Array:
         """Draws of shape `(*shape, *batch, *event)`."""
@@ -117,6 +116,10 @@ class Distribution(Checked):
         """Quantiles at probabilities strictly between 0 and 1."""
         raise self._lacks("quantile")
 
+    def _quantiles(self, probabilities: jax.Array) -> jax.Array:
+        """`_quantile` at each entry of the first axis, which an override may share work across."""
+        return jax.lax.map(self._quantile, probabilities)
+
     def _sides(self, value: jax.Array) -> Sides:
         """The mass on each side of a value. An override can keep the digits of a small upper tail."""
         below = self._cdf(value)
@@ -160,11 +163,29 @@ def positive_arguments(**arguments: ArrayLike) -> list[Any]:
 
 @compiled
 def _quantile(distribution: Distribution, probability: jax.Array) -> jax.Array:
-    inside = (probability > 0) & (probability < 1)
+    return _with_ends(distribution, probability, distribution._quantile(_inside(probability)))
+
+
+@compiled
+def _interval(distribution: Distribution, level: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each probability has the axes of the batch, so that their stack broadcasts against it."""
+    tail = (
+        (1 - level)
+        / 2
+        * jnp.ones((1,) * len(distribution.batch_shape + distribution.event_shape), level.dtype)
+    )
+    low, high = distribution._quantiles(_inside(jnp.stack([tail, 1 - tail])))
+    return _with_ends(distribution, tail, low), _with_ends(distribution, 1 - tail, high)
+
+
+def _inside(probability: jax.Array) -> jax.Array:
+    return jnp.where((probability > 0) & (probability < 1), probability, 0.5)
+
+
+def _with_ends(distribution: Distribution, probability: jax.Array, values: jax.Array) -> jax.Array:
     low, high = distribution._ends()
     ends = jnp.where(probability == 0, low, jnp.where(probability == 1, high, jnp.nan))
-    values = distribution._quantile(jnp.where(inside, probability, 0.5))
-    return distribution._unless_invalid(jnp.where(inside, values, ends))
+    return distribution._unless_invalid(jnp.where((probability > 0) & (probability < 1), values, ends))
 
 
 @functools.partial(jax.jit, static_argnames="draws")

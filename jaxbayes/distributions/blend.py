@@ -13,7 +13,7 @@ from jaxbayes.distributions.base import Distribution
 from jaxbayes.numerics.elementary import log
 from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.pytree import map_numbers
-from jaxbayes.numerics.roots import locate_root, with_slope
+from jaxbayes.numerics.roots import implicit_root, locate_root, with_slope
 from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.support import Support
 from jaxbayes.numerics.tails import Sides, log_sum
@@ -156,14 +156,7 @@ class Blend(NamedTuple):
         tolerance = epsilon(mass) ** 0.22 * finest
         root = locate_root(mismatch, jnp.where(skip, jnp.nan, start), width, tolerance=tolerance)
         root = jnp.where(skip, 0, root)
-        return support.from_line(
-            lax.custom_root(
-                lambda x: jnp.where(skip, x, below(x) - mass),
-                root,
-                lambda _, x: x,
-                lambda linear, y: y / linear(jnp.ones_like(y)),
-            )
-        )
+        return support.from_line(implicit_root(lambda x: jnp.where(skip, x, below(x) - mass), root))
 
     def _guess(self, probability: jax.Array, support: Support) -> tuple[jax.Array, jax.Array, jax.Array]:
         """A start on the log or logit scale, the width of the whole there, and that of its finest part."""

@@ -1,6 +1,6 @@
 """Priors that are learned from the data. Each only tells `fit` how to lay out a `Mixture`."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import numpy as np
@@ -145,8 +145,3 @@ class PointLaplace(SpikeAndSlab, init=False):
     """A point mass and a Laplace. It takes `mode` and `fit_mode`, as `AdaptiveShrinkage` does."""
 
     slab = Laplace
-
-
-def is_layout(prior: Any) -> bool:
-    """Whether this is a layout or the class of one."""
-    return issubclass(prior if isinstance(prior, type) else type(prior), Layout)

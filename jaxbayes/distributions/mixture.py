@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,8 @@ from jaxbayes.distributions.blend import Blend, hull
 from jaxbayes.numerics.blocks import map_rows
 from jaxbayes.numerics.checks import Rule, non_negative
 from jaxbayes.numerics.precision import ArrayLike, as_array
-from jaxbayes.numerics.pytree import Node, batch_shape, describe, events, map_numbers
+from jaxbayes.numerics.pytree import Node, batch_shape, describe, events, is_traced, map_numbers
+from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.support import Support
 from jaxbayes.numerics.tails import Sides
 
@@ -24,13 +25,19 @@ R = TypeVar("R")
 class Mixed(Distribution):
     """A distribution that is a weighted sum of others. A subclass says which, for a block of rows."""
 
-    has_atoms: ClassVar[bool] = True
-    """Whether a component may be a point mass."""
-
     @property
     def size(self) -> int:
         """The number of components."""
         raise NotImplementedError
+
+    @property
+    def has_atoms(self) -> bool:
+        """Whether a component may be a point mass."""
+        return True
+
+    def capacity_for(self, rows: int) -> int | None:
+        """A number of components that holds all the weight, if that is known to be fewer than all."""
+        return None
 
     def blend(self) -> Blend:
         """The weights and components of flat rows. An array that all rows share has one row."""
@@ -50,11 +57,20 @@ class Mixed(Distribution):
         """The same, without what `blend` does not need."""
         return self
 
+    def _excess_variance(self) -> jax.Array | float:
+        """Infinite for a row whose tail is too heavy for a variance, although no component shows it."""
+        return 0.0
+
     def _mean(self) -> jax.Array:
         return self.by_block(lambda rows: rows.blend().moments()[0])
 
     def _variance(self) -> jax.Array:
-        return self.by_block(lambda rows: rows.blend().moments()[1])
+        return self.by_block(lambda rows: rows._moments()[1])
+
+    def _moments(self) -> tuple[jax.Array, jax.Array]:
+        """The mean and the variance of flat rows."""
+        mean, variance = self.blend().moments()
+        return mean, variance + per_event(jnp.asarray(self._excess_variance()), len(self.event_shape))
 
     def _log_prob(self, value: jax.Array) -> jax.Array:
         return self.by_block(lambda rows, x: rows.blend().log_prob(x), value)
@@ -162,6 +178,14 @@ class Mixture(Mixed):
             runs = itertools.groupby(self.components, jax.tree.structure)
             parts = tuple(jax.tree.map(_stack, *run) for _, run in runs)
         return Blend(weights / weights.sum(axis=0), parts)
+
+    def capacity_for(self, rows: int) -> int | None:
+        """A fitted prior leaves most components empty. For few rows, few sizes are used, to reuse code."""
+        if isinstance(self.components, tuple) or is_traced(self.weights) or math.prod(self.batch_shape) > 1:
+            return None
+        step = 4 if rows < 2**16 else 1
+        capacity = -(-np.count_nonzero(np.asarray(self.weights)) // step) * step
+        return int(capacity) if capacity < self.size else None
 
     def heaviest(self, count: int) -> "Mixture":
         """Only this many components, of a mixture that all rows share and that holds them in one batch."""

@@ -1,6 +1,5 @@
 """Fitting a conjugate prior: what to hold, and which method does the rest."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -21,16 +20,10 @@ from jaxbayes.numerics.rows import align, flatten
 MAX_CATEGORIES = 2000
 
 
-def fit_conjugate(
-    data: ExponentialLikelihood,
-    weights: jax.Array | None,
-    given: Distribution | None,
-    covariates: jax.Array | None,
-    belief: bayes.Belief,
-    request: Request,
-) -> Fit:
-    """`fit`, for a prior of a kind that is conjugate to the data. `given` is its instance, if any."""
-    kind, method, fixed, optimizer = request[:4]
+def fit_conjugate(request: Request) -> Fit:
+    """`fit`, for a prior of a kind that is conjugate to the data."""
+    data, weights, given = request.data, request.weights, request.given
+    kind, method, fixed = request.kind, request.method, request.fixed
     if np.prod(data.event_shape) > MAX_CATEGORIES:
         raise ValueError(f"fit takes at most {MAX_CATEGORIES} categories, but got {data.event_shape[0]}")
     if method == "moments":
@@ -42,22 +35,29 @@ def fit_conjugate(
     if method == "reml" and not (isinstance(data, likelihoods.Normal) and held and held.centre is None):
         raise ValueError("reml needs Normal data, and a prior whose mean is not fixed")
     options = Options(restricted=method == "reml", as_conjugate=kind is Conjugate)
-    if covariates is not None and request.terms is not None:
+    if request.covariates is not None and request.terms is not None:
         cells = bayes.CELLS_PER_ROW if method == "bayes" else 1
-        objective = regression_objective(data, weights, covariates, request.terms, held, options, cells)
-        if method == "bayes":
-            return bayes.fit_objective(data, weights, objective, belief)
-        return fit_regression(data, weights, objective, method, optimizer)
-    if held is None:
-        assert given is not None
-        own = parametric.instance_objective(data, weights, given, fixed)
-        return (
-            bayes.fit_parametric(own, belief) if method == "bayes" else parametric.fit_nearest(own, optimizer)
+        objective = regression_objective(
+            data, weights, request.covariates, request.terms, held, options, cells
         )
+        if method == "bayes":
+            return bayes.fit_objective(data, weights, objective, request.belief)
+        return fit_regression(data, weights, objective, method, request.optimizer)
+    if held is None:
+        return fit_parametric(parametric.instance_objective(data, weights, given, fixed), request)
     if method == "bayes":
-        return bayes.fit_conjugate(data, weights, held, options, belief)
+        return bayes.fit_conjugate(data, weights, held, options, request.belief)
     rows = flatten((data, weights), data.batch_shape)
-    return from_minimum(data, weights, method, *shortcuts.maximise(*rows, held, options, optimizer)[:2])
+    return from_minimum(
+        data, weights, method, *shortcuts.maximise(*rows, held, options, request.optimizer)[:2]
+    )
+
+
+def fit_parametric(objective: parametric.ParametricObjective, request: Request) -> Fit:
+    """`fit`, for any parameters of any prior."""
+    if request.method == "bayes":
+        return bayes.fit_parametric(objective, request.belief)
+    return parametric.fit_nearest(objective, request.optimizer)
 
 
 def _held(data: ExponentialLikelihood, prior: Distribution, fixed: tuple[str, ...]) -> Held | None:

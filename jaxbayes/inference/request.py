@@ -1,21 +1,166 @@
-"""What a caller asks of `fit`, apart from the arrays."""
+"""What a caller asks of `fit`, checked."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from jaxbayes.inference.marginal.covariates import Terms
+import jax
+import numpy as np
+
+from jaxbayes import likelihoods
+from jaxbayes.distributions import Distribution, Mixture
+from jaxbayes.distributions.layouts import Layout
+from jaxbayes.inference.bayes.hierarchy import NAMED_HYPERPRIORS, Belief, Hyperprior
+from jaxbayes.inference.engines.choose import require_likelihood
+from jaxbayes.inference.learned.fit import require_suitable
+from jaxbayes.inference.marginal.covariates import Terms, encode
+from jaxbayes.inference.marginal.regression import LINEAR_MODELS
+from jaxbayes.likelihoods import Likelihood
+from jaxbayes.numerics.checks import enforce, non_negative
 from jaxbayes.numerics.newton import Optimizer
+from jaxbayes.numerics.precision import ArrayLike, as_array
+from jaxbayes.numerics.pytree import Node, is_traced, static
+
+Prior = type[Distribution | Layout] | Distribution | Layout | Callable[[Any], Distribution]
+
+_METHODS = ("bayes", "ml", "reml", "moments")
 
 
-class Request(NamedTuple):
-    """The checked options of a fit."""
+class Request(Node):
+    """The arguments of `fit`, as one record to which the precision rule applies."""
 
-    prior: Any
-    """A class, or a function from parameters to a distribution."""
-    method: str
-    fixed: tuple[str, ...]
-    optimizer: Optimizer
-    fit_noise: bool
-    hyperprior: Any
-    """A name or a function. A hyperprior that is a distribution goes with the arrays."""
-    terms: Terms | None
+    data: Any
+    weights: jax.Array | None
+    given: Any
+    """The prior, if it is an instance or a layout."""
+    params: Any
+    covariates: jax.Array | None
+    belief: Belief
+    kind: Any = static()
+    """The prior's class, or the function that gives it."""
+    method: str = static()
+    fixed: tuple[str, ...] = static()
+    optimizer: Optimizer = static()
+    fit_noise: bool = static()
+    terms: Terms | None = static()
     """What the columns of the covariates stand for."""
+
+    @classmethod
+    def checked(
+        cls,
+        data: Likelihood,
+        prior: Prior,
+        method: str | None,
+        hyperprior: Hyperprior,
+        covariates: Any,
+        weights: ArrayLike | None,
+        fixed: str | Sequence[str],
+        params: Any,
+        optimizer: Optimizer,
+        fit_noise: bool,
+    ) -> "Request":
+        """Fill in the defaults, and raise for arguments that make no sense together."""
+        require_likelihood(data)
+        if 0 in data.batch_shape:
+            raise ValueError("there are no rows to fit")
+        if method not in (None, *_METHODS):
+            raise ValueError(f"method must be one of {', '.join(_METHODS)}, but got {method!r}")
+        kind, given = _split(prior, params)
+        names = (fixed,) if isinstance(fixed, str) else tuple(fixed)
+        matrix, terms = (None, None) if covariates is None else encode(covariates, data.batch_shape)
+        is_bayes = hyperprior is not None or (optimizer is None and _is_everyday(data, kind, names))
+        request = cls(
+            data=data,
+            weights=None if weights is None else _checked_weights(as_array(weights), data),
+            given=given,
+            params=params,
+            covariates=matrix,
+            belief=_checked_belief(hyperprior),
+            kind=kind,
+            method=method or ("bayes" if is_bayes else "ml"),
+            fixed=names,
+            optimizer=optimizer,
+            fit_noise=fit_noise,
+            terms=terms,
+        )
+        if request.is_learned:
+            request._require_ml_alone(hyperprior)
+            require_suitable(data, given)
+        else:
+            request._require_consistent(hyperprior)
+        return request
+
+    @property
+    def is_learned(self) -> bool:
+        """Whether the prior is a layout, or a mixture to reweight."""
+        return isinstance(self.kind, type) and isinstance(self.given, Layout | Mixture)
+
+    def _require_ml_alone(self, hyperprior: Hyperprior) -> None:
+        options = {
+            "hyperprior": hyperprior is not None,
+            "method": self.method != "ml",
+            "fixed": self.fixed,
+            "covariates": self.terms is not None,
+            "optimizer": self.optimizer,
+            "fit_noise": self.fit_noise,
+        }
+        if name := next((name for name, is_given in options.items() if is_given), None):
+            raise ValueError(f"{self.kind.__name__} is fitted by ml alone, and cannot take this {name}")
+
+    def _require_consistent(self, hyperprior: Hyperprior) -> None:
+        named, repeats = isinstance(self.kind, type), isinstance(self.data, likelihoods.Location)
+        if self.fixed and not (named and self.given is not None):
+            raise ValueError("fixed needs a prior that is an instance, to take the values from")
+        if repeats and np.ndim(self.data.y) < 2:
+            raise ValueError("fit needs y with one row per group; for one observation each, pass y[:, None]")
+        if self.fit_noise and not (named and repeats and np.size(self.data.noise.scale) == 1):
+            raise ValueError(
+                "fit_noise needs Location data with one noise scale, and a prior with a loc and a scale"
+            )
+        if self.method != "bayes" and hyperprior is not None:
+            raise ValueError(f"{self.method} takes no hyperprior; use method='bayes'")
+        if self.method == "bayes" and self.optimizer is not None:
+            raise ValueError("bayes takes no optimizer; use method='ml'")
+
+
+def _split(prior: Any, params: Any) -> tuple[Any, Any]:
+    """The prior's class or function, and its instance if there is one."""
+    is_function = not isinstance(prior, type | Distribution | Layout)
+    if is_function and not callable(prior):
+        raise TypeError(f"prior must be a distribution, its class or a function, but got {prior!r}")
+    if is_function != (params is not None):
+        raise ValueError("params must be given if, and only if, the prior is a function")
+    if is_function:  # it can close over tracers, and they decide the precision like any other
+        return prior, example if is_traced(example := prior(params)) else None
+    if isinstance(prior, type):
+        return prior, prior() if issubclass(prior, Layout) else None
+    return type(prior), prior
+
+
+def _is_everyday(data: Likelihood, kind: Any, fixed: tuple[str, ...]) -> bool:
+    """These three pairs default to `bayes`, because plug-in intervals are too short with few groups."""
+    if not isinstance(data, LINEAR_MODELS) or kind is not data.form:
+        return False
+    return set(fixed) <= {*kind.centre_names, *kind.dispersion_names}
+
+
+def _checked_belief(hyperprior: Hyperprior) -> Belief:
+    if isinstance(hyperprior, Distribution) and not (hyperprior.batch_shape or hyperprior.event_shape):
+        return Belief(hyperprior, None, None)
+    if callable(hyperprior) and not isinstance(hyperprior, type):
+        return Belief(None, None, hyperprior)
+    if hyperprior is None or (isinstance(hyperprior, str) and hyperprior in NAMED_HYPERPRIORS):
+        return Belief(None, hyperprior or NAMED_HYPERPRIORS[0], None)
+    raise ValueError(
+        f"hyperprior must be {', '.join(NAMED_HYPERPRIORS)}, one distribution such as Cauchy(scale=5), "
+        f"or a function, but got {hyperprior!r}"
+    )
+
+
+def _checked_weights(weights: jax.Array, data: Likelihood) -> jax.Array:
+    shape = np.shape(weights)
+    if len(shape) > len(data.batch_shape) or any(
+        n not in (1, m) for n, m in zip(shape[::-1], data.batch_shape[::-1], strict=False)
+    ):
+        raise ValueError(f"weights of shape {shape} do not match rows of shape {data.batch_shape}")
+    enforce(non_negative("weights", weights))
+    return weights

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -50,16 +50,13 @@ class Fit(Node):
     """The fit's `Status` flags."""
     method: str = static()
 
-    engine: ClassVar[type[Posterior] | None] = None
-    """What `apply` gives, if the prior's type does not settle that."""
-
     def posterior(self) -> Posterior:
         """The posterior of the rows that were fitted."""
         return self.apply(self.data)
 
     def apply(self, new_data: likelihoods.Likelihood, covariates: Any = None) -> Posterior:
         """The posterior of other rows, under everything that was learned."""
-        return posterior_after_fit(new_data, self.prior_for(new_data, covariates), self.status, self.engine)
+        return posterior_after_fit(new_data, self.prior_for(new_data, covariates), self.status)
 
     def prior_for(self, data: likelihoods.Likelihood, covariates: Any) -> Distribution:
         """The prior of rows with these covariates."""

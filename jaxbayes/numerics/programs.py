@@ -55,6 +55,7 @@ def jit(function: Callable[P, T], static: tuple[str, ...] = ()) -> Callable[P, T
             bound.arguments.update(jax.tree.unflatten(structure, arrays))
             return jitted(*bound.args, **bound.kwargs)
 
+        of_leaves.__name__ = function.__name__
         types = [jax.typeof(leaf) for leaf in leaves]
         name = _digest(code.co_filename, code.co_firstlineno, fixed, structure, types, jnp.result_type(float))
         return _program(_folder / name, of_leaves, leaves)(*leaves)

@@ -72,9 +72,11 @@ def locate_root(
 
 def find_root(function: WithSlope, start: jax.Array, scale: jax.Array | float, order: float = 2) -> jax.Array:
     """`locate_root`, differentiable in whatever the function closes over."""
+    return implicit_root(lambda x: function(x)[0], start, lambda x: locate_root(function, x, scale, order))
+
+
+def implicit_root(function: Elementwise, start: jax.Array, locate: Elementwise = lambda x: x) -> jax.Array:
+    """The root that `locate` finds from the start, or the start itself, with its derivatives."""
     return lax.custom_root(
-        lambda x: function(x)[0],
-        start,
-        lambda _, x: locate_root(function, x, scale, order),
-        lambda linear, y: y / linear(jnp.ones_like(y)),
+        function, start, lambda _, x: locate(x), lambda linear, y: y / linear(jnp.ones_like(y))
     )

@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxbayes import distributions, likelihoods
 from jaxbayes.distributions import Distribution
-from jaxbayes.inference.bayes.posteriors import TwoStagePosterior
-from jaxbayes.inference.bayes.predictive import GridPredictive, LinePredictive, Predictive
+from jaxbayes.inference.bayes.predictive import GridPredictive, LinePredictive
 from jaxbayes.inference.engines.choose import posterior_after_fit, require_likelihood
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.learned.extrapolation import Coverage, posterior_of_new_rows
@@ -51,8 +50,7 @@ class SavedFit(Fit):
         prior: Any = self.prior_for(data, covariates)
         if self.coverage is not None:
             return posterior_of_new_rows(data, prior, self.status, self.coverage)
-        kind = TwoStagePosterior if isinstance(prior, Predictive) else None
-        return posterior_after_fit(data, prior, self.status, kind)
+        return posterior_after_fit(data, prior, self.status)
 
     def blup_se_of(self, rows: Posterior, covariates: Any = None) -> jax.Array:
         """`blup_se` for what `apply` gave."""

@@ -1,19 +1,17 @@
 """Which hierarchy suits a prior, and the shortcut for many rows."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import likelihoods
-from jaxbayes.distributions import Distribution
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.fit import accurate_grid, fit_bayes
 from jaxbayes.inference.bayes.grid import Grid, points_of
-from jaxbayes.inference.bayes.hierarchy import LocationHierarchy, ParametricHierarchy
+from jaxbayes.inference.bayes.hierarchy import Belief, LocationHierarchy, ParametricHierarchy
 from jaxbayes.inference.bayes.surrogate import approximate
 from jaxbayes.inference.evidence import frequencies
 from jaxbayes.inference.marginal import shortcuts
@@ -30,10 +28,10 @@ CELLS_PER_ROW = 64
 _MOST_HYPERPARAMETERS = 3
 _WORTH_A_SURROGATE = 512  # rows
 
-Belief = tuple[Distribution | None, Any]
-"""A hyperprior, split into the part that is traced and the part that is static."""
 
-_hierarchy = jax.jit(ConjugateHierarchy.of, static_argnums=2)
+@jit
+def _hierarchy(objective: DispersionObjective, belief: Belief) -> ConjugateHierarchy:
+    return ConjugateHierarchy.of(objective, belief)
 
 
 def fit_conjugate(
@@ -43,9 +41,9 @@ def fit_conjugate(
     if data.event_shape and held.centre is None:
         raise ValueError("bayes cannot integrate over the mean of a vector; fix it, or fit with method='ml'")
     rows, count = flatten((data, weights), data.batch_shape), math.prod(data.batch_shape)
-    if count > _WORTH_A_SURROGATE and held == Held() and not is_traced((rows, belief[0])):
+    if count > _WORTH_A_SURROGATE and held == Held() and not is_traced((rows, belief)):
         objective, found, lone_peak = shortcuts.maximise(*rows, held, options, None)
-        model = _hierarchy(objective, *belief)
+        model = _hierarchy(objective, belief)
         if lone_peak and found.converged and not objective.status:
             near = model.replace(surrogate=approximate(objective, np.asarray(found.point)))
             if near.surrogate is not None and _lies_within(near, grid := accurate_grid(near)):
@@ -61,7 +59,7 @@ def fit_objective(
     data: likelihoods.Likelihood, weights: jax.Array | None, objective: DispersionObjective, belief: Belief
 ) -> Fit:
     """For an objective that is already set up."""
-    return fit_bayes(data, weights, _hierarchy(objective, *belief))
+    return fit_bayes(data, weights, _hierarchy(objective, belief))
 
 
 def _lies_within(model: ConjugateHierarchy, grid: Grid) -> bool:
@@ -77,7 +75,7 @@ def fit_location(objective: LocationObjective, belief: Belief) -> Fit:
         raise ValueError(
             "bayes needs a parameter that is not fixed, and noise of a known scale; use method='ml'"
         )
-    model = LocationHierarchy(objective, *belief, _typical_noise(objective))
+    model = LocationHierarchy(objective, belief, _typical_noise(objective))
     return fit_bayes(objective.data, objective.weights, model)
 
 
@@ -97,6 +95,6 @@ def fit_parametric(objective: ParametricObjective, belief: Belief) -> Fit:
             f"bayes takes at most {_MOST_HYPERPARAMETERS} hyperparameters, but this prior has {count}; "
             "fix some, or fit with method='ml'"
         )
-    if not callable(belief[1]):
+    if belief.function is None:
         raise ValueError("this prior has no default hyperprior; pass a function that gives its log density")
-    return fit_bayes(objective.data, objective.weights, ParametricHierarchy(objective, *belief))
+    return fit_bayes(objective.data, objective.weights, ParametricHierarchy(objective, belief))

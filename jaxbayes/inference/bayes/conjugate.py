@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxbayes import distributions, likelihoods
 from jaxbayes.distributions import Distribution
-from jaxbayes.inference.bayes.hierarchy import Hierarchy, log_volume
+from jaxbayes.inference.bayes.hierarchy import Belief, Hierarchy, log_volume
 from jaxbayes.inference.bayes.surrogate import Surrogate
 from jaxbayes.inference.evidence import frequencies
 from jaxbayes.inference.marginal.dispersion import DispersionObjective
@@ -32,7 +32,7 @@ class ConjugateHierarchy(Hierarchy):
     """If given, what stands in for the objective."""
 
     @classmethod
-    def of(cls, objective: DispersionObjective, spread_prior: Any, hyperprior: Any) -> "ConjugateHierarchy":
+    def of(cls, objective: DispersionObjective, belief: Belief) -> "ConjugateHierarchy":
         """Find the scales of the default hyperprior."""
         counts, chart = frequencies(objective.data, objective.weights), objective.chart
         total, weight = objective.data.only(counts != 0).statistics()
@@ -51,7 +51,7 @@ class ConjugateHierarchy(Hierarchy):
             objective = objective.replace(
                 chart=chart._replace(origin=jnp.where(origin == high, high - half, origin))
             )
-        return cls(objective, spread_prior, hyperprior, log_weight, pseudo_exposure, None)
+        return cls(objective, belief, log_weight, pseudo_exposure, None)
 
     @property
     def max_step(self) -> jax.Array:
@@ -59,7 +59,7 @@ class ConjugateHierarchy(Hierarchy):
 
     @property
     def laplace(self) -> bool:
-        normal = isinstance(self.objective.data, likelihoods.Normal) and not callable(self.hyperprior)
+        normal = isinstance(self.objective.data, likelihoods.Normal) and self.belief.function is None
         return isinstance(self.objective, RegressionObjective) or (normal and len(self.max_step) > 0)
 
     @property
@@ -117,7 +117,7 @@ class ConjugateHierarchy(Hierarchy):
             slopes = jnp.log(objective.offset_unit * jnp.diagonal(objective.basis.rotation)).sum()
         # A fixed dispersion leaves t idle, and any proper density will do for it.
         idle = None if objective.held.dispersion is None else -(t * t + LOG_2PI) / 2
-        if callable(self.hyperprior):
+        if self.belief.function is not None:
             return self._log_own_density(inner, t) + slopes + (0 if idle is None else idle)
         if idle is None:
             idle = self._log_spread_density(self.spread(t), self._log_dispersion(inner, t) + self.log_weight)
@@ -157,4 +157,4 @@ class ConjugateHierarchy(Hierarchy):
             return ravel_pytree(prior(free).parameters())[0] if centres else self.spread(free[-1])[None]
 
         free = jnp.append(inner[:centres], t)
-        return self.hyperprior(prior(free)) + log_volume(measured, free)
+        return self.belief.function(prior(free)) + log_volume(measured, free)

@@ -1,7 +1,7 @@
 """`fit` with `method="bayes"`."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.grid import LEVELS, Grid, integrate, points_of
 from jaxbayes.inference.bayes.hierarchy import Hierarchy
 from jaxbayes.inference.bayes.hyperposterior import Hyperposterior, summarise
-from jaxbayes.inference.bayes.posteriors import FittedPosterior, SharpPosterior, TwoStagePosterior
+from jaxbayes.inference.bayes.posteriors import FittedPosterior, SharpPosterior
 from jaxbayes.inference.bayes.predictive import (
     GridPredictive,
     LinePredictive,
@@ -44,8 +44,6 @@ class BayesFit(Fit):
 
     model: Hierarchy
     grid: Grid
-
-    engine: ClassVar = TwoStagePosterior
 
     @per_fit
     def hyperposterior(self) -> Hyperposterior:

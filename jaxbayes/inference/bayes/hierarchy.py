@@ -28,13 +28,20 @@ NAMED_HYPERPRIORS = ("uniform-shrinkage", "flat")
 _SHAPE_RATES = {"df": 0.1, "power": 1.0}
 
 
+class Belief(Node):
+    """A hyperprior. Exactly one of its fields is given."""
+
+    on_spread: Distribution | None
+    name: str | None = static()
+    function: Any = static()
+    """A user's log density."""
+
+
 class Hierarchy(Node):
     """A marginal likelihood with a hyperprior."""
 
     objective: Objective
-    spread_prior: Distribution | None
-    hyperprior: Any = static()
-    """One of the named ones or a user's log density, unless there is a `spread_prior`."""
+    belief: Belief
 
     @property
     def max_step(self) -> jax.Array:
@@ -101,10 +108,10 @@ class Hierarchy(Node):
 
     def _log_spread_density(self, spread: jax.Array, log_odds: jax.Array) -> jax.Array:
         """The log density of the log of spread². `log_odds` is that of a typical row's Z."""
-        if self.spread_prior is not None:
-            positive = log(1 - self.spread_prior.cdf(0.0)) if self.spread_prior.support.low < 0 else 0
-            return self.spread_prior.log_prob(spread) - positive + log(spread / 2)
-        return log(spread / 2) if self.hyperprior == "flat" else log_odds - 2 * softplus(log_odds)
+        if (prior := self.belief.on_spread) is not None:
+            positive = log(1 - prior.cdf(0.0)) if prior.support.low < 0 else 0
+            return prior.log_prob(spread) - positive + log(spread / 2)
+        return log(spread / 2) if self.belief.name == "flat" else log_odds - 2 * softplus(log_odds)
 
 
 def log_volume(function: Callable[[jax.Array], jax.Array], point: jax.Array) -> jax.Array:
@@ -149,8 +156,8 @@ class LocationHierarchy(Hierarchy):
         return self.parameters(jnp.zeros_like(self.max_step), t)[self.names[-1]]
 
     def _log_own_density(self, inner: jax.Array, t: jax.Array) -> jax.Array:
-        if callable(self.hyperprior):
-            return self.hyperprior(self.prior(self.point(inner, t)))
+        if self.belief.function is not None:
+            return self.belief.function(self.prior(self.point(inner, t)))
         free = self.parameters(inner, t)
         total = sum(
             (
@@ -189,4 +196,6 @@ class ParametricHierarchy(Hierarchy):
 
     def _log_own_density(self, inner: jax.Array, t: jax.Array) -> jax.Array:
         is_function = self.objective.given is None
-        return self.hyperprior(self.parameters(inner, t) if is_function else self.prior(self.point(inner, t)))
+        return self.belief.function(
+            self.parameters(inner, t) if is_function else self.prior(self.point(inner, t))
+        )

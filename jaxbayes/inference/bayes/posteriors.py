@@ -1,6 +1,6 @@
-"""The posterior that a two-stage fit gives a group, whether it was fitted or is new."""
+"""The posterior that a two-stage fit gives the groups that it was fitted to."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,33 +8,11 @@ import jax.numpy as jnp
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.blend import Blend
 from jaxbayes.families.likelihood import ExponentialLikelihood
-from jaxbayes.inference.bayes.predictive import LinePredictive, Predictive
+from jaxbayes.inference.bayes.predictive import LinePredictive
 from jaxbayes.inference.engines.mixture import MixturePosterior
-from jaxbayes.numerics.rows import per_event
-from jaxbayes.numerics.status import Status, flag
 
 
-class TwoStagePosterior(MixturePosterior):
-    """The posterior of a new row, which reweights the nodes by what it says about them."""
-
-    prior: Predictive
-
-    has_atoms: ClassVar[bool] = False
-
-    def _variance(self) -> jax.Array:
-        return super()._variance() + per_event(self._excess_variance(), len(self.event_shape))
-
-    def _status(self) -> jax.Array:
-        return super()._status() | flag(self._excess_variance() > 0, Status.NO_MOMENT)
-
-    def _capacity(self) -> None:
-        """How many weights underflow depends on the data, and each number would compile anew."""
-
-    def _excess_variance(self) -> jax.Array:
-        return jnp.where(self.data.absent, self.prior.excess_variance, 0)
-
-
-class FittedPosterior(TwoStagePosterior):
+class FittedPosterior(MixturePosterior):
     """The rows that were fitted have had their say, so the nodes keep their weights (F3.1)."""
 
     def updates(self) -> tuple[Blend, Blend]:

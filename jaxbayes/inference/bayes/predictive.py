@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,13 +28,18 @@ class Predictive(Mixed):
     excess_variance: jax.Array
     """Infinite if that posterior's tail is too heavy for a variance, which no nodes can show; else zero."""
 
-    has_atoms: ClassVar[bool] = False
+    @property
+    def has_atoms(self) -> bool:
+        return False
+
+    def capacity_for(self, rows: int) -> None:
+        """How many weights underflow depends on the data, and each number would compile anew."""
 
     def event_ndim_of(self, name: str) -> int:
         return 0 if name == "excess_variance" else super().event_ndim_of(name)
 
-    def _variance(self) -> jax.Array:
-        return super()._variance() + self.excess_variance
+    def _excess_variance(self) -> jax.Array:
+        return self.excess_variance
 
     def __repr__(self) -> str:
         return describe("Mixture", {"components": self.size, "mean": self.mean, "sd": self.sd})

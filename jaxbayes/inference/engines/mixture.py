@@ -9,7 +9,7 @@ import numpy as np
 from jaxbayes import distributions
 from jaxbayes.distributions import Laplace, StudentT
 from jaxbayes.distributions.blend import Blend
-from jaxbayes.distributions.mixture import Mixed, Mixture
+from jaxbayes.distributions.mixture import Mixed
 from jaxbayes.inference.engines.conjugate import NormalVectorPosterior
 from jaxbayes.inference.engines.laplace_component import LaplaceComponent
 from jaxbayes.inference.engines.posterior import Posterior
@@ -18,7 +18,7 @@ from jaxbayes.inference.engines.vector_component import SmallVectorComponent, Ve
 from jaxbayes.likelihoods import Likelihood, Location, Normal
 from jaxbayes.numerics.linear import UNROLLED_SIZE, diagonal, matvec, restrict
 from jaxbayes.numerics.precision import compiled, derived
-from jaxbayes.numerics.pytree import Node, is_traced, static
+from jaxbayes.numerics.pytree import Node, static
 from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.status import Status, flag
 
@@ -41,7 +41,7 @@ class MixturePosterior(Mixed, Posterior):
     summary: _Summary
     """One pass gives these, so they are computed together, by `completed`."""
     capacity: int | None = static()
-    """A number of components that holds all the prior's weight, if that is known to be fewer than all."""
+    """From the prior's `capacity_for`."""
 
     @derived
     def weights(self) -> jax.Array:
@@ -62,6 +62,10 @@ class MixturePosterior(Mixed, Posterior):
     @property
     def size(self) -> int:
         return self.capacity or self.prior.size
+
+    @property
+    def has_atoms(self) -> bool:
+        return self.prior.has_atoms
 
     @property
     def approximate(self) -> bool:
@@ -101,15 +105,10 @@ class MixturePosterior(Mixed, Posterior):
         return self.replace(prior=prior, fit_status=None, summary=None, capacity=None)
 
     def _capacity(self) -> int | None:
-        """A fitted prior leaves most components empty. For few rows, few sizes are used, to reuse code."""
-        prior = self.prior
-        if not isinstance(prior, Mixture) or isinstance(prior.components, tuple) or is_traced(prior.weights):
-            return None
-        if math.prod(prior.batch_shape) > 1:
-            return None
-        step = 4 if math.prod(self.batch_shape) < 2**16 else 1
-        capacity = -(-np.count_nonzero(np.asarray(prior.weights)) // step) * step
-        return int(capacity) if capacity < prior.size else None
+        return self.prior.capacity_for(math.prod(self.batch_shape))
+
+    def _excess_variance(self) -> jax.Array:
+        return jnp.where(self.data.absent, self.prior._excess_variance(), 0)
 
     def _log_error_rates(self) -> tuple[jax.Array, jax.Array]:
         # Finishing within each block spares holding the three sides of every row.
@@ -122,7 +121,7 @@ class MixturePosterior(Mixed, Posterior):
         return jnp.where(per_event(self.invalid, values.ndim - len(self.batch_shape)), jnp.nan, values)
 
     def _block_summary(self) -> _Summary:
-        (posteriors, prior), (mean, variance) = self.updates(), self.blend().moments()
+        (posteriors, prior), (mean, variance) = self.updates(), self._moments()
         flags = (
             _flags_that_matter(posteriors, posteriors.each(lambda part: part.status)) | self._block_flags()
         )

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxbayes import likelihoods
 from jaxbayes.distributions import AdaptiveShrinkage, Mixture, Nonparametric, PointMass
-from jaxbayes.distributions.layouts import MAX_COMPONENTS, Layout, SpikeAndSlab, is_layout
+from jaxbayes.distributions.layouts import MAX_COMPONENTS, Layout, SpikeAndSlab
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.engines.choose import posterior_after_fit
 from jaxbayes.inference.engines.posterior import Posterior
@@ -20,11 +20,11 @@ from jaxbayes.inference.learned.weights import Rows, Solution, fit_weights, scal
 from jaxbayes.inference.result import Fit, nan_if_invalid
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.checks import enforce, within
-from jaxbayes.numerics.precision import epsilon, public
+from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.pytree import is_traced
 from jaxbayes.numerics.rows import align
-from jaxbayes.numerics.status import Status, flag, warn_if_unreliable
+from jaxbayes.numerics.status import Status, flag
 from jaxbayes.numerics.support import REAL
 
 
@@ -51,25 +51,8 @@ class LearnedFit(Fit):
         raise AttributeError("a learned prior has no standard errors, as its weights lie on their bounds")
 
 
-def is_learned(prior: Any) -> bool:
-    """Whether `fit_learned` takes this prior."""
-    return is_layout(prior) or isinstance(prior, Mixture)
-
-
-def fit_learned(data: Likelihood, prior: Any, weights: jax.Array | None, **others: Any) -> Fit:
-    """`fit`, for a layout, its class, or a mixture to reweight. `others` tells which options were given."""
-    layout = prior() if isinstance(prior, type) else prior
-    if given := [name for name, is_given in others.items() if is_given]:
-        raise ValueError(f"{type(layout).__name__} is fitted by ml alone, and cannot take this {given[0]}")
-    _require_suitable(data, layout)
-    result = public(_fit)(data, weights, layout)
-    if not is_traced(result) and result.status & Status.INVALID:
-        raise ValueError("some row is impossible under every component of the prior; widen its grid")
-    warn_if_unreliable(result.status)
-    return result
-
-
-def _require_suitable(data: Likelihood, layout: Layout | Mixture) -> None:
+def require_suitable(data: Likelihood, layout: Layout | Mixture) -> None:
+    """Raise unless this prior can be learned from such data."""
     names = type(layout).__name__, type(data).__name__
     vectors = isinstance(data, likelihoods.MultivariateNormal)
     if isinstance(layout, Mixture):
@@ -92,7 +75,8 @@ def _require_suitable(data: Likelihood, layout: Layout | Mixture) -> None:
             )
 
 
-def _fit(data: Likelihood, weights: jax.Array | None, layout: Layout | Mixture) -> LearnedFit:
+def fit_learned(data: Likelihood, weights: jax.Array | None, layout: Layout | Mixture) -> LearnedFit:
+    """`fit`, for a layout or a mixture to reweight."""
     rows, traced = _rows(data, weights), is_traced((data, weights, layout))
     if isinstance(layout, SpikeAndSlab):
         solution = fit_slab(rows, layout, traced)
@@ -104,6 +88,8 @@ def _fit(data: Likelihood, weights: jax.Array | None, layout: Layout | Mixture) 
             )
         solution = fit_weights(rows, start, penalty, traced)
     prior, status, coverage = _conclude(data, weights, rows, solution)
+    if not is_traced(status) and status & Status.INVALID:
+        raise ValueError("some row is impossible under every component of the prior; widen its grid")
     data, weights = align((data, weights), len(data.batch_shape))
     return LearnedFit(
         prior=prior,
