@@ -6,7 +6,6 @@ import contextlib
 import os
 import sys
 import tempfile
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,7 +13,7 @@ from typing import Any, NoReturn
 import jaxbayes
 from jaxbayes.tables.job import Job, load_config
 from jaxbayes.tables.settings import HYPERPRIORS, MODELS, NOISE_DF, NOISES, Settings
-from jaxbayes.tables.startup import start_jax
+from jaxbayes.tables.startup import running_jax
 
 _MISTAKE = 2
 _DATA = "a CSV, TSV, Parquet or xlsx file, or - for standard input"
@@ -29,8 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     try:
         flags = vars(_parser().parse_args(arguments))
-        with warnings.catch_warnings():
-            flags.pop("run")(_job(flags))
+        flags.pop("run")(_job(flags))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, OSError, ModuleNotFoundError) as error:
@@ -150,9 +148,9 @@ def _fit(job: Job) -> None:
 
     if job.plot is not None:
         from jaxbayes.tables import plots  # fails now, and not after the fit, if matplotlib is absent
-    with writing.staged(job.files, job.inputs) as scratch:
+    with writing.staged(job.files, job.inputs) as scratch, contextlib.ExitStack() as stack:
         table = reading.read(job)
-        start_jax()
+        stack.enter_context(running_jax(table.cells.height if settings.by is None else None))
         from jaxbayes.tables import result, saved, shrink, summary
 
         shrunk = shrink.analyse(table, settings)
@@ -175,11 +173,9 @@ def _fit(job: Job) -> None:
     _print(job, report)
 
 
+@running_jax()
 def _apply(job: Job) -> None:
-    from jaxbayes.tables import reading, writing
-
-    start_jax()
-    from jaxbayes.tables import saved, streaming, summary
+    from jaxbayes.tables import reading, saved, streaming, summary, writing
 
     fit = saved.load(str(job.config))
     if not isinstance(fit, saved.SavedTableFit):

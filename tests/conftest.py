@@ -1,14 +1,14 @@
+import contextlib
 import os
 
 import jax
 import pytest
 from hypothesis import settings
 
-# Compiling is nearly all of the suite's time, and these flags halve it. Set XLA_FLAGS to do without them.
-OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
-os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true" + OLD_EMITTERS
-)
+from jaxbayes.numerics import programs
+
+# Compiling is nearly all of the suite's time. Set XLA_FLAGS to compile as users' programs do.
+os.environ.setdefault("XLA_FLAGS", " ".join(f"--{k}={v}".lower() for k, v in programs.QUICK_OPTIONS.items()))
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
@@ -23,20 +23,19 @@ def x64():
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
-    """Keep the command line's compiled code out of the user's home."""
+    """Keep the command line's programs out of the user's home, and within this process share JAX's own."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr(programs, "kept_in", lambda *_, **__: contextlib.nullcontext())
         yield
 
 
 @pytest.fixture
-def command(tmp_path, capsys, monkeypatch):
+def command(tmp_path, capsys):
     """Run the command line. Gives the result, or None after a mistake, and what was printed."""
     import polars as pl
 
     from jaxbayes import cli
-
-    monkeypatch.setattr("jaxbayes.tables.startup._keep_compiled_code", lambda: None)
 
     def run(verb, *arguments):
         out = tmp_path / "out.csv"

@@ -70,7 +70,6 @@ def test_a_tariff_column_is_the_prior_mean():
 
 
 def test_the_summary_shows_the_variance_before_truncation(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("jaxbayes.tables.startup._keep_compiled_code", lambda: None)
     (tmp_path / "data.csv").write_text("group,value\na,0\na,4\nb,1\nb,5\n")
     assert cli.main(["fit", str(tmp_path / "data.csv"), "--model", "credibility"]) == 0
     summary = capsys.readouterr().out

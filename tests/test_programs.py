@@ -16,11 +16,9 @@ def solve(matrix, power):
     print("traced")
     return {"x": programs.jnp.linalg.inv(matrix).sum() ** power}
 
-programs.jax.config.update("jax_compilation_cache_dir", sys.argv[1])
-programs.jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-programs.keep_in(Path(sys.argv[1]))
 calls = [(2, 2, 1), (4, 2, 1), (2, 3, 1), (2, 3, 2)]
-print(*(solve(k * np.eye(size), power)["x"] for k, size, power in calls))
+with programs.kept_in(Path(sys.argv[1]), quick=True):
+    print(*(solve(k * np.eye(size), power)["x"] for k, size, power in calls))
 """
 
 

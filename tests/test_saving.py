@@ -147,7 +147,6 @@ def test_batches_give_the_result_of_the_whole_file(tmp_path, monkeypatch, capsys
     saved, data, out = tmp_path / "fit.json", tmp_path / f"data.{suffix}", tmp_path / "out.parquet"
     saved.write_text(json.dumps(document))
     getattr(rows, f"write_{suffix}")(data)
-    monkeypatch.setattr("jaxbayes.tables.startup._keep_compiled_code", lambda: None)
     monkeypatch.setattr(reading, "BATCH_ROWS", 16)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert cli.main(["apply", str(saved), str(data), "--out", str(out)]) == 0

@@ -86,7 +86,6 @@ def test_the_cases_from_their_files(run, name, model):
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
 @pytest.mark.end_to_end
 def test_every_config_runs_from_any_folder(config, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxbayes.tables.startup._keep_compiled_code", lambda: None)
     monkeypatch.chdir(tmp_path)
     assert cli.main(["fit", "--config", str(config), "--out", "out.parquet"]) == 0
     assert pl.read_parquet("out.parquet")["posterior_mean"].is_finite().all()

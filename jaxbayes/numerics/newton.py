@@ -11,6 +11,7 @@ from jax import lax
 from jaxbayes.numerics.linear import diagonal, matvec, restrict, solve_convexified
 from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.pytree import select
+from jaxbayes.numerics.roots import with_slope
 
 Scalar = Callable[[jax.Array], jax.Array]
 Optimizer: TypeAlias = optax.GradientTransformation | None
@@ -70,6 +71,10 @@ class Minimum(NamedTuple):
 
 def expand(function: Scalar, point: jax.Array) -> Expansion:
     """The expansion of a scalar function, by automatic differentiation."""
+
+    if point.shape == (1,):  # forward mode is far less code, and keeps no arrays
+        (value, slope), (_, bend) = with_slope(with_slope(function))(point)
+        return Expansion(value, slope[None], bend[None, None])
 
     def gradient(x: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         value, slope = jax.value_and_grad(function)(x)

@@ -11,9 +11,9 @@ import os
 import pickle
 import platform
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,17 +24,53 @@ from jaxbayes.numerics.pytree import is_traced
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_folder: Path | None = None
+QUICK_OPTIONS: dict[str, Any] = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+}
+"""These halve the time to compile, for code that runs a few times slower."""
+if jax.__version_info__ < (0, 11):
+    QUICK_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 
-def keep_in(folder: Path) -> None:
-    """Keep programs from now on. They are told apart by name, so this is not for users' own functions."""
-    global _folder
-    sources = [
-        (str(path), path.stat().st_mtime_ns) for path in sorted(Path(__file__).parents[1].rglob("*.py"))
-    ]
-    device = jax.devices()[0].device_kind, platform.node(), os.environ.get("XLA_FLAGS")
-    _folder = folder / _digest(sources, device, jax.__version__) if jax.device_count() == 1 else None
+class _Store(NamedTuple):
+    folder: Path
+    options: dict[str, Any]
+    loaded: dict[str, Any]
+
+    def program(self, name: str, function: Callable[..., Any], leaves: list[Any]) -> Any:
+        if name not in self.loaded:
+            try:
+                self.loaded[name] = _load(self.folder / name)
+            except Exception:  # whatever is wrong with the file, compiling replaces it
+                self.loaded[name] = jax.jit(function).lower(*leaves).compile(self.options)
+                with contextlib.suppress(OSError, ValueError, AttributeError, pickle.PicklingError):
+                    _save(self.loaded[name], self.folder / name)
+        return self.loaded[name]
+
+
+_store: _Store | None = None
+
+
+@contextlib.contextmanager
+def kept_in(folder: Path, *, quick: bool = False) -> Iterator[None]:
+    """Keep programs on disk. They are told apart by name, so this is not for users' own functions."""
+    global _store
+    if jax.device_count() > 1:  # only JAX's own cache can place a program on several devices
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    else:
+        jax.config.update("jax_enable_compilation_cache", False)  # what it gives cannot be stored again
+        sources = [
+            (path, path.stat().st_mtime_ns) for path in sorted(Path(__file__).parents[1].rglob("*.py"))
+        ]
+        options = QUICK_OPTIONS if quick and jax.default_backend() == "cpu" else {}
+        device = jax.devices()[0].device_kind, platform.node(), os.environ.get("XLA_FLAGS")
+        _store = _Store(folder / _digest(sources, device, options, jax.__version__), options, {})
+    try:
+        yield
+    finally:
+        _store = None
 
 
 def jit(function: Callable[P, T], static: tuple[str, ...] = ()) -> Callable[P, T]:
@@ -45,7 +81,7 @@ def jit(function: Callable[P, T], static: tuple[str, ...] = ()) -> Callable[P, T
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        if _folder is None or not named or is_traced((args, kwargs)):
+        if _store is None or not named or is_traced((args, kwargs)):
             return jitted(*args, **kwargs)
         bound = inspect.signature(function).bind(*args, **kwargs)
         fixed = {name: value for name, value in bound.arguments.items() if name in static}
@@ -58,7 +94,7 @@ def jit(function: Callable[P, T], static: tuple[str, ...] = ()) -> Callable[P, T
         of_leaves.__name__ = function.__name__
         types = [jax.typeof(leaf) for leaf in leaves]
         name = _digest(code.co_filename, code.co_firstlineno, fixed, structure, types, jnp.result_type(float))
-        return _program(_folder / name, of_leaves, leaves)(*leaves)
+        return _store.program(name, of_leaves, leaves)(*leaves)
 
     return call
 
@@ -68,31 +104,10 @@ def jit_with(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     return lambda function: jit(function, static)
 
 
-_loaded: dict[Path, Any] = {}
-
-
-def _program(path: Path, function: Callable[..., Any], leaves: list[Any]) -> Any:
-    if path not in _loaded:
-        try:
-            if b"lapack" in (content := path.read_bytes()):
-                _prepare_linear_algebra()
-            _loaded[path] = serialize_executable.deserialize_and_load(*pickle.loads(content))
-        except Exception:  # whatever is wrong with the file, compiling replaces it
-            _loaded[path] = _compile(function, leaves)
-            with contextlib.suppress(OSError, ValueError, AttributeError, pickle.PicklingError):
-                _store(path, pickle.dumps(serialize_executable.serialize(_loaded[path])))
-    return _loaded[path]
-
-
-def _compile(function: Callable[..., Any], leaves: list[Any]) -> Any:
-    """Keep the program out of JAX's own cache: one that comes from there is saved without its code."""
-    setting = "jax_persistent_cache_min_compile_time_secs"
-    threshold = getattr(jax.config, setting)
-    jax.config.update(setting, float("inf"))
-    try:
-        return jax.jit(function).lower(*leaves).compile()
-    finally:
-        jax.config.update(setting, threshold)
+def _load(path: Path) -> Any:
+    if b"lapack" in (content := path.read_bytes()):
+        _prepare_linear_algebra()
+    return serialize_executable.deserialize_and_load(*pickle.loads(content))
 
 
 @functools.cache
@@ -101,7 +116,8 @@ def _prepare_linear_algebra() -> None:
     jax.jit(jnp.linalg.cholesky).lower(jax.ShapeDtypeStruct((2, 2), jnp.float32))
 
 
-def _store(path: Path, content: bytes) -> None:
+def _save(program: Any, path: Path) -> None:
+    content = pickle.dumps(serialize_executable.serialize(program))
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
         file.write(content)

@@ -1,7 +1,7 @@
 """Elementwise root finding."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxbayes.numerics.precision import epsilon
 
+T = TypeVar("T")
 Elementwise = Callable[[jax.Array], jax.Array]
 WithSlope = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
 
@@ -24,7 +25,7 @@ class _Search(NamedTuple):
     steps: jax.Array
 
 
-def with_slope(function: Elementwise) -> WithSlope:
+def with_slope(function: Callable[[jax.Array], T]) -> Callable[[jax.Array], tuple[T, T]]:
     """An elementwise function together with its derivative."""
     return lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))
 

@@ -85,8 +85,15 @@ class ConjugateHierarchy(Hierarchy):
             return self.surrogate.value(point)
         return -self.objective.size * self.objective.value(point)
 
+    def log_constant(self, point: jax.Array) -> jax.Array | float:
+        objective = self.objective
+        is_whole = isinstance(objective.data, likelihoods.Binomial | likelihoods.Poisson)
+        if is_whole and self.surrogate is None and not objective.condensed:
+            return 0.0
+        return super().log_likelihood(point) - self.log_likelihood(point)
+
     def expand(self, inner: jax.Array, t: jax.Array) -> newton.Expansion:
-        if self.surrogate is not None:
+        if self.surrogate is not None or not self.laplace:
             return super().expand(inner, t)
         here = self.point(inner, t)
         polynomial = self.objective.expand(here).polynomial(here)

@@ -22,7 +22,6 @@ from jaxbayes.inference.bayes.predictive import (
 from jaxbayes.inference.bayes.thinning import with_few_nodes
 from jaxbayes.inference.engines.choose import posterior_after_fit
 from jaxbayes.inference.engines.posterior import Posterior
-from jaxbayes.inference.evidence import log_likelihood
 from jaxbayes.inference.marginal.regression import (
     LINEAR_MODELS,
     RegressionObjective,
@@ -55,9 +54,7 @@ class BayesFit(Fit):
         """The log density of all the data. Under an improper hyperprior it compares nothing."""
         model, grid = self.model, self.grid
         node, inner = jnp.unravel_index(jnp.argmax(grid.log_weights), grid.log_weights.shape)
-        point, objective = model.point(grid.inner[node, inner], grid.t[node]), model.objective
-        constant = log_likelihood(objective.data, objective.weights, model.prior(point))
-        constant -= model.log_likelihood(point)
+        constant = model.log_constant(model.point(grid.inner[node, inner], grid.t[node]))
         return nan_if_invalid(
             self.status, jnp.where(self.status & Status.NO_DATA, 0, grid.log_total + constant)
         )
@@ -95,7 +92,11 @@ def fit_bayes(
     """Integrate, unless the grid is given, and turn the nodes into a prior."""
     traced = is_traced(model)
     grid = grid or accurate_grid(model)
-    if not traced and not model.objective.status & Status.INVALID and not grid.truncation < _IMPROPER:
+    if (
+        not traced
+        and not int(model.objective.status) & Status.INVALID
+        and not float(grid.truncation) < _IMPROPER
+    ):
         raise ValueError(
             "this hyperprior gives these data no proper posterior; choose one with lighter tails"
         )
@@ -130,7 +131,7 @@ def accurate_grid(model: Hierarchy) -> Grid:
     for level in range(LEVELS):
         grid = integrate(model, level, cells, traced)
         margin = 10 if level == 0 and grid.inner.shape[1] < 100 else 1  # where refining is cheap
-        if traced or not grid.error - grid.truncation > _tolerance(grid) / margin:
+        if traced or not float(grid.error) - float(grid.truncation) > _tolerance(grid) / margin:
             break
     return grid
 

@@ -75,6 +75,10 @@ class Hierarchy(Node):
         """The log marginal likelihood, less a constant."""
         return log_likelihood(self.objective.data, self.objective.weights, self.prior(point))
 
+    def log_constant(self, point: jax.Array) -> jax.Array | float:
+        """What `log_likelihood` leaves out, judged at a point."""
+        return 0.0
+
     def log_hyperprior(self, inner: jax.Array, t: jax.Array) -> jax.Array:
         """The log density of the coordinates."""
         volume = log_volume(lambda x: ravel_pytree(self.parameters(x[:-1], x[-1]))[0], jnp.append(inner, t))

@@ -20,7 +20,7 @@ def with_few_nodes(model: ConjugateHierarchy, grid: Grid) -> tuple[Grid, bool] |
     objective = model.objective
     if (
         not model.has_line
-        or objective.status & (Status.NO_DATA | Status.INVALID)
+        or int(objective.status) & (Status.NO_DATA | Status.INVALID)
         or objective.held.dispersion is not None
     ):
         return None
@@ -38,8 +38,8 @@ def with_few_nodes(model: ConjugateHierarchy, grid: Grid) -> tuple[Grid, bool] |
     count = 1 if added < 2e-5 else 3 if added < 3e-3 else 8
     rules = [gauss_rule(*pair, count) for pair in zip(centres.astype(float), shares, strict=True)]
     nodes, weights = (np.array(x, grid.t.dtype) for x in zip(*rules, strict=True))
-    offsets, slopes = _offsets(model, nodes)
-    covariances = (variances * np.asarray(slopes[:, :1]) ** 2 * (count == 1))[..., None].astype(nodes.dtype)
+    offsets, slopes = jax.device_get(_offsets(model, nodes))
+    covariances = (variances * slopes[:, :1] ** 2 * (count == 1))[..., None].astype(nodes.dtype)
     log_weights = np.log(masses * weights).astype(nodes.dtype)
     if not np.isfinite(offsets[masses[:, 0] > 1e-14]).all():
         return thinned, False

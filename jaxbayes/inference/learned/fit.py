@@ -88,7 +88,7 @@ def fit_learned(data: Likelihood, weights: jax.Array | None, layout: Layout | Mi
             )
         solution = fit_weights(rows, start, penalty, traced)
     prior, status, coverage = _conclude(data, weights, rows, solution)
-    if not is_traced(status) and status & Status.INVALID:
+    if not is_traced(status) and int(status) & Status.INVALID:
         raise ValueError("some row is impossible under every component of the prior; widen its grid")
     data, weights = align((data, weights), len(data.batch_shape))
     return LearnedFit(
