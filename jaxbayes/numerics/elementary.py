@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxbayes.numerics.precision import epsilon
+from jaxbayes.numerics.programs import is_quick
 
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 _MANTISSA_BITS = 52
@@ -60,6 +61,11 @@ def _power_of_two(exponent: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type((exponent + 1023) << _MANTISSA_BITS, jnp.float64)
 
 
+def _is_worth_own_log(x: jax.Array) -> bool:
+    """Ours is some fifty operations, and a third of all the time to compile."""
+    return x.dtype == jnp.float64 and not is_quick()
+
+
 def _log(x: jax.Array, less_one: jax.Array) -> jax.Array:
     """The float64 logarithm, from x and x - 1."""
     exponent = (lax.bitcast_convert_type(x, jnp.int64) - _SQRT_HALF_BITS) >> _MANTISSA_BITS
@@ -78,9 +84,7 @@ def _log(x: jax.Array, less_one: jax.Array) -> jax.Array:
 @jax.jit
 def log(x: jax.Array) -> jax.Array:
     """The logarithm. Before JAX 0.12 the float64 one stops a whole CPU loop from vectorising."""
-    if x.dtype != jnp.float64:
-        return jnp.log(x)
-    return _log(x, x - 1)
+    return _log(x, x - 1) if _is_worth_own_log(x) else jnp.log(x)
 
 
 log.defjvps(lambda tangent, _, x: tangent * reciprocal(x))
@@ -90,9 +94,7 @@ log.defjvps(lambda tangent, _, x: tangent * reciprocal(x))
 @jax.jit
 def log1p(x: jax.Array) -> jax.Array:
     """log(1 + x). Before JAX 0.12 the float64 one is off by up to 120 ulp."""
-    if x.dtype != jnp.float64:
-        return jnp.log1p(x)
-    return _log(1 + x, x)
+    return _log(1 + x, x) if _is_worth_own_log(x) else jnp.log1p(x)
 
 
 log1p.defjvps(lambda tangent, _, x: tangent * reciprocal(1 + x))

@@ -73,6 +73,11 @@ def kept_in(folder: Path, *, quick: bool = False) -> Iterator[None]:
         _store = None
 
 
+def is_quick() -> bool:
+    """Whether the code being traced had better be short than fast."""
+    return _store is not None and bool(_store.options)
+
+
 def jit(function: Callable[P, T], static: tuple[str, ...] = ()) -> Callable[P, T]:
     """`jax.jit`, with the names of the static arguments."""
     jitted = jax.jit(function, static_argnames=static or None)
