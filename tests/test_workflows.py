@@ -22,7 +22,6 @@ DATA = ROOT / "configs/data"
 @pytest.fixture
 def follow(tmp_path, monkeypatch, capsys):
     """Run the shell blocks under a heading, and give what they printed."""
-    monkeypatch.setattr("jaxbayes.tables.startup._keep_compiled_code", lambda: None)
     monkeypatch.chdir(tmp_path)
     Path("configs").symlink_to(ROOT / "configs")
 
