@@ -267,10 +267,11 @@ def test_labels_stay_as_typed_and_stay_text(run):
     assert "1 of the groups carried no information" in summary
 
 
-def test_labels_that_differ_only_in_spaces_are_pointed_out(run):
-    result, summary = run(CLEAN + "a ,3,1\nTotal,7,1\n")
-    assert result["group"].to_list() == ["a", "b", "c", "a ", "Total"]
-    assert "The labels 'a ' and 'a' differ only in spaces" in summary
+@pytest.mark.parametrize("twin", ["a ", "A", "a\N{NO-BREAK SPACE}"])
+def test_labels_that_look_alike_are_pointed_out(run, twin):
+    result, summary = run(CLEAN + f"{twin},3,1\nTotal,7,1\n")
+    assert result["group"].to_list() == ["a", "b", "c", twin, "Total"]
+    assert f"The labels 'a' and {twin!r} look alike" in summary
 
 
 def test_rows_that_share_a_group_are_pooled(run):

@@ -52,6 +52,7 @@ def test_the_actuary(follow):
     assert rates.keys() - premiums.keys() == {"F005", "F014", "F023"}
     assert premiums["F033"]["vehicle_years"] == 41.5
     assert "3 of the history's groups have no new rows" in printed
+    assert "never saw, such as 'Islands'" in printed
 
 
 def test_the_genomics_statistician(follow):

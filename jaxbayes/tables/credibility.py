@@ -25,7 +25,7 @@ from jaxbayes.tables.result import (
     require_information,
     tabulate,
 )
-from jaxbayes.tables.settings import Settings, Structure, finite_number
+from jaxbayes.tables.settings import Settings, Structure, finite_number, suggestion
 
 
 class _Portfolio(NamedTuple):
@@ -125,11 +125,19 @@ def scorer(document: Fields, settings: Settings) -> Scorer:
 
     def score(columns: Columns) -> Scored:
         portfolio = _portfolio(columns, settings)
-        nest = [
-            portfolio.per_group(labels.replace_strict(codes, default=-1, return_dtype=pl.Int32).to_numpy())
-            for labels, codes in zip(portfolio.parents(structure), hierarchy.codes, strict=True)
-        ]
-        return _tabulate_premiums(portfolio, *hierarchy.apply(nest, **portfolio.with_tariff()), settings)
+        nest, notes = [], []
+        for name, labels, codes in zip(
+            structure.nest, portfolio.parents(structure), hierarchy.codes, strict=True
+        ):
+            parents = labels.replace_strict(codes, default=-1, return_dtype=pl.Int32)
+            nest.append(portfolio.per_group(parents.to_numpy()))
+            if (unseen := labels.filter(parents < 0).first()) is not None:
+                hint = suggestion(str(unseen), codes)
+                notes.append(
+                    f"A {name} that the fit never saw, such as {unseen!r}{hint}, gets the premium above it."
+                )
+        scored = _tabulate_premiums(portfolio, *hierarchy.apply(nest, **portfolio.with_tariff()), settings)
+        return scored._replace(notes=notes)
 
     return score
 

@@ -145,6 +145,7 @@ def _converted(columns: Columns, role: str) -> pl.Series:
     """A stand-in, as the numbers of the role that it stands in for."""
     frame, given = columns.frame, columns.frame[role]
     if role == "total":
+        columns.refuse(role, given.is_infinite(), "the total must be finite, but is {value}")
         lost = (frame["weight"] == 0) & (given.fill_nan(0) != 0)
         columns.refuse(role, lost, "the total is {value}, but its weight is 0")
         return given / frame["weight"]

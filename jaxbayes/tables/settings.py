@@ -298,5 +298,6 @@ def choose(name: str | None, choices: Iterable[str], what: str) -> str:
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A hint for a misspelt name, or nothing."""
-    close = difflib.get_close_matches(str(name), list(known), n=1)
-    return f" (did you mean {close[0]!r}?)" if close else ""
+    folded = {choice.casefold(): choice for choice in known}
+    close = difflib.get_close_matches(str(name).casefold(), folded, n=1)
+    return f" (did you mean {folded[close[0]]!r}?)" if close else ""
