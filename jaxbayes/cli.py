@@ -4,6 +4,7 @@ import argparse
 import collections
 import contextlib
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from typing import Any, NoReturn
 
 import jaxbayes
 from jaxbayes.tables.job import Job, load_config
-from jaxbayes.tables.settings import HYPERPRIORS, MODELS, NOISE_DF, NOISES, Settings
+from jaxbayes.tables.settings import HYPERPRIORS, MODELS, NOISE_DF, NOISES, Settings, suggestion
 from jaxbayes.tables.startup import running_jax
 
 _MISTAKE = 2
@@ -22,6 +23,13 @@ _DATA = "a CSV, TSV, Parquet or xlsx file, or - for standard input"
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        flags, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            hint = suggestion(unknown[0].partition("=")[0], re.findall(r"--[\w-]+", self.format_usage()))
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+        return flags, unknown
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

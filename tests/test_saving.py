@@ -15,6 +15,7 @@ import jaxbayes as jb
 from jaxbayes import cli, likelihoods
 from jaxbayes import distributions as dist
 from jaxbayes.tables import reading
+from jaxbayes.tables.saved import SavedTableFit
 
 SAVED = Path(__file__).parent / "saved"
 BCG = pl.read_csv(CASES / "normal_bcg_latitude/data.csv")
@@ -81,6 +82,14 @@ def test_a_history_counts_towards_the_groups_that_stay(command, tmp_path, monkey
     assert "1 of the history's groups have no new rows" in summary
     past.with_columns(failures=-pl.col("failures")).write_csv(tmp_path / "past.csv")
     assert "row 2 of the history, column 'failures'" in command("apply", *flags, tmp_path / "past.csv")[1]
+
+
+def test_standard_errors_are_moderated_as_their_squares():
+    saved, rows = jb.load(SAVED / "variance.json"), pl.DataFrame({"school": [1], "s": [3.0], "df": [4]})
+    prior = saved.document["fit"]["prior"]
+    df = 2 / prior["dispersion"]
+    moderated = saved.apply(rows, columns={"se": "s"})["moderated_se"].item()
+    assert moderated**2 == pytest.approx((df * prior["centre"] + 4 * 9) / (df + 4))
 
 
 def test_categories_are_matched_by_label():
@@ -183,6 +192,17 @@ def test_slices_are_independent_and_a_bad_one_spoils_nothing(options):
     failed = result.table.filter(~pl.col("metric").is_in(["a", "b"]))
     assert failed["posterior_mean", "status"].unique().rows() == [(None, "invalid")]
     assert_frame_equal(result.apply(rows), result.table, rel_tol=1e-9)
+
+
+def test_many_saved_slices_share_a_call_and_give_what_each_gives_alone():
+    document = copy.deepcopy(jb.load(SAVED / "by.json").document)
+    fit = document["fits"]["Public"]
+    document["fits"] = {str(k): fit | {"prior": fit["prior"] | {"loc": k, "scale": 2}} for k in range(40)}
+    k = np.append(np.arange(41), [3, 3])[::-1]
+    rows = pl.DataFrame({"sector": k, "school": np.arange(43), "gap": 1.0, "se": 1.0})
+    result = SavedTableFit(document).apply(rows, threshold=0)
+    np.testing.assert_allclose(result["posterior_mean"], np.where(k < 40, (4 + k) / 5, np.nan))
+    assert_frame_equal(result[:5], SavedTableFit(document).apply(rows[:5], threshold=0))
 
 
 def test_the_summary_says_why_a_slice_has_no_fit(command, tmp_path):

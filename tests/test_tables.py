@@ -178,7 +178,7 @@ def test_files_as_people_save_them(run, content, flags):
         (CLEAN, ["--prior", "beta"], "not a prior for the normal model"),
         (CLEAN, ["--level", "95"], "level must lie between 0 and 1"),
         (CLEAN, ["--out", "result.doc"], "must end in"),
-        (CLEAN, ["--frobnicate"], "unrecognized arguments"),
+        (CLEAN, ["--treshold", "0"], "did you mean '--threshold'"),
         ("successes,trials\n0.25,4\n", ["--model", "binomial"], "0.25 is not a whole number"),
         ("group,successes,trials\na,5,4\na,0,9\n", ["--model", "binomial"], "row 2, column 'successes'"),
     ],

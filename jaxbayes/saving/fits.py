@@ -2,137 +2,42 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import distributions, likelihoods
-from jaxbayes.distributions import Distribution
 from jaxbayes.inference.bayes.predictive import GridPredictive, LinePredictive
-from jaxbayes.inference.engines.choose import posterior_after_fit, require_likelihood
-from jaxbayes.inference.engines.posterior import Posterior
-from jaxbayes.inference.learned.extrapolation import Coverage, posterior_of_new_rows
-from jaxbayes.inference.marginal.covariates import Basis, Term, column_names, encode
-from jaxbayes.inference.marginal.regression import WithCovariates, design_for, hyper_on_line
-from jaxbayes.inference.result import Fit
-from jaxbayes.numerics import covariance as cov
-from jaxbayes.numerics.elementary import safe_sqrt
-from jaxbayes.numerics.linear import diagonal, matmul
+from jaxbayes.inference.learned.extrapolation import Coverage
+from jaxbayes.inference.marginal.covariates import Basis, Term, column_names
+from jaxbayes.inference.marginal.regression import WithCovariates
 from jaxbayes.numerics.precision import compiled
-from jaxbayes.numerics.pytree import Node, describe, events, static
-from jaxbayes.numerics.status import Status
 from jaxbayes.saving.fields import Fields, header, plain
 from jaxbayes.saving.priors import prior_document, read_prior
+from jaxbayes.saving.restored import Line, SavedFit, SavedRegression
 
 _LINKS = {"identity": likelihoods.Normal, "log": likelihoods.Poisson, "logit": likelihoods.Binomial}
 
 
-class Line(Node):
-    """The prior of a plug-in fit with covariates, which needs a row's design to be a distribution."""
-
-    coefficients: jax.Array = events(1)
-    squared_spread: jax.Array
-    model: Any = static()
-    """The class of the likelihood."""
-
-
-class SavedFit(Fit):
-    """A fit that was read from a file. It has no rows, and is only for `apply`."""
-
-    noise_scale: jax.Array | None
-    coverage: Coverage | None
-    mean_covariance: jax.Array | None
-    """For normal priors, the error matrix of the plug-in mean or coefficients."""
-
-    def apply(self, new_data: likelihoods.Likelihood, covariates: Any = None) -> Posterior:
-        require_likelihood(new_data)
-        data = new_data.with_noise_scale(self.noise_scale)
-        prior: Any = self.prior_for(data, covariates)
-        if self.coverage is not None:
-            return posterior_of_new_rows(data, prior, self.status, self.coverage)
-        return posterior_after_fit(data, prior, self.status)
-
-    def blup_se_of(self, rows: Posterior, covariates: Any = None) -> jax.Array:
-        """`blup_se` for what `apply` gave."""
-        return _blup_se(rows, self.mean_covariance, self._design(rows.data, covariates))
-
-    def posterior(self) -> Posterior:
-        raise self._needs_rows()
-
-    @property
-    def log_likelihood(self) -> jax.Array:
-        """Not kept."""
-        raise self._needs_rows()
-
-    def __repr__(self) -> str:
-        status = Status(int(self.status)).words
-        return describe("SavedFit", {"prior": self.prior, "method": self.method, "status": status})
-
-    def _design(self, data: likelihoods.Likelihood, covariates: Any) -> Any:
-        return np.ones(1)
-
-    def _params(self) -> Any:
-        return self.prior.parameters()
-
-    def _standard_errors(self) -> Any:
-        raise self._needs_rows()
-
-    def _needs_rows(self) -> Exception:
-        return AttributeError("a saved fit has no rows of its own; use apply")
-
-
-class SavedRegression(WithCovariates, SavedFit):
-    """A saved fit with covariates."""
-
-    prior: Any
-
-    def _prior_at(self, design: jax.Array) -> Distribution:
-        if not isinstance(self.prior, Line):
-            return self.prior.replace(design=design)
-        form, predictors = self.prior.model.form, matmul(design, self.prior.coefficients)
-        return form.from_hyper(hyper_on_line(form, predictors, self.prior.squared_spread))
-
-    def _design(self, data: likelihoods.Likelihood, covariates: Any) -> Any:
-        return _design_for(self.basis, encode(covariates, data.batch_shape, self.basis.terms)[0], data)
-
-    def _params(self) -> Any:
-        line = self.prior
-        mean = line.coefficients if isinstance(line, Line) else matmul(line.weights, line.coefficients)
-        return {"coefficients": self.basis.to_covariates(mean)}
-
-
-_design_for = compiled(lambda basis, matrix, data: design_for(basis, matrix, data.absent))
-
-
-@compiled
-def _blup_se(rows: Posterior, covariance: Any, design: jax.Array) -> jax.Array:
-    if rows.event_shape:
-        added = diagonal(cov.sandwich(cov.identity_like(covariance) - rows.credibility, covariance))
-    else:
-        added = (1 - rows.credibility) ** 2 * jnp.sum(matmul(design, covariance) * design, axis=-1)
-    return safe_sqrt(rows.variance + added)
-
-
 def fit_document(fit: Any) -> dict[str, Any]:
     """All that `apply` needs. Coefficients are those of the covariates less their centres."""
-    document = header(fit)
-    basis, coverage, covariance = getattr(fit, "basis", None), getattr(fit, "coverage", None), _errors(fit)
+    document = header(fit) | dict.fromkeys(
+        ("prior", "covariates", "mean_covariance", "noise_scale", "coverage")
+    )
+    covariance = _errors(fit)
     turn = np.eye(1 if covariance is None else len(covariance))
-    if basis is not None:
-        turn = np.eye(len(basis.centre) + 1)
-        turn[1:, 1:] = basis.rotation
+    if isinstance(fit, WithCovariates):
+        turn = np.eye(len(fit.basis.centre) + 1)
+        turn[1:, 1:] = fit.basis.rotation
+        terms = [{"name": name, "levels": levels and list(levels)} for name, levels in fit.basis.terms]
+        document["covariates"] = {"terms": terms, "centre": plain(fit.basis.centre)}
     elif np.prod(fit.prior.batch_shape) > 1:
         raise ValueError("this prior differs from row to row, so it cannot be saved for other rows")
+    if covariance is not None:
+        document["mean_covariance"] = plain(turn @ np.asarray(covariance) @ turn.T)
+    if (coverage := getattr(fit, "coverage", None)) is not None:
+        document["coverage"] = {"rows": plain(coverage.rows), "span": plain(coverage.span)}
     return document | {
         "prior": _prior_document(fit, turn),
-        "covariates": basis
-        and {
-            "terms": [{"name": name, "levels": levels and list(levels)} for name, levels in basis.terms],
-            "centre": plain(basis.centre),
-        },
-        "mean_covariance": None if covariance is None else plain(turn @ np.asarray(covariance) @ turn.T),
         "noise_scale": plain(getattr(fit, "noise_scale", None)),
-        "coverage": coverage and {"rows": plain(coverage.rows), "span": plain(coverage.span)},
     }
 
 
@@ -153,20 +58,14 @@ def _prior_document(fit: Any, turn: np.ndarray) -> dict[str, Any]:
     if isinstance(fit, WithCovariates) and not isinstance(prior, Line | LinePredictive):
         coefficients, squared_spread = _line(fit)
         prior = Line(coefficients, squared_spread, type(fit.data))
+    if isinstance(prior, Line):
+        return _line_document("line", prior, turn) | {"squared_spread": plain(prior.squared_spread)}
     if isinstance(prior, LinePredictive):
-        prior = prior.for_rows(prior.design)
-    if isinstance(prior, Line | LinePredictive):
-        document = {
-            "family": "line" if isinstance(prior, Line) else "two-stage-line",
-            "link": next(link for link, model in _LINKS.items() if issubclass(prior.model, model)),
-            "coefficients": plain(np.asarray(prior.coefficients) @ turn.T),
-        }
-        if isinstance(prior, Line):
-            return document | {"squared_spread": plain(prior.squared_spread)}
-        document |= {
-            "weights": plain(prior.weights),
-            "covariances": plain(turn @ np.asarray(prior.covariances) @ turn.T),
-            "squared_spreads": plain(prior.squared_spreads),
+        nodes = prior.for_rows(prior.design)
+        document = _line_document("two-stage-line", nodes, turn) | {
+            "weights": plain(nodes.weights),
+            "covariances": plain(turn @ np.asarray(nodes.covariances) @ turn.T),
+            "squared_spreads": plain(nodes.squared_spreads),
         }
     elif isinstance(prior, GridPredictive):
         document = prior_document(prior) | {"family": "two-stage"}
@@ -175,32 +74,37 @@ def _prior_document(fit: Any, turn: np.ndarray) -> dict[str, Any]:
     return document | {"finite_variance": bool(prior.excess_variance == 0)}
 
 
+def _line_document(family: str, line: Line | LinePredictive, turn: np.ndarray) -> dict[str, Any]:
+    link = next(link for link, model in _LINKS.items() if issubclass(line.model, model))
+    return {"family": family, "link": link, "coefficients": plain(np.asarray(line.coefficients) @ turn.T)}
+
+
 def read_fit(document: Fields) -> SavedFit:
     """The inverse of `fit_document`."""
-    basis = (found := document.optional("covariates")) and _read_basis(found)
+    covariates = document.optional("covariates")
+    basis = _read_basis(covariates) if covariates else None
     size = len(basis.centre) + 1 if basis else 1
     prior = _read_prior(document.field("prior"), size)
-    if (basis is not None) > isinstance(prior, Line | LinePredictive) or (
-        basis is None and type(prior) is Line
-    ):
+    if not isinstance(prior, LinePredictive) and isinstance(prior, Line) != (basis is not None):
         raise document.field("prior").complain("a line if there are covariates, and only then")
     if prior.batch_shape:
         raise document.field("prior").complain("one distribution")
     event = getattr(prior, "event_shape", ())
-    coverage = (found := document.optional("coverage")) and Coverage(
-        found.field("rows").numbers((), 0), found.field("span").numbers((*event, 2))
-    )
-    if (coverage is not None) > (type(prior) is distributions.Mixture):
-        raise document.field("coverage").complain("null, unless the prior is a mixture")
-    fields = {
+    fields = dict.fromkeys(("data", "weights", "gradient_norm", "noise_scale", "mean_covariance", "coverage"))
+    if found := document.optional("noise_scale"):
+        fields["noise_scale"] = found.numbers((), 0)
+    if found := document.optional("mean_covariance"):
+        fields["mean_covariance"] = found.numbers((event or (size,)) * 2)
+    if found := document.optional("coverage"):
+        if type(prior) is not distributions.Mixture:
+            raise found.complain("null, unless the prior is a mixture")
+        fields["coverage"] = Coverage(
+            found.field("rows").numbers((), 0), found.field("span").numbers((*event, 2))
+        )
+    fields |= {
         "prior": prior,
         "status": document.field("status").status(),
         "method": document.field("method").of_type(str),
-        "noise_scale": (found := document.optional("noise_scale")) and found.numbers((), 0),
-        "mean_covariance": (found := document.optional("mean_covariance"))
-        and found.numbers((event or (size,)) * 2),
-        "coverage": coverage,
-        **dict.fromkeys(("data", "weights", "gradient_norm")),
     }
     return SavedRegression.unchecked(**fields, basis=basis) if basis else SavedFit.unchecked(**fields)
 

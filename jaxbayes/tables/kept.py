@@ -19,7 +19,9 @@ def require_constant(columns: Columns) -> None:
 
 
 def with_kept(table: pl.DataFrame, columns: Columns) -> pl.DataFrame:
-    """The result, followed by the kept columns of each group."""
+    """The result, followed by the kept columns of each group. Moderated errors keep their form too."""
+    if "moderated_variance" in table.columns and "se" in columns.frame.columns:
+        table = table.with_columns(moderated_se=pl.col("moderated_variance").sqrt())
     if not (roles := kept_roles(columns.names)):
         return table
     require_constant(columns)

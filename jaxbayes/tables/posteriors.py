@@ -110,14 +110,19 @@ def scorer(document: Fields, settings: Settings) -> Scorer:
         groups = pool(columns, dataclasses.replace(settings, structure=structure), components)
         data = _placed(groups.data, settings)
         known = covariates.of_groups(columns, structure, groups, data.batch_shape[0])
-        posterior = saved.apply(data, known)
-        cells = _summaries(posterior, settings)
-        if _has_blup(data, settings) and saved.mean_covariance is not None:
-            cells["blup_se"] = saved.blup_se_of(posterior, known)
-        cells = {name: np.asarray(values) for name, values in cells.items()}
+        cells = {name: np.asarray(x) for name, x in saved_summaries(saved, data, known, settings).items()}
         return score(groups, cells, covariates.frequencies(columns))
 
     return apply
+
+
+def saved_summaries(saved: Any, data: Any, known: Any, settings: Settings) -> dict[str, Any]:
+    """The columns that come from new rows' posteriors, given their `known` covariates."""
+    posterior = saved.apply(data, known)
+    cells = _summaries(posterior, settings)
+    if _has_blup(data, settings) and saved.mean_covariance is not None:
+        cells["blup_se"] = saved.blup_se_of(posterior, known)
+    return cells
 
 
 def fitted_summaries(fitted: Fit, settings: Settings) -> dict[str, Any]:

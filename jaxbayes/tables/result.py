@@ -12,6 +12,7 @@ from jaxbayes.tables.columns import Columns
 from jaxbayes.tables.settings import Settings
 
 _SHOWN_NUMBERS = 10
+_ADDED = ("exceeds", "lfsr", "lfdr", "moderated_variance", "moderated_df", "blup_se")
 
 
 class Description(NamedTuple):
@@ -65,6 +66,8 @@ class Estimates(NamedTuple):
 def tabulate(labels: pl.DataFrame, shape: tuple[int, ...], cells: Mapping[str, Any]) -> pl.DataFrame:
     """The labels, then the `Estimates` and whatever the model adds. Groups beyond `shape` are padding."""
     flat = {name: np.broadcast_to(values[: shape[0]], shape).ravel() for name, values in cells.items()}
+    # A dict that comes out of JAX has its keys sorted.
+    flat = {name: flat[name] for name in (*Estimates._fields, *_ADDED) if name in flat} | flat
     return labels.hstack(pl.DataFrame(flat | {"status": _in_words(flat["status"])}, nan_to_null=True))
 
 

@@ -12,7 +12,8 @@ import polars as pl
 
 from jaxbayes.inference.result import Fit
 from jaxbayes.saving.fields import Fields
-from jaxbayes.saving.fits import SavedFit, fit_document, read_fit
+from jaxbayes.saving.fits import fit_document, read_fit
+from jaxbayes.saving.restored import SavedFit
 from jaxbayes.tables import credibility, posteriors, slices, writing
 from jaxbayes.tables.columns import Columns, numbered
 from jaxbayes.tables.frames import adopt
@@ -99,10 +100,7 @@ class SavedTableFit:
         read = credibility.scorer if settings.model == "credibility" else posteriors.scorer
         if settings.by is None:
             return read(Fields(self.document).field("fit"), settings)
-        fits = Fields(self.document).field("fits")
-        return slices.scorer(
-            {name: read(fits.field(name), settings) for name in fits.of_type(dict)}, settings
-        )
+        return slices.scorer(Fields(self.document).field("fits"), settings, read)
 
     def describe(self, settings: Settings, groups: int) -> Description:
         """What the summary of `apply` says."""

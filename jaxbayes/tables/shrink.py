@@ -107,8 +107,6 @@ def analyse(table: Table, settings: Settings) -> Shrunk:
     found = run(columns, settings) if settings.by is None else slices.analyse(columns, settings, run)
     document = functools.partial(table_document, found, columns, settings)
     rows = with_kept(with_ranks(found.scored.table), columns)
-    if settings.model == "variance" and "se" in settings.columns:
-        rows = rows.with_columns(moderated_se=pl.col("moderated_variance").sqrt())
     new = (
         prediction.new_groups(SavedTableFit(document()), columns, settings)
         if settings.structure.predict

@@ -7,9 +7,11 @@ from typing import Any
 import polars as pl
 
 from jaxbayes.numerics.status import Status
+from jaxbayes.saving.fields import Fields
 from jaxbayes.tables.columns import ROW, Columns, group_keys
 from jaxbayes.tables.lanes import fit_together
 from jaxbayes.tables.result import Analysis, Description, Estimates, Scored, Scorer, counted, uncertainty
+from jaxbayes.tables.saved_lanes import apply_together
 from jaxbayes.tables.settings import Settings, suggestion
 
 _SHOWN_SLICES = 5
@@ -42,12 +44,15 @@ def analyse(columns: Columns, settings: Settings, one: Callable[[Columns, Settin
     )
 
 
-def scorer(scorers: Mapping[str, Scorer], settings: Settings) -> Scorer:
+def scorer(documents: Fields, settings: Settings, read: Callable[[Fields, Settings], Scorer]) -> Scorer:
     """Each row under its own slice's saved fit."""
+    scorers = {name: read(documents.field(name), settings) for name in documents.of_type(dict)}
 
     def apply(columns: Columns) -> Scored:
-        parts = []
-        for _, rows in _each(columns, columns.frame):
+        parts, rest = [], columns.frame
+        if (batch := apply_together(documents, columns, settings)) is not None:
+            parts, rest = [batch], rest.join(batch.table.select("by"), "by", "anti", maintain_order="left")
+        for _, rows in _each(columns, rest):
             if (name := rows.frame["by"][:1].cast(pl.String)[0]) in scorers:
                 parts.append(_labelled(scorers[name](rows), rows))
             else:

@@ -1,0 +1,108 @@
+"""A fit without its rows, as it is read from a file."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes import likelihoods
+from jaxbayes.distributions import Distribution
+from jaxbayes.inference.engines.choose import posterior_after_fit, require_likelihood
+from jaxbayes.inference.engines.posterior import Posterior
+from jaxbayes.inference.learned.extrapolation import Coverage, posterior_of_new_rows
+from jaxbayes.inference.marginal.covariates import encode
+from jaxbayes.inference.marginal.regression import WithCovariates, design_for, hyper_on_line
+from jaxbayes.inference.result import Fit
+from jaxbayes.numerics import covariance as cov
+from jaxbayes.numerics.elementary import safe_sqrt
+from jaxbayes.numerics.linear import diagonal, matmul
+from jaxbayes.numerics.precision import compiled
+from jaxbayes.numerics.pytree import Node, describe, events, static
+from jaxbayes.numerics.status import Status
+
+
+class Line(Node):
+    """The prior of a plug-in fit with covariates, which needs a row's design to be a distribution."""
+
+    coefficients: jax.Array = events(1)
+    squared_spread: jax.Array
+    model: Any = static()
+    """The class of the likelihood."""
+
+
+class SavedFit(Fit):
+    """A fit that was read from a file. It has no rows, and is only for `apply`."""
+
+    noise_scale: jax.Array | None
+    coverage: Coverage | None
+    mean_covariance: jax.Array | None
+    """For normal priors, the error matrix of the plug-in mean or coefficients."""
+
+    def apply(self, new_data: likelihoods.Likelihood, covariates: Any = None) -> Posterior:
+        require_likelihood(new_data)
+        data = new_data.with_noise_scale(self.noise_scale)
+        prior: Any = self.prior_for(data, covariates)
+        if self.coverage is not None:
+            return posterior_of_new_rows(data, prior, self.status, self.coverage)
+        return posterior_after_fit(data, prior, self.status)
+
+    def blup_se_of(self, rows: Posterior, covariates: Any = None) -> jax.Array:
+        """`blup_se` for what `apply` gave."""
+        return _blup_se(rows, self.mean_covariance, self._design(rows.data, covariates))
+
+    def posterior(self) -> Posterior:
+        raise self._needs_rows()
+
+    @property
+    def log_likelihood(self) -> jax.Array:
+        """Not kept."""
+        raise self._needs_rows()
+
+    def __repr__(self) -> str:
+        status = Status(int(self.status)).words
+        return describe("SavedFit", {"prior": self.prior, "method": self.method, "status": status})
+
+    def _design(self, data: likelihoods.Likelihood, covariates: Any) -> Any:
+        return np.ones(1)
+
+    def _params(self) -> Any:
+        return self.prior.parameters()
+
+    def _standard_errors(self) -> Any:
+        raise self._needs_rows()
+
+    def _needs_rows(self) -> Exception:
+        return AttributeError("a saved fit has no rows of its own; use apply")
+
+
+class SavedRegression(WithCovariates, SavedFit):
+    """A saved fit with covariates."""
+
+    prior: Any
+
+    def _prior_at(self, design: jax.Array) -> Distribution:
+        if not isinstance(self.prior, Line):
+            return self.prior.replace(design=design)
+        form, predictors = self.prior.model.form, matmul(design, self.prior.coefficients)
+        return form.from_hyper(hyper_on_line(form, predictors, self.prior.squared_spread))
+
+    def _design(self, data: likelihoods.Likelihood, covariates: Any) -> Any:
+        return _design_for(self.basis, encode(covariates, data.batch_shape, self.basis.terms)[0], data)
+
+    def _params(self) -> Any:
+        line = self.prior
+        mean = line.coefficients if isinstance(line, Line) else matmul(line.weights, line.coefficients)
+        return {"coefficients": self.basis.to_covariates(mean)}
+
+
+_design_for = compiled(lambda basis, matrix, data: design_for(basis, matrix, data.absent))
+
+
+@compiled
+def _blup_se(rows: Posterior, covariance: Any, design: jax.Array) -> jax.Array:
+    if rows.event_shape:
+        added = diagonal(cov.sandwich(cov.identity_like(covariance) - rows.credibility, covariance))
+    else:
+        added = (1 - rows.credibility) ** 2 * jnp.sum(matmul(design, covariance) * design, axis=-1)
+    return safe_sqrt(rows.variance + added)

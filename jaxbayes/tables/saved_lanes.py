@@ -1,0 +1,75 @@
+"""`apply` for many small slices at once: each group is a lane of one vmapped call, beside its slice's fit."""
+
+import collections
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+import polars as pl
+
+from jaxbayes.numerics.precision import public
+from jaxbayes.numerics.programs import jit_with
+from jaxbayes.numerics.pytree import map_numbers
+from jaxbayes.saving.fields import Fields
+from jaxbayes.saving.fits import read_fit
+from jaxbayes.tables import covariates, posteriors
+from jaxbayes.tables.columns import Columns
+from jaxbayes.tables.groups import is_summable, pool_slices
+from jaxbayes.tables.result import Scored
+from jaxbayes.tables.settings import MODELS, Settings, Structure
+
+_FEWEST_SLICES, _WIDEST, _LANES = 32, 64, 256
+
+
+def apply_together(documents: Fields, columns: Columns, settings: Settings) -> Scored | None:
+    """The rows of the slices that can share a call, if those are enough to be worth compiling it."""
+    name = pl.col("by").cast(pl.String)
+    if (
+        not (_suits(settings) and is_summable(columns, settings))
+        or columns.frame["by"].n_unique() < _FEWEST_SLICES
+    ):
+        return None
+    frame = columns.frame.filter(pl.col("group").n_unique().over("by") <= _WIDEST)
+    alike: dict[Any, dict[str, Any]] = collections.defaultdict(dict)
+    for label in frame.select(name.unique(maintain_order=True)).to_series():
+        if label in documents.value:
+            fit = read_fit(documents.field(label))
+            leaves, structure = jax.tree.flatten(fit)
+            alike[structure, *map(np.shape, leaves)][label] = fit
+    fits = max(alike.values(), key=len, default={})
+    if len(fits) < _FEWEST_SLICES:
+        return None
+
+    columns = columns._replace(frame=frame.filter(name.is_in(list(fits))))
+    groups, pooled = pool_slices(columns, settings)
+    slices = pooled.select(name.replace_strict(list(fits), range(len(fits)))).to_series().to_numpy()
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *fits.values())
+    asked = settings.model, settings.prior, settings.method, settings.level, settings.structure.threshold
+
+    def call(rows: np.ndarray) -> dict[str, Any]:
+        data = map_numbers(lambda x, _: x[rows, None], groups.data)
+        return public(functools.partial(_summaries, asked=asked))(
+            jax.tree.map(lambda x: x[slices[rows]], stacked), data
+        )
+
+    calls = -(-pooled.height // _LANES)
+    parts = [call(rows) for rows in np.resize(np.arange(pooled.height), (calls, _LANES))]
+    cells = jax.tree.map(lambda *blocks: np.concatenate(blocks).ravel(), *parts)
+    groups = groups._replace(labels=pooled["by", "group"])
+    return posteriors.score(groups, cells, covariates.frequencies(Columns(pooled, columns.names)))
+
+
+def _suits(settings: Settings) -> bool:
+    """A two-stage prior for counts has so many nodes that the calls are a small part of its cost."""
+    conjugate = (
+        settings.prior == next(iter(MODELS[settings.model].priors)) and not settings.structure.covariates
+    )
+    return conjugate and (settings.method != "bayes" or settings.model == "normal")
+
+
+@jit_with("asked")
+def _summaries(fits: Any, data: Any, asked: tuple[Any, ...]) -> dict[str, Any]:
+    model, prior, method, level, threshold = asked
+    settings = Settings(model, prior, method, {}, level, Structure(threshold=threshold))
+    return jax.vmap(lambda fit, row: posteriors.saved_summaries(fit, row, None, settings))(fits, data)
