@@ -72,7 +72,7 @@ def test_what_the_trapezoid_rule_accepts_is_right(noise, prior, width):
 
     @compiled
     def both_grids(data, prior):
-        integrand = Integrand((prior.factor(), data.factor(REAL)), None, 2, REAL)
+        integrand = Integrand((prior.factor(), data.factor(REAL)), order=2)
         sums = jax.lax.map(lambda k: trapezoid(integrand, lambda measure, f: measure(f), k), np.arange(2))
         mass, first, second = sums.values.swapaxes(0, 1)
         origin, unit = sums.origin[:, 0], sums.unit[:, 0]
@@ -93,8 +93,8 @@ def test_what_the_trapezoid_rule_accepts_is_right(noise, prior, width):
 def test_the_horseshoe_rule():
     rng = np.random.default_rng(0)
     problems = [random_problem(rng, "normal", "horseshoe", 2) for _ in range(64)]
-    posterior = jb.posterior(*as_batch(problems))
-    assert (errors(posterior, map(solve, problems)) < LIMITS).all()
+    posterior = jb.posterior(*as_batch(5 * problems))  # enough rows for the fast rule
+    assert (errors(posterior, 5 * [*map(solve, problems)]) < LIMITS).all()
     assert not posterior.status.any()
 
 

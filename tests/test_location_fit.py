@@ -39,7 +39,31 @@ def test_the_loc_scale_and_df_of_a_student_prior():
     np.testing.assert_allclose([moved.prior.df, moved.prior.scale * 1e8], best[::2], rtol=1e-5)
     null = jb.fit(likelihoods.Normal(2 + 0.1 * SE, SE), dist.StudentT)
     assert (null.status, null.prior.scale) == (Status.BOUNDARY, 0)
+    assert null.log_likelihood == pytest.approx(
+        stats.norm.logpdf(2 + 0.1 * SE, null.prior.loc, SE).sum(), abs=1e-10
+    )
     np.testing.assert_allclose(null.posterior().mean, np.average(2 + 0.1 * SE, weights=SE**-2), rtol=1e-6)
+
+
+@pytest.mark.parametrize("spread", [0.8, 6], ids=["doubtful samples", "decisive samples"])
+def test_a_fit_in_stages_ends_at_the_maximum_for_all_rows(monkeypatch, spread):
+    monkeypatch.setattr("jaxbayes.inference.marginal.stages._SAMPLE", 16)
+    monkeypatch.setattr("jaxbayes.inference.marginal.stages._CHUNK", len(SE))
+    rng = np.random.default_rng(3)
+    se, weights = rng.uniform(0.5, 1.5, 70), rng.integers(0, 4, 70)
+    estimate = rng.normal(spread * rng.standard_t(3, 70).clip(-6, 6), se)
+    rows = stats.norm.logpdf(estimate[:, None], GRID, se[:, None]).repeat(weights, axis=0)
+    fit = jb.fit(likelihoods.Normal(estimate, se), dist.StudentT, weights=weights)
+    best = np.array([fit.prior.df, fit.prior.loc, fit.prior.scale])
+
+    def log_likelihood(parameters):
+        return by_trapezoid(rows, stats.t.logpdf(GRID, *parameters))
+
+    assert (fit.status, fit.log_likelihood) == (Status.OK, pytest.approx(log_likelihood(best), abs=1e-8))
+    for step in 1e-4 * np.eye(3):
+        assert (log_likelihood(best + step) - log_likelihood(best - step)) / 2e-4 == pytest.approx(
+            0, abs=1e-5
+        )
 
 
 @pytest.mark.usefixtures("x64")

@@ -14,6 +14,7 @@ from scipy import special, stats
 import jaxbayes as jb
 from jaxbayes import Status, likelihoods
 from jaxbayes import distributions as dist
+from jaxbayes.numerics.roots import with_slope
 
 Y = [0.3, -1.1, 2.4, 2.4, 9.0]
 
@@ -28,7 +29,7 @@ def problem(noise, prior, y=Y):
 
 
 def build(problem, rows=None):
-    """With more than 32 rows, a fast rule goes before the sweep."""
+    """With more than 256 rows, a fast rule goes before the sweep."""
     noise, prior = (
         FAMILIES[p["family"]](**{k: v for k, v in p.items() if k != "family"})
         for p in (problem["noise"], problem["prior"])
@@ -279,7 +280,7 @@ def moved(case, t):
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(
     ("noise", "prior", "rows"),
-    [("student_t", "student_t", 33), ("laplace", "exponential_power", 1), ("normal", "horseshoe", 33)],
+    [("student_t", "student_t", 257), ("laplace", "exponential_power", 1), ("normal", "horseshoe", 257)],
 )
 def test_gradients_match_the_reference(noise, prior, rows):
     case = moved(problem(noise, prior), 0.1)
@@ -314,3 +315,16 @@ def test_the_gradient_of_the_cdf():
     assert ours == pytest.approx(
         central_difference(lambda t: solve(moved(case, t), 1.0 + t).cdf, 0.0, 1e-3), rel=1e-7
     )
+
+
+@pytest.mark.usefixtures("x64")
+def test_the_gradient_of_quantiles():
+    """Along with a quantile, the reference's cdf must stay at the probability."""
+    case, probabilities = problem("student_t", "laplace"), np.array([0.025, 0.9])
+    points, slopes = jax.jit(
+        with_slope(lambda t: jb.posterior(*build(moved(case, t))).quantile(probabilities))
+    )(0.0)
+    for point, slope, probability in zip(points.tolist(), slopes.tolist(), probabilities, strict=True):
+        path = [solve(moved(case, t), point + slope * t).cdf for t in (-1e-5, 0, 1e-5)]
+        assert path[1] == pytest.approx(probability, rel=1e-10)
+        assert (path[2] - path[0]) / 2e-5 == pytest.approx(0, abs=1e-7)

@@ -26,7 +26,7 @@ def test_masreliez(noise):
 def test_masreliez_through_the_fast_rule():
     case = problem("logistic", "normal")
     np.testing.assert_allclose(
-        np.transpose(jb.masreliez(*build(case, 33))), [solve(case)[:2]] * 33, rtol=1e-8
+        np.transpose(jb.masreliez(*build(case, 257))), [solve(case)[:2]] * 257, rtol=1e-8
     )
 
 

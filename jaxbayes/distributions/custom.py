@@ -12,9 +12,11 @@ from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.numerics.precision import ArrayLike, epsilon
 from jaxbayes.numerics.pytree import static
 from jaxbayes.numerics.quadrature import summaries
+from jaxbayes.numerics.quadrature.integrand import Integrand
 from jaxbayes.numerics.roots import with_slope
+from jaxbayes.numerics.rows import align
 from jaxbayes.numerics.special import LOG_2PI
-from jaxbayes.numerics.support import REAL, Support
+from jaxbayes.numerics.support import Support
 
 LogDensity = Callable[[jax.Array], jax.Array]
 
@@ -48,7 +50,7 @@ class _Measured(LocationScale):
         return _weight(shift, *lax.stop_gradient((jump.astype(shift.dtype), bend)))
 
     def _moments(self) -> summaries.Moments:
-        return summaries.moments((jax.tree.map(lambda x: x[None], self._standard()).factor(),), REAL, 2)
+        return summaries.moments(Integrand((align(self._standard(), 1).factor(),), order=2))
 
     def _standard_mean(self) -> jax.Array:
         return self._moments().mean[0]

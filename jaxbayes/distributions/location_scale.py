@@ -1,6 +1,5 @@
 """Distributions with a location and a scale: priors and noise for the location model."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -12,7 +11,6 @@ from jaxbayes.numerics.checks import Rule, finite, non_negative
 from jaxbayes.numerics.precision import ArrayLike
 from jaxbayes.numerics.quadrature import summaries
 from jaxbayes.numerics.quadrature.integrand import lay_out
-from jaxbayes.numerics.rows import flatten
 from jaxbayes.numerics.support import POSITIVE, REAL
 
 
@@ -98,10 +96,10 @@ class LocationScale(Distribution):
         raise NotImplementedError
 
     def _standard_cdf(self, z: jax.Array) -> jax.Array:
-        return self._by_quadrature(summaries.cdf, z)
+        return summaries.shares(_alone, self._standard(), z)[0]
 
     def _standard_quantile(self, probability: jax.Array) -> jax.Array:
-        return self._by_quadrature(summaries.quantile, probability)
+        return summaries.quantile(_alone, self._standard(), probability)
 
     def _standard_mean(self) -> Any:
         return jnp.where(self._tail_exponent() > 2, 0, jnp.nan)
@@ -115,11 +113,6 @@ class LocationScale(Distribution):
 
     def _standard(self) -> Self:
         return self.replace(loc=jnp.zeros((), self.loc.dtype), scale=jnp.ones((), self.loc.dtype))
-
-    def _by_quadrature(self, summary: Callable[..., jax.Array], argument: jax.Array) -> jax.Array:
-        shape = jnp.broadcast_shapes(self._standard().batch_shape, argument.shape)
-        standard, rows = flatten((self._standard(), argument), shape)
-        return summary((standard.factor(),), rows).reshape(shape)
 
     def _standardise(self, value: jax.Array) -> tuple[jax.Array, jax.Array]:
         scale = jnp.where(self.scale == 0, 1, self.scale)
@@ -150,3 +143,7 @@ class LocationScale(Distribution):
 
     def _variance(self) -> jax.Array:
         return self.scale**2 * jnp.where(self.scale == 0, 0, self._standard_variance())
+
+
+def _alone(rows: LocationScale) -> summaries.Factors:
+    return (rows.factor(),)

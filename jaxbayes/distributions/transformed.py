@@ -13,6 +13,7 @@ from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.distributions.shifts import Shifts
 from jaxbayes.numerics.pytree import static
 from jaxbayes.numerics.quadrature import summaries
+from jaxbayes.numerics.quadrature.integrand import Integrand
 from jaxbayes.numerics.rows import flatten
 from jaxbayes.numerics.support import POSITIVE, UNIT, Support
 
@@ -77,7 +78,7 @@ class Transformed(Distribution):
         return self.support.from_line(self.base._sample(key, shape))
 
     def _moments(self) -> tuple[jax.Array, jax.Array]:
-        found = summaries.moments((flatten(self, self.batch_shape).factor(),), self.support, 2)
+        found = summaries.moments(Integrand((flatten(self, self.batch_shape).factor(),), 2, self.support))
         mean, variance = (x.reshape(self.batch_shape) for x in (found.mean, found.variance))
         point, value = self.point_mass()
         return jnp.where(point, value, mean), jnp.where(point, 0, variance)

@@ -12,7 +12,7 @@ from jaxbayes.inference.bayes.hierarchy import Hyperprior
 from jaxbayes.inference.conjugate_fit import fit_conjugate, fit_parametric
 from jaxbayes.inference.engines.choose import require_quadrature
 from jaxbayes.inference.learned.fit import fit_learned
-from jaxbayes.inference.marginal import location, multivariate, parametric
+from jaxbayes.inference.marginal import location, multivariate, parametric, stages
 from jaxbayes.inference.request import Prior, Request
 from jaxbayes.inference.result import Fit
 from jaxbayes.likelihoods import Likelihood
@@ -113,4 +113,4 @@ def _fit_location(request: Request) -> Fit:
     problem = request.data, request.weights, start, request.fixed, request.fit_noise
     if request.method == "bayes":
         return bayes.fit_location(location.location_objective(*problem), request.belief)
-    return location.fit_location(*problem, request.optimizer)
+    return stages.fit_location(*problem, request.optimizer)

@@ -13,6 +13,7 @@ from jaxbayes.families.likelihood import Likelihood
 from jaxbayes.likelihoods.normal import Normal
 from jaxbayes.numerics.checks import Rule, measurement, positive
 from jaxbayes.numerics.precision import ArrayLike, as_array
+from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.pytree import map_numbers, on_host
 from jaxbayes.numerics.quadrature.factors import Warped
 from jaxbayes.numerics.quadrature.integrand import Factor
@@ -102,7 +103,7 @@ class SampleMean(Normal):
         return super().log_marginal(hyper) + self.log_scatter
 
 
-@jax.jit
+@jit
 def _reduce(data: Location) -> SampleMean:
     valid = data.only(data.usable)
     present = ~jnp.isnan(valid.y)

@@ -10,6 +10,7 @@ import inspect
 import os
 import pickle
 import platform
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -130,4 +131,5 @@ def _save(program: Any, path: Path) -> None:
 
 
 def _digest(*parts: Any) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+    text = re.sub(r" at 0x\w+", "", repr(parts))  # a function's address differs from run to run
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -167,4 +167,6 @@ def _has_blup(data: likelihoods.Likelihood, settings: Settings) -> bool:
 
 
 def _cells_per_row(settings: Settings) -> int:
-    return CELLS_PER_ROW if settings.method == "bayes" or settings.prior in LEARNED else 1
+    if settings.method == "bayes" or settings.prior in LEARNED:
+        return CELLS_PER_ROW
+    return 4 if settings.model == "normal" else 1  # so that quadrature takes a small file as few rows

@@ -1,6 +1,5 @@
 """The quadrature engine: any scalar likelihood with any scalar prior density."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar, cast
 
@@ -13,16 +12,14 @@ from jaxbayes import distributions, likelihoods
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.engines.horseshoe_rule import horseshoe_rule
 from jaxbayes.inference.engines.posterior import Posterior
-from jaxbayes.numerics.blocks import map_rows
 from jaxbayes.numerics.precision import compiled, public
-from jaxbayes.numerics.programs import jit
+from jaxbayes.numerics.programs import jit_with
 from jaxbayes.numerics.pytree import is_traced, map_numbers, on_host
 from jaxbayes.numerics.quadrature import summaries
-from jaxbayes.numerics.quadrature.integrand import Factor
+from jaxbayes.numerics.quadrature.integrand import Factor, Integrand
 from jaxbayes.numerics.quadrature.summaries import Moments
 from jaxbayes.numerics.rows import flatten, per_event
 from jaxbayes.numerics.status import Status, flag
-from jaxbayes.numerics.support import REAL
 from jaxbayes.numerics.tails import Sides
 
 T = TypeVar("T")
@@ -67,7 +64,7 @@ class QuadraturePosterior(Posterior):
     @compiled
     def moments_on_line(self) -> tuple[jax.Array, jax.Array]:
         """The mean and variance of the log or the logit of a parameter that is bounded."""
-        found, pinned = summaries.moments(self._flat()._factors(), REAL, 2), self._pinned()
+        found, pinned = summaries.moments(Integrand(self._flat()._factors(), 2)), self._pinned()
         mean, variance = (x.reshape(self.batch_shape) for x in (found.mean, found.variance))
         mean = jnp.where(pinned.rows, self.support.to_line(pinned.value), mean)
         return self._unless_invalid(mean), self._unless_invalid(jnp.where(pinned.rows, 0, variance))
@@ -125,21 +122,19 @@ class QuadraturePosterior(Posterior):
 
     def _integrate(self, order: int) -> tuple[Moments, jax.Array]:
         """Of flat rows. It is compiled in stages, so that an eager call can skip what no row needs."""
-        factors, any_pinned = _prepare(self)
+        integrand, any_pinned = _prepare(self, order)
         shortcut = isinstance(self.prior, distributions.Horseshoe) and isinstance(
             self.data, likelihoods.Normal
         )
-        found = summaries.moments(factors, self.support, order, horseshoe_rule if shortcut else None)
+        found = summaries.moments(integrand, horseshoe_rule if shortcut else None)
         return _finish(self, found, is_traced(any_pinned) or bool(any_pinned))
 
     def _whole_log_evidence(self) -> jax.Array:
-        found = summaries.moments(self._flat()._factors(), self.support, 0)
+        found = summaries.moments(Integrand(self._flat()._factors(), 0, self.support))
         return self._log_evidence(found.log_integral.reshape(self.batch_shape))
 
-    def _on_line(
-        self, summary: Callable[[tuple[Factor, ...], jax.Array], jax.Array], argument: jax.Array
-    ) -> jax.Array:
-        return map_rows(lambda rows: summary(rows[0]._factors(), rows[1]), (self._inputs(), argument), 16)
+    def _shares(self, value: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return summaries.shares(QuadraturePosterior._factors, self._inputs(), self.support.to_line(value))
 
     def _mean(self) -> jax.Array:
         return self.moments.mean
@@ -161,20 +156,19 @@ class QuadraturePosterior(Posterior):
 
     def _cdf(self, value: jax.Array) -> jax.Array:
         pinned = self._pinned()
-        return jnp.where(
-            pinned.rows, value >= pinned.value, self._on_line(summaries.cdf, self.support.to_line(value))
-        )
+        return jnp.where(pinned.rows, value >= pinned.value, self._shares(value)[0])
 
     def _sides(self, value: jax.Array) -> Sides:
         pinned = self._pinned()
-        below, above = self._on_line(summaries.shares, self.support.to_line(value))  # type: ignore[arg-type]
-        return Sides.of(below, above).pinned(pinned.rows, pinned.value - value)
+        return Sides.of(*self._shares(value)).pinned(pinned.rows, pinned.value - value)
 
     def _quantile(self, probability: jax.Array) -> jax.Array:
         pinned = self._pinned()
-        return jnp.where(
-            pinned.rows, pinned.value, self.support.from_line(self._on_line(summaries.quantile, probability))
-        )
+        on_line = summaries.quantile(QuadraturePosterior._factors, self._inputs(), probability)
+        return jnp.where(pinned.rows, pinned.value, self.support.from_line(on_line))
+
+    def _quantiles(self, probabilities: jax.Array) -> jax.Array:
+        return self._quantile(probabilities)
 
 
 def _accuracy(moments: Moments) -> jax.Array:
@@ -211,12 +205,13 @@ def _in_chunks(function: Callable[[QuadraturePosterior], T], rows: QuadraturePos
     return cast(T, results)
 
 
-@jit
-def _prepare(rows: QuadraturePosterior) -> tuple[tuple[Factor, ...], jax.Array]:
-    return rows._factors(), rows._pinned().rows.any()
+@jit_with("order")
+def _prepare(rows: QuadraturePosterior, order: int) -> tuple[Integrand, jax.Array]:
+    unwanted = None if order else rows.data.absent[None]
+    return Integrand(rows._factors(), order, rows.support, unwanted=unwanted), rows._pinned().rows.any()
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jit_with("any_pinned")
 def _finish(rows: QuadraturePosterior, found: Moments, any_pinned: bool) -> tuple[Moments, jax.Array]:
     pinned, log_marginal = rows._pinned(), rows._log_evidence(found.log_integral, any_pinned)
     if isinstance(rows.prior, QuadraturePosterior):

@@ -4,8 +4,7 @@ A point holds the prior's loc, 1 / df or 1 / power, the log of the noise's scale
 coordinate u for the prior's scale that reaches zero, as in `dispersion`.
 """
 
-import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,28 +14,22 @@ from jax import lax
 from jaxbayes import distributions, likelihoods
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.location_scale import LocationScale
-from jaxbayes.inference.engines.choose import require_quadrature
-from jaxbayes.inference.evidence import census, frequencies, log_likelihood
-from jaxbayes.inference.marginal.fit import from_minimum
+from jaxbayes.inference.engines.choose import log_marginal, require_quadrature
+from jaxbayes.inference.evidence import census, frequencies
 from jaxbayes.inference.marginal.objective import ScannedObjective
 from jaxbayes.inference.marginal.parametric import require_known
-from jaxbayes.inference.marginal.search import search
-from jaxbayes.inference.marginal.shortcuts import refine, spread_indices, take_rows
-from jaxbayes.inference.result import Fit
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.devices import running_total
 from jaxbayes.numerics.elementary import safe_sqrt
-from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.programs import jit_with
-from jaxbayes.numerics.pytree import is_traced, static
-from jaxbayes.numerics.rows import flatten
+from jaxbayes.numerics.pytree import static
+from jaxbayes.numerics.rows import array_library, flatten, per_event
 from jaxbayes.numerics.status import Status, flag
 
 _SUMMARISED_ROWS = 255
 _HEADROOM = 5.0
 _INVERSE_SHAPES = {"df": (1e-3, 2.0), "power": (0.1, 4.0)}
-_SAMPLE = 2**12
 _DEFAULT_SHAPES = {"df": 4.0, "power": 1.5}
 
 
@@ -52,20 +45,35 @@ class LocationObjective(ScannedObjective):
     noise_start: jax.Array
     free: tuple[str, ...] = static()
 
+    patience: ClassVar[int] = 6
+
     def value(self, point: jax.Array) -> jax.Array:
-        prior = self._prior(point, _floor(point))
-        return (
-            -log_likelihood(self.data.with_noise_scale(self.noise_scale(point)), self.weights, prior)
-            / self.size
+        counts = frequencies(self.data, self.weights)
+        data = self.data.with_noise_scale(self.noise_scale(point))
+        # Rows that do not count are marked absent, by NaN for their observations, and are then skipped.
+        (observed, *others), structure = jax.tree.flatten(data)
+        observed = jnp.where(
+            per_event(counts != 0, int(isinstance(data, likelihoods.Location))), observed, jnp.nan
         )
+        rows = log_marginal(
+            jax.tree.unflatten(structure, [observed, *others]), self._prior(point, _floor(point))
+        )
+        return -jnp.sum(counts * jnp.where(counts != 0, rows, 0)) / self.size
 
     def expand(self, point: jax.Array) -> newton.Expansion:
-        """Differences of the gradient steer Newton's method as well, in half the time to run and compile."""
+        values, gradients = lax.map(jax.value_and_grad(self.value), jnp.vstack([point, point + self.nudges]))
+        return newton.Expansion(values[0], gradients[0], self.curvature(gradients[1:] - gradients[0]))
+
+    @property
+    def nudges(self) -> np.ndarray:
+        """A short step in each free coordinate."""
         moves = [{"loc": 0, "noise_scale": 2, "scale": 3}.get(name, 1) for name in self.free]
-        step, axes = epsilon(point) ** 0.3, jnp.eye(4, dtype=point.dtype)[np.array(moves)]
-        values, gradients = lax.map(jax.value_and_grad(self.value), jnp.vstack([point, point + step * axes]))
-        hessian = matmul(axes.T, gradients[1:] - gradients[0]) / step
-        return newton.Expansion(values[0], gradients[0], (hessian + hessian.T) / 2)
+        return np.eye(4, dtype=self.size.dtype)[moves] * epsilon(self.size) ** 0.3
+
+    def curvature(self, changes: Any) -> Any:
+        """From the gradient's changes over the nudges. It steers as well as the Hessian, at half the cost."""
+        hessian = (self.nudges[:, :, None] * changes[:, None]).sum(axis=0) / epsilon(self.size) ** 0.6
+        return (hessian + hessian.T) / 2
 
     def prior(self, point: jax.Array) -> Distribution:
         return self._prior(point, jnp.where(point[-1] > 0, _floor(point), 0))
@@ -115,32 +123,7 @@ def location_objective(
     require_known(start, fixed, names)
     free = (*(name for name in names if name not in fixed), *["noise_scale"] * fit_noise)
     dtype = jax.tree.leaves(data)[0].dtype
-    return survey(data, weights, jax.tree.map(lambda x: jnp.asarray(x, dtype), start), free)
-
-
-def fit_location(
-    data: likelihoods.Likelihood,
-    weights: jax.Array | None,
-    start: Distribution,
-    fixed: tuple[str, ...],
-    fit_noise: bool,
-    optimizer: newton.Optimizer,
-) -> Fit:
-    """`fit`, for a location-scale prior, transformed or not. A free parameter is shared by all rows."""
-    objective, solution, shape = (
-        location_objective(data, weights, start, fixed, fit_noise),
-        None,
-        data.batch_shape,
-    )
-    if math.prod(shape) > 4 * _SAMPLE and not (
-        is_traced(objective) or start.batch_shape or optimizer or objective.status
-    ):
-        rows = take_rows(
-            flatten((data, weights), shape, keep_shared=True), spread_indices(math.prod(shape), _SAMPLE)
-        )
-        if size := census(*rows)[0]:
-            solution = refine(objective.replace(data=rows[0], weights=rows[1], size=size), objective, _SAMPLE)
-    return from_minimum(data, weights, "ml", *(solution or (objective, search(objective, optimizer)[0])))
+    return survey(data, weights, jax.tree.map(lambda x: array_library(x).asarray(x, dtype), start), free)
 
 
 @jit_with("free")

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxbayes.inference.marginal.objective import ScannedObjective
 from jaxbayes.numerics.linear import matvec
-from jaxbayes.numerics.newton import Box, Expansion, Minimum, Optimizer, Run, limit, newton_direction
+from jaxbayes.numerics.newton import Box, Expansion, Minimum, Optimizer, Run, Scalar, limit, newton_direction
 from jaxbayes.numerics.programs import jit_with
 from jaxbayes.numerics.pytree import select
 
@@ -60,7 +60,10 @@ class _Scan(NamedTuple):
         )
 
 
-class _Search(NamedTuple):
+class Search(NamedTuple):
+    """A search under way. It asks for the expansion at one `point` after another, until it is `finished`."""
+
+    top: jax.Array
     visits: jax.Array
     waited: jax.Array
     scan: _Scan
@@ -68,50 +71,72 @@ class _Search(NamedTuple):
     runs_done: jax.Array
     found: Minimum
 
+    @classmethod
+    def start(cls, point: jax.Array, top: jax.Array, optimizer: Optimizer) -> "Search":
+        """Before the first step. With a `top` of -1 there is no scan, and one run starts at the point."""
+        zero, run = jnp.zeros_like(top), Run.start(point, optimizer)
+        nothing = _Profile(point, zero + jnp.inf, zero - 1)
+        scan = _Scan(nothing, zero, nothing, nothing)
+        return cls(top, zero, zero, scan, run, jnp.zeros((), jnp.int32), run.found)
+
+    @property
+    def point(self) -> jax.Array:
+        """Where to expand next."""
+        on_grid = self.scan.last.point.at[-1].set(self.top * self.visits / jnp.maximum(self._intervals, 1))
+        return jnp.where(self.visits <= self._intervals, on_grid, self.run.found.point)
+
+    @property
+    def finished(self) -> jax.Array:
+        """Whether each dip has had its run."""
+        return self.runs_done > jnp.isfinite(self.scan.second.value)
+
+    @property
+    def result(self) -> tuple[Minimum, jax.Array]:
+        """The global minimum, and by how much it beats both ends of the scan, or -1 if there are two dips."""
+        margin = jnp.minimum(self.scan.at_zero, self.scan.last.value) - self.found.value
+        return self.found, jnp.where(self.runs_done == 1, margin, -1)
+
+    @property
+    def _intervals(self) -> jax.Array:
+        return jnp.minimum(jnp.ceil(self.top / _SPACING), _MOST_INTERVALS)
+
+    def advance(
+        self, function: Scalar, local: Expansion, box: Box, optimizer: Optimizer, patience: int = 0
+    ) -> "Search":
+        """Take one step, given the expansion at `point`."""
+        scanning = self.visits <= self._intervals
+        here = _Profile.near(self.point, local, box)
+        scan = self.scan.visit(here, self.visits == 0, self.visits == self._intervals)
+        scan = select(scanning, scan, self.scan)
+        # Coefficients start far from their best, so the scan sets off only once they have settled.
+        waits = (self.visits == 0) & (local.value - here.value > _SETTLED) & (self.waited < patience)
+        scan = select(waits, self.scan._replace(last=self.scan.last._replace(point=here.point)), scan)
+        run = self.run.advance(function, local, box, optimizer)
+        finished = ~scanning & run.finished(optimizer)
+        improves = finished & ((self.runs_done == 0) | (run.found.value < self.found.value))
+        fresh = Run.start(jnp.where(scanning, scan.best.point, scan.second.point), optimizer)
+        return self._replace(
+            visits=self.visits + ~waits,
+            waited=self.waited + 1,
+            scan=scan,
+            run=select(scanning | finished, fresh, run),
+            runs_done=self.runs_done + finished,
+            found=select(improves, run.found, self.found),
+        )
+
 
 @jit_with("optimizer")
 def search(objective: ScannedObjective, optimizer: Optimizer) -> tuple[Minimum, jax.Array]:
-    """The global minimum, and by how much it beats both ends of the scan, or -1 if there are two dips.
+    """The `result` of a search.
 
     One loop does the scan and the runs, so that the objective is compiled once, and so that
     under vmap no fit waits for another to change phase.
     """
     objective = lax.stop_gradient(objective)
-    intervals = jnp.minimum(jnp.ceil(objective.top / _SPACING), _MOST_INTERVALS)
 
-    def advance(state: _Search) -> _Search:
-        scanning = state.visits <= intervals
-        on_grid = state.scan.last.point.at[-1].set(objective.top * state.visits / jnp.maximum(intervals, 1))
-        local = objective.expand(jnp.where(scanning, on_grid, state.run.found.point))
+    def advance(state: Search) -> Search:
+        local = objective.expand(state.point)
+        return state.advance(objective.value, local, objective.box, optimizer, objective.patience)
 
-        here = _Profile.near(on_grid, local, objective.box)
-        scan = state.scan.visit(here, state.visits == 0, state.visits == intervals)
-        scan = select(scanning, scan, state.scan)
-        # Coefficients start far from their best, so the scan sets off only once they have settled.
-        waits = (
-            (state.visits == 0) & (local.value - here.value > _SETTLED) & (state.waited < objective.patience)
-        )
-        scan = select(waits, state.scan._replace(last=state.scan.last._replace(point=here.point)), scan)
-        run = state.run.advance(objective.value, local, objective.box, optimizer)
-        finished = ~scanning & run.finished(optimizer)
-        improves = finished & ((state.runs_done == 0) | (run.found.value < state.found.value))
-        fresh = Run.start(jnp.where(scanning, scan.best.point, scan.second.point), optimizer)
-        return _Search(
-            visits=state.visits + ~waits,
-            waited=state.waited + 1,
-            scan=scan,
-            run=select(scanning | finished, fresh, run),
-            runs_done=state.runs_done + finished,
-            found=select(improves, run.found, state.found),
-        )
-
-    zero = jnp.zeros_like(objective.top)
-    nothing = _Profile(jnp.zeros_like(objective.box.lower), zero + jnp.inf, zero - 1)
-    idle = Run.start(nothing.point, optimizer)
-    first = _Search(
-        zero, zero, _Scan(nothing, zero, nothing, nothing), idle, jnp.zeros((), jnp.int32), idle.found
-    )
-    _, _, scan, _, runs, found = lax.while_loop(
-        lambda s: s.runs_done <= jnp.isfinite(s.scan.second.value), advance, first
-    )
-    return found, jnp.where(runs == 1, jnp.minimum(scan.at_zero, scan.last.value) - found.value, -1)
+    first = Search.start(jnp.zeros_like(objective.box.lower), objective.top, optimizer)
+    return lax.while_loop(lambda state: ~state.finished, advance, first).result

@@ -13,6 +13,7 @@ from jaxbayes.inference.marginal.objective import ScannedObjective
 from jaxbayes.inference.marginal.search import search
 from jaxbayes.numerics.devices import mesh_of
 from jaxbayes.numerics.newton import Minimum, Optimizer
+from jaxbayes.numerics.precision import ArrayLike
 from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.pytree import is_traced, on_host
 from jaxbayes.numerics.rows import pad, padded_length
@@ -90,12 +91,16 @@ def _from_sample(
 def refine(sample: Scanned, whole: Scanned, rows: int) -> tuple[Scanned, Minimum] | None:
     """Search the objective of a sample of `rows` rows, and finish on the whole, unless there is doubt."""
     rough, margin = jax.device_get(search(sample, None))
-    # Frequencies do not add to the evidence that the sample is typical.
-    if not margin * min(float(sample.size), rows) > _DECISIVE:
+    if not is_decisive(margin, sample.size, rows):
         return None
     found = jax.device_get(_finish(whole, rough.point))
     agrees = abs(found.value - rough.value) < 0.1 and abs(found.point[-1] - rough.point[-1]) < 0.5
     return (whole, found) if agrees and found.converged else None
+
+
+def is_decisive(margin: ArrayLike, size: ArrayLike, rows: int) -> bool:
+    """Whether a sample's search leaves no doubt. Frequencies are no evidence that it is typical."""
+    return bool(np.asarray(margin) * np.minimum(size, rows) > _DECISIVE)
 
 
 def take_rows(tree: T, indices: np.ndarray) -> T:

@@ -14,7 +14,6 @@ from jaxbayes.numerics.precision import compiled
 from jaxbayes.numerics.quadrature.integrand import Factor, Integrand
 from jaxbayes.numerics.roots import Elementwise, find_root, locate_root, with_slope
 from jaxbayes.numerics.special import LOG_2PI
-from jaxbayes.numerics.support import REAL
 
 _MOST_STARTS = 32
 
@@ -65,7 +64,7 @@ def laplace_approximation(data: Likelihood, prior: Distribution) -> Approximatio
 def highest_point(factors: tuple[Factor, ...]) -> jax.Array:
     """The global mode of flat rows, of shape (1, rows): climb from their landmarks and keep the best."""
     frozen = lax.stop_gradient(factors)
-    origin, width = Integrand(frozen, None, 0, REAL).centre()
+    origin, width = Integrand(frozen).centre()
     centres = jnp.concatenate(
         [jnp.where((m := f.landmarks()).width < jnp.inf, m.centre - origin, jnp.nan) for f in frozen], axis=0
     )

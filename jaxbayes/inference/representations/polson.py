@@ -16,6 +16,7 @@ from jaxbayes.numerics.checks import Rule, enforce
 from jaxbayes.numerics.precision import ArrayLike, compiled, derived, public
 from jaxbayes.numerics.pytree import Node, describe
 from jaxbayes.numerics.quadrature import summaries
+from jaxbayes.numerics.quadrature.integrand import Integrand
 from jaxbayes.numerics.rows import align, per_event
 from jaxbayes.numerics.support import REAL
 
@@ -90,7 +91,7 @@ class Polson(Node):
     def log_conditional(self, mle: ArrayLike, theta: ArrayLike = 0.0) -> jax.Array:
         """log p(θ̂ | a, θ): the likelihood, shifted and normalised (P3)."""
         total = map_rows(
-            lambda rows: summaries.moments((rows.factor(REAL),), REAL, 0).log_integral, self.data
+            lambda rows: summaries.moments(Integrand((rows.factor(REAL),))).log_integral, self.data
         )
         return self.data.log_prob(self.mle - (jnp.asarray(mle) - jnp.asarray(theta))) - total
 

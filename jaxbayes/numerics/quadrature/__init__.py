@@ -1,6 +1,6 @@
 """Integrals over the line of a product of densities, with error control, for many rows at once.
 
 `integrand` says what is integrated. `trapezoid` is a fast rule that accepts the easy rows, and
-`sweep` an adaptive one for the rest. `driver` runs them and differentiates the result, and
-`summaries` turns sums into moments, tail probabilities and quantiles.
+`sweep` an adaptive one for the rest, whose `panels` give quantiles by `inversion`. `driver` runs the
+rules and differentiates the result, and `summaries` turns it into moments, tails and quantiles.
 """

@@ -21,11 +21,14 @@ from jaxbayes.numerics.devices import Shares
 from jaxbayes.numerics.programs import jit, jit_with
 from jaxbayes.numerics.pytree import is_traced
 from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Measure, Sums, negligible
+from jaxbayes.numerics.quadrature.inversion import invert
 from jaxbayes.numerics.quadrature.sweep import sweep
 from jaxbayes.numerics.quadrature.trapezoid import trapezoid
 from jaxbayes.numerics.support import REAL
 
-_FEW_ROWS = 32  # for these, a fast rule would never repay the time that it takes to compile
+FEW_ROWS = 256
+"""For these, a fast rule would not repay the time that it takes to compile."""
+_SMALL_BLOCK = 32
 
 FastRule = Callable[[Integrand, Lift, jax.Array], Sums]
 """A rule that gets two attempts, and gives an infinite error for a row that it cannot do."""
@@ -47,11 +50,15 @@ class Integrals(NamedTuple):
     """The log of the factor that `values` lack."""
 
 
+_ERROR = Integrals._fields.index("mass_error")
+
+
 def integrate(integrand: Integrand, fast_rule: FastRule | None = None) -> Integrals:
     """The sums for every row. Only `values` and `log_reference` have derivatives."""
     if (
         fast_rule is None
         and integrand.threshold is None
+        and integrand.probabilities is None
         and integrand.support == REAL
         and all(f.regular for f in integrand.factors)
     ):
@@ -146,7 +153,7 @@ def _run(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand)
     if Shares.of(integrand, integrand.rows).devices > 1:
         return _run_on_each_device(fast_rule, perturbed, integrand)
     table = None
-    if fast_rule is not None and integrand.rows > _FEW_ROWS:
+    if fast_rule is not None and integrand.rows > FEW_ROWS:
         table = _try_fast_rule(fast_rule, perturbed, integrand)
     # An eager call compiles the sweep only when a row needs it.
     if table is None or is_traced(table) or _any_pending(table):
@@ -161,7 +168,7 @@ def _run_on_each_device(fast_rule: FastRule | None, perturbed: Perturbed, integr
     )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jit_with("fast_rule", "perturbed")
 def _try_fast_rule(fast_rule: FastRule, perturbed: Perturbed, integrand: Integrand) -> jax.Array:
     def checked(block: Integrand, lift: Lift, number: jax.Array) -> Sums:
         sums = fast_rule(block, lift, number)
@@ -181,17 +188,18 @@ def _try_fast_rule(fast_rule: FastRule, perturbed: Perturbed, integrand: Integra
 
 @jit_with("perturbed")
 def _sweep_rest(perturbed: Perturbed, integrand: Integrand, table: jax.Array | None) -> jax.Array:
-    rule, size = functools.partial(_apply, sweep, len(perturbed), perturbed), _block_size(integrand)
+    adaptive = sweep if integrand.probabilities is None else invert
+    rule, size = functools.partial(_apply, adaptive, len(perturbed), perturbed), _block_size(integrand)
     if table is not None:
         return _fill_in(table, integrand, rule, -(-size // 8))
-    return (
-        rule(integrand)
-        if size == integrand.rows
-        else _fill_in(_blank(perturbed, integrand), integrand, rule, size)
-    )
+    if integrand.rows <= FEW_ROWS:  # most of them may be padding
+        size = min(size, _SMALL_BLOCK)
+    if size == integrand.rows:
+        return rule(integrand)
+    return _fill_in(_blank(perturbed, integrand), integrand, rule, size)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jit_with("widths")
 def _split(table: jax.Array, widths: tuple[int, ...]) -> Integrals:
     return Integrals(*lax.split(table.T, widths))
 
@@ -220,17 +228,23 @@ def _widths(perturbed: Perturbed, integrand: Integrand) -> tuple[int, ...]:
     leaves = jax.tree.leaves(integrand)
     lifted = math.prod(1 + sum(map(len, itertools.compress(leaves, moving))) for moving in perturbed)
     measured = integrand.order + 1 if integrand.threshold is None else 2
+    if integrand.probabilities is not None:
+        measured = len(integrand.probabilities)
     return 1, 1, 1, 1, measured * lifted, 1, lifted
 
 
 def _blank(perturbed: Perturbed, integrand: Integrand) -> jax.Array:
-    shape = integrand.rows, sum(_widths(perturbed, integrand))
-    return jnp.full(shape, jnp.inf, jax.tree.leaves(integrand)[0].dtype)
+    """The wanted rows are pending. The others hold numbers that do no harm, and have no error."""
+    table = jnp.ones(
+        (integrand.rows, sum(_widths(perturbed, integrand))), jax.tree.leaves(integrand)[0].dtype
+    )
+    errors = jnp.inf if integrand.unwanted is None else jnp.where(integrand.unwanted.T, 0, jnp.inf)
+    return jnp.where(jnp.arange(table.shape[1]) == _ERROR, errors, table)
 
 
 def _pending(table: jax.Array) -> jax.Array:
     """Which rows have no finite error yet."""
-    return ~(table[:, Integrals._fields.index("mass_error")] < jnp.inf)
+    return ~(table[:, _ERROR] < jnp.inf)
 
 
 @jit

@@ -109,12 +109,16 @@ class Integrand(Node):
     """A product of factors, the first of which is the prior, and what to measure of it."""
 
     factors: tuple[Factor, ...]
-    threshold: jax.Array | None
-    """If given, measure the mass on each side of it instead of moments."""
-    order: int = static()
+    order: int = static(default=0)
     """The highest moment to measure."""
-    support: Support = static()
+    support: Support = static(default=REAL)
     """Moments are of the parameter on this support, whose log or logit is the variable of integration."""
+    threshold: jax.Array | None = None
+    """If given, measure the mass on each side of it instead of moments."""
+    probabilities: jax.Array | None = None
+    """If given, find the quantiles at all of these instead."""
+    unwanted: jax.Array | None = None
+    """Rows that may be left undone."""
 
     @property
     def rows(self) -> int:
@@ -133,6 +137,12 @@ class Integrand(Node):
     def tail_exponent(self) -> jax.Array:
         """The power of the distance by which the integrand falls far away."""
         return self.total(lambda factor: jnp.asarray(factor.tail_exponent()))
+
+    def smallest_tail(self) -> jax.Array | float:
+        """The least share of the mass that lies beyond a wanted quantile."""
+        if self.probabilities is None:
+            return 1.0
+        return jnp.minimum(self.probabilities, 1 - self.probabilities).min(axis=0, keepdims=True)
 
     def existing_moments(self) -> jax.Array:
         """How many of the moments to be measured are finite. On a log scale only integrating tells."""
@@ -189,7 +199,7 @@ class Sums(NamedTuple):
     moment_error: jax.Array
     """Relative to the highest moment that exists."""
     values: jax.Array
-    """The moments about the origin in units of `unit`, or the two masses; each with any derivatives."""
+    """The moments about the origin in units of `unit`, the two masses or the quantiles; and derivatives."""
 
 
 Measure = Callable[[Integrand], tuple[jax.Array, Any]]

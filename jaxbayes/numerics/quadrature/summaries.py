@@ -1,18 +1,27 @@
 """Moments, tail probabilities and quantiles from the sums that the rules give."""
 
-from typing import NamedTuple
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.special import logit, ndtri
+from jax.custom_derivatives import SymbolicZero
+from jax.scipy.special import logit
 
+from jaxbayes.numerics.blocks import map_rows
 from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.programs import jit
+from jaxbayes.numerics.pytree import batch_shape, map_numbers
 from jaxbayes.numerics.quadrature.driver import FastRule, Integrals, integrate
 from jaxbayes.numerics.quadrature.integrand import Factor, Integrand
-from jaxbayes.numerics.roots import find_root, with_slope
-from jaxbayes.numerics.support import REAL, Support
+from jaxbayes.numerics.roots import with_slope
+from jaxbayes.numerics.rows import align, flatten
+
+T = TypeVar("T")
+Factors = tuple[Factor, ...]
 
 
 class Moments(NamedTuple):
@@ -30,11 +39,8 @@ def tolerance(like: jax.Array) -> float:
     return 1e-8 if like.dtype == jnp.float64 else 1e-4
 
 
-def moments(
-    factors: tuple[Factor, ...], support: Support, order: int, fast_rule: FastRule | None = None
-) -> Moments:
-    """The integral, with the mean and variance if `order` is 2: NaN or inf where they do not exist."""
-    integrand = Integrand(factors, None, order, support)
+def moments(integrand: Integrand, fast_rule: FastRule | None = None) -> Moments:
+    """The integral, with the mean and variance if the order is 2: NaN or inf where they do not exist."""
     return _moments(integrand, integrate(integrand, fast_rule))
 
 
@@ -71,40 +77,76 @@ def _moments(integrand: Integrand, sums: Integrals) -> Moments:
     return Moments(*(x[0] for x in (log_integral, mean, variance, error)))
 
 
-def cdf(factors: tuple[Factor, ...], point: jax.Array) -> jax.Array:
-    """The share of each row's integral that lies below a point on the line."""
-    return shares(factors, point)[0]
+def shares(factors: Callable[[T], Factors], source: T, point: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The shares of each integral below and above a point on the line, each to full precision.
 
-
-def shares(factors: tuple[Factor, ...], point: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The shares below and above a point, each to full precision."""
+    `factors` gets flat rows of the source, against which the point broadcasts.
+    """
     finite = jnp.isfinite(point)
-    below, above, _ = _split(factors, jnp.where(finite, point, 0))
-    end = jnp.where(jnp.isnan(point), point, point > 0)
-    return jnp.where(finite, below / (below + above), end), jnp.where(
-        finite, above / (below + above), 1 - end
+    below, above, _ = map_rows(
+        lambda rows: _split(factors(rows[0]), rows[1]), (source, jnp.where(finite, point, 0)), 16
     )
+    end = jnp.where(jnp.isnan(point), point, point > 0)
+    total = below + above
+    return jnp.where(finite, below / total, end), jnp.where(finite, above / total, 1 - end)
 
 
-def quantile(factors: tuple[Factor, ...], probability: jax.Array) -> jax.Array:
-    """The inverse of `cdf`."""
-    centre, width = (x[0] for x in lax.stop_gradient(Integrand(factors, probability[None], 0, REAL)).centre())
+def quantile(factors: Callable[[T], Factors], source: T, probability: jax.Array) -> jax.Array:
+    """The inverse of `shares`. Leading axes that only the probabilities have share one integration."""
+    shape = jnp.broadcast_shapes(batch_shape(source), probability.shape)
+    if 0 in shape:
+        return jnp.zeros(shape, probability.dtype)
+    source, probability = align((source, probability), len(shape))
+    leading = len(list(itertools.takewhile(lambda length: length == 1, batch_shape(source))))
+    rows = flatten(
+        map_numbers(lambda x, _: x.reshape(x.shape[leading:]), source), shape[leading:], keep_shared=True
+    )
+    if math.prod(probability.shape[leading:]) > 1:
+        probability = jnp.broadcast_to(probability, shape)
+    return _quantiles(factors(rows), probability.reshape(math.prod(shape[:leading]), -1)).reshape(shape)
 
-    def mismatch(point: jax.Array) -> tuple[jax.Array, jax.Array]:
-        below, above, density = _split(factors, point)
-        return jnp.log(below / above) - logit(probability), density / below + density / above
 
-    return find_root(mismatch, centre + width * ndtri(lax.stop_gradient(probability)), width, order=2.5)
+@jax.custom_jvp
+def _quantiles(factors: Factors, probabilities: jax.Array) -> jax.Array:
+    return _unless_failed(integrate(Integrand(factors, probabilities=probabilities)))
 
 
-def _split(factors: tuple[Factor, ...], point: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+# As in the driver, a checkpoint keeps a scan from stripping the rule for the next derivative.
+_shielded_quantiles = jax.custom_jvp(jax.checkpoint(_quantiles))
+
+
+def _implicitly(primals: tuple[Factors, jax.Array], tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """A quantile moves so that the log odds of lying below it stay those of its probability."""
+    points, (leaves, structure) = _shielded_quantiles(*primals), jax.tree.flatten(primals)
+    moving = {i: x for i, x in enumerate(jax.tree.leaves(tangents)) if not isinstance(x, SymbolicZero)}
+
+    def mismatch(moved: dict[int, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        factors, probabilities = jax.tree.unflatten(
+            structure, [moved.get(i, x) for i, x in enumerate(leaves)]
+        )
+        below, above, density = jax.vmap(_split, (None, 0))(factors, points)
+        return jnp.log(below / above) - logit(probabilities), density / below + density / above
+
+    _, change, slope = jax.jvp(mismatch, ({i: leaves[i] for i in moving},), (moving,), has_aux=True)
+    return points, -change / slope
+
+
+_quantiles.defjvp(_implicitly, symbolic_zeros=True)
+_shielded_quantiles.defjvp(_implicitly, symbolic_zeros=True)
+
+
+def _split(factors: Factors, point: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The mass below a point, the mass above it, and the density there, on a common scale."""
-    integrand = Integrand(factors, point[None], 0, REAL)
+    integrand = Integrand(factors, threshold=point[None])
     sums = integrate(integrand)
     offset = point[None] - sums.origin
     density = (
         jnp.exp(integrand.total(lambda f: f.log_ratio(sums.origin, offset, jnp.zeros_like(offset))))
         / sums.unit
     )
-    below, above = jnp.where(sums.mass_error < 1e3 * tolerance(point), sums.values, jnp.nan)
+    below, above = _unless_failed(sums)
     return below, above, density[0]
+
+
+def _unless_failed(sums: Integrals) -> jax.Array:
+    return jnp.where(sums.mass_error < 1e3 * tolerance(sums.values), sums.values, jnp.nan)

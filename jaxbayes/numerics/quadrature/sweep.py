@@ -1,9 +1,8 @@
-"""The adaptive rule: Gauss-Legendre panels laid outwards from a mode, first one way, then the other.
+"""The adaptive rule: panels laid outwards from a mode, first one way, then the other.
 
-A panel ends at the next kink, and is never long compared with its distance from a landmark, so no
-peak can hide between its nodes. It is shortened until its Legendre series has converged. A side is
-finished once a bound on all that lies beyond is negligible. Meeting a much higher point restarts
-the sweep from there, which is how the mode is found.
+A panel is shortened until its Legendre series has converged. A side is finished once a bound on all
+that lies beyond is negligible. Meeting a much higher point restarts the sweep from there, which is
+how the mode is found.
 """
 
 import functools
@@ -11,26 +10,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxbayes.numerics.elementary import ratio
-from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.pytree import select
 from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Sums, deviation, negligible, sum_down
+from jaxbayes.numerics.quadrature.panels import Panel, next_panel, sum_and_last_terms
 
-_NODES = 24
-_POWER = 5  # nodes crowd towards a singular end as this power of their position
 _HIGHER = 6.0  # a rise in the log density that restarts the sweep
 # The limits on a panel's length keep poles far enough away for the series' terms to fall by
 # this factor again, between the last one seen and the first that the rule gets wrong.
 _FURTHER_DECAY = 1e-4
-
-_ROOTS, _WEIGHTS = np.polynomial.legendre.leggauss(_NODES)
-_LAST_TERMS = np.polynomial.legendre.legvander(_ROOTS, _NODES - 1)[:, -2:] * np.sqrt(2 * _NODES)
-_SUM_AND_TERMS = np.vstack([np.ones(_NODES), _LAST_TERMS.T])
-_PLAIN = (_ROOTS[:, None] + 1) / 2, _WEIGHTS[:, None] / 2
-_CROWDED = _PLAIN[0] ** _POWER, _PLAIN[1] * _POWER * _PLAIN[0] ** (_POWER - 1)
 
 
 class _Totals(NamedTuple):
@@ -53,66 +43,80 @@ class _State(NamedTuple):
     totals: _Totals
 
 
-class _Panel(NamedTuple):
-    end: jax.Array
-    base: jax.Array
-    offsets: jax.Array
-    weights: jax.Array
-    effort: jax.Array
-    """The length of a plain panel that would be as hard."""
-    arriving: jax.Array
-    """Whether it ends at a singular kink."""
+class Trail(NamedTuple):
+    """The panels that were tried, in order, each with its mass if it was accepted."""
+
+    panels: Panel
+    masses: jax.Array
+    length: jax.Array
+    first: jax.Array
+    """The index of each row's first panel since its last restart."""
+
+    def extended(self, panel: Panel, mass: jax.Array, restarted: jax.Array) -> "Trail":
+        """With one more panel."""
+        panels, masses = jax.tree.map(
+            lambda whole, x: lax.dynamic_update_index_in_dim(whole, x, self.length, 0),
+            (self.panels, self.masses),
+            (panel, mass),
+        )
+        return Trail(panels, masses, self.length + 1, jnp.where(restarted, self.length + 1, self.first))
 
 
 def sweep(integrand: Integrand, lift: Lift, derivatives: int) -> Sums:
     """Integrate every row of a block."""
+    return sweep_with_trail(integrand, lift, derivatives)[0]
+
+
+def sweep_with_trail(integrand: Integrand, lift: Lift, derivatives: int) -> tuple[Sums, Trail]:
+    """The same, with the panels. They are kept only if quantiles are wanted."""
     frozen = lax.stop_gradient(integrand)
     origin, unit = frozen.centre()
+    if frozen.factors[0].trusted and (anchor := frozen.factors[0].anchor) is not None:
+        origin = jnp.where(
+            abs(origin - anchor) < 2 * unit, anchor, origin
+        )  # next to a kink, panels are short
     zero = jnp.zeros_like(origin)
     values = jax.eval_shape(lambda: lift(lambda f: _measure(f, origin, unit, zero, zero, zero), integrand)[0])
-    first = _State(
-        origin,
-        zero + 1,
-        zero,
-        6 * unit,
-        zero,
-        _Totals(zero, zero, zero, zero, zero, jnp.zeros(values.shape, zero.dtype)),
-    )
-    kinks = sum(k.position.shape[0] for factor in frozen.factors if (k := factor.kinks()))
+    totals = _Totals(zero, zero, zero, zero, zero, jnp.zeros(values.shape, zero.dtype))
+    most = 500 + 4 * sum(k.position.shape[0] for factor in frozen.factors if (k := factor.kinks()))
+    blank = jnp.zeros((1 if integrand.probabilities is None else most, *zero.shape), zero.dtype)
+    trail = Trail(Panel(blank, blank, blank > 0), blank, jnp.int32(0), zero.astype(jnp.int32))
 
-    def unfinished(carry: tuple[int, _State]) -> jax.Array:
-        return (carry[0] < 500 + 4 * kinks) & (carry[1].sides_done.min() < 2)
+    def advance(carry: tuple[_State, Trail]) -> tuple[_State, Trail]:
+        state, panel, mass = _advance(carry[0], integrand, unit, lift)
+        return state, carry[1].extended(panel, mass, state.origin != carry[0].origin)
 
-    _, last = lax.while_loop(
-        unfinished, lambda c: (c[0] + 1, _advance(c[1], integrand, unit, lift)), (0, first)
+    last, trail = lax.while_loop(
+        lambda carry: (carry[1].length < most) & (carry[0].sides_done.min() < 2),
+        advance,
+        (_State(origin, zero + 1, zero, 6 * unit, zero, totals), trail),
     )
     totals, failed = last.totals, jnp.where(last.sides_done == 2, 0, jnp.inf)
     values = totals.values
     if derivatives:
         values += lift(lambda f: (_moving_edges(f, last.origin, unit, derivatives), None), integrand)[0]
-    return Sums(
-        last.origin,
-        unit,
-        totals.mass_error / totals.mass + failed,
-        totals.moment_error / totals.moment,
-        values,
-    )
+    errors = totals.mass_error / totals.mass + failed, totals.moment_error / totals.moment
+    return Sums(last.origin, unit, *errors, values), trail
 
 
-def _advance(state: _State, integrand: Integrand, unit: jax.Array, lift: Lift) -> _State:
-    """Try one panel in each row."""
+def _advance(
+    state: _State, integrand: Integrand, unit: jax.Array, lift: Lift
+) -> tuple[_State, Panel, jax.Array]:
+    """Try one panel in each row. Its mass is zero unless it is accepted."""
     frozen, origin, totals = lax.stop_gradient(integrand), state.origin, state.totals
-    panel = _next_panel(state, frozen)
+    panel, end = next_panel(frozen, origin, state.direction, state.distance, state.step)
+    offsets, weights = panel.nodes()
     values, (logs, masses) = lift(
-        lambda f: _measure(f, origin, unit, panel.base, panel.offsets, panel.weights), integrand
+        lambda f: _measure(f, origin, unit, panel.base, offsets, weights), integrand
     )
     order = frozen.existing_moments()
-    moments = masses * _power(frozen, origin, unit, panel.base + panel.offsets, order)
+    moments = masses * _power(frozen, origin, unit, panel.base + offsets, order)
 
     decay = _FURTHER_DECAY if all(factor.trusted for factor in frozen.factors) else 1e-2
-    (mass, mass_error), (moment, moment_error) = (_sum_and_error(x, decay) for x in (masses, moments))
+    (mass, mass_error), (moment, moment_error) = map(sum_and_last_terms, (masses, moments))
     top, hidden = _peaks(logs)
-    mass_error = jnp.maximum(mass_error, jnp.exp(hidden) * panel.effort / unit)
+    mass_error = jnp.maximum(decay * mass_error, jnp.exp(hidden) * panel.effort / unit)
+    moment_error *= decay
 
     threshold = jnp.inf if frozen.threshold is None else state.direction * (frozen.threshold - origin)
     outer = (threshold >= 0) & (state.distance >= threshold)
@@ -132,18 +136,22 @@ def _advance(state: _State, integrand: Integrand, unit: jax.Array, lift: Lift) -
         central = jnp.where(
             order == 2, jnp.maximum(central - ratio(first**2, grown.mass, 0), 1e-4 * central), central
         )
-    allowed = [negligible(unit) * x + tiny for x in (jnp.where(outer, grown.outer_mass, grown.mass), central)]
-    excess = jnp.maximum(mass_error / allowed[0], moment_error / allowed[1]) / 5
+    smallest = jnp.where(outer, grown.outer_mass, grown.mass * frozen.smallest_tail())
+    allowed = [negligible(unit) * x + tiny for x in (smallest, central)]
+    excess = (
+        jnp.maximum(mass_error / jnp.maximum(allowed[0], negligible(unit) * mass), moment_error / allowed[1])
+        / 5
+    )
     accept = excess <= 1
 
-    tails = _beyond(frozen, state, panel.end, unit, order)
+    tails = _beyond(frozen, state, end, unit, order)
     wanted = (threshold >= 0) & (threshold < jnp.inf) & ~outer & (tails[0] > 0)
     overflows = ~(
-        _power(frozen, origin, unit, 8 * state.direction * panel.end, 2) < jnp.finfo(unit.dtype).max ** 0.6
+        _power(frozen, origin, unit, 8 * state.direction * end, 2) < jnp.finfo(unit.dtype).max ** 0.6
     )
     finished = accept & (((tails[0] <= allowed[0]) & (tails[1] <= allowed[1]) & ~wanted) | overflows)
     grown = grown._replace(
-        mass_error=grown.mass_error + jnp.where(finished, tails[0], 0),
+        mass_error=grown.mass_error + jnp.where(finished, tails[0] / frozen.smallest_tail(), 0),
         moment_error=grown.moment_error + jnp.where(finished, tails[1], 0),
     )
 
@@ -157,7 +165,7 @@ def _advance(state: _State, integrand: Integrand, unit: jax.Array, lift: Lift) -
     following = _State(
         origin,
         jnp.where(finished | turn, -state.direction, state.direction),
-        jnp.where(finished, 0, jnp.where(accept, panel.end, state.distance)),
+        jnp.where(finished, 0, jnp.where(accept, end, state.distance)),
         jnp.where(finished, jnp.minimum(step, 6 * unit), step),
         jnp.where(jnp.isnan(top), 3, state.sides_done + finished),
         select(accept, grown, totals),
@@ -165,69 +173,18 @@ def _advance(state: _State, integrand: Integrand, unit: jax.Array, lift: Lift) -
     # XLA may compute the logs again and round them differently, so none need equal the top.
     restarted = _restart(state, frozen, panel, logs >= 0.999 * top)
     following = select((top > _HIGHER) & (restarted.origin != origin), restarted, following)
-    return select(state.sides_done < 2, following, state)
+    active = state.sides_done < 2
+    return select(active, following, state), panel, jnp.where(active & accept, mass, 0)
 
 
-def _next_panel(state: _State, integrand: Integrand) -> _Panel:
-    def outward(position: jax.Array) -> jax.Array:
-        return state.direction * (position - state.origin)
-
-    def nearest(values: jax.Array) -> jax.Array:
-        return values.min(axis=0, keepdims=True)
-
-    start, length = state.distance, state.step
-    kink = singular = jnp.full_like(start, jnp.inf)
-    leaving = jnp.zeros(start.shape, bool)
-    if integrand.threshold is not None:
-        kink = jnp.where(outward(integrand.threshold) > start, outward(integrand.threshold), jnp.inf)
-    for factor in integrand.factors:
-        landmarks = factor.landmarks()
-        ahead, span = outward(landmarks.centre) - start, 4 * landmarks.smoothness
-        length = jnp.minimum(
-            length, nearest(jnp.where(ahead > 0, jnp.maximum(span, (span + 6 * ahead) / 7), span - 6 * ahead))
-        )
-        if kinks := factor.kinks():
-            position = outward(kinks.position)
-            first = nearest(jnp.where(position > start, position, jnp.inf))
-            kink = jnp.minimum(kink, first)
-            if kinks.singular:
-                singular = jnp.minimum(singular, first)
-                leaving |= (position == start).any(axis=0, keepdims=True)
-                length = jnp.minimum(
-                    length, nearest(jnp.where(position < start, 6 * (start - position), jnp.inf))
-                )
-
-    arriving = ~leaving & (singular <= kink) & (singular - start <= length / 3)
-    short_of_singular = jnp.minimum(length, (singular - start) * 6 / 7) / jnp.where(leaving, 3, 1)
-    end = jnp.where(arriving, singular, jnp.minimum(start + short_of_singular, kink))
-    crowded = arriving | leaving
-    places, weights = (
-        jnp.where(crowded, a.astype(end.dtype), b.astype(end.dtype))
-        for a, b in zip(_CROWDED, _PLAIN, strict=True)
-    )
-    return _Panel(
-        end=end,
-        base=state.direction * jnp.where(arriving, end, start),
-        offsets=state.direction * jnp.where(arriving, start - end, end - start) * places,
-        weights=(end - start) * weights,
-        effort=(end - start) * jnp.where(crowded, 3, 1),
-        arriving=arriving,
-    )
-
-
-def _restart(state: _State, integrand: Integrand, panel: _Panel, highest: jax.Array) -> _State:
-    offset = jnp.max(jnp.where(highest, panel.offsets, -jnp.inf), axis=0, keepdims=True)
-    origin = state.origin + (panel.base + offset)
+def _restart(state: _State, integrand: Integrand, panel: Panel, highest: jax.Array) -> _State:
+    offset = jnp.max(jnp.where(highest, panel.nodes()[0], -jnp.inf), axis=0, keepdims=True)
+    origin, arriving = state.origin + (panel.base + offset), panel.span * state.direction < 0
     if (anchor := integrand.factors[0].anchor) is not None:  # next to a pole is a poor place to start
-        origin = jnp.where(panel.arriving & (abs(origin - anchor) < 1e-3 * panel.effort), anchor, origin)
-    step = jnp.where(highest[-1:] & ~panel.arriving, 4 * panel.effort, panel.effort / 4)
+        origin = jnp.where(arriving & (abs(origin - anchor) < 1e-3 * panel.effort), anchor, origin)
+    step = jnp.where(highest[-1:] & ~arriving, 4 * panel.effort, panel.effort / 4)
     zero = jnp.zeros_like(origin)
     return _State(origin, state.direction, zero, step, zero, jax.tree.map(jnp.zeros_like, state.totals))
-
-
-def _sum_and_error(terms: jax.Array, decay: float) -> tuple[jax.Array, jax.Array]:
-    sums = matmul(jnp.asarray(_SUM_AND_TERMS, terms.dtype), terms)
-    return sums[:1], decay * (abs(sums[1:2]) + abs(sums[2:]))
 
 
 def _peaks(logs: jax.Array) -> tuple[jax.Array, jax.Array]:

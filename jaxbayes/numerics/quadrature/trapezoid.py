@@ -54,15 +54,19 @@ def trapezoid(integrand: Integrand, lift: Lift, attempt: jax.Array) -> Sums:
         rules = lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
         points = rules[1] / rules[0]  # looked up directly, they would stop their loop from vectorising
 
-        def at_node(point: jax.Array) -> jax.Array:
-            def height(f: Integrand) -> tuple[jax.Array, None]:
-                logs = f.total(lambda factor: factor.log_ratio(origin, jnp.zeros_like(origin), unit * point))
-                return jnp.exp(logs), None
+        def height(f: Integrand, point: jax.Array) -> jax.Array:
+            return jnp.exp(
+                f.total(lambda factor: factor.log_ratio(origin, jnp.zeros_like(origin), unit * point))
+            )
 
-            return lift(height, integrand)[0]
+        def mass_and_checks(f: Integrand) -> tuple[jax.Array, jax.Array]:
+            heights = height(f, points[:, None])
+            return matmul(rules[:1], heights), matmul(rules, heights)
 
+        if not integrand.order:
+            return lift(mass_and_checks, integrand)
         # The sums are linear in the heights, so one backward pass at each node serves them all.
-        heights = jax.vmap(at_node)(points)
+        heights = jax.vmap(lambda point: lift(lambda f: (height(f, point), None), integrand)[0])(points)
         sums = matmul(rules, heights.reshape(NODES, -1)).reshape(-1, *heights.shape[1:])
         return sums[: integrand.order + 1].reshape(-1, integrand.rows), sums[:, 0]
 
