@@ -80,6 +80,7 @@ def test_a_history_counts_towards_the_groups_that_stay(command, tmp_path, monkey
     streamed, summary = command("apply", *flags, tmp_path / "past.parquet")
     assert_frame_equal(streamed, result)
     assert "1 of the history's groups have no new rows" in summary
+    assert "would count twice" in command("apply", *flags, f"{tmp_path}/./new.csv")[1]
     past.with_columns(failures=-pl.col("failures")).write_csv(tmp_path / "past.csv")
     assert "row 2 of the history, column 'failures'" in command("apply", *flags, tmp_path / "past.csv")[1]
 

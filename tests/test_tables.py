@@ -225,7 +225,7 @@ def test_labels_are_text_cells_in_a_workbook(run, tmp_path):
 
 
 def test_kept_columns_follow_their_groups(run, tmp_path):
-    content = "group,estimate,se,status,code,size\nb,1,1,new,007,2.5\na,5,1,=old,8,\nb,2,1,new,007,2.5\n"
+    content = "group,estimate,se,status,code,size\nb,1,1,new,007,2.5\na,5,1,=old,8,NA\nb,2,1,new,007,2.5\n"
     flags = ["--keep", "status", "--keep", "code", "--keep", "size"]
     result, summary = run(content, *flags)
     assert result["group", "status", "input_status"].rows() == [("b", "ok", "new"), ("a", "ok", "'=old")]
@@ -234,6 +234,7 @@ def test_kept_columns_follow_their_groups(run, tmp_path):
     assert cli.main(["fit", str(tmp_path / "data.csv"), *NORMAL_ML, *flags, "--out", str(book)]) == 0
     rows = list(openpyxl.load_workbook(book).active.values)
     assert [row[-2:] for row in rows] == [("code", "size"), ("007", 2.5), ("8", None)]
+    assert run(content.replace(",", ";").replace("2.5", "-2,5"), *flags)[0]["size"][0] == "-2.5"
 
 
 def test_row_names_label_the_rows_and_pool_nothing(run):

@@ -56,7 +56,7 @@ class Job:
             raise ValueError(f"--hits must lie between 0 and 1, but got {self.hits:g}")
         if self.sheet is not None and not self.data.lower().endswith(".xlsx"):
             raise ValueError("--sheet is for .xlsx files")
-        if self.data == self.history:
+        if self.history is not None and Path(self.data).resolve() == Path(self.history).resolve():
             raise ValueError("--history must differ from the data, or each row would count twice")
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"the decimal mark must be . or , but got {self.decimal!r}")

@@ -12,6 +12,7 @@ from jaxbayes.tables.columns import ROW, ROW_NAME, Columns, Table, numbered
 from jaxbayes.tables.settings import MODELS, Settings, suggestion
 
 _TOTALS = ("total", "totals", "grand total", "sum", "all")
+_COMMA_NUMBER = r"^([+-]?\d+),(\d+([eE][+-]?\d+)?)$"
 _SHOWN_NAMES = 12
 
 
@@ -130,8 +131,8 @@ def _not_found(table: Table, wanted: _Wanted) -> ValueError:
 
 def _read(columns: Columns, wanted: _Wanted, decimal: str | None) -> pl.Series:
     role, given = wanted.role, columns.frame[wanted.role]
-    if wanted.kind == "anything":
-        return given
+    if wanted.kind == "anything":  # but a result's decimal mark is always a point
+        return given if decimal == "." else given.str.replace(_COMMA_NUMBER, "${1}.${2}")
     if wanted.kind == "number":
         return cells.parse(columns, role, decimal)
     if wanted.kind == "either" and cells.holds_numbers(given):

@@ -99,4 +99,7 @@ def _typed(column: pl.Series, is_label: bool) -> pl.Series:
     if column.dtype == pl.Float64:
         return column
     text = column.cast(pl.String)
-    return text.cast(pl.Float64) if not is_label and text.str.contains(_PLAIN_NUMBER).all() else text
+    present = text.filter(text != "NA")  # as R writes a missing number
+    if is_label or present.is_empty() or not present.str.contains(_PLAIN_NUMBER).all():
+        return text
+    return text.cast(pl.Float64, strict=False)
