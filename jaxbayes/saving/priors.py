@@ -9,7 +9,7 @@ from jaxbayes.distributions.centred import Centred
 from jaxbayes.saving.fields import Fields, plain
 
 _CONJUGATE, _LOCATION = ("centre", "dispersion"), ("loc", "scale")
-_KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
+KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "beta": (dist.Beta, _CONJUGATE),
     "beta-prime": (dist.BetaPrime, _CONJUGATE),
     "gamma": (dist.Gamma, _CONJUGATE),
@@ -36,7 +36,7 @@ def prior_document(prior: Any) -> dict[str, Any]:
         return {"family": "mixture", "weights": plain(prior.weights), "components": components}
     if type(prior) is dist.Transformed:
         return {"family": "transformed", "link": prior.link, "base": prior_document(prior.base)}
-    for name, (kind, parameters) in _KINDS.items():
+    for name, (kind, parameters) in KINDS.items():
         if type(prior) is kind:
             return {"family": name} | {
                 parameter: plain(getattr(prior, parameter)) for parameter in parameters
@@ -46,7 +46,7 @@ def prior_document(prior: Any) -> dict[str, Any]:
 
 def read_prior(document: Fields) -> Any:
     """The inverse of `prior_document`. The constructors check the values."""
-    name = document.field("family").one_of([*_KINDS, "mixture", "transformed"])
+    name = document.field("family").one_of([*KINDS, "mixture", "transformed"])
     if name == "mixture":
         parts = document.field("components")
         components = (
@@ -55,6 +55,6 @@ def read_prior(document: Fields) -> Any:
         return dist.Mixture(document.field("weights").numbers(), components)
     if name == "transformed":
         return dist.Transformed(read_prior(document.field("base")), document.field("link").of_type(str))
-    kind, parameters = _KINDS[name]
+    kind, parameters = KINDS[name]
     build = kind.from_centre if issubclass(kind, Centred) else kind
     return build(*(np.asarray(document.field(parameter).numbers()) for parameter in parameters))

@@ -18,7 +18,7 @@ def of_groups(
         cells = per_group(columns, role)
         if cells.dtype == pl.Float64:
             lacking = np.zeros(columns.frame.height, bool)
-            lacking[_first_rows(columns)] = ~np.isfinite(cells.to_numpy()) & (groups.weight > 0)
+            lacking[_is_first(columns).to_numpy()] = ~np.isfinite(cells.to_numpy()) & (groups.weight > 0)
             columns.refuse(role, pl.Series(lacking), "a covariate must be a finite number, but is {value}")
             known[name] = pad(cells.to_numpy(), length)
         else:
@@ -43,11 +43,9 @@ def frequencies(columns: Columns) -> np.ndarray | None:
 def per_group(columns: Columns, role: str) -> pl.Series:
     """A column that describes groups and not rows."""
     columns.require_constant(role)
-    return columns.frame[role].gather(_first_rows(columns))
+    return columns.frame[role].filter(_is_first(columns))
 
 
-def _first_rows(columns: Columns) -> np.ndarray:
-    frame = columns.frame
-    if "group" not in columns.names:
-        return np.arange(frame.height)
-    return frame["group"].is_first_distinct().arg_true().to_numpy()
+def _is_first(columns: Columns) -> pl.Series:
+    groups = columns.frame["group"]
+    return groups.is_first_distinct() if "group" in columns.names else groups.is_not_null()

@@ -8,7 +8,7 @@ import polars as pl
 
 from jaxbayes import credibility
 from jaxbayes.numerics.checks import amount, enforce, finite, measurement
-from jaxbayes.numerics.rows import pad, padded_length
+from jaxbayes.numerics.rows import pad, padded_length, per_event
 from jaxbayes.numerics.status import Status
 from jaxbayes.saving import credibility as saved
 from jaxbayes.saving.fields import Fields
@@ -163,9 +163,7 @@ def _portfolio(columns: Columns, settings: Settings) -> _Portfolio:
 def _tabulate_premiums(
     portfolio: _Portfolio, own: Any, levels: list[tuple[Any, Any]], settings: Settings
 ) -> Scored:
-    cells = _estimates(
-        own.raw, own.weight, own.prior_mean, own.credibility, own.mean, own.sd, own.status, settings.level
-    )
+    cells = _estimates([own.raw, own.prior_mean, own.credibility, own.mean, own.sd], own, settings)
     for name, (shares, premium) in zip(settings.structure.nest, levels, strict=True):
         cells |= {f"{name}_level_credibility": shares, f"{name}_level_premium": premium}
     return Scored(tabulate(portfolio.labels, (portfolio.size,), cells), portfolio.missing_rows)
@@ -180,16 +178,13 @@ def _tabulate_lines(portfolio: _Portfolio, fit: Any, own: Any, settings: Setting
         line = fit.predict(np.array([point]), own)
         more: tuple[Any, ...] = line.raw, line.prior_mean, np.full_like(line.mean, np.nan), line.mean, line.sd
         cells, terms = [np.hstack(pair) for pair in zip(cells, more, strict=True)], [*terms, "prediction"]
-    raw, prior_mean, shares, mean, sd = cells
-    estimates = _estimates(
-        raw, own.weight[:, None], prior_mean, shares, mean, sd, own.status[:, None], settings.level
-    )
+    estimates = _estimates(cells, own, settings)
     labels = each_with(portfolio.labels, pl.Series("term", terms))
     return Scored(tabulate(labels, (portfolio.size, len(terms)), estimates), portfolio.missing_rows)
 
 
-def _estimates(
-    raw: Any, weight: Any, prior: Any, shares: Any, mean: Any, sd: Any, status: Any, level: float
-) -> dict[str, Any]:
-    reach = normal_reach(level) * sd
+def _estimates(cells: list[Any], own: Any, settings: Settings) -> dict[str, Any]:
+    raw, prior, shares, mean, sd = cells
+    weight, status = (per_event(x, mean.ndim - 1) for x in (own.weight, own.status))
+    reach = normal_reach(settings.level) * sd
     return Estimates(raw, weight, prior, shares, mean, sd, mean - reach, mean + reach, status)._asdict()

@@ -3,21 +3,13 @@
 from typing import Any
 
 from jaxbayes import distributions
+from jaxbayes.saving.priors import KINDS
 from jaxbayes.tables.result import numbers
 from jaxbayes.tables.settings import CENTRED, Settings, Structure
 
 # By the name, or by the model's and the prior's where the name alone is not enough.
 NAMED: dict[str | tuple[str, str], Any] = {
-    "beta": distributions.Beta,
-    "gamma": distributions.Gamma,
-    "normal": distributions.Normal,
-    "student-t": distributions.StudentT,
-    "cauchy": distributions.Cauchy,
-    "laplace": distributions.Laplace,
-    "logistic": distributions.Logistic,
-    "horseshoe": distributions.Horseshoe,
-    "dirichlet": distributions.Dirichlet,
-    "inverse-gamma": distributions.InverseGamma,
+    **{name: kind for name, (kind, _) in KINDS.items()},
     "point-normal": distributions.PointNormal,
     "point-laplace": distributions.PointLaplace,
     "adaptive": distributions.AdaptiveShrinkage,
