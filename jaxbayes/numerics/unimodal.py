@@ -15,6 +15,7 @@ from jax.scipy.special import ndtri
 
 from jaxbayes.numerics.elementary import log, log1p
 from jaxbayes.numerics.precision import epsilon
+from jaxbayes.numerics.programs import is_quick
 from jaxbayes.numerics.roots import Elementwise, find_root, with_slope
 
 T = TypeVar("T")
@@ -57,7 +58,8 @@ def integrate_outward(
 
     zero = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), jax.eval_shape(integrand, end))
     rule = tuple(jnp.asarray(part, end.dtype) for part in np.polynomial.legendre.leggauss(nodes))
-    return lax.scan(add, zero, rule)[0]
+    is_heavy = end.size >= 2**14 and not is_quick()
+    return lax.scan(add, zero, rule, unroll=5 if is_heavy else 1)[0]
 
 
 class Unimodal(NamedTuple):
