@@ -116,6 +116,10 @@ class Distribution(Checked):
         """Quantiles at probabilities strictly between 0 and 1."""
         raise self._lacks("quantile")
 
+    def _rough_quantile(self, probability: jax.Array) -> jax.Array:
+        """A start for a search, which an override can make cheap."""
+        return self._quantile(probability)
+
     def _quantiles(self, probabilities: jax.Array) -> jax.Array:
         """`_quantile` at each entry of the first axis, which an override may share work across."""
         return jax.lax.map(self._quantile, probabilities)

@@ -18,7 +18,7 @@ from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.support import Support
 from jaxbayes.numerics.tails import Sides, log_sum
 
-_FEW_COMPONENTS = 3
+_FEW_COMPONENTS = 16
 
 
 class Blend(NamedTuple):
@@ -109,7 +109,7 @@ class Blend(NamedTuple):
         whole = self._replace(parts=tuple(part._marginals() for part in self.parts))
         mean, variance = whole.moments()
         if not atoms:
-            return jnp.where(variance == 0, mean, whole._solve(probability, variance == 0))
+            return jnp.where(variance == 0, mean, whole._solve(probability, variance == 0, alike=True))
         places = whole.each(lambda part: part.mean)
         is_atom = whole.each(lambda part: part.variance) == 0
         masses = jnp.where(is_atom, per_event(self.weights, places.ndim - 2), 0)
@@ -128,10 +128,12 @@ class Blend(NamedTuple):
             return self.log_weights
         return jnp.where(self.weights > 0, log(jnp.where(self.weights > 0, self.weights, 1)), -jnp.inf)
 
-    def _solve(self, mass: jax.Array, skip: jax.Array, is_atom: jax.Array | bool = False) -> jax.Array:
+    def _solve(
+        self, mass: jax.Array, skip: jax.Array, is_atom: jax.Array | bool = False, *, alike: bool = False
+    ) -> jax.Array:
         """Where the components that are no atoms hold this mass, by Halley's method."""
         support = hull(self.parts)
-        start, width, finest = lax.stop_gradient(self._guess(mass, support))
+        start, width, finest = lax.stop_gradient(self._guess(mass, support, alike))
 
         def total(method: Callable[[Distribution], jax.Array]) -> jax.Array:
             return self.average(jnp.where(is_atom, 0, self.each(method)))
@@ -158,7 +160,9 @@ class Blend(NamedTuple):
         root = jnp.where(skip, 0, root)
         return support.from_line(implicit_root(lambda x: jnp.where(skip, x, below(x) - mass), root))
 
-    def _guess(self, probability: jax.Array, support: Support) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def _guess(
+        self, probability: jax.Array, support: Support, alike: bool
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """A start on the log or logit scale, the width of the whole there, and that of its finest part."""
         mean, variance = self.moments()
         variances = self.each(lambda part: part.variance)
@@ -168,9 +172,11 @@ class Blend(NamedTuple):
         centre = jnp.where(jnp.isfinite(mean), mean, support.middle)
         width = sd * jnp.exp(-support.log_stretch(centre))
         start = support.to_line(centre) + width * ndtri(probability)
-        if len(self.weights) <= _FEW_COMPONENTS:  # a part's own quantile then costs less than the steps saved
+        if alike and len(self.weights) <= _FEW_COMPONENTS:  # one of them shows the shape of the whole
             first = map_numbers(lambda x, _: x[:1], self.parts[0])
-            own = support.to_line(mean + sd * ((first._quantile(probability) - first.mean) / first.sd)[0])
+            own = support.to_line(
+                mean + sd * ((first._rough_quantile(probability) - first.mean) / first.sd)[0]
+            )
             start = jnp.where(jnp.isfinite(own), own, start)
         start, width = (jnp.where(jnp.isfinite(x), x, 1) for x in (start, width))
         return start, width, width * jnp.clip(jnp.sqrt(narrowest) / sd, 1e-5, 1)

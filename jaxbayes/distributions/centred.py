@@ -139,6 +139,10 @@ class Centred(Distribution):
         values = map_rows(lambda pair: pair[0]._from_line(pair[0]._unimodal().quantile(pair[1])), rows)
         return jnp.where(self._is_point, self.centre, values)
 
+    def _rough_quantile(self, probability: jax.Array) -> jax.Array:
+        spread = self._spread_out()
+        return spread._from_line(spread._unimodal().guess(probability + jnp.zeros_like(spread.centre)))
+
     def _ends(self) -> tuple[jax.Array, jax.Array]:
         low, high = (jnp.where(self._is_point, self.centre, end) for end in self.support)
         return low, high

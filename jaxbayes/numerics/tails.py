@@ -56,6 +56,21 @@ def log_tilted_tail(z: jax.Array, rate: jax.Array) -> jax.Array:
     return jnp.where(cut < 0, rest, small) + jnp.where(far & (cut > 0), -(z**2) / 2, rate * (rate / 2 - z))
 
 
+def overshoot(cut: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The mean and variance of the amount by which a standard normal exceeds a cut, given that it does."""
+    far = cut > 4
+    near = jnp.where(far, 0, cut)
+    hazard = jnp.exp(-(near**2) / 2 - normal_sides(near).above) / math.sqrt(2 * math.pi)
+    # Further out that cancels, and the tails of Laplace's continued fraction give the moments.
+    large, second = jnp.where(far, cut, 4), jnp.zeros_like(cut)
+    for k in range(36, 1, -1):
+        second = k / (large + second)
+    first = 1 / (large + second)
+    return jnp.where(far, first, hazard - near), jnp.where(
+        far, first * (second - first), 1 - hazard * (hazard - near)
+    )
+
+
 def log_sum(logs: jax.Array) -> jax.Array:
     """The log of the sum of exponentials over the first axis. If all are zero, its gradient is too."""
     peak = lax.stop_gradient(logs.max(axis=0))

@@ -108,10 +108,10 @@ class Unimodal(NamedTuple):
             step += jnp.where(abs(second) < abs(step) / 4, second, 0)
             return sign * (log_mass - target), sign * (target - log_mass) / step
 
-        start = lax.stop_gradient(self._guess(probability))
+        start = lax.stop_gradient(self.guess(probability))
         return find_root(mismatch, start, jnp.minimum(self.width, 1), order=7)
 
-    def _guess(self, probability: jax.Array) -> jax.Array:
+    def guess(self, probability: jax.Array) -> jax.Array:
         """The quantile of the saddle-point approximation, which needs no integral."""
         width = jnp.minimum(self.width, 1)
         skew = self.log_kernel(width) - self.log_kernel(-width)

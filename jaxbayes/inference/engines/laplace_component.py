@@ -6,14 +6,28 @@ import jax.numpy as jnp
 from jaxbayes import distributions, likelihoods
 from jaxbayes.inference.engines.quadrature import QuadraturePosterior
 from jaxbayes.numerics.elementary import expm1, log
-from jaxbayes.numerics.tails import Sides, log_sum, log_tilted_tail
+from jaxbayes.numerics.quadrature.summaries import Moments
+from jaxbayes.numerics.tails import Sides, log_sum, log_tilted_tail, overshoot
 
 
 class LaplaceComponent(QuadraturePosterior):
-    """A closed form gives the marginal, which a fit needs often, and tails too small for quadrature."""
+    """Closed forms give all but the quantiles, and reach tails that are too small for quadrature."""
 
     data: likelihoods.Normal
     prior: distributions.Laplace
+
+    def completed(self) -> "LaplaceComponent":
+        (z, se, scale), pinned = self._standardised(), self._pinned()
+        rate = se / scale
+        odds = log_tilted_tail(z, rate) - log_tilted_tail(-z, rate)
+        above, below = jax.nn.sigmoid(odds), jax.nn.sigmoid(-odds)
+        (up, up_variance), (down, down_variance) = overshoot(rate - z), overshoot(rate + z)
+        shift = se * (above * up - below * down)
+        variance = se**2 * (above * up_variance + below * down_variance + above * below * (up + down) ** 2)
+        mean = self.prior.loc + jnp.where(self.data.absent, 0, shift)
+        variance = jnp.where(pinned.rows, 0, jnp.where(self.data.absent, self.prior.variance, variance))
+        mean = jnp.where(pinned.rows, pinned.value, mean)
+        return self.replace(moments=Moments(self.marginal_alone()[0], mean, variance, jnp.zeros_like(mean)))
 
     def marginal_alone(self) -> tuple[jax.Array, jax.Array]:
         pinned = self._pinned()
@@ -39,6 +53,13 @@ class LaplaceComponent(QuadraturePosterior):
         beyond = log_tilted_tail(z - start, rate) - rate * start
         between = Sides.of(-expm1(jnp.where(start > 0, beyond - own, 0)), jnp.ones_like(z)).below + own
         return beyond, *(log_sum(jnp.stack(jnp.broadcast_arrays(other, x))) for x in (between, own))  # type: ignore[return-value]
+
+    def _whole_log_evidence(self) -> jax.Array:
+        return self.marginal_alone()[0]
+
+    def _cdf(self, value: jax.Array) -> jax.Array:
+        below, at, _ = self._sides(value)
+        return jnp.exp(below) + jnp.exp(at)
 
     def _sides(self, value: jax.Array) -> Sides:
         offset, pinned = value - self.prior.loc, self._pinned()

@@ -4,25 +4,32 @@ The covariance is the square of a symmetric matrix. Unlike a Cholesky factor, th
 identified at every rank, so a singular optimum is an ordinary minimum for Newton's method.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxbayes import distributions, likelihoods
 from jaxbayes.inference.evidence import census, frequencies
 from jaxbayes.inference.marginal.fit import LikelihoodFit, from_minimum
 from jaxbayes.inference.marginal.objective import Objective
+from jaxbayes.inference.marginal.shortcuts import spread_indices, take_rows
 from jaxbayes.inference.result import Fit, per_fit
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import diagonal, matmul, matvec
 from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.programs import jit_with
+from jaxbayes.numerics.programs import jit, jit_with
+from jaxbayes.numerics.pytree import is_traced
 from jaxbayes.numerics.rows import flatten
 from jaxbayes.numerics.status import Status, flag
+from jaxbayes.numerics.tallies import Tally
 
 MAX_OUTCOMES = 20
+_SAMPLE = 2**13
 _STARTS = (1.0, 0.1, 4.0)  # in the outcomes' units; the likelihood can have more than one maximum
 
 
@@ -42,12 +49,23 @@ class CovarianceObjective(Objective):
     def expand(self, point: jax.Array) -> newton.Expansion:
         """By a few matrix products. Autodiff would pass over the rows once per parameter."""
         mean, covariance = self._moments(point)
-        size, share = len(mean), self.weights / self.size
-        precision, pull = self.data.precision(mean, covariance)
-        flat, squares = precision.reshape(-1, size**2), cov.outer(pull).reshape(-1, size**2)
-        in_mean, in_covariance = -matmul(share, pull), matmul(share, flat - squares) / 2
-        mean_mean, mixed = matmul(share, flat).reshape(size, size), matmul(flat.T * share, pull)
-        pairs = matmul((squares - flat / 2).T * share, flat).reshape((size,) * 4).transpose(0, 2, 1, 3)
+        size = len(mean)
+
+        def sums(data: likelihoods.MultivariateNormal, counts: jax.Array) -> tuple[jax.Array, ...]:
+            share, (precision, pull) = counts / self.size, data.precision(mean, covariance)
+            flat, squares = precision.reshape(-1, size**2), cov.outer(pull).reshape(-1, size**2)
+            return (
+                -matmul(share, data.log_marginal(mean, covariance)),
+                -matmul(share, pull),
+                matmul(share, flat - squares) / 2,
+                matmul(share, flat).reshape(size, size),
+                matmul(flat.T * share, pull),
+                matmul((squares - flat / 2).T * share, flat).reshape((size,) * 4).transpose(0, 2, 1, 3),
+            )
+
+        value, in_mean, in_covariance, mean_mean, mixed, pairs = Tally.of(self.data, self.weights, size).sum(
+            sums
+        )
 
         def quadratic(other: jax.Array) -> jax.Array:
             moved, widened = self._moments(other)
@@ -56,7 +74,7 @@ class CovarianceObjective(Objective):
             curved = matmul(pairs.reshape(size**2, -1), change) / 2
             return matmul(in_mean + matvec(mean_mean, shift) / 2, shift) + matmul(slope + curved, change)
 
-        return newton.expand(quadratic, point)._replace(value=self.value(point))
+        return newton.expand(quadratic, point)._replace(value=value)
 
     def information(self, point: jax.Array) -> jax.Array:
         return self.expand(point).hessian
@@ -113,26 +131,42 @@ def fit_covariance(
     """The best of the maxima reached from a few starts."""
     if data.event_shape[0] > MAX_OUTCOMES:
         raise ValueError(f"fit takes at most {MAX_OUTCOMES} outcomes, but got {data.event_shape[0]}")
-    objective, found = _maximise(data, weights, optimizer)
-    return from_minimum(data, weights, "ml", objective, found, CovarianceFit)
+    objective, starts = _set_up(data, weights)
+    if (count := len(objective.weights)) > 8 * _SAMPLE and not is_traced(objective) and optimizer is None:
+        rows, counts = take_rows((objective.data, objective.weights), spread_indices(count, _SAMPLE))
+        starts = _from_sample(objective.replace(data=rows, weights=counts, size=counts.sum()), starts)
+    return from_minimum(
+        data, weights, "ml", objective, _minimise(objective, starts, optimizer)[0], CovarianceFit
+    )
+
+
+def _from_sample(sample: CovarianceObjective, starts: jax.Array) -> Any:
+    """One start near the maximum, if all the starts lead a sample of the rows to the same one."""
+    best, values = jax.device_get(_minimise(sample, starts, None))
+    if not (best.converged and np.ptp(values) < 1e-6):
+        return starts
+    # A root that is singular for the sample would be a stationary point for all the rows.
+    return best.point[None] + np.asarray(starts)[:1] / 100
+
+
+@jit
+def _set_up(
+    data: likelihoods.MultivariateNormal, weights: jax.Array | None
+) -> tuple[CovarianceObjective, jax.Array]:
+    objective = _standardised(*flatten((data, weights), data.batch_shape))
+    start = jnp.append(jnp.zeros_like(objective.origin), cov.triangle(cov.identity_like(objective.origin)))
+    return objective, jnp.stack([scale * start for scale in _STARTS])
 
 
 @jit_with("optimizer")
-def _maximise(
-    data: likelihoods.MultivariateNormal, weights: jax.Array | None, optimizer: newton.Optimizer
-) -> tuple[CovarianceObjective, newton.Minimum]:
-    objective = _standardised(*flatten((data, weights), data.batch_shape))
-    identity = cov.triangle(cov.identity_like(objective.origin))
-
-    def run(scale: jax.Array) -> newton.Minimum:
-        return objective.minimise(
-            jnp.concatenate([jnp.zeros_like(objective.origin), scale * identity]), optimizer
-        )
-
-    runs = lax.map(run, jnp.array(_STARTS, identity.dtype))
+def _minimise(
+    objective: CovarianceObjective, starts: jax.Array, optimizer: newton.Optimizer
+) -> tuple[newton.Minimum, jax.Array]:
+    """The best of the minima, and the value of each."""
+    runs = lax.map(lambda start: objective.minimise(start, optimizer), starts)
     # Among runs that reached the same minimum, take one that converged.
-    best = jnp.argmin(runs.value + jnp.where(runs.converged, 0, epsilon(identity) ** 0.5))
-    return objective, jax.tree.map(lambda x: x[best], runs)
+    best = jnp.argmin(runs.value + jnp.where(runs.converged, 0, epsilon(starts) ** 0.5))
+    return jax.tree.map(lambda x: x[best], runs), runs.value
 
 
 def _standardised(data: likelihoods.MultivariateNormal, weights: jax.Array | None) -> CovarianceObjective:

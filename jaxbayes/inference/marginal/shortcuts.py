@@ -36,7 +36,7 @@ def maximise(
     if not is_traced((data, weights, held)) and (
         held.centre is None or held.centre.shape == data.event_shape
     ):
-        if rows > _MANY_ROWS and not data.event_shape and optimizer is None:
+        if rows > _MANY_ROWS and optimizer is None:
             size, invalid = jax.device_get(census(data, weights))
             if size and not invalid:
                 condensed = _condense(data, weights, size)
@@ -79,7 +79,9 @@ def _from_sample(
     if few:  # then the sample only sets the scales, which must suit the most precise row
         chosen[0] = np.nanargmax(np.asarray(data.statistics()[1]))
     sample = survey(*take_rows((data, weights), chosen), held, options)
-    if sample.status:
+    if sample.status or (
+        data.event_shape and not np.asarray(sample.chart.origin).all()
+    ):  # it lacks a category
         return None
     objective = sample.replace(data=data, weights=weights, size=size, condensed=condensed)
     if few:
