@@ -144,10 +144,10 @@ def refuses_an_impossible_row(sharding):
 
 
 def spreads_host_rows():
-    y = np.arange(MANY + 1.0)
+    y = np.arange(float(MANY))
     rows = jb.posterior(spread(likelihoods.Normal(y, 1)), dist.Normal(0, 1))
-    assert [len(shard.data) for shard in rows.mean.addressable_shards] == [MANY // 4 + 1] * 4
-    np.testing.assert_allclose(rows.mean, [*y / 2, 0, 0, 0], rtol=1e-14)
+    assert [len(shard.data) for shard in rows.mean.addressable_shards] == [MANY // 4] * 4
+    np.testing.assert_allclose(rows.mean, y / 2, rtol=1e-14)
 
 
 def notices_gathered_rows(sharding):

@@ -149,6 +149,10 @@ def test_heavy_tails_are_not_cut_off():
     assert np.isfinite(fit.params["scale"])
     assert fit.standard_errors["scale"] == fit.prior.sd == fit.posterior().sd[-1] == np.inf
     assert fit.posterior().status[-1] & Status.NO_MOMENT
+    new = jb.posterior(fit.data, fit.prior)
+    assert (
+        np.isinf(new.sd).tolist() == (new.status & Status.NO_MOMENT > 0).tolist() == [False] * 4 + [True] * 4
+    )
 
 
 @pytest.mark.parametrize("spread", [0, 1])

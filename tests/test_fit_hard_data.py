@@ -216,6 +216,30 @@ def test_shortcuts_for_many_rows_find_the_same_maximum():
     assert score_is_zero(fit, lambda a, b: stats.f.logpdf(variance, size, 2 * a, scale=b / a))
 
 
+@pytest.mark.end_to_end
+@pytest.mark.parametrize("rare", [False, True])
+def test_many_vectors_of_counts_reach_the_maximum(rare):
+    rng, rows = np.random.default_rng(4), 70_001
+    counts = rng.multinomial(rng.integers(1, 90, rows), rng.dirichlet([2, 5, 1], rows))
+    if rare:  # too rare for a sample to hold
+        counts[:, 2] = np.arange(rows) == 77
+    fit = fit_ml(likelihoods.Multinomial(counts), dist.Dirichlet)
+    alpha, psi = fit.prior.alpha, special.digamma
+    gained = (psi(counts + alpha) - psi(alpha)).sum(axis=0)
+    np.testing.assert_allclose(
+        gained, (psi(counts.sum(axis=1) + alpha.sum()) - psi(alpha.sum())).sum(), rtol=1e-6
+    )
+
+
+@pytest.mark.end_to_end
+@pytest.mark.parametrize("spreads", [[1, 2], [1, 0], [0, 0]])
+def test_many_vectors_of_equal_precision_have_the_clipped_sample_covariance(spreads):
+    estimate = np.random.default_rng(5).normal(size=(70_001, 2)) * np.hypot(1, spreads)
+    values, vectors = np.linalg.eigh(np.cov(estimate.T, bias=True) - np.eye(2))
+    fit = fit_ml(likelihoods.MultivariateNormal(estimate, np.eye(2)), dist.MultivariateNormal)
+    np.testing.assert_allclose(fit.prior.covariance, vectors * np.maximum(values, 0) @ vectors.T, atol=1e-8)
+
+
 @pytest.mark.parametrize("hidden", [False, True])
 def test_a_maximum_that_a_sample_would_miss(hidden):
     rng, rows = np.random.default_rng(3), 200_000

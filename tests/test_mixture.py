@@ -89,6 +89,17 @@ def test_components_of_different_kinds():
     np.testing.assert_allclose(post.mean, [moment(x, 1) / moment(x, 0) for x in X], rtol=1e-8)
     np.testing.assert_allclose(post.log_marginal, [np.log(moment(x, 0)) for x in X], rtol=1e-8)
     assert np.isnan(post.credibility).all()
+    variances = [moment(x, 2) / moment(x, 0) - (moment(x, 1) / moment(x, 0)) ** 2 for x in X]
+    np.testing.assert_allclose(post.variance, variances, rtol=1e-8)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 0.3, 1e4])
+def test_a_laplace_component_agrees_with_quadrature(scale):
+    data, slab = likelihoods.Normal([-40, 0.1, 2, np.nan, 3], [1, 1, 1.5, 1, 0]), dist.Laplace(0.5, scale)
+    closed, plain = (jb.posterior(data, prior) for prior in (dist.Mixture([1.0], [slab]), slab))
+    np.testing.assert_allclose(closed.sd, plain.sd, rtol=1e-7)
+    for own, other in zip((closed.mean, *closed.interval()), (plain.mean, *plain.interval()), strict=True):
+        assert (abs(own - other) <= 1e-6 * plain.sd).all()
 
 
 def test_vectors_have_matrix_weights():

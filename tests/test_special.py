@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxbayes import distributions as dist
-from jaxbayes.numerics import elementary, special
+from jaxbayes.numerics import elementary, special, tails
 
 mp.mp.dps = 60
 pytestmark = pytest.mark.usefixtures("x64")
@@ -99,6 +99,13 @@ def exact_tail(log_density, point, width):
         cuts = sorted({point - mp.mpf(k) * w for k in steps for w in (width, min(width, 1), width**2)})
         peak = log_density(point)
         return float(mp.exp(peak) * mp.quad(lambda z: mp.exp(log_density(z) - peak), cuts))
+
+
+def test_a_normal_overshoots_a_cut_by_the_right_amount():
+    cuts = np.array([-50, -3, 0, 2, 3.99, 4.01, 9, 40, 1e6])
+    hazards = [mp.npdf(cut) / mp.ncdf(-cut) for cut in cuts]
+    exact = [(h - cut, 1 - h * (h - cut)) for h, cut in zip(hazards, cuts, strict=True)]
+    np.testing.assert_allclose(jax.jit(tails.overshoot)(cuts), np.array(exact, float).T, rtol=2e-12)
 
 
 PROBABILITIES = np.array([1e-12, 0.025, 0.6, 0.999])

@@ -140,8 +140,7 @@ def _retyped(array: Any, mesh: AbstractMesh, spec_for: Callable[[Any], Partition
 def spread(tree: T) -> T:
     """Flat host rows, sharded over this process's devices, in float64 if that is switched on.
 
-    Rows of NaN, which carry no information, are added at the end to make the shares equal.
-    With one device or few rows, the rows stay as they are.
+    The number of devices must divide the rows. With one device or few rows, the rows stay as they are.
     """
     devices, (rows,) = jax.local_devices(), batch_shape(tree)
     if len(devices) == 1 or rows < _WORTH_SPREADING:
@@ -151,7 +150,6 @@ def spread(tree: T) -> T:
     def place(array: Any, event_ndim: int) -> Any:
         if np.ndim(array) <= event_ndim or len(array) == 1:
             return array
-        padding = [(0, -rows % len(devices))] + [(0, 0)] * event_ndim
-        return jax.device_put(np.pad(np.asarray(array, float), padding, constant_values=np.nan), sharding)
+        return jax.device_put(np.asarray(array, float), sharding)
 
     return map_numbers(place, tree)

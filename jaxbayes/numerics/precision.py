@@ -45,15 +45,18 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        inputs = tuple(map(_numeric, args)), {k: _numeric(v) for k, v in kwargs.items()}
+        inputs = tuple(map(_numeric, (*args, *kwargs.values())))
+
+        def run(given: tuple[Any, ...]) -> T:
+            named = dict(zip(kwargs, given[len(args) :], strict=True))
+            return function(*given[: len(args)], **named)
+
         dtype = _device_dtype(inputs)
         if dtype is not None:
-            cast = map_numbers(lambda x, _: _to_device(x, dtype), inputs)
-            return with_automatic_axes(lambda given: function(*given[0], **given[1]), cast)
+            return with_automatic_axes(run, map_numbers(lambda x, _: _to_device(x, dtype), inputs))
         # Stepping out of any enclosing trace makes it safe to switch on float64.
         with jax.core.eval_context(), jax.enable_x64(True):
-            cast_args, cast_kwargs = map_numbers(lambda x, _: _snapshot(x), inputs)
-            return jax.tree.map(_to_host, function(*cast_args, **cast_kwargs))
+            return jax.tree.map(_to_host, run(map_numbers(lambda x, _: _snapshot(x), inputs)))
 
     return call
 

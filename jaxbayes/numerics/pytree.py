@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Self, TypeVar, dataclass_transform
+from typing import Any, Self, TypeVar, cast, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -114,15 +114,16 @@ def describe(title: str, values: dict[str, Any]) -> str:
 def map_numbers(function: Callable[[Any, int], Any], tree: T, event_ndim: int = 0) -> T:
     """Apply `function(array, event_ndim)` to each numeric array in a record, tuple or dict."""
     if isinstance(tree, Node):
-        changes = {
-            name: map_numbers(function, vars(tree)[name], event_ndim + tree.event_ndim_of(name))
-            for name in _numeric_fields(type(tree))
-        }
-        return tree.replace(**changes)
-    if isinstance(tree, _NUMBERS):
-        return function(tree, event_ndim)
+        old, new = vars(tree), {name: vars(tree)[name] for name in _fields(type(tree))}
+        for name in _numeric_fields(type(tree)):
+            new[name] = map_numbers(function, old[name], event_ndim + tree.event_ndim_of(name))
+        return tree.unchecked(**new)
+    if isinstance(tree, tuple) and type(tree) is tuple:  # JAX's walk below outlasts a small computation
+        return cast(T, tuple([map_numbers(function, child, event_ndim) for child in tree]))
     if tree is None:
         return tree
+    if isinstance(tree, _NUMBERS):
+        return function(tree, event_ndim)
     return jax.tree.map(
         lambda child: child if child is tree else map_numbers(function, child, event_ndim),
         tree,
@@ -132,10 +133,10 @@ def map_numbers(function: Callable[[Any, int], Any], tree: T, event_ndim: int = 
 
 def batch_shape(tree: Any) -> tuple[int, ...]:
     """The shape of all the arrays broadcast together, less their event axes."""
-    shapes: list[tuple[int, ...]] = []
-    map_numbers(lambda x, event: shapes.append(np.shape(x)[: np.ndim(x) - event]), tree)
-    distinct = set(shapes)
-    return distinct.pop() if len(distinct) == 1 else np.broadcast_shapes(*shapes)
+    shapes: set[tuple[int, ...]] = set()
+    map_numbers(lambda x, event: shapes.add((shape := getattr(x, "shape", ()))[: len(shape) - event]), tree)
+    shapes.discard(())
+    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
 
 
 def is_traced(tree: Any) -> bool:

@@ -62,10 +62,10 @@ def flatten(tree: T, shape: tuple[int, ...], *, keep_shared: bool = False) -> T:
     return map_numbers(spread, tree)
 
 
-def padded_length(rows: int, cells_per_row: int = 1) -> int:
+def padded_length(rows: int, cells_per_row: int = 1, least_cells: int = 1024) -> int:
     """One of a few lengths that hold the rows, so that similar inputs share compiled code."""
     length = 16
-    while length < rows or length * cells_per_row < 1024:
+    while length < rows or length * cells_per_row < least_cells:
         length *= 4
     return length if length * cells_per_row <= 2**16 else rows
 

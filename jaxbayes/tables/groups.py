@@ -69,14 +69,15 @@ def without_idle_df(columns: Columns, settings: Settings) -> tuple[Columns, Sett
     return columns, dataclasses.replace(settings, method="ml") if settings.method_is_default else settings
 
 
-def padded(data: Any, cells_per_row: int = 1) -> Any:
-    """The data with empty rows at the end."""
+def padded(data: Any, cells_per_row: int, devices: int) -> Any:
+    """The data with empty rows at the end, so that the devices get equal shares."""
     count, is_location = data.batch_shape[0], isinstance(data, likelihoods.Location)
     length = padded_length(
         count, cells_per_row * (data.y.shape[1] if is_location else int(np.prod(data.event_shape)))
     )
     if length == count:  # too large to grow fourfold, but it can grow by a sixteenth
         length += -count % 2 ** max(count.bit_length() - 5, 0)
+    length += -length % devices
     if not is_location:
         return pad(data, length)
     noise = map_numbers(

@@ -1,13 +1,13 @@
 """Many small slices in one vmapped call, which spares each the cost of a call of its own."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import polars as pl
 
-from jaxbayes.numerics.precision import compiled
+from jaxbayes.numerics.precision import public
+from jaxbayes.numerics.programs import jit_with
 from jaxbayes.numerics.pytree import map_numbers
 from jaxbayes.numerics.status import Status
 from jaxbayes.tables import covariates, posteriors
@@ -15,7 +15,7 @@ from jaxbayes.tables.columns import Columns
 from jaxbayes.tables.groups import is_summable, pool_slices
 from jaxbayes.tables.labels import index_labels
 from jaxbayes.tables.result import Analysis, Scored
-from jaxbayes.tables.settings import MODELS, Settings, Structure
+from jaxbayes.tables.settings import MODELS, Settings
 
 _TROUBLE = Status.INVALID | Status.NO_DATA | Status.INACCURATE | Status.NOT_CONVERGED
 
@@ -58,8 +58,7 @@ def fit_together(columns: Columns, settings: Settings) -> Batch | None:
         map_numbers(lambda x, _: lay_out(x, np.nan), groups.data),
         None if counts is None else lay_out(counts, 0),
     )
-    run = _program(settings.model, settings.prior, settings.method, settings.level, settings.structure)
-    results = [run(*_entry(inputs, call)) for call in range(calls)]
+    results = [_fit_lanes(_entry(inputs, call), settings) for call in range(calls)]
     fits, cells = jax.tree.map(lambda *parts: np.concatenate(parts), *results)
     rows = {name: np.broadcast_to(x, (len(x), width))[lane, place] for name, x in cells.items()}
     table = posteriors.score(groups._replace(labels=pooled["by", "group"]), rows, counts).table
@@ -92,15 +91,14 @@ def _valid(columns: Columns, settings: Settings) -> list[pl.DataFrame]:
     return [frame]
 
 
-@functools.lru_cache(maxsize=16)
-def _program(model: str, prior: str, method: str, level: float, structure: Structure) -> Any:
-    settings = Settings(model, prior, method, {}, level, structure)
-
+@public
+@jit_with("settings")
+def _fit_lanes(rows: tuple[Any, Any], settings: Settings) -> Any:
     def one(data: Any, counts: Any) -> Any:
         fitted = posteriors.fit_prior(data, counts, settings)
         return fitted, posteriors.fitted_summaries(fitted, settings)
 
-    return compiled(jax.vmap(one))
+    return jax.vmap(one)(*rows)
 
 
 def _entry(tree: Any, index: int) -> Any:

@@ -1,10 +1,12 @@
 """The models that have a likelihood: fit a prior or take a saved one, and tabulate the posteriors."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import polars as pl
 
@@ -14,6 +16,8 @@ from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.fit import fit
 from jaxbayes.inference.result import Fit
 from jaxbayes.numerics.devices import spread
+from jaxbayes.numerics.precision import public
+from jaxbayes.numerics.programs import jit_with
 from jaxbayes.numerics.pytree import map_numbers
 from jaxbayes.numerics.rows import pad
 from jaxbayes.saving.fields import Fields, plain
@@ -29,6 +33,8 @@ from jaxbayes.tables.settings import LEARNED, Settings
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_COLUMNS = (*Estimates._fields, "exceeds", "lfsr", "lfdr", "moderated_variance", "moderated_df")
+
 
 def _in_float64(function: Callable[P, T]) -> Callable[P, T]:
     """Rows that are spread over devices would otherwise fall to float32."""
@@ -36,9 +42,7 @@ def _in_float64(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _placed(data: likelihoods.Likelihood, settings: Settings) -> likelihoods.Likelihood:
-    data = padded(data, _cells_per_row(settings))
-    has_df = settings.model == "normal" and isinstance(data, likelihoods.Location)
-    return data if has_df else spread(data)  # which would pad the df with NaN
+    return spread(padded(data, _cells_per_row(settings), jax.local_device_count()))
 
 
 @_in_float64
@@ -141,21 +145,29 @@ def score(groups: Groups, cells: dict[str, Any], counts: np.ndarray | None) -> S
 
 
 def _summaries(posterior: Posterior, settings: Settings) -> dict[str, Any]:
+    columns = functools.partial(_columns, error_rates=settings.has_error_rates)
+    cells = public(columns)(posterior, settings.level, settings.structure.threshold)
+    return {name: cells[name] for name in _COLUMNS if name in cells}  # jit sorts them by name
+
+
+@jit_with("error_rates")
+def _columns(posterior: Posterior, level: Any, threshold: Any, error_rates: bool) -> dict[str, Any]:
+    """One program, so that the columns share their work."""
     per_group = (slice(None), *[None] * len(posterior.event_shape))
-    credibility = posterior.credibility
+    credibility, prior_mean = posterior.linear_form()
     cells = {
-        "prior_mean": posterior.prior_mean,
+        "prior_mean": prior_mean,
         "credibility": credibility[per_group] if credibility.ndim == 1 else credibility.diagonal(0, 1, 2),
         "posterior_mean": posterior.mean,
         "posterior_sd": posterior.sd,
-        **dict(zip(("lower", "upper"), posterior.interval(settings.level), strict=True)),
         "status": posterior.status[per_group],
     }
-    if settings.structure.threshold is not None:
-        cells["exceeds"] = posterior.exceeds(settings.structure.threshold)
-    if settings.has_error_rates:
-        cells |= {"lfsr": posterior.lfsr, "lfdr": posterior.lfdr}
-    if settings.model == "variance":
+    cells["lower"], cells["upper"] = posterior.interval(level)
+    if threshold is not None:
+        cells["exceeds"] = posterior.exceeds(threshold)
+    if error_rates:
+        cells["lfdr"], cells["lfsr"] = map(jnp.exp, posterior.log_error_rates())
+    if isinstance(posterior.data, likelihoods.Variance):
         updated: Any = posterior.distribution
         cells |= {"moderated_variance": updated.centre, "moderated_df": updated.df}
     return cells

@@ -1,7 +1,6 @@
 """`apply` for many small slices at once: each group is a lane of one vmapped call, beside its slice's fit."""
 
 import collections
-import functools
 from typing import Any
 
 import jax
@@ -17,7 +16,7 @@ from jaxbayes.tables import covariates, posteriors
 from jaxbayes.tables.columns import Columns
 from jaxbayes.tables.groups import is_summable, pool_slices
 from jaxbayes.tables.result import Scored
-from jaxbayes.tables.settings import MODELS, Settings, Structure
+from jaxbayes.tables.settings import MODELS, Settings
 
 _FEWEST_SLICES, _WIDEST, _LANES = 32, 64, 256
 
@@ -45,13 +44,10 @@ def apply_together(documents: Fields, columns: Columns, settings: Settings) -> S
     groups, pooled = pool_slices(columns, settings)
     slices = pooled.select(name.replace_strict(list(fits), range(len(fits)))).to_series().to_numpy()
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *fits.values())
-    asked = settings.model, settings.prior, settings.method, settings.level, settings.structure.threshold
 
     def call(rows: np.ndarray) -> dict[str, Any]:
         data = map_numbers(lambda x, _: x[rows, None], groups.data)
-        return public(functools.partial(_summaries, asked=asked))(
-            jax.tree.map(lambda x: x[slices[rows]], stacked), data
-        )
+        return _summaries(jax.tree.map(lambda x: x[slices[rows]], stacked), data, settings)
 
     calls = -(-pooled.height // _LANES)
     parts = [call(rows) for rows in np.resize(np.arange(pooled.height), (calls, _LANES))]
@@ -68,8 +64,7 @@ def _suits(settings: Settings) -> bool:
     return conjugate and (settings.method != "bayes" or settings.model == "normal")
 
 
-@jit_with("asked")
-def _summaries(fits: Any, data: Any, asked: tuple[Any, ...]) -> dict[str, Any]:
-    model, prior, method, level, threshold = asked
-    settings = Settings(model, prior, method, {}, level, Structure(threshold=threshold))
+@public
+@jit_with("settings")
+def _summaries(fits: Any, data: Any, settings: Settings) -> dict[str, Any]:
     return jax.vmap(lambda fit, row: posteriors.saved_summaries(fit, row, None, settings))(fits, data)

@@ -216,15 +216,15 @@ def finite_number(flag: str, value: Any) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """How to analyse a table."""
+    """How to analyse a table. Those that differ only in columns are equal, and share compiled code."""
 
     model: str
     prior: str
     method: str
-    columns: Mapping[str, str | float]
+    columns: Mapping[str, str | float] = dataclasses.field(compare=False, repr=False)
     level: float
     structure: Structure
-    by: str | None = None
+    by: str | None = dataclasses.field(default=None, compare=False, repr=False)
     method_is_default: bool = False
 
     @classmethod

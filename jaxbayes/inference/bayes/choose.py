@@ -26,7 +26,7 @@ from jaxbayes.numerics.rows import flatten, pad, padded_length
 CELLS_PER_ROW = 64
 """A row is evaluated at so many nodes that padding a few rows to many would be felt."""
 _MOST_HYPERPARAMETERS = 3
-_WORTH_A_SURROGATE = 512  # rows
+_WORTH_A_SURROGATE = 1024  # rows
 
 
 @jit

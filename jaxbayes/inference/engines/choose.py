@@ -81,7 +81,12 @@ def uncomputed_posterior(
     if isinstance(prior, Posterior):
         prior = prior.distribution
     result = public(functools.partial(_assemble, fit_ndim=np.ndim(status), kind=kind))(data, prior)
-    padding = (1,) * (len(result.batch_shape) - np.ndim(status))
+    try:
+        padding = (1,) * (len(result.batch_shape) - np.ndim(status))
+    except ValueError:
+        raise ValueError(
+            f"data of shape {data.batch_shape} do not broadcast with priors of shape {prior.batch_shape}"
+        ) from None
     return result.replace(fit_status=status.reshape(np.shape(status) + padding))
 
 
@@ -103,14 +108,6 @@ def _assemble(
         raise ValueError(
             f"a row of data has shape {data.event_shape}, but the prior's has {prior.event_shape}"
         )
-    shapes = data.batch_shape, prior.batch_shape
-    ndim = max(map(len, shapes))
+    ndim = max(len(data.batch_shape), len(prior.batch_shape))
     unset = dict.fromkeys(field.name for field in dataclasses.fields(kind))
-    result = kind.unchecked(**unset).replace(data=align(data, ndim), prior=align(prior, ndim, fit_ndim))
-    try:
-        _ = result.batch_shape
-    except ValueError:
-        raise ValueError(
-            f"data of shape {shapes[0]} do not broadcast with priors of shape {shapes[1]}"
-        ) from None
-    return result
+    return kind.unchecked(**unset | {"data": align(data, ndim), "prior": align(prior, ndim, fit_ndim)})

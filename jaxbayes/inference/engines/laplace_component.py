@@ -19,9 +19,9 @@ class LaplaceComponent(QuadraturePosterior):
     def completed(self) -> "LaplaceComponent":
         (z, se, scale), pinned = self._standardised(), self._pinned()
         rate = se / scale
-        odds = log_tilted_tail(z, rate) - log_tilted_tail(-z, rate)
-        above, below = jax.nn.sigmoid(odds), jax.nn.sigmoid(-odds)
-        (up, up_variance), (down, down_variance) = overshoot(rate - z), overshoot(rate + z)
+        both = jnp.stack([z, -z])
+        above, below = jax.nn.softmax(log_tilted_tail(both, rate), axis=0)
+        (up, down), (up_variance, down_variance) = overshoot(rate - both)
         shift = se * (above * up - below * down)
         variance = se**2 * (above * up_variance + below * down_variance + above * below * (up + down) ** 2)
         mean = self.prior.loc + jnp.where(self.data.absent, 0, shift)
@@ -49,8 +49,11 @@ class LaplaceComponent(QuadraturePosterior):
         """The joint mass beyond an offset from the loc, that on the loc's side of it, and their sum."""
         z, se, scale = self._standardised()
         z, start, rate = jnp.where(offset < 0, -z, z), abs(offset) / se, se / scale
-        own, other = log_tilted_tail(z, rate), log_tilted_tail(-z, rate)
-        beyond = log_tilted_tail(z - start, rate) - rate * start
+        # One call for all three is a third of the code to compile.
+        own, other, beyond = log_tilted_tail(
+            jnp.stack(jnp.broadcast_arrays(z, -z, z - start, rate)[:3]), rate
+        )
+        beyond -= rate * start
         between = Sides.of(-expm1(jnp.where(start > 0, beyond - own, 0)), jnp.ones_like(z)).below + own
         return beyond, *(log_sum(jnp.stack(jnp.broadcast_arrays(other, x))) for x in (between, own))  # type: ignore[return-value]
 

@@ -52,12 +52,16 @@ class MixturePosterior(Mixed, Posterior):
     @derived
     def credibility(self) -> jax.Array:
         """W: the posterior mean of the components' Z (F3.2)."""
-        return self._for_valid_rows(self.by_block(lambda rows: rows._linear_form()[0]))
+        return self.linear_form()[0]
 
     @derived
     def prior_mean(self) -> jax.Array:
         """λ: the mean is W x̄ + (I - W) λ (F3.3). Where that does not define λ, the prior's mean."""
-        return self._for_valid_rows(self.by_block(lambda rows: rows._linear_form()[1]))
+        return self.linear_form()[1]
+
+    @compiled
+    def linear_form(self) -> tuple[jax.Array, jax.Array]:
+        return jax.tree.map(self._for_valid_rows, self.by_block(type(self)._linear_form))
 
     @property
     def size(self) -> int:
@@ -110,9 +114,10 @@ class MixturePosterior(Mixed, Posterior):
     def _excess_variance(self) -> jax.Array:
         return jnp.where(self.data.absent, self.prior._excess_variance(), 0)
 
-    def _log_error_rates(self) -> tuple[jax.Array, jax.Array]:
+    @compiled
+    def log_error_rates(self) -> tuple[jax.Array, jax.Array]:
         # Finishing within each block spares holding the three sides of every row.
-        return self.by_block(Posterior._log_error_rates)
+        return self.by_block(Posterior.log_error_rates)
 
     def _block_flags(self) -> jax.Array:
         return jnp.zeros((), np.int32)

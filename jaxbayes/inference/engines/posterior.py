@@ -50,12 +50,12 @@ class Posterior(Distribution):
     @derived
     def lfdr(self) -> jax.Array:
         """The local false discovery rate: the probability of exactly zero."""
-        return jnp.exp(self._log_error_rates()[0])
+        return jnp.exp(self.log_error_rates()[0])
 
     @derived
     def log_lfsr(self) -> jax.Array:
         """The log of `lfsr`, which still ranks the rows where that underflows."""
-        return self._log_error_rates()[1]
+        return self.log_error_rates()[1]
 
     @derived
     def lfsr(self) -> jax.Array:
@@ -72,7 +72,13 @@ class Posterior(Distribution):
         """The expected share of zeros among all the values whose `lfdr` is at most this one's."""
         return running_mean(self.lfdr)
 
-    def _log_error_rates(self) -> tuple[jax.Array, jax.Array]:
+    def linear_form(self) -> tuple[jax.Array, jax.Array]:
+        """`credibility` and `prior_mean`, which may cost less together."""
+        return self.credibility, self.prior_mean
+
+    @compiled
+    def log_error_rates(self) -> tuple[jax.Array, jax.Array]:
+        """The logs of `lfdr` and `lfsr`, which cost no more together."""
         below, at, above = self._sides(jnp.zeros((), jax.tree.leaves(self.data)[0].dtype))
         wrong = log_sum(jnp.stack(jnp.broadcast_arrays(at, jnp.minimum(below, above))))
         return self._unless_invalid(jnp.minimum(at, 0)), self._unless_invalid(jnp.minimum(wrong, 0))

@@ -4,7 +4,6 @@ The covariance is the square of a symmetric matrix. Unlike a Cholesky factor, th
 identified at every rank, so a singular optimum is an ordinary minimum for Newton's method.
 """
 
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -132,21 +131,24 @@ def fit_covariance(
     if data.event_shape[0] > MAX_OUTCOMES:
         raise ValueError(f"fit takes at most {MAX_OUTCOMES} outcomes, but got {data.event_shape[0]}")
     objective, starts = _set_up(data, weights)
-    if (count := len(objective.weights)) > 8 * _SAMPLE and not is_traced(objective) and optimizer is None:
-        rows, counts = take_rows((objective.data, objective.weights), spread_indices(count, _SAMPLE))
-        starts = _from_sample(objective.replace(data=rows, weights=counts, size=counts.sum()), starts)
+    is_long = len(objective.weights) > 8 * _SAMPLE and not is_traced(objective) and optimizer is None
+    found = _from_sample(objective, starts) if is_long else None
     return from_minimum(
-        data, weights, "ml", objective, _minimise(objective, starts, optimizer)[0], CovarianceFit
+        data, weights, "ml", objective, found or _minimise(objective, starts, optimizer)[0], CovarianceFit
     )
 
 
-def _from_sample(sample: CovarianceObjective, starts: jax.Array) -> Any:
-    """One start near the maximum, if all the starts lead a sample of the rows to the same one."""
-    best, values = jax.device_get(_minimise(sample, starts, None))
-    if not (best.converged and np.ptp(values) < 1e-6):
-        return starts
+def _from_sample(whole: CovarianceObjective, starts: jax.Array) -> newton.Minimum | None:
+    """Finish from a sample's minimum, if all the starts lead there and all the rows bear it out."""
+    rows, counts = take_rows((whole.data, whole.weights), spread_indices(len(whole.weights), _SAMPLE))
+    rough, values = jax.device_get(
+        _minimise(whole.replace(data=rows, weights=counts, size=counts.sum()), starts, None)
+    )
+    if not (rough.converged and np.ptp(values) < 1e-6):
+        return None
     # A root that is singular for the sample would be a stationary point for all the rows.
-    return best.point[None] + np.asarray(starts)[:1] / 100
+    found = jax.device_get(_minimise(whole, rough.point + np.asarray(starts)[:1] / 100, None)[0])
+    return found if found.converged and abs(found.value - rough.value) < 0.1 else None
 
 
 @jit

@@ -37,7 +37,7 @@ from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import expm1, log, log1p, safe_sqrt
 from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.precision import compiled, epsilon, public
-from jaxbayes.numerics.programs import jit
+from jaxbayes.numerics.programs import jit, jit_with
 from jaxbayes.numerics.pytree import is_traced, on_host
 from jaxbayes.numerics.rows import align, flatten, pad, padded_length
 from jaxbayes.numerics.status import Status, flag
@@ -183,7 +183,7 @@ def design_for(basis: Basis, matrix: jax.Array, absent: jax.Array) -> jax.Array:
     return basis.design(jnp.where(~jnp.isfinite(matrix) & absent[..., None], basis.centre, matrix))
 
 
-@functools.partial(jax.jit, static_argnames="terms")
+@jit_with("terms")
 def _set_up(
     plain: DispersionObjective, matrix: jax.Array, terms: Terms
 ) -> tuple[RegressionObjective, jax.Array]:

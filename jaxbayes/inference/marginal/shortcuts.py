@@ -43,7 +43,7 @@ def maximise(
                 if solution := _from_sample(data, weights, condensed, size, held, options):
                     return solution
         elif on_host(data):
-            length = padded_length(rows, math.prod(data.event_shape))
+            length = padded_length(rows, math.prod(data.event_shape), least_cells=256)
             data, weights = pad(data, length), pad(weights, length, 0)
     objective = survey(data, weights, held, options).replace(condensed=condensed)
     return _searched(objective, optimizer)
@@ -60,7 +60,7 @@ def _condense(data: ExponentialLikelihood, weights: jax.Array | None, size: np.n
         return []
     if weights is None and size == data.batch_shape[0]:
         return jax.tree.map(np.asarray, data).condense(None)
-    counts = np.asarray(jax.jit(frequencies)(data, weights))
+    counts = np.asarray(jit(frequencies)(data, weights))
     used = np.flatnonzero(counts)
     return take_rows(data, used).condense(counts[used]) if len(used) > _MANY_ROWS / 4 else []
 
