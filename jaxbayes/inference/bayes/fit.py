@@ -34,7 +34,6 @@ from jaxbayes.numerics.pytree import is_traced, map_numbers
 from jaxbayes.numerics.rows import align
 from jaxbayes.numerics.status import Status, flag
 
-_WORTH_THINNING = 2**15  # rows × nodes
 _IMPROPER = 1e-3
 
 
@@ -101,12 +100,8 @@ def fit_bayes(
             "this hyperprior gives these data no proper posterior; choose one with lighter tails"
         )
     few = None
-    if (
-        not traced
-        and isinstance(model, ConjugateHierarchy)
-        and math.prod(data.batch_shape) * grid.log_weights.size > _WORTH_THINNING
-    ):
-        few = with_few_nodes(model, jax.device_get(grid))
+    if not traced and isinstance(model, ConjugateHierarchy):
+        few = with_few_nodes(model, grid, math.prod(data.batch_shape))
     prior, status, gradient_norm = _conclude(model, *(few or (grid, model.laplace)))
     fields = {
         "gradient_norm": gradient_norm,

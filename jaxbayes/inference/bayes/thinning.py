@@ -13,18 +13,22 @@ from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.status import Status
 
 _COUNTS = (2, 4, 8, 16)
+_WORTH_THINNING = 2**15  # rows × nodes
+_FEW_ROWS = 256  # these get the same number of nodes whatever they need, and so share compiled code
 
 
-def with_few_nodes(model: ConjugateHierarchy, grid: Grid) -> tuple[Grid, bool] | None:
+def with_few_nodes(model: ConjugateHierarchy, grid: Grid, rows: int) -> tuple[Grid, bool] | None:
     """A grid that serves the rows as well, and whether its inner coordinates are to be taken as normal."""
     objective = model.objective
     if (
-        not model.has_line
+        rows * grid.log_weights.size <= _WORTH_THINNING
+        or not model.has_line
         or int(objective.status) & (Status.NO_DATA | Status.INVALID)
         or objective.held.dispersion is not None
     ):
         return None
-    thinned = _thin(grid, np.asarray(_log_odds(model, grid), float))
+    grid, few = jax.device_get(grid), rows <= _FEW_ROWS
+    thinned = _thin(grid, np.asarray(_log_odds(model, grid), float), _COUNTS[-1:] if few else _COUNTS)
     if model.laplace:
         return thinned, True
     centres, noise = jax.device_get(_centres(model, thinned))
@@ -35,7 +39,7 @@ def with_few_nodes(model: ConjugateHierarchy, grid: Grid) -> tuple[Grid, bool] |
     variances = np.sum(shares * (centres - means) ** 2, axis=1, keepdims=True)
     # How much the centre's uncertainty adds to the prior's variance decides how many nodes it needs.
     added = np.sum(masses * np.minimum(variances / noise, 1))
-    count = 1 if added < 2e-5 else 3 if added < 3e-3 else 8
+    count = 8 if few or added >= 3e-3 else 3 if added >= 2e-5 else 1
     rules = [gauss_rule(*pair, count) for pair in zip(centres.astype(float), shares, strict=True)]
     nodes, weights = (np.array(x, grid.t.dtype) for x in zip(*rules, strict=True))
     offsets, slopes = jax.device_get(_offsets(model, nodes))
@@ -76,7 +80,7 @@ def _offsets(model: ConjugateHierarchy, centres: Any) -> tuple[jax.Array, jax.Ar
     return offsets[..., None], slopes
 
 
-def _thin(grid: Grid, log_odds: np.ndarray) -> Grid:
+def _thin(grid: Grid, log_odds: np.ndarray, counts: tuple[int, ...]) -> Grid:
     """The grid on fewer nodes in t, unless it needs them all.
 
     A row's Z has log odds t + something. `log_odds` holds the least, a typical and the largest such term.
@@ -93,12 +97,12 @@ def _thin(grid: Grid, log_odds: np.ndarray) -> Grid:
 
     # Like the spread where that is small, and like its log where it is large.
     variable = np.arcsinh(np.exp((t + log_odds[1]) / 2))
-    for count in _COUNTS:
+    for count in counts:
         nodes, weights = gauss_rule(variable, masses, count)
         nodes = 2 * np.log(np.sinh(nodes)) - log_odds[1]
         mismatch = abs(moments(nodes) @ weights / (moments(t) @ masses) - 1).max()
         smooth = abs(tail(nodes) @ weights - tail(t) @ masses) < 1e-7
-        if mismatch < 1e-7 and (count == _COUNTS[-1] or (smooth and mismatch < 1e-8)):
+        if mismatch < 1e-7 and (count == counts[-1] or (smooth and mismatch < 1e-8)):
             break
     else:
         return grid

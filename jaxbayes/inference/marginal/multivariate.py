@@ -4,7 +4,6 @@ The covariance is the square of a symmetric matrix. Unlike a Cholesky factor, th
 identified at every rank, so a singular optimum is an ordinary minimum for Newton's method.
 """
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np
