@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from location_reference import FAMILIES, NOISES, as_batch, errors, random_problem, solve
 from reference import CASES, load
+from scipy import integrate
 
 import jaxbayes as jb
 from jaxbayes import distributions as dist
@@ -128,3 +129,14 @@ def test_a_long_row_of_laplace_noise():
     np.testing.assert_allclose(
         [posterior.mean, posterior.variance], [mean, np.average((theta - mean) ** 2, weights=mass)], rtol=1e-9
     )
+
+
+@pytest.mark.parametrize("gap", [3.0, 40.0])
+def test_a_cliff_beside_a_plateau(gap):
+    """Between equal clusters the likelihood is flat. Past them it falls before a long panel's first node."""
+    y = np.array([0.0] * 1000 + [gap] * 1000 + [np.nan])
+    theta = np.linspace([-0.02, 0, gap], [0, gap, gap + 0.02], 4001)
+    heights = np.exp(-1000 * (abs(theta) + abs(theta - gap) - gap) - (theta - 1) ** 2 / 50)
+    mass, first = (integrate.simpson(heights * theta**k, x=theta, axis=0).sum() for k in (0, 1))
+    posterior = jb.posterior(likelihoods.Location(y, dist.Laplace()), dist.Normal(1, 5))
+    assert (posterior.mean, posterior.status) == (pytest.approx(first / mass, abs=1e-9), 0)

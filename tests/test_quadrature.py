@@ -61,6 +61,12 @@ def test_distributions_match_scipy(ours, theirs):
     assert stats.kstest(ours.sample(jax.random.key(0), 5000), theirs.cdf).pvalue > 0.01
 
 
+def test_a_quantile_out_of_reach_is_nan_and_leaves_the_others():
+    probabilities = np.array([1e-300, 1e-30, 0.6, 0.99])
+    exact = [np.nan, *stats.cauchy.ppf(probabilities[1:])]
+    np.testing.assert_allclose(dist.StudentT(1.0).quantile(probabilities), exact, rtol=1e-9)
+
+
 def test_the_horseshoe_density():
     z = np.concatenate([10.0 ** np.arange(-12, 9), np.linspace(2, 4, 21)])
     np.testing.assert_allclose(dist.Horseshoe().log_prob(z), log_density(z, "horseshoe", 1.0), rtol=1e-12)

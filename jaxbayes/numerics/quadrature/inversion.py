@@ -58,7 +58,8 @@ def _quantile(integrand: Integrand, sums: Sums, trail: Trail, probability: jax.A
     share = jnp.where(edge > 0, share, 1 - share)
     start = jnp.where(panel.crowded, jnp.exp(log(share) / POWER), share)
     place = jnp.clip(locate_root(mismatch, start, 0.5, tolerance=epsilon(total) ** 0.39), 0, 1)
-    return (origin + (panel.base + panel.nodes(place, np.ones(1))[0]))[0]
+    point = origin + (panel.base + panel.nodes(place, np.ones(1))[0])
+    return jnp.where(trail.lost < 1e-5 * tail, point, jnp.nan)[0]
 
 
 def _holding(trail: Trail, side: jax.Array, tail: jax.Array) -> tuple[Panel, jax.Array, jax.Array]:

@@ -45,6 +45,17 @@ class Panel(NamedTuple):
             abs(self.span) * jnp.where(self.crowded, weights * POWER * places ** (POWER - 1), weights),
         )
 
+    def hidden_peak(self, logs: jax.Array) -> jax.Array:
+        """A bound on the log of any peak so sharp that the nodes only hint at it, even at an end."""
+        before, middle, after = logs[:-2], logs[1:-1], logs[2:]
+        bend = 2 * middle - before - after
+        sharp = (middle >= before) & (middle >= after) & (bend > 4) & (bend < jnp.inf)
+        peak = jnp.where(sharp, middle + bend / 4, -jnp.inf).max(axis=0, keepdims=True)
+        for last, rise in (logs[:1], logs[:1] - logs[1:2]), (logs[-1:], logs[-1:] - logs[-2:-1]):
+            steep = ~self.crowded & (rise > 2) & (rise < jnp.inf)
+            peak = jnp.maximum(peak, jnp.where(steep, last + rise / 4, -jnp.inf))
+        return peak
+
 
 def next_panel(
     integrand: Integrand, origin: jax.Array, direction: jax.Array, start: jax.Array, length: jax.Array

@@ -28,6 +28,8 @@ class _Totals(NamedTuple):
     moment: jax.Array
     outer_mass: jax.Array
     """That beyond the threshold, which is measured to its own relative accuracy."""
+    lost: jax.Array
+    """A bound on the mass that was out of reach, or underflowed."""
     mass_error: jax.Array
     moment_error: jax.Array
     values: jax.Array
@@ -51,6 +53,7 @@ class Trail(NamedTuple):
     length: jax.Array
     first: jax.Array
     """The index of each row's first panel since its last restart."""
+    lost: jax.Array
 
     def extended(self, panel: Panel, mass: jax.Array, restarted: jax.Array) -> "Trail":
         """With one more panel."""
@@ -59,7 +62,8 @@ class Trail(NamedTuple):
             (self.panels, self.masses),
             (panel, mass),
         )
-        return Trail(panels, masses, self.length + 1, jnp.where(restarted, self.length + 1, self.first))
+        first = jnp.where(restarted, self.length + 1, self.first)
+        return self._replace(panels=panels, masses=masses, length=self.length + 1, first=first)
 
 
 def sweep(integrand: Integrand, lift: Lift, derivatives: int) -> Sums:
@@ -77,10 +81,10 @@ def sweep_with_trail(integrand: Integrand, lift: Lift, derivatives: int) -> tupl
         )  # next to a kink, panels are short
     zero = jnp.zeros_like(origin)
     values = jax.eval_shape(lambda: lift(lambda f: _measure(f, origin, unit, zero, zero, zero), integrand)[0])
-    totals = _Totals(zero, zero, zero, zero, zero, jnp.zeros(values.shape, zero.dtype))
+    totals = _Totals(zero, zero, zero, zero, zero, zero, jnp.zeros(values.shape, zero.dtype))
     most = 500 + 4 * sum(k.position.shape[0] for factor in frozen.factors if (k := factor.kinks()))
     blank = jnp.zeros((1 if integrand.probabilities is None else most, *zero.shape), zero.dtype)
-    trail = Trail(Panel(blank, blank, blank > 0), blank, jnp.int32(0), zero.astype(jnp.int32))
+    trail = Trail(Panel(blank, blank, blank > 0), blank, jnp.int32(0), zero.astype(jnp.int32), zero)
 
     def advance(carry: tuple[_State, Trail]) -> tuple[_State, Trail]:
         state, panel, mass = _advance(carry[0], integrand, unit, lift)
@@ -96,7 +100,7 @@ def sweep_with_trail(integrand: Integrand, lift: Lift, derivatives: int) -> tupl
     if derivatives:
         values += lift(lambda f: (_moving_edges(f, last.origin, unit, derivatives), None), integrand)[0]
     errors = totals.mass_error / totals.mass + failed, totals.moment_error / totals.moment
-    return Sums(last.origin, unit, *errors, values), trail
+    return Sums(last.origin, unit, *errors, values), trail._replace(lost=totals.lost)
 
 
 def _advance(
@@ -114,7 +118,7 @@ def _advance(
 
     decay = _FURTHER_DECAY if all(factor.trusted for factor in frozen.factors) else 1e-2
     (mass, mass_error), (moment, moment_error) = map(sum_and_last_terms, (masses, moments))
-    top, hidden = _peaks(logs)
+    top, hidden = logs.max(axis=0, keepdims=True), panel.hidden_peak(logs)
     mass_error = jnp.maximum(decay * mass_error, jnp.exp(hidden) * panel.effort / unit)
     moment_error *= decay
 
@@ -124,6 +128,7 @@ def _advance(
         totals.mass + mass,
         totals.moment + moment,
         totals.outer_mass + jnp.where(outer, mass, 0),
+        totals.lost,
         totals.mass_error + mass_error,
         totals.moment_error + moment_error,
         totals.values + values,
@@ -151,7 +156,8 @@ def _advance(
     )
     finished = accept & (((tails[0] <= allowed[0]) & (tails[1] <= allowed[1]) & ~wanted) | overflows)
     grown = grown._replace(
-        mass_error=grown.mass_error + jnp.where(finished, tails[0] / frozen.smallest_tail(), 0),
+        lost=grown.lost + jnp.where(finished, tails[0] + tiny * (end / unit), 0),
+        mass_error=grown.mass_error + jnp.where(finished, tails[0], 0),
         moment_error=grown.moment_error + jnp.where(finished, tails[1], 0),
     )
 
@@ -185,16 +191,6 @@ def _restart(state: _State, integrand: Integrand, panel: Panel, highest: jax.Arr
     step = jnp.where(highest[-1:] & ~arriving, 4 * panel.effort, panel.effort / 4)
     zero = jnp.zeros_like(origin)
     return _State(origin, state.direction, zero, step, zero, jax.tree.map(jnp.zeros_like, state.totals))
-
-
-def _peaks(logs: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The highest log, and a bound on any peak so sharp that the nodes only hint at it."""
-    before, middle, after = logs[:-2], logs[1:-1], logs[2:]
-    bend = 2 * middle - before - after
-    sharp = (middle >= before) & (middle >= after) & (bend > 4) & (bend < jnp.inf)
-    return logs.max(axis=0, keepdims=True), jnp.where(sharp, middle + bend / 4, -jnp.inf).max(
-        axis=0, keepdims=True
-    )
 
 
 def _power(
