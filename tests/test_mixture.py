@@ -10,6 +10,8 @@ from scipy import integrate, stats
 import jaxbayes as jb
 from jaxbayes import Status, likelihoods
 from jaxbayes import distributions as dist
+from jaxbayes.inference.engines.choose import uncomputed_posterior
+from jaxbayes.inference.engines.quadrature import QuadraturePosterior
 
 TWO_BUMPS = dist.Mixture([0.5, 0.5], dist.Normal([-2.0, 2.0], 1.0))
 X = np.array([-30.0, -1.0, 0.0, 0.3, 4.0])
@@ -96,7 +98,8 @@ def test_components_of_different_kinds():
 @pytest.mark.parametrize("scale", [1e-6, 0.3, 1e4])
 def test_a_laplace_component_agrees_with_quadrature(scale):
     data, slab = likelihoods.Normal([-40, 0.1, 2, np.nan, 3], [1, 1, 1.5, 1, 0]), dist.Laplace(0.5, scale)
-    closed, plain = (jb.posterior(data, prior) for prior in (dist.Mixture([1.0], [slab]), slab))
+    closed = jb.posterior(data, dist.Mixture([1.0], [slab]))
+    plain = QuadraturePosterior.unchecked(**vars(uncomputed_posterior(data, slab, np.int32(0)))).completed()
     np.testing.assert_allclose(closed.sd, plain.sd, rtol=1e-7)
     for own, other in zip((closed.mean, *closed.interval()), (plain.mean, *plain.interval()), strict=True):
         assert (abs(own - other) <= 1e-6 * plain.sd).all()

@@ -64,9 +64,7 @@ class Distribution(Checked):
 
     def sample(self, key: jax.Array, shape: int | tuple[int, ...] = ()) -> jax.Array:
         """Draws of shape `(*shape, *batch, *event)`."""
-        if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-            key = jax.random.wrap_key_data(key)
-        draws = (shape,) if isinstance(shape, int) else tuple(shape)
+        key, draws = key_and_shape(key, shape)
         return public(functools.partial(_sample, draws=draws))(self, key)
 
     @derived
@@ -155,6 +153,12 @@ class Distribution(Checked):
 
     def _lacks(self, feature: str) -> Exception:
         return NotImplementedError(f"{type(self).__name__} has no {feature}")
+
+
+def key_and_shape(key: jax.Array, shape: int | tuple[int, ...]) -> tuple[jax.Array, tuple[int, ...]]:
+    """A sampler's arguments, as a typed key and a tuple."""
+    typed = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
+    return typed, (shape,) if isinstance(shape, int) else tuple(shape)
 
 
 def positive_arguments(**arguments: ArrayLike) -> list[Any]:

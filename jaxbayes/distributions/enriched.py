@@ -15,10 +15,9 @@ from jaxbayes.distributions.normal import Normal
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.checks import Rule, enforce, finite
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
-from jaxbayes.numerics.linear import matvec
+from jaxbayes.numerics.linear import determinant_sign, matvec
 from jaxbayes.numerics.precision import ArrayLike, as_array, compiled, derived
 from jaxbayes.numerics.pytree import describe, events
-from jaxbayes.numerics.rows import array_library
 
 T = TypeVar("T")
 
@@ -144,9 +143,7 @@ def require_mixing(matrix: ArrayLike, size: int) -> None:
 
 def mixing_rules(matrix: Any) -> list[Rule]:
     """A mixing matrix is finite and invertible."""
-    xp = array_library(matrix)
-    known = xp.where(xp.isfinite(matrix), matrix, 0)
-    sign = xp.linalg.slogdet(jax.lax.stop_gradient(known) if xp is jnp else known)[0][..., None, None]
+    sign = determinant_sign(matrix)
     return [finite("matrix", matrix), Rule("matrix", "have a determinant other than 0", sign, sign == 0)]
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes.distributions.location_scale import LocationScale
-from jaxbayes.numerics.elementary import log, polynomial
+from jaxbayes.numerics.elementary import log, polynomial, share_derivatives
 
 _SERIES_UP_TO = 4.0
 _SERIES = [(-1) ** k / ((k + 1) * math.factorial(k + 1)) for k in range(30)]
@@ -24,6 +24,16 @@ def _gauss_laguerre_fraction(nodes: int) -> tuple[list[float], list[float]]:
 _NUMERATOR, _DENOMINATOR = _gauss_laguerre_fraction(20)
 
 
+@share_derivatives
+def _log_density(z: jax.Array) -> jax.Array:
+    x = z * z / 2
+    near = x < _SERIES_UP_TO
+    small, inverse = jnp.where(near, x, 1), 1 / jnp.where(near, _SERIES_UP_TO, x)
+    integral = small * polynomial(_SERIES, small) - np.euler_gamma - log(small)
+    scaled = inverse * polynomial(_NUMERATOR, inverse) / polynomial(_DENOMINATOR, inverse)
+    return log(jnp.where(near, integral, scaled)) + jnp.where(near, x, 0) - math.log(2 * math.pi**3) / 2
+
+
 class Horseshoe(LocationScale, init=False):
     """The density exp(z² / 2) E₁(z² / 2) / √(2π³), with a logarithmic pole and Cauchy tails."""
 
@@ -31,12 +41,7 @@ class Horseshoe(LocationScale, init=False):
     singular: ClassVar[bool] = True
 
     def _log_standard(self, z: jax.Array) -> jax.Array:
-        x = z * z / 2
-        near = x < _SERIES_UP_TO
-        small, inverse = jnp.where(near, x, 1), 1 / jnp.where(near, _SERIES_UP_TO, x)
-        integral = small * polynomial(_SERIES, small) - np.euler_gamma - log(small)
-        scaled = inverse * polynomial(_NUMERATOR, inverse) / polynomial(_DENOMINATOR, inverse)
-        return log(jnp.where(near, integral, scaled)) + jnp.where(near, x, 0) - math.log(2 * math.pi**3) / 2
+        return _log_density(z)
 
     def _outline(self) -> tuple[float, float]:
         return 1.0, 1.0

@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import multigammaln
 
-from jaxbayes.distributions.base import Distribution
+from jaxbayes.distributions.base import Distribution, key_and_shape
 from jaxbayes.distributions.multivariate_normal import covariance_rules, log_normal_vector, require_square
 from jaxbayes.distributions.student import StudentT
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.checks import Rule, finite, positive
 from jaxbayes.numerics.elementary import ratio
-from jaxbayes.numerics.linear import diagonal, matvec, solve_positive
+from jaxbayes.numerics.linear import determinant_sign, diagonal, matvec, solve_positive
 from jaxbayes.numerics.precision import ArrayLike, compiled, derived, public
 from jaxbayes.numerics.pytree import events
-from jaxbayes.numerics.rows import array_library, per_event
+from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.special import LOG_2PI, log_gamma_peak
 
 
@@ -39,9 +39,7 @@ class NormalWishart(Distribution):
         return self.loc.shape[-1:]
 
     def rules(self) -> list[Rule]:
-        xp, least = array_library(self.scale), self.event_shape[0] - 1
-        known = xp.where(xp.isfinite(self.scale), self.scale, 0)
-        sign = xp.linalg.slogdet(jax.lax.stop_gradient(known) if xp is jnp else known)[0][..., None, None]
+        least, sign = self.event_shape[0] - 1, determinant_sign(self.scale)
         return [
             finite("loc", self.loc),
             positive("weight", self.weight),
@@ -82,10 +80,8 @@ class NormalWishart(Distribution):
 
     def joint_sample(self, key: jax.Array, shape: int | tuple[int, ...] = ()) -> tuple[jax.Array, jax.Array]:
         """Draws of μ and of Σ."""
-        draws = ((shape,) if isinstance(shape, int) else tuple(shape)) + self.batch_shape
-        if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-            key = jax.random.wrap_key_data(key)
-        return public(lambda prior, key: prior._draw(key, draws))(self, key)
+        key, draws = key_and_shape(key, shape)
+        return public(lambda prior, key: prior._draw(key, draws + self.batch_shape))(self, key)
 
     def log_wishart_normalizer(self) -> jax.Array:
         """The log of the integral of the inverse-Wishart's kernel."""

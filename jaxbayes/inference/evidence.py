@@ -8,6 +8,7 @@ from jaxbayes.inference.engines.choose import log_marginal
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.checks import non_negative
 from jaxbayes.numerics.programs import jit
+from jaxbayes.numerics.rows import per_event
 
 
 def frequencies(data: Likelihood, weights: jax.Array | None) -> jax.Array:
@@ -17,10 +18,20 @@ def frequencies(data: Likelihood, weights: jax.Array | None) -> jax.Array:
     )
 
 
-def log_likelihood(data: Likelihood, weights: jax.Array | None, prior: Distribution) -> jax.Array:
-    """The log marginal likelihood of the rows that take part in a fit."""
+def log_likelihood(
+    data: Likelihood, weights: jax.Array | None, prior: Distribution, *, skip: bool = False
+) -> jax.Array:
+    """The log marginal likelihood of the rows that take part in a fit.
+
+    With `skip`, scalar data are NaN in the other rows, so that quadrature spends no time on those.
+    """
     counts = frequencies(data, weights)
-    rows = log_marginal(data.only(counts != 0), prior)
+    data = data.only(counts != 0)
+    if skip:
+        (observed, *others), structure = jax.tree.flatten(data)
+        observed = jnp.where(per_event(counts != 0, observed.ndim - counts.ndim), observed, jnp.nan)
+        data = jax.tree.unflatten(structure, [observed, *others])
+    rows = log_marginal(data, prior)
     if rows.shape != counts.shape:
         raise ValueError(
             f"the prior must have at most the data's shape {counts.shape}, but gives {rows.shape}"

@@ -6,6 +6,7 @@ from jax import lax
 from jax.scipy.linalg import cho_solve
 
 from jaxbayes.numerics.precision import epsilon
+from jaxbayes.numerics.rows import array_library
 
 # Up to this size, unrolled elimination beats a LAPACK call per matrix in a batch.
 UNROLLED_SIZE = 6
@@ -24,6 +25,13 @@ def matvec(matrix: jax.Array, vector: jax.Array) -> jax.Array:
 def diagonal(matrix: jax.Array) -> jax.Array:
     """The diagonal of each matrix in a batch."""
     return jnp.diagonal(matrix, axis1=-2, axis2=-1)
+
+
+def determinant_sign(matrix: jax.Array) -> jax.Array:
+    """For a rule on inputs: it broadcasts against the matrices, and leaves host data on the host."""
+    xp = array_library(matrix)
+    known = xp.where(xp.isfinite(matrix), matrix, 0)
+    return xp.linalg.slogdet(lax.stop_gradient(known) if xp is jnp else known)[0][..., None, None]
 
 
 def restrict(matrix: jax.Array, keep: jax.Array) -> jax.Array:

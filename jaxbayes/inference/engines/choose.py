@@ -7,16 +7,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbayes.distributions import Conjugate, Distribution, PointMass
+from jaxbayes.distributions import Conjugate, Distribution, Laplace, PointMass
 from jaxbayes.distributions.mixture import Mixed
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.engines.conjugate import ConjugatePosterior, NormalVectorPosterior
+from jaxbayes.inference.engines.laplace_component import LaplaceComponent
 from jaxbayes.inference.engines.mixture import MixturePosterior
 from jaxbayes.inference.engines.point import PointPosterior
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.engines.quadrature import QuadraturePosterior
 from jaxbayes.inference.engines.updated import UpdatedPosterior
-from jaxbayes.likelihoods import Likelihood
+from jaxbayes.likelihoods import Likelihood, Normal
 from jaxbayes.likelihoods.updating import SelfUpdating
 from jaxbayes.numerics.precision import public
 from jaxbayes.numerics.pytree import is_traced
@@ -103,7 +104,9 @@ def _assemble(
         kind, prior = ConjugatePosterior if isinstance(data, ExponentialLikelihood) else vector, conjugate
     else:
         require_quadrature(data, prior)
-        kind = QuadraturePosterior
+        kind = (
+            LaplaceComponent if isinstance(data, Normal) and type(prior) is Laplace else QuadraturePosterior
+        )
     if prior.event_shape != data.event_shape:
         raise ValueError(
             f"a row of data has shape {data.event_shape}, but the prior's has {prior.event_shape}"

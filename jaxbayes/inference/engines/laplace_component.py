@@ -1,4 +1,4 @@
-"""A normal estimate under a mixture's Laplace component, whose posterior is two truncated normals."""
+"""A normal estimate under a Laplace prior or component, whose posterior is two truncated normals."""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxbayes import distributions, likelihoods
 from jaxbayes.inference.engines.quadrature import QuadraturePosterior
 from jaxbayes.numerics.elementary import expm1, log
+from jaxbayes.numerics.precision import compiled
 from jaxbayes.numerics.quadrature.summaries import Moments
 from jaxbayes.numerics.tails import Sides, log_sum, log_tilted_tail, overshoot
 
@@ -16,6 +17,7 @@ class LaplaceComponent(QuadraturePosterior):
     data: likelihoods.Normal
     prior: distributions.Laplace
 
+    @compiled
     def completed(self) -> "LaplaceComponent":
         (z, se, scale), pinned = self._standardised(), self._pinned()
         rate = se / scale
@@ -29,6 +31,7 @@ class LaplaceComponent(QuadraturePosterior):
         mean = jnp.where(pinned.rows, pinned.value, mean)
         return self.replace(moments=Moments(self.marginal_alone()[0], mean, variance, jnp.zeros_like(mean)))
 
+    @compiled
     def marginal_alone(self) -> tuple[jax.Array, jax.Array]:
         pinned = self._pinned()
         scale = self._standardised()[2]

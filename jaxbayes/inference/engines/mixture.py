@@ -7,15 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import distributions
-from jaxbayes.distributions import Laplace, StudentT
+from jaxbayes.distributions import StudentT
 from jaxbayes.distributions.blend import Blend
 from jaxbayes.distributions.mixture import Mixed
 from jaxbayes.inference.engines.conjugate import NormalVectorPosterior
-from jaxbayes.inference.engines.laplace_component import LaplaceComponent
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.engines.student_component import StudentComponent
 from jaxbayes.inference.engines.vector_component import SmallVectorComponent, VectorComponent
-from jaxbayes.likelihoods import Likelihood, Location, Normal
+from jaxbayes.likelihoods import Likelihood, Location
 from jaxbayes.numerics.linear import UNROLLED_SIZE, diagonal, matvec, restrict
 from jaxbayes.numerics.precision import compiled, derived
 from jaxbayes.numerics.pytree import Node, static
@@ -187,8 +186,6 @@ def _as_component(engine: Posterior) -> Posterior:
     if type(engine) is NormalVectorPosterior:
         small = engine.event_shape[0] <= UNROLLED_SIZE
         return (SmallVectorComponent if small else VectorComponent).unchecked(**vars(engine))
-    if isinstance(engine.data, Normal) and type(engine.prior) is Laplace:
-        return LaplaceComponent.unchecked(**vars(engine))
     data = engine.data
     single = isinstance(data, Location) and type(data.noise) is StudentT and data.y.shape[-1] == 1
     if single and type(engine.prior) is distributions.Normal:

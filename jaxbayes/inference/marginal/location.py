@@ -14,8 +14,8 @@ from jax import lax
 from jaxbayes import distributions, likelihoods
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.location_scale import LocationScale
-from jaxbayes.inference.engines.choose import log_marginal, require_quadrature
-from jaxbayes.inference.evidence import census, frequencies
+from jaxbayes.inference.engines.choose import require_quadrature
+from jaxbayes.inference.evidence import census, frequencies, log_likelihood
 from jaxbayes.inference.marginal.objective import ScannedObjective
 from jaxbayes.inference.marginal.parametric import require_known
 from jaxbayes.numerics import newton
@@ -24,8 +24,9 @@ from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.programs import jit_with
 from jaxbayes.numerics.pytree import static
-from jaxbayes.numerics.rows import array_library, flatten, per_event
+from jaxbayes.numerics.rows import array_library, flatten
 from jaxbayes.numerics.status import Status, flag
+from jaxbayes.numerics.support import Support
 
 _SUMMARISED_ROWS = 255
 _HEADROOM = 5.0
@@ -48,17 +49,8 @@ class LocationObjective(ScannedObjective):
     patience: ClassVar[int] = 6
 
     def value(self, point: jax.Array) -> jax.Array:
-        counts = frequencies(self.data, self.weights)
-        data = self.data.with_noise_scale(self.noise_scale(point))
-        # Rows that do not count are marked absent, by NaN for their observations, and are then skipped.
-        (observed, *others), structure = jax.tree.flatten(data)
-        observed = jnp.where(
-            per_event(counts != 0, int(isinstance(data, likelihoods.Location))), observed, jnp.nan
-        )
-        rows = log_marginal(
-            jax.tree.unflatten(structure, [observed, *others]), self._prior(point, _floor(point))
-        )
-        return -jnp.sum(counts * jnp.where(counts != 0, rows, 0)) / self.size
+        data, prior = self.data.with_noise_scale(self.noise_scale(point)), self._prior(point, _floor(point))
+        return -log_likelihood(data, self.weights, prior, skip=True) / self.size
 
     def expand(self, point: jax.Array) -> newton.Expansion:
         values, gradients = lax.map(jax.value_and_grad(self.value), jnp.vstack([point, point + self.nudges]))
@@ -132,76 +124,65 @@ def survey(
 ) -> LocationObjective:
     """Set up the objective, with starts and units from the medians of a few rows."""
     size, invalid = census(data, weights)
-    shape, base = data.batch_shape, _base(template)
-    counts = lax.stop_gradient(frequencies(data, weights)).ravel()
-    factor = flatten(lax.stop_gradient(data), shape).factor(template.support)
-    centres, widths = (x.T for x in factor.landmarks()[:2])
-    centres = jnp.where((widths < jnp.inf) & (counts > 0)[:, None], centres, jnp.nan)
-
-    places = (jnp.arange(_SUMMARISED_ROWS) + 0.5) / _SUMMARISED_ROWS * size
-    chosen = jnp.minimum(
-        jnp.searchsorted(running_total(counts), lax.stop_gradient(places), method="scan"), len(counts) - 1
-    )
-    middles = jnp.nanmedian(centres[chosen], axis=1)
+    base, frozen = _base(template), lax.stop_gradient(data)
+    centres, middles, noise = _outline(frozen, lax.stop_gradient(weights), template.support)
     origin = jnp.nan_to_num(jnp.median(middles))
-    noise = jnp.median(jnp.sum(widths[chosen] ** -2, axis=1) ** -0.5)
 
     noise_start, repeated = jnp.ones_like(noise), jnp.array(False)
-    if "noise_scale" in free and isinstance(data, likelihoods.Location):
-        given = lax.stop_gradient(data.noise.scale).reshape(())
+    if "noise_scale" in free and isinstance(frozen, likelihoods.Location):
+        given = frozen.noise.scale.reshape(())
         noise_start, repeated = _noise_start(centres, given)
         noise *= noise_start / given
     noise = jnp.where((noise > 0) & (noise < jnp.inf), noise, 1)
 
-    shared = {
-        name: lax.stop_gradient(getattr(base, name)).ravel()[0] for name in _shape_names(base) if name in free
-    }
-    base = base.replace(**shared, **({"loc": origin} if "loc" in free else {}))
-    locs = jnp.broadcast_to(lax.stop_gradient(base.loc), shape).reshape(-1, 1)
+    shapes = {name: lax.stop_gradient(getattr(base, name)).ravel()[0] for name in _shape_names(base)}
+    base = base.replace(**{name: x for name, x in (shapes | {"loc": origin}).items() if name in free})
+    locs = jnp.broadcast_to(lax.stop_gradient(base.loc), data.batch_shape).reshape(-1, 1)
     unit, farthest = noise / 2, jnp.nan_to_num(jnp.nanmax(abs(centres - locs)))
     top = jnp.log1p(1 + (2 * farthest / unit) ** (1 if _is_spiky(base) else 2))
 
-    stuck = invalid | (size == 0)
     lone = (size <= 1) & ("loc" in free) & ("scale" in free)
-    names = _shape_names(base)
-    inverse_shapes = (
-        [
-            bound - 1 / lax.stop_gradient(getattr(base, names[0])).ravel()[0]
-            for bound in _INVERSE_SHAPES[names[0]]
-        ]
-        if names
-        else [0, 0]
+    moves = jnp.array(
+        ["loc" in free, any(name in free for name in shapes) & ~lone, repeated, ("scale" in free) & ~lone]
     )
-    moves = ~stuck & jnp.array(
-        ["loc" in free, bool(set(names) & set(free)) & ~lone, repeated, ("scale" in free) & ~lone]
-    )
-    box = newton.Box(
-        lower=jnp.where(moves, jnp.array([-jnp.inf, inverse_shapes[0], -_HEADROOM * 3, 0], unit.dtype), 0),
-        upper=jnp.where(
-            moves, jnp.array([jnp.inf, inverse_shapes[1], jnp.inf, top + _HEADROOM], unit.dtype), 0
-        ),
-        max_step=jnp.array([1, 0.3, 1, 1], unit.dtype),
-    )
+    box = _box(moves & ~invalid & (size != 0), shapes, top)
     unidentified = lone | (size == 0) | (("noise_scale" in free) & ~repeated)
-    status = (
-        flag(unidentified, Status.UNIDENTIFIED)
-        | flag(size == 0, Status.NO_DATA)
-        | flag(invalid, Status.INVALID)
-    )
-    spread = noise + jnp.nan_to_num(jnp.median(abs(middles - origin)))
-    size = lax.stop_gradient(jnp.where(size > 0, size, 1))
+    status = flag(unidentified, Status.UNIDENTIFIED) | flag(size == 0, Status.NO_DATA)
     return LocationObjective(
-        data,
-        weights,
-        size,
-        box,
-        status,
-        jnp.minimum(top, box.upper[-1]),
-        _with_base(template, base),
-        spread,
-        unit,
-        noise_start,
-        free,
+        data=data,
+        weights=weights,
+        size=lax.stop_gradient(jnp.where(size > 0, size, 1)),
+        box=box,
+        status=status | flag(invalid, Status.INVALID),
+        top=jnp.minimum(top, box.upper[-1]),
+        template=_with_base(template, base),
+        spread=noise + jnp.nan_to_num(jnp.median(abs(middles - origin))),
+        unit=unit,
+        noise_start=noise_start,
+        free=free,
+    )
+
+
+def _outline(
+    data: likelihoods.Likelihood, weights: jax.Array | None, support: Support
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Where every row's likelihood peaks, the middles of a few rows, and their median standard error."""
+    counts = frequencies(data, weights).ravel()
+    centres, widths = (x.T for x in flatten(data, data.batch_shape).factor(support).landmarks()[:2])
+    centres = jnp.where((widths < jnp.inf) & (counts > 0)[:, None], centres, jnp.nan)
+    places = (jnp.arange(_SUMMARISED_ROWS) + 0.5) / _SUMMARISED_ROWS * counts.sum()
+    chosen = jnp.minimum(jnp.searchsorted(running_total(counts), places, method="scan"), len(counts) - 1)
+    errors = jnp.sum(widths[chosen] ** -2, axis=1) ** -0.5
+    return centres, jnp.nanmedian(centres[chosen], axis=1), jnp.median(errors)
+
+
+def _box(moves: jax.Array, shapes: dict[str, jax.Array], top: jax.Array) -> newton.Box:
+    """The bounds of the coordinates that move. A prior has one shape at most."""
+    low, high = [bound - 1 / x for name, x in shapes.items() for bound in _INVERSE_SHAPES[name]] or (0, 0)
+    return newton.Box(
+        lower=jnp.where(moves, jnp.array([-jnp.inf, low, -_HEADROOM * 3, 0], top.dtype), 0),
+        upper=jnp.where(moves, jnp.array([jnp.inf, high, jnp.inf, top + _HEADROOM], top.dtype), 0),
+        max_step=jnp.array([1, 0.3, 1, 1], top.dtype),
     )
 
 

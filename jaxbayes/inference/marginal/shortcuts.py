@@ -96,8 +96,13 @@ def refine(sample: Scanned, whole: Scanned, rows: int) -> tuple[Scanned, Minimum
     if not is_decisive(margin, sample.size, rows):
         return None
     found = jax.device_get(_finish(whole, rough.point))
-    agrees = abs(found.value - rough.value) < 0.1 and abs(found.point[-1] - rough.point[-1]) < 0.5
-    return (whole, found) if agrees and found.converged else None
+    return (whole, found) if confirms(found, rough, rows) else None
+
+
+def confirms(found: Minimum, rough: Minimum, rows: int) -> bool:
+    """Whether a minimum on more rows is the one that a sample of `rows` rows led us to expect."""
+    alike = abs(found.value - rough.value) < max(0.1, 6 / math.sqrt(rows))
+    return bool(found.converged and alike and abs(found.point[-1] - rough.point[-1]) < 0.5)
 
 
 def is_decisive(margin: ArrayLike, size: ArrayLike, rows: int) -> bool:

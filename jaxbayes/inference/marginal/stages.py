@@ -15,12 +15,13 @@ from jaxbayes.inference.evidence import census, frequencies
 from jaxbayes.inference.marginal.fit import LikelihoodFit, from_minimum
 from jaxbayes.inference.marginal.location import LocationObjective, location_objective
 from jaxbayes.inference.marginal.search import Search, search
-from jaxbayes.inference.marginal.shortcuts import is_decisive, spread_indices, take_rows
+from jaxbayes.inference.marginal.shortcuts import confirms, is_decisive, spread_indices, take_rows
 from jaxbayes.inference.result import Fit, nan_if_invalid, per_fit
 from jaxbayes.likelihoods import Likelihood
+from jaxbayes.numerics.devices import mesh_of
 from jaxbayes.numerics.newton import Box, Expansion, Minimum, Optimizer
 from jaxbayes.numerics.programs import jit
-from jaxbayes.numerics.pytree import is_traced, on_host
+from jaxbayes.numerics.pytree import is_traced
 from jaxbayes.numerics.rows import flatten
 
 _SAMPLE, _CHUNK = 2**10, 2**16
@@ -60,31 +61,30 @@ def fit_location(
     objective = location_objective(data, weights, start, fixed, fit_noise)
     if is_traced(objective) or start.batch_shape or optimizer:
         return from_minimum(data, weights, "ml", objective, search(objective, optimizer)[0])
-    objective = objective.replace(data=data, weights=weights)  # which leaves host data on the host
+    objective = objective.replace(data=data, weights=weights)  # so that NumPy cuts up host data
     return from_minimum(data, weights, "ml", objective, _maximise(objective), StagedFit)
 
 
 def _maximise(objective: LocationObjective) -> Minimum:
     """The global minimum. A stage scans again unless the one before left no doubt, and it agrees."""
-    rough, rough_rows = None, 0
+    rough, rows = None, 0
     for stage in _stages(objective):
         if rough is not None:
             found, _ = _run(stage, rough.point, np.full_like(objective.top, -1))
-            slack = max(0.1, 6 / math.sqrt(rough_rows))
-            agrees = abs(found.value - rough.value) < slack and abs(found.point[-1] - rough.point[-1]) < 0.5
-            if agrees and found.converged:
-                rough, rough_rows = found, stage.rows
-                continue
-        found, margin = _run(stage, np.zeros_like(objective.box.lower), objective.top)
-        rough = found if is_decisive(margin, stage.parts[0].size, stage.rows) else None
-        rough_rows = stage.rows
+        if rough is not None and confirms(found, rough, rows):
+            rough = found
+        else:
+            found, margin = _run(stage, np.zeros_like(objective.box.lower), objective.top)
+            rough = found if is_decisive(margin, stage.parts[0].size, stage.rows) else None
+        rows = stage.rows
     return found
 
 
 def _stages(objective: LocationObjective) -> list[_Stage]:
     shape = objective.data.batch_shape
     rows, count = flatten((objective.data, objective.weights), shape, keep_shared=True), math.prod(shape)
-    length = min(count, _CHUNK)
+    sharded = mesh_of(rows) is not None
+    length = min(count, _SAMPLE if sharded else _CHUNK)
 
     def part(indices: np.ndarray) -> LocationObjective:
         """Filled up with rows of no weight, which quadrature skips."""
@@ -98,10 +98,13 @@ def _stages(objective: LocationObjective) -> list[_Stage]:
             own = own.replace(size=total)
         return _Stage(size, parts := [own], parts)
 
-    stages = [sample(_SAMPLE), sample(length)] if count > 4 * _SAMPLE else [sample(length)]
+    stages = [sample(_SAMPLE)] if count > 4 * _SAMPLE else []
+    if sharded:  # those rows stay where they are
+        return [*stages, _Stage(count, parts := [objective], parts)]
+    stages.append(sample(length))
     if count > length:
-        chunks = map(part, np.split(np.arange(count), range(length, count, length)))
-        stages.append(_Stage(count, list(chunks) if on_host(rows) else [objective], stages[-1].typical))
+        chunks = np.split(np.arange(count), range(length, count, length))
+        stages.append(_Stage(count, list(map(part, chunks)), stages[-1].parts))
     return stages
 
 

@@ -2,5 +2,5 @@
 
 `integrand` says what is integrated. `trapezoid` is a fast rule that accepts the easy rows, and
 `sweep` an adaptive one for the rest, whose `panels` give quantiles by `inversion`. `driver` runs the
-rules and differentiates the result, and `summaries` turns it into moments, tails and quantiles.
+rules, `derivatives` differentiates the result, and `summaries` turns it into moments, tails and quantiles.
 """

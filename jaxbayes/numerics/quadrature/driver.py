@@ -1,7 +1,6 @@
-"""Running the rules over many rows, and differentiating the result.
+"""Running the rules over many rows.
 
 Each rule sees only the rows that those before it gave up on, so hard rows do not slow easy ones.
-Loops of unknown length have no reverse mode; instead a rule sums each row's Jacobian beside its value.
 """
 
 import functools
@@ -13,8 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import custom_vmap
-from jax.custom_derivatives import SymbolicZero
 
 from jaxbayes.numerics.blocks import block_size
 from jaxbayes.numerics.devices import Shares
@@ -23,11 +20,8 @@ from jaxbayes.numerics.pytree import is_traced
 from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Measure, Sums, negligible
 from jaxbayes.numerics.quadrature.inversion import invert
 from jaxbayes.numerics.quadrature.sweep import sweep
-from jaxbayes.numerics.quadrature.trapezoid import trapezoid
-from jaxbayes.numerics.support import REAL
 
-FEW_ROWS = 256
-"""For these, a fast rule would not repay the time that it takes to compile."""
+_FEW_ROWS = 256  # for these, a fast rule would not repay the time that it takes to compile
 _SMALL_BLOCK = 32
 
 FastRule = Callable[[Integrand, Lift, jax.Array], Sums]
@@ -51,75 +45,6 @@ class Integrals(NamedTuple):
 
 
 _ERROR = Integrals._fields.index("mass_error")
-
-
-def integrate(integrand: Integrand, fast_rule: FastRule | None = None) -> Integrals:
-    """The sums for every row. Only `values` and `log_reference` have derivatives."""
-    if (
-        fast_rule is None
-        and integrand.threshold is None
-        and integrand.probabilities is None
-        and integrand.support == REAL
-        and all(f.regular for f in integrand.factors)
-    ):
-        fast_rule = trapezoid
-    return (_traced if is_traced(integrand) else _run)(fast_rule, (), integrand)
-
-
-def _folding_vmap(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand) -> Integrals:
-    @custom_vmap
-    def run(integrand: Integrand) -> Integrals:
-        return _run(fast_rule, perturbed, integrand)
-
-    @run.def_vmap
-    def as_more_rows(size: int, batched: list[Any], integrand: Integrand) -> tuple[Integrals, Integrals]:
-        # Left to itself, vmap would make every lane wait for the hardest row in any.
-        lanes = jax.tree.map(lambda x, mapped: x if mapped else x[None], integrand, batched[0])
-        rows = max(leaf.shape[2] for leaf in jax.tree.leaves(lanes))
-
-        def fold(x: jax.Array) -> jax.Array:
-            if x.shape[::2] == (1, 1):
-                return x[0]
-            return jnp.broadcast_to(x, (size, x.shape[1], rows)).swapaxes(0, 1).reshape(x.shape[1], -1)
-
-        sums = jax.tree.map(
-            lambda x: x.reshape(-1, size, rows).swapaxes(0, 1), run(jax.tree.map(fold, lanes))
-        )
-        return sums, jax.tree.map(lambda _: True, sums)
-
-    return run(integrand)
-
-
-def _through_jacobians(
-    fast_rule: FastRule | None, perturbed: Perturbed, primals: tuple[Integrand], tangents: tuple[Integrand]
-) -> tuple[Integrals, Integrals]:
-    (integrand,), leaves = primals, jax.tree.leaves(tangents)
-    moving = tuple(not isinstance(leaf, SymbolicZero) for leaf in leaves)
-    if len(perturbed) > 1 and _has_moving_edges(integrand):
-        raise NotImplementedError(
-            "a third derivative through a kinked density, or of a cdf, is not available"
-        )
-    sums = _differentiable(fast_rule, (*perturbed, moving), integrand)
-    rows = sums.origin.shape[1]
-    tangent = jnp.concatenate(
-        [jnp.broadcast_to(x, (len(x), rows)) for x in itertools.compress(leaves, moving)]
-    )
-
-    def unlift(lifted: jax.Array) -> tuple[jax.Array, jax.Array]:
-        lifted = lifted.reshape(-1, 1 + len(tangent), rows)
-        return lifted[:, 0], jnp.sum(lifted[:, 1:] * tangent, axis=1)
-
-    (reference, reference_change), (values, change) = unlift(sums.log_reference), unlift(sums.values)
-    unmoved = jax.tree.map(jnp.zeros_like, sums)
-    return sums._replace(log_reference=reference, values=values), unmoved._replace(
-        log_reference=reference_change, values=change
-    )
-
-
-def _has_moving_edges(integrand: Integrand) -> bool:
-    origin = jnp.zeros((1, 1), jax.tree.leaves(integrand)[0].dtype)
-    kinked = jax.eval_shape(lambda f: [factor.kink_terms(origin) for factor in f.factors], integrand)
-    return integrand.threshold is not None or any(kinked)
 
 
 def _lift(perturbed: Perturbed, measure: Measure, integrand: Integrand) -> tuple[jax.Array, Any]:
@@ -148,12 +73,12 @@ def _lift(perturbed: Perturbed, measure: Measure, integrand: Integrand) -> tuple
     return jnp.concatenate([values[:, None], jacobian], axis=1).reshape(-1, integrand.rows), extras
 
 
-def _run(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand) -> Integrals:
+def run_rules(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand) -> Integrals:
     """Rows are gathered and scattered whole, so the rules fill in a table that has them first."""
     if Shares.of(integrand, integrand.rows).devices > 1:
         return _run_on_each_device(fast_rule, perturbed, integrand)
     table = None
-    if fast_rule is not None and integrand.rows > FEW_ROWS:
+    if fast_rule is not None and integrand.rows > _FEW_ROWS:
         table = _try_fast_rule(fast_rule, perturbed, integrand)
     # An eager call compiles the sweep only when a row needs it.
     if table is None or is_traced(table) or _any_pending(table):
@@ -164,7 +89,7 @@ def _run(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand)
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run_on_each_device(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand) -> Integrals:
     return Shares.of(integrand, integrand.rows).map(
-        functools.partial(_run, fast_rule, perturbed), integrand, 1
+        functools.partial(run_rules, fast_rule, perturbed), integrand, 1
     )
 
 
@@ -192,7 +117,7 @@ def _sweep_rest(perturbed: Perturbed, integrand: Integrand, table: jax.Array | N
     rule, size = functools.partial(_apply, adaptive, len(perturbed), perturbed), _block_size(integrand)
     if table is not None:
         return _fill_in(table, integrand, rule, -(-size // 8))
-    if integrand.rows <= FEW_ROWS:  # most of them may be padding
+    if integrand.rows <= _FEW_ROWS:  # most of them may be padding
         size = min(size, _SMALL_BLOCK)
     if size == integrand.rows:
         return rule(integrand)
@@ -271,16 +196,3 @@ def _fill_in(
 
 def _take(array: jax.Array, indices: jax.Array) -> jax.Array:
     return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _shielded(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand) -> Integrals:
-    """Differentiating a scan strips the rule for the next derivative, except from inside a checkpoint."""
-    if not perturbed:
-        return _folding_vmap(fast_rule, perturbed, integrand)
-    return jax.checkpoint(functools.partial(_spare, fast_rule, perturbed))(integrand)
-
-
-_differentiable, _spare = (jax.custom_jvp(f, nondiff_argnums=(0, 1)) for f in (_shielded, _folding_vmap))
-_differentiable.defjvp(_through_jacobians, symbolic_zeros=True)
-_spare.defjvp(_through_jacobians, symbolic_zeros=True)
-_traced = jax.jit(_differentiable, static_argnums=(0, 1))

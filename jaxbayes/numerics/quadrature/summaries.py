@@ -15,7 +15,8 @@ from jaxbayes.numerics.blocks import map_rows
 from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.pytree import batch_shape, map_numbers
-from jaxbayes.numerics.quadrature.driver import FastRule, Integrals, integrate
+from jaxbayes.numerics.quadrature.derivatives import integrate
+from jaxbayes.numerics.quadrature.driver import FastRule, Integrals
 from jaxbayes.numerics.quadrature.integrand import Factor, Integrand
 from jaxbayes.numerics.roots import with_slope
 from jaxbayes.numerics.rows import align, flatten
@@ -111,7 +112,7 @@ def _quantiles(factors: Factors, probabilities: jax.Array) -> jax.Array:
     return _unless_failed(integrate(Integrand(factors, probabilities=probabilities)))
 
 
-# As in the driver, a checkpoint keeps a scan from stripping the rule for the next derivative.
+# As in `derivatives`, a checkpoint keeps a scan from stripping the rule for the next derivative.
 _shielded_quantiles = jax.custom_jvp(jax.checkpoint(_quantiles))
 
 

@@ -107,60 +107,31 @@ def _advance(
     state: _State, integrand: Integrand, unit: jax.Array, lift: Lift
 ) -> tuple[_State, Panel, jax.Array]:
     """Try one panel in each row. Its mass is zero unless it is accepted."""
-    frozen, origin, totals = lax.stop_gradient(integrand), state.origin, state.totals
+    frozen, origin = lax.stop_gradient(integrand), state.origin
     panel, end = next_panel(frozen, origin, state.direction, state.distance, state.step)
-    offsets, weights = panel.nodes()
-    values, (logs, masses) = lift(
-        lambda f: _measure(f, origin, unit, panel.base, offsets, weights), integrand
-    )
-    order = frozen.existing_moments()
-    moments = masses * _power(frozen, origin, unit, panel.base + offsets, order)
-
-    decay = _FURTHER_DECAY if all(factor.trusted for factor in frozen.factors) else 1e-2
-    (mass, mass_error), (moment, moment_error) = map(sum_and_last_terms, (masses, moments))
-    top, hidden = logs.max(axis=0, keepdims=True), panel.hidden_peak(logs)
-    mass_error = jnp.maximum(decay * mass_error, jnp.exp(hidden) * panel.effort / unit)
-    moment_error *= decay
-
     threshold = jnp.inf if frozen.threshold is None else state.direction * (frozen.threshold - origin)
     outer = (threshold >= 0) & (state.distance >= threshold)
-    grown = _Totals(
-        totals.mass + mass,
-        totals.moment + moment,
-        totals.outer_mass + jnp.where(outer, mass, 0),
-        totals.lost,
-        totals.mass_error + mass_error,
-        totals.moment_error + moment_error,
-        totals.values + values,
-    )
-    tiny = jnp.finfo(unit.dtype).tiny
-    # The variance is smaller than the moment about the origin, if most of the mass lies to one side.
-    central = grown.moment
-    if frozen.order == 2:
-        first = jnp.split(grown.values, 3)[1][:1]
-        central = jnp.where(
-            order == 2, jnp.maximum(central - ratio(first**2, grown.mass, 0), 1e-4 * central), central
-        )
-    smallest = jnp.where(outer, grown.outer_mass, grown.mass * frozen.smallest_tail())
-    allowed = [negligible(unit) * x + tiny for x in (smallest, central)]
-    excess = (
-        jnp.maximum(mass_error / jnp.maximum(allowed[0], negligible(unit) * mass), moment_error / allowed[1])
-        / 5
-    )
+    own, logs = _panel_totals(integrand, origin, unit, panel, outer, lift)
+    grown = jax.tree.map(jnp.add, state.totals, own)
+
+    spare_mass, spare_moment = _allowances(frozen, grown, outer)
+    mass_excess = own.mass_error / jnp.maximum(spare_mass, negligible(unit) * own.mass)
+    excess = jnp.maximum(mass_excess, own.moment_error / spare_moment) / 5
     accept = excess <= 1
 
-    tails = _beyond(frozen, state, end, unit, order)
-    wanted = (threshold >= 0) & (threshold < jnp.inf) & ~outer & (tails[0] > 0)
-    overflows = ~(
-        _power(frozen, origin, unit, 8 * state.direction * end, 2) < jnp.finfo(unit.dtype).max ** 0.6
-    )
-    finished = accept & (((tails[0] <= allowed[0]) & (tails[1] <= allowed[1]) & ~wanted) | overflows)
+    far_mass, far_moment = _beyond(frozen, state, end, unit)
+    short_of_threshold = (threshold >= 0) & (threshold < jnp.inf) & ~outer & (far_mass > 0)
+    exhausted = (far_mass <= spare_mass) & (far_moment <= spare_moment) & ~short_of_threshold
+    limits = jnp.finfo(unit.dtype)
+    overflows = ~(_power(frozen, origin, unit, 8 * state.direction * end, 2) < limits.max**0.6)
+    finished = accept & (exhausted | overflows)
     grown = grown._replace(
-        lost=grown.lost + jnp.where(finished, tails[0] + tiny * (end / unit), 0),
-        mass_error=grown.mass_error + jnp.where(finished, tails[0], 0),
-        moment_error=grown.moment_error + jnp.where(finished, tails[1], 0),
+        lost=grown.lost + jnp.where(finished, far_mass + limits.tiny * (end / unit), 0),
+        mass_error=grown.mass_error + jnp.where(finished, far_mass, 0),
+        moment_error=grown.moment_error + jnp.where(finished, far_moment, 0),
     )
 
+    top = logs.max(axis=0, keepdims=True)
     factor = jnp.clip(0.85 * lax.rsqrt(jnp.sqrt(jnp.sqrt(jnp.sqrt(excess)))), 0.25, 7)
     # A panel that a kink cut short says little about how long the next can be.
     step = jnp.where(
@@ -174,13 +145,40 @@ def _advance(
         jnp.where(finished, 0, jnp.where(accept, end, state.distance)),
         jnp.where(finished, jnp.minimum(step, 6 * unit), step),
         jnp.where(jnp.isnan(top), 3, state.sides_done + finished),
-        select(accept, grown, totals),
+        select(accept, grown, state.totals),
     )
     # XLA may compute the logs again and round them differently, so none need equal the top.
     restarted = _restart(state, frozen, panel, logs >= 0.999 * top)
     following = select((top > _HIGHER) & (restarted.origin != origin), restarted, following)
     active = state.sides_done < 2
-    return select(active, following, state), panel, jnp.where(active & accept, mass, 0)
+    return select(active, following, state), panel, jnp.where(active & accept, own.mass, 0)
+
+
+def _panel_totals(
+    integrand: Integrand, origin: jax.Array, unit: jax.Array, panel: Panel, outer: jax.Array, lift: Lift
+) -> tuple[_Totals, jax.Array]:
+    """What a panel would add, and the log density at its nodes."""
+    frozen, (offsets, weights) = lax.stop_gradient(integrand), panel.nodes()
+    values, (logs, masses) = lift(
+        lambda f: _measure(f, origin, unit, panel.base, offsets, weights), integrand
+    )
+    moments = masses * _power(frozen, origin, unit, panel.base + offsets, frozen.existing_moments())
+    (mass, mass_terms), (moment, moment_terms) = map(sum_and_last_terms, (masses, moments))
+    decay = _FURTHER_DECAY if all(factor.trusted for factor in frozen.factors) else 1e-2
+    error = jnp.maximum(decay * mass_terms, jnp.exp(panel.hidden_peak(logs)) * panel.effort / unit)
+    outer_mass, lost = jnp.where(outer, mass, 0), jnp.zeros_like(mass)
+    return _Totals(mass, moment, outer_mass, lost, error, decay * moment_terms, values), logs
+
+
+def _allowances(integrand: Integrand, totals: _Totals, outer: jax.Array) -> list[jax.Array]:
+    """How much of the mass, and of the moment, is negligible."""
+    mass, moment = jnp.where(outer, totals.outer_mass, totals.mass * integrand.smallest_tail()), totals.moment
+    if integrand.order == 2:
+        # The variance is smaller than the moment about the origin, if most of the mass lies to one side.
+        first = jnp.split(totals.values, 3)[1][:1]
+        central = jnp.maximum(moment - ratio(first**2, totals.mass, 0), 1e-4 * moment)
+        moment = jnp.where(integrand.existing_moments() == 2, central, moment)
+    return [negligible(x) * x + jnp.finfo(x.dtype).tiny for x in (mass, moment)]
 
 
 def _restart(state: _State, integrand: Integrand, panel: Panel, highest: jax.Array) -> _State:
@@ -201,10 +199,10 @@ def _power(
 
 
 def _beyond(
-    integrand: Integrand, state: _State, end: jax.Array, unit: jax.Array, order: jax.Array
+    integrand: Integrand, state: _State, end: jax.Array, unit: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Bounds on the mass and on the moment that lie past the end of the panel."""
-    origin, direction = state.origin, state.direction
+    origin, direction, order = state.origin, state.direction, integrand.existing_moments()
     extents = (
         jnp.where(
             marks.width < jnp.inf, jnp.maximum(direction * (marks.centre - origin), 0) + marks.width, 0
