@@ -85,15 +85,17 @@ def covariance_rules(covariance: Any, argument: str = "covariance") -> list[Rule
     """A covariance is symmetric and positive semidefinite, up to rounding. NaN is let through."""
     slack, size = 1e-4 if covariance.dtype == np.float32 else 1e-7, covariance.shape[-1]
     xp = array_library(covariance)
-    if xp is jnp and size <= UNROLLED_SIZE:
-        # A mask needs no reason, and pivots cost far less than eigenvalues.
-        broken = is_no_covariance(covariance, slack)[..., None, None]
-        return [Rule(argument, "be symmetric and positive semidefinite", covariance, broken)]
-    variances = xp.diagonal(covariance, axis1=-2, axis2=-1)[..., None]
+    fixed: Any = jax.lax.stop_gradient(covariance) if xp is jnp else np.asarray(covariance, float)
+    if size <= UNROLLED_SIZE:
+        # Pivots cost far less than eigenvalues, which only an error's message needs.
+        with np.errstate(all="ignore"):
+            broken = is_no_covariance(fixed, slack)[..., None, None]
+        if xp is jnp or not broken.any():
+            return [Rule(argument, "be symmetric and positive semidefinite", covariance, broken)]
+    variances = xp.diagonal(fixed, axis1=-2, axis2=-1)[..., None]
     scale = xp.where((variances > 0) & (variances < np.inf), variances, 1) ** 0.5
-    correlation = xp.where(xp.isfinite(covariance), covariance, 0) / scale / scale.mT
-    fixed = jax.lax.stop_gradient(correlation) if xp is jnp else correlation
-    smallest = xp.linalg.eigvalsh(fixed)[..., :1, None]
+    correlation = xp.where(xp.isfinite(fixed), fixed, 0) / scale / scale.mT
+    smallest = xp.linalg.eigvalsh(correlation)[..., :1, None]
     return [
         Rule(argument, "have no negative variance", variances, variances < 0),
         Rule(argument, "be symmetric", covariance, abs(correlation - correlation.mT) > slack),

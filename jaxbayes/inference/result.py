@@ -93,15 +93,11 @@ class Fit(Node):
     def __repr__(self) -> str:
         readable = not is_traced(self) and np.ndim(self.status) == 0
         status = Status(int(self.status)).words if readable else self.status
-        return describe(
-            "Fit",
-            {
-                "prior": self.prior,
-                "method": self.method,
-                "log_likelihood": self.log_likelihood,
-                "status": status,
-            },
-        )
+        rest = {"method": self.method, "log_likelihood": self.log_likelihood, "status": status}
+        return describe("Fit", self._shown() | rest)
+
+    def _shown(self) -> dict[str, Any]:
+        return {"prior": self.prior}
 
     def _params(self) -> Any:
         raise NotImplementedError

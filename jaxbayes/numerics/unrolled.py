@@ -6,6 +6,7 @@ matrices after each operation on them.
 
 import functools
 import itertools
+import operator
 from collections.abc import Sequence
 
 import jax
@@ -43,8 +44,11 @@ def solve(matrix: Entries, vector: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def is_no_covariance(matrix: jax.Array, slack: float) -> jax.Array:
-    """Whether a matrix is lopsided or indefinite, beyond `slack` in its correlations. NaN passes."""
-    rows, tiny = entries(jax.lax.stop_gradient(matrix)), jnp.finfo(matrix.dtype).tiny
+    """Whether a matrix is lopsided or indefinite, beyond `slack` in its correlations. NaN passes.
+
+    It serves NumPy arrays too.
+    """
+    rows, tiny = entries(matrix), jnp.finfo(matrix.dtype).tiny
     faults = [
         (rows[i][j] - rows[j][i]) ** 2 > slack**2 * rows[i][i] * rows[j][j]
         for i, j in itertools.combinations(range(len(rows)), 2)
@@ -52,4 +56,4 @@ def is_no_covariance(matrix: jax.Array, slack: float) -> jax.Array:
     for k, row in enumerate(rows):
         row[k] = row[k] * (1 + slack) + 4 * tiny
     eliminate(rows)
-    return functools.reduce(jnp.logical_or, faults + [row[k] < 0 for k, row in enumerate(rows)])
+    return functools.reduce(operator.or_, faults + [row[k] < 0 for k, row in enumerate(rows)])

@@ -42,9 +42,9 @@ def fit_conjugate(
         raise ValueError("bayes cannot integrate over the mean of a vector; fix it, or fit with method='ml'")
     rows, count = flatten((data, weights), data.batch_shape), math.prod(data.batch_shape)
     if count > _WORTH_A_SURROGATE and held == Held() and not is_traced((rows, belief)):
-        objective, found, lone_peak = shortcuts.maximise(*rows, held, options, None)
+        objective, found, margin = shortcuts.maximise(*rows, held, options, None)
         model = _hierarchy(objective, belief)
-        if lone_peak and found.converged and not objective.status:
+        if float(margin) > -0.5 and found.converged and not objective.status:
             near = model.replace(surrogate=approximate(objective, np.asarray(found.point)))
             if near.surrogate is not None and _lies_within(near, grid := accurate_grid(near)):
                 return fit_bayes(data, weights, near, grid)

@@ -38,7 +38,7 @@ from jaxbayes.numerics.elementary import expm1, log, log1p, safe_sqrt
 from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.precision import compiled, epsilon, public
 from jaxbayes.numerics.programs import jit, jit_with
-from jaxbayes.numerics.pytree import is_traced, on_host
+from jaxbayes.numerics.pytree import describe, is_traced, on_host
 from jaxbayes.numerics.rows import align, flatten, pad, padded_length
 from jaxbayes.numerics.status import Status, flag
 
@@ -235,6 +235,10 @@ class WithCovariates(Fit):
         if not is_traced(data):
             require_known_values(matrix, self.basis.terms, public(_is_present)(data))
         return _prior_for(self.replace(data=None, weights=None), data, matrix)
+
+    def _shown(self) -> dict[str, Any]:
+        coefficients = dict(zip(self.coefficient_names, self.coefficients.T, strict=True))
+        return self.params | {"coefficients": describe("", coefficients)}
 
     def _prior_at(self, design: jax.Array) -> Distribution:
         raise NotImplementedError

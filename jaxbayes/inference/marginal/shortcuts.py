@@ -24,8 +24,8 @@ Scanned = TypeVar("Scanned", bound=ScannedObjective)
 _MANY_ROWS = 2**16
 _DECISIVE = 25.0  # log likelihood by which a sample's one peak must beat both ends of the scan
 
-Solution = tuple[DispersionObjective, Minimum, jax.Array | bool]
-"""The last says whether the likelihood has only one peak."""
+Solution = tuple[DispersionObjective, Minimum, jax.Array | float]
+"""The last is `search`'s margin, which is -1 if the likelihood has a second peak."""
 
 
 def maximise(
@@ -50,8 +50,7 @@ def maximise(
 
 
 def _searched(objective: DispersionObjective, optimizer: Optimizer) -> Solution:
-    found, margin = search(objective, optimizer)
-    return objective, found, margin > -0.5
+    return objective, *search(objective, optimizer)
 
 
 def _condense(data: ExponentialLikelihood, weights: jax.Array | None, size: np.ndarray) -> list[Part]:
@@ -87,7 +86,7 @@ def _from_sample(
     if few:
         return _searched(objective, None)
     refined = refine(sample, objective, len(chosen))
-    return refined and (*refined, True)
+    return refined and (*refined, 0.0)
 
 
 def refine(sample: Scanned, whole: Scanned, rows: int) -> tuple[Scanned, Minimum] | None:
