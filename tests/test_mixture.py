@@ -77,6 +77,24 @@ def test_betas_match_scipy():
     assert (abs(draws.mean(axis=0) - post.mean) < 4 * post.sd / 4000**0.5).all()
 
 
+@pytest.mark.end_to_end
+def test_conjugate_components_of_no_width_give_the_same_answer_among_many_rows():
+    rng, rows = np.random.default_rng(0), 2**15
+    counts = rng.poisson(
+        4 * np.where(rng.random(rows) < 0.3, rng.gamma(9, 1 / 3, rows), rng.choice([0.5, 6], rows))
+    )
+    start = dist.Mixture(np.ones(4), dist.Gamma.from_centre([0.5, 3, 6, 90], [0, 1 / 3, 0, 0]))
+    values, frequencies = np.unique(counts, return_counts=True)
+    many = jb.fit(likelihoods.Poisson(counts, 4), start)
+    few = jb.fit(likelihoods.Poisson(values, 4), start, weights=frequencies)
+    np.testing.assert_allclose(many.prior.weights, few.prior.weights, atol=1e-8)
+    np.testing.assert_allclose(many.prior.weights, [0.35, 0.3, 0.35, 0], atol=0.01)
+    long, short = ((p.mean, p.sd, p.credibility, *p.interval()) for p in (many.posterior(), few.posterior()))
+    np.testing.assert_allclose(
+        long, np.array(short)[:, np.searchsorted(values, counts)], rtol=1e-6, atol=1e-9
+    )
+
+
 def test_components_of_different_kinds():
     prior = dist.Mixture([0.7, 0.3], [dist.Normal(0.0, 0.0), dist.Laplace(0.5, 2.0)])
     post = jb.posterior(likelihoods.Normal(X, 1.5), prior)

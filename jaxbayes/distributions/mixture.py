@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +11,26 @@ import numpy as np
 
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.distributions.blend import Blend, hull
+from jaxbayes.distributions.centred import Centred
+from jaxbayes.distributions.point_mass import PointMass
 from jaxbayes.numerics.blocks import map_rows
 from jaxbayes.numerics.checks import Rule, non_negative
 from jaxbayes.numerics.precision import ArrayLike, as_array
-from jaxbayes.numerics.pytree import Node, batch_shape, describe, events, is_traced, map_numbers
+from jaxbayes.numerics.pytree import Node, batch_shape, describe, events, is_traced, map_numbers, static
 from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.support import Support
 from jaxbayes.numerics.tails import Sides
 
 R = TypeVar("R")
+
+_MANY_ROWS = 2**15
+
+
+class Capacity(NamedTuple):
+    """A number of components that holds all the weight, and how many of them to take as a `PointMass`."""
+
+    components: int
+    points: int
 
 
 class Mixed(Distribution):
@@ -35,8 +46,8 @@ class Mixed(Distribution):
         """Whether a component may be a point mass."""
         return True
 
-    def capacity_for(self, rows: int) -> int | None:
-        """A number of components that holds all the weight, if that is known to be fewer than all."""
+    def capacity_for(self, rows: int) -> Capacity | None:
+        """A cheaper way to hold the components, if one is known."""
         return None
 
     def blend(self) -> Blend:
@@ -179,18 +190,24 @@ class Mixture(Mixed):
             parts = tuple(jax.tree.map(_stack, *run) for _, run in runs)
         return Blend(weights / weights.sum(axis=0), parts)
 
-    def capacity_for(self, rows: int) -> int | None:
+    def capacity_for(self, rows: int) -> Capacity | None:
         """A fitted prior leaves most components empty. For few rows, few sizes are used, to reuse code."""
         if isinstance(self.components, tuple) or is_traced(self.weights) or math.prod(self.batch_shape) > 1:
             return None
-        step = 4 if rows < 2**16 else 1
-        capacity = -(-np.count_nonzero(np.asarray(self.weights)) // step) * step
-        return int(capacity) if capacity < self.size else None
+        live, step = np.asarray(self.weights) != 0, 4 if rows < _MANY_ROWS else 1
+        count, points = -(-int(live.sum()) // step) * step, 0
+        # A beta or a gamma of no width costs as much as any other, and many times a `PointMass`.
+        costly = isinstance(self.components, Centred) and not self.event_shape
+        if rows >= _MANY_ROWS and costly and not is_traced(self.components):
+            points = int(np.sum(live & (np.asarray(self.components.dispersion) == 0)))
+        return Capacity(count, points) if count < self.size or points else None
 
-    def heaviest(self, count: int) -> "Mixture":
-        """Only this many components, of a mixture that all rows share and that holds them in one batch."""
-        chosen = jax.lax.top_k(self.weights.ravel(), count)[1]  # "clip" serves a parameter that they share
-        return map_numbers(lambda x, ndim: jnp.take(x, chosen, axis=-ndim, mode="clip") if ndim else x, self)
+    def compacted(self, capacity: Capacity) -> "Mixture":
+        """The same distribution, with fewer components. "clip" serves a parameter that they share."""
+        spread = self.components.dispersion != 0 if capacity.points else 0
+        chosen = jnp.argsort(jnp.where(self.weights == 0, 2, spread).ravel())[: capacity.components]
+        kept = map_numbers(lambda x, ndim: jnp.take(x, chosen, axis=-ndim, mode="clip") if ndim else x, self)
+        return _PointsFirst.unchecked(**vars(kept), points=capacity.points) if capacity.points else kept
 
     def __repr__(self) -> str:
         return describe("Mixture", {"weights": self.weights, "components": self.components})
@@ -198,6 +215,18 @@ class Mixture(Mixed):
     @property
     def _listed(self) -> tuple[Distribution, ...]:
         return (self.components,) if isinstance(self.components, Distribution) else self.components
+
+
+class _PointsFirst(Mixture, init=False):
+    """A mixture of conjugate priors, the first few of which are point masses."""
+
+    points: int = static()
+
+    def blend(self) -> Blend:
+        whole = super().blend()
+        points = PointMass.unchecked(loc=whole.parts[0].centre[: self.points])
+        rest = map_numbers(lambda x, _: x[self.points :], whole.parts[0])
+        return whole._replace(parts=(points, rest) if self.points < self.size else (points,))
 
 
 def _stack(*arrays: jax.Array) -> jax.Array:

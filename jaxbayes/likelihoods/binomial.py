@@ -9,7 +9,7 @@ from jaxbayes.families.likelihood import ExponentialLikelihood, Part
 from jaxbayes.likelihoods.condensed import condense_binomial
 from jaxbayes.numerics.checks import Rule, amount
 from jaxbayes.numerics.precision import ArrayLike
-from jaxbayes.numerics.special import log_beta_binomial
+from jaxbayes.numerics.special import log_beta_binomial, log_poisson
 
 
 class Binomial(ExponentialLikelihood):
@@ -37,6 +37,13 @@ class Binomial(ExponentialLikelihood):
     def log_marginal(self, hyper: Hyper) -> jax.Array:
         shares = hyper.centre, 1 - hyper.centre
         return log_beta_binomial(self.successes, self.trials - self.successes, shares, hyper.dispersion)
+
+    def _log_prob(self, parameter: jax.Array) -> jax.Array:
+        successes, trials = self.successes, self.trials
+        both = log_poisson(successes, trials * parameter) + log_poisson(
+            trials - successes, trials * (1 - parameter)
+        )
+        return both - log_poisson(trials, trials)
 
     @property
     def informs_dispersion(self) -> jax.Array:

@@ -7,7 +7,7 @@ from jaxbayes.distributions.centred import Hyper
 from jaxbayes.likelihoods.condensed import NegativeBinomialMarginal
 from jaxbayes.numerics.checks import Rule, amount
 from jaxbayes.numerics.precision import ArrayLike
-from jaxbayes.numerics.special import gamma_poisson, log_negative_binomial
+from jaxbayes.numerics.special import gamma_poisson, log_negative_binomial, log_poisson
 
 
 class Poisson(NegativeBinomialMarginal):
@@ -36,6 +36,9 @@ class Poisson(NegativeBinomialMarginal):
 
     def log_marginal(self, hyper: Hyper) -> jax.Array:
         return log_negative_binomial(*self.negative_binomial(hyper))
+
+    def _log_prob(self, parameter: jax.Array) -> jax.Array:
+        return log_poisson(self.count, self.exposure * parameter)
 
     def negative_binomial(self, hyper: Hyper) -> tuple[jax.Array, jax.Array, jax.Array]:
         return self.count, *gamma_poisson(self.exposure, *hyper)

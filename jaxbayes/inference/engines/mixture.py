@@ -9,7 +9,7 @@ import numpy as np
 from jaxbayes import distributions
 from jaxbayes.distributions import StudentT
 from jaxbayes.distributions.blend import Blend
-from jaxbayes.distributions.mixture import Mixed
+from jaxbayes.distributions.mixture import Capacity, Mixed
 from jaxbayes.inference.engines.conjugate import NormalVectorPosterior
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.engines.student_component import StudentComponent
@@ -39,7 +39,7 @@ class MixturePosterior(Mixed, Posterior):
     prior: Mixed
     summary: _Summary
     """One pass gives these, so they are computed together, by `completed`."""
-    capacity: int | None = static()
+    capacity: Capacity | None = static()
     """From the prior's `capacity_for`."""
 
     @derived
@@ -60,11 +60,14 @@ class MixturePosterior(Mixed, Posterior):
 
     @compiled
     def linear_form(self) -> tuple[jax.Array, jax.Array]:
-        return jax.tree.map(self._for_valid_rows, self.by_block(type(self)._linear_form))
+        conjugate = self.replace(
+            capacity=self.capacity and self.capacity._replace(points=0)
+        )  # these have a Z
+        return jax.tree.map(self._for_valid_rows, conjugate.by_block(type(self)._linear_form))
 
     @property
     def size(self) -> int:
-        return self.capacity or self.prior.size
+        return self.capacity.components if self.capacity else self.prior.size
 
     @property
     def has_atoms(self) -> bool:
@@ -104,10 +107,10 @@ class MixturePosterior(Mixed, Posterior):
         return engines._replace(parts=tuple(part.completed() for part in engines.parts))
 
     def _inputs(self) -> "MixturePosterior":
-        prior = self.prior.heaviest(self.capacity) if self.capacity else self.prior._inputs()  # type: ignore[attr-defined]
+        prior = self.prior.compacted(self.capacity) if self.capacity else self.prior._inputs()  # type: ignore[attr-defined]
         return self.replace(prior=prior, fit_status=None, summary=None, capacity=None)
 
-    def _capacity(self) -> int | None:
+    def _capacity(self) -> Capacity | None:
         return self.prior.capacity_for(math.prod(self.batch_shape))
 
     def _excess_variance(self) -> jax.Array:
