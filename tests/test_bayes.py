@@ -184,6 +184,19 @@ def test_a_million_groups_need_two_nodes(model):
     np.testing.assert_allclose(cdf(post.quantile(0.975)[lasts]), 0.975, atol=1e-6)
 
 
+@pytest.mark.end_to_end
+def test_a_million_counts_that_do_not_differ_need_few_nodes():
+    events, size = np.arange(13.0), np.full(13, 20.0)
+    repeats = np.round(10**6 * stats.binom.pmf(events, 20, 0.2)).astype(int)
+    fit = jb.fit(likelihoods.Binomial(np.repeat(events, repeats), 20.0), dist.Beta)
+    line = np.log(1 / 4) + np.array([-0.004, 0.004])
+    _, mean, sd, cdf = brute.counts("binomial", events, size, line, (-18, -3), 61, repeats)
+    assert fit.prior.size == 16
+    post = fit.replace(data=likelihoods.Binomial(events, size)).posterior()
+    assert (abs(np.array([post.mean - mean, post.sd - sd])) < 1e-4 * sd).all()
+    np.testing.assert_allclose(cdf(post.quantile(0.975)), 0.975, atol=1e-5)
+
+
 def test_a_sharp_peak_from_counts():
     events, size = np.array([0.0, 1, 2, 3, 5, 9]), np.full(6, 20.0)
     repeats = np.array([100, 200, 150, 100, 40, 10])

@@ -168,6 +168,8 @@ def test_a_batch_of_fits(method, x64):
         ({"a": LATITUDE, "b": LATITUDE**2, "c": 1 + LATITUDE / 3}, "collinear: c follows from a;"),
         ({"a": np.full(13, 0.1)}, "covariate a is the same in every row"),
         ({"a": np.where(LATITUDE == 55, np.nan, LATITUDE)}, "covariate a must be finite, but row 1"),
+        ({"a": [*LATITUDE[:12], None]}, "covariate a must be finite, but row 12"),
+        ({"a": ["north", None, *["south"] * 11]}, "covariate a holds labels, but row 1 has None"),
         (LATITUDE[:5], r"shape \(5,\) do not match rows"),
         (np.ones((13, 300)), "at most 200 coefficients"),
     ],

@@ -143,6 +143,24 @@ def test_vectors_have_matrix_weights():
     assert post.sample(jax.random.key(0), 7).shape == (7, 3, 2)
 
 
+@pytest.mark.end_to_end
+def test_vectors_too_long_to_unroll():
+    rng = np.random.default_rng(2)
+    estimates = rng.normal(size=(40, 1)) * (rng.random((40, 1)) < 0.5) * 4 + rng.normal(size=(40, 7))
+    fit = jb.fit(
+        likelihoods.MultivariateNormal(estimates, np.eye(7)), dist.AdaptiveShrinkage([1, 4], null_penalty=0)
+    )
+    covariances, post = fit.prior.components.covariance, fit.posterior()
+    table = np.array([stats.multivariate_normal.pdf(estimates, cov=d + np.eye(7)) for d in covariances])
+    ratios = table / (fit.prior.weights @ table)
+    assert ratios.mean(axis=1).max() < 1 + 1e-8  # no component could raise the likelihood
+    shares, z = fit.prior.weights[:, None] * ratios, covariances @ np.linalg.inv(covariances + np.eye(7))
+    means = np.einsum("kij,nj->kni", z, estimates)
+    squares = means**2 + z.diagonal(0, 1, 2)[:, None]
+    expected = [np.einsum("kn,kni->ni", shares, x) for x in (means, squares)]
+    np.testing.assert_allclose([post.mean, post.variance + post.mean**2], expected, rtol=1e-9, atol=1e-14)
+
+
 def test_updating_twice_equals_updating_once():
     first = jb.posterior(likelihoods.Normal(X, 1.0), TWO_BUMPS)
     twice = jb.posterior(likelihoods.Normal(X + 1, 1.0), first)

@@ -180,7 +180,7 @@ class _Problem(Checked):
             [jnp.where(seen[i] & seen[j], within[i][j] + n * between[i][j], i == j) for j in each]
             for i in each
         ]
-        solved = unrolled.solve(
+        solved, _ = unrolled.solve(
             total, [jnp.where(seen[i], self.average[..., i] - self.mean[..., i], 0) for i in each]
         )
         return self.mean + sum((n * solved[j])[..., None] * self.between[..., j] for j in each)

@@ -12,7 +12,8 @@ from jaxbayes.inference.marginal import parametric, shortcuts
 from jaxbayes.inference.marginal.dispersion import Held, Options
 from jaxbayes.inference.marginal.fit import from_minimum
 from jaxbayes.inference.marginal.log_moments import fit_moments
-from jaxbayes.inference.marginal.regression import fit_regression, regression_objective
+from jaxbayes.inference.marginal.regression import regression_objective
+from jaxbayes.inference.marginal.regression_fit import fit_regression
 from jaxbayes.inference.request import Request
 from jaxbayes.inference.result import Fit
 from jaxbayes.numerics.rows import align, flatten

@@ -75,7 +75,7 @@ def independent(matrix: jax.Array) -> jax.Array:
     floors = epsilon(matrix) ** 0.8 * diagonal(matrix)
     if size <= UNROLLED_SIZE:
         rows = unrolled.entries(matrix)
-        unrolled.eliminate(rows, [floors[..., k] for k in range(size)])
+        unrolled.eliminate(rows, lambda k, pivot: jnp.where(pivot > floors[..., k], 1 / pivot, 0))
         return jnp.stack([rows[k][k] for k in range(size)], axis=-1) > floors
 
     def eliminate(rest: jax.Array, k: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import cho_solve
 
+from jaxbayes.numerics import unrolled
 from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.rows import array_library
 
@@ -43,8 +44,10 @@ def restrict(matrix: jax.Array, keep: jax.Array) -> jax.Array:
 def solve_positive(matrix: jax.Array, right: jax.Array) -> tuple[jax.Array, jax.Array]:
     """matrix⁻¹ right and log det matrix, for batches of positive definite matrices."""
     if matrix.shape[-1] <= UNROLLED_SIZE:
-        solution, pivots = _eliminate(matrix, right, floor=None)
-        return solution, sum(map(jnp.log, pivots[1:]), jnp.log(pivots[0]))
+        rows = unrolled.entries(matrix[..., None, :, :])
+        solution, inverses = unrolled.solve(rows, [right[..., i, :] for i in range(len(rows))])
+        logs = -sum(map(jnp.log, inverses[1:]), jnp.log(inverses[0]))
+        return jnp.stack(jnp.broadcast_arrays(*solution), axis=-2), logs[..., 0]
     factor = jnp.linalg.cholesky(matrix)
     batch = jnp.broadcast_shapes(matrix.shape[:-2], right.shape[:-2])
     factors, rights = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in (factor, right))
@@ -57,7 +60,12 @@ def solve_convexified(matrix: jax.Array, vector: jax.Array) -> jax.Array:
     scale = lax.rsqrt(jnp.where(size > 0, size, 1))
     matrix, vector = matrix * scale * scale[:, None], vector * scale
     if len(vector) <= UNROLLED_SIZE:
-        return scale * _eliminate(matrix, vector[:, None], floor=epsilon(matrix))[0][:, 0]
+        solution, _ = unrolled.solve(
+            unrolled.entries(matrix),
+            list(vector),
+            lambda _, pivot: 1 / jnp.maximum(abs(pivot), epsilon(pivot)),
+        )
+        return scale * jnp.stack(solution)
 
     def shifted(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         shift = state[0]
@@ -66,21 +74,3 @@ def solve_convexified(matrix: jax.Array, vector: jax.Array) -> jax.Array:
 
     unsolved = jnp.zeros((), matrix.dtype), jnp.full_like(vector, jnp.nan)
     return scale * lax.while_loop(lambda s: jnp.isnan(s[1]).any() & (s[0] < 1e6), shifted, unsolved)[1]
-
-
-def _eliminate(matrix: jax.Array, right: jax.Array, floor: float | None) -> tuple[jax.Array, list[jax.Array]]:
-    """Gaussian elimination on scalars. With a floor, pivots are forced to be positive."""
-    size = matrix.shape[-1]
-    upper = [[matrix[..., i, j, None] for j in range(size)] for i in range(size)]
-    rows = [right[..., i, :] for i in range(size)]
-    pivots = []
-    for k in range(size):
-        pivots.append(upper[k][k] if floor is None else jnp.maximum(abs(upper[k][k]), floor))
-        for i in range(k + 1, size):
-            factor = upper[k][i] / pivots[k]
-            rows[i] = rows[i] - factor * rows[k]
-            for j in range(i, size):
-                upper[i][j] = upper[i][j] - factor * upper[k][j]
-    for k in reversed(range(size)):
-        rows[k] = (rows[k] - sum(upper[k][j] * rows[j] for j in range(k + 1, size))) / pivots[k]
-    return jnp.stack(jnp.broadcast_arrays(*rows), axis=-2), [pivot[..., 0] for pivot in pivots]

@@ -7,12 +7,14 @@ matrices after each operation on them.
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 
 Entries = list[list[jax.Array]]
+Invert = Callable[[int, jax.Array], jax.Array]
+"""What to take as the inverse of each pivot."""
 
 
 def entries(matrix: jax.Array) -> Entries:
@@ -20,27 +22,30 @@ def entries(matrix: jax.Array) -> Entries:
     return [[matrix[..., i, j] for j in range(matrix.shape[-1])] for i in range(matrix.shape[-2])]
 
 
-def eliminate(rows: Entries, floors: Sequence[jax.Array] | None = None) -> list[jax.Array]:
-    """Reduce a symmetric matrix, and any columns after it, to a triangle. Gives 1 / each pivot.
+def eliminate(rows: Entries, invert: Invert | None = None) -> list[jax.Array]:
+    """Reduce a symmetric matrix, and any columns after it, to a triangle. It works in place.
 
-    It works in place. A pivot at or below its floor is skipped.
+    It gives the inverse of each pivot.
     """
     inverses = []
     for k, top in enumerate(rows):
-        inverses.append(1 / top[k] if floors is None else jnp.where(top[k] > floors[k], 1 / top[k], 0))
+        inverses.append(invert(k, top[k]) if invert else 1 / top[k])
         for i in range(k + 1, len(rows)):
             rows[i][i:] = [x - top[i] * inverses[k] * y for x, y in zip(rows[i][i:], top[i:], strict=True)]
     return inverses
 
 
-def solve(matrix: Entries, vector: Sequence[jax.Array]) -> list[jax.Array]:
-    """matrix⁻¹ vector, for a positive definite matrix."""
+def solve(
+    matrix: Entries, vector: Sequence[jax.Array], invert: Invert | None = None
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """matrix⁻¹ vector, for a positive definite matrix, and the inverses of its pivots."""
     rows = [[*row, x] for row, x in zip(matrix, vector, strict=True)]
     solution: list[jax.Array] = []
-    for k, inverse in reversed(list(enumerate(eliminate(rows)))):
+    inverses = eliminate(rows, invert)
+    for k, inverse in reversed(list(enumerate(inverses))):
         known = sum(x * y for x, y in zip(rows[k][k + 1 : -1], solution, strict=True))
         solution.insert(0, (rows[k][-1] - known) * inverse)
-    return solution
+    return solution, inverses
 
 
 def is_no_covariance(matrix: jax.Array, slack: float) -> jax.Array:

@@ -12,7 +12,8 @@ from jaxbayes.inference.engines.choose import posterior_after_fit, require_likel
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.learned.extrapolation import Coverage, posterior_of_new_rows
 from jaxbayes.inference.marginal.covariates import encode
-from jaxbayes.inference.marginal.regression import WithCovariates, design_for, hyper_on_line
+from jaxbayes.inference.marginal.regression import design_for, hyper_on_line
+from jaxbayes.inference.marginal.regression_fit import WithCovariates
 from jaxbayes.inference.result import Fit
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import safe_sqrt

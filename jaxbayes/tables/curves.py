@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxbayes import likelihoods
 from jaxbayes.distributions import Distribution
-from jaxbayes.inference.marginal.regression import WithCovariates
+from jaxbayes.inference.marginal.regression_fit import WithCovariates
 from jaxbayes.inference.result import Fit
 from jaxbayes.numerics.rows import pad, padded_length
 from jaxbayes.tables.result import counted

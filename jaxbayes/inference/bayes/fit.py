@@ -22,12 +22,8 @@ from jaxbayes.inference.bayes.predictive import (
 from jaxbayes.inference.bayes.thinning import with_few_nodes
 from jaxbayes.inference.engines.choose import posterior_after_fit
 from jaxbayes.inference.engines.posterior import Posterior
-from jaxbayes.inference.marginal.regression import (
-    LINEAR_MODELS,
-    RegressionObjective,
-    WithCovariates,
-    unpadded,
-)
+from jaxbayes.inference.marginal.regression import LINEAR_MODELS, RegressionObjective
+from jaxbayes.inference.marginal.regression_fit import WithCovariates, unpadded
 from jaxbayes.inference.result import Fit, nan_if_invalid, per_fit
 from jaxbayes.numerics.programs import jit_with
 from jaxbayes.numerics.pytree import is_traced, map_numbers

@@ -11,7 +11,7 @@ from jax import lax
 from jaxbayes.distributions import Distribution, Mixture
 from jaxbayes.distributions.blend import Blend
 from jaxbayes.distributions.centred import Hyper
-from jaxbayes.distributions.mixture import Mixed
+from jaxbayes.distributions.mixed import Mixed
 from jaxbayes.inference.marginal.regression import hyper_on_line
 from jaxbayes.numerics.checks import Rule, finite
 from jaxbayes.numerics.elementary import ratio

@@ -37,9 +37,8 @@ def with_few_nodes(model: ConjugateHierarchy, grid: Grid, rows: int) -> tuple[Gr
     shares /= masses
     means = np.sum(shares * centres, axis=1, keepdims=True)
     variances = np.sum(shares * (centres - means) ** 2, axis=1, keepdims=True)
-    # How much the centre's uncertainty adds to the prior's variance decides how many nodes it needs.
-    added = np.sum(masses * np.minimum(variances / noise, 1))
-    count = 8 if few or added >= 3e-3 else 3 if added >= 2e-5 else 1
+    room = np.minimum(means, objective.data.support.high - means)
+    count = 8 if few else _centres_needed(masses, variances / noise, np.sqrt(variances + noise) / room)
     rules = [gauss_rule(*pair, count) for pair in zip(centres.astype(float), shares, strict=True)]
     nodes, weights = (np.array(x, grid.t.dtype) for x in zip(*rules, strict=True))
     offsets, slopes = jax.device_get(_offsets(model, nodes))
@@ -49,6 +48,17 @@ def with_few_nodes(model: ConjugateHierarchy, grid: Grid, rows: int) -> tuple[Gr
         return thinned, False
     offsets, covariances = jax.tree.map(lambda x: np.where(np.isfinite(x), x, 0), (offsets, covariances))
     return thinned._replace(inner=offsets, covariances=covariances, log_weights=log_weights), count == 1
+
+
+def _centres_needed(masses: np.ndarray, added: np.ndarray, skew: np.ndarray) -> int:
+    """At each t, `added` is the centre's variance over the prior's, and `skew` the prior's relative sd.
+
+    With one node, the centre's variance widens the prior, which is wrong by about their product in sds.
+    """
+    added = masses * np.minimum(added, 1)
+    if added.sum() < 3e-3:
+        return 1 if added.sum() < 2e-5 else 3
+    return 1 if np.sum(added * skew) < 2e-4 else 8
 
 
 @jit

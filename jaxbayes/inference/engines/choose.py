@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxbayes.distributions import Conjugate, Distribution, Laplace, PointMass
-from jaxbayes.distributions.mixture import Mixed
+from jaxbayes.distributions.mixed import Mixed
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.engines.conjugate import ConjugatePosterior, NormalVectorPosterior
 from jaxbayes.inference.engines.laplace_component import LaplaceComponent

@@ -16,7 +16,7 @@ from jaxbayes.numerics.status import Status, flag
 from jaxbayes.numerics.tails import Sides
 
 
-class _ClosedForm(Posterior):
+class ClosedFormPosterior(Posterior):
     """A posterior that is a named distribution."""
 
     @derived
@@ -48,7 +48,7 @@ class _ClosedForm(Posterior):
         return self._updated()._sample(key, shape)
 
 
-class ConjugatePosterior(_ClosedForm):
+class ConjugatePosterior(ClosedFormPosterior):
     """The posterior under a prior with a centre and a dispersion (F4.4 to F4.6)."""
 
     data: ExponentialLikelihood
@@ -86,7 +86,7 @@ class ConjugatePosterior(_ClosedForm):
         return flag(self._hyper.dispersion == 0, Status.BOUNDARY) | self.data.posterior_status(self._hyper)
 
 
-class NormalVectorPosterior(_ClosedForm):
+class NormalVectorPosterior(ClosedFormPosterior):
     """The posterior of a normal vector under a normal prior with any covariance."""
 
     data: likelihoods.MultivariateNormal

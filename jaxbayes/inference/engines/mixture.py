@@ -9,7 +9,7 @@ import numpy as np
 from jaxbayes import distributions
 from jaxbayes.distributions import StudentT
 from jaxbayes.distributions.blend import Blend
-from jaxbayes.distributions.mixture import Capacity, Mixed
+from jaxbayes.distributions.mixed import Capacity, Mixed
 from jaxbayes.inference.engines.conjugate import NormalVectorPosterior
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.engines.student_component import StudentComponent

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 
 from jaxbayes import likelihoods
 from jaxbayes.distributions import PointMass
-from jaxbayes.inference.engines.conjugate import _ClosedForm
+from jaxbayes.inference.engines.conjugate import ClosedFormPosterior
 from jaxbayes.numerics.status import Status, flag
 
 
-class PointPosterior(_ClosedForm):
+class PointPosterior(ClosedFormPosterior):
     """The data cannot move a point mass, unless they are exact."""
 
     prior: PointMass

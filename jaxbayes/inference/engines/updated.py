@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxbayes.distributions import Distribution
-from jaxbayes.inference.engines.conjugate import _ClosedForm
+from jaxbayes.inference.engines.conjugate import ClosedFormPosterior
 from jaxbayes.likelihoods.updating import SelfUpdating
 from jaxbayes.numerics.precision import derived
 from jaxbayes.numerics.rows import per_event
 
 
-class UpdatedPosterior(_ClosedForm):
+class UpdatedPosterior(ClosedFormPosterior):
     """The posterior under an `Enriched` or a `NormalWishart` prior."""
 
     data: SelfUpdating

@@ -67,7 +67,10 @@ def encode(covariates: Any, shape: tuple[int, ...], known: Terms | None = None) 
 def _named_columns(covariates: Any, shape: tuple[int, ...], known: Terms | None) -> dict[str, Any]:
     if isinstance(covariates, Mapping) or hasattr(covariates, "columns"):
         columns = {str(name): covariates[name] for name in getattr(covariates, "columns", covariates)}
-        return {name: x if isinstance(x, jax.Array) else np.asarray(x) for name, x in columns.items()}
+        return {
+            name: x if isinstance(x, jax.Array) else _numbers_or_labels(name, x)
+            for name, x in columns.items()
+        }
     matrix = as_array(covariates)
     matrix = matrix[..., None] if np.shape(matrix) == shape else matrix
     if np.shape(matrix)[:-1] != shape or not np.size(matrix):
@@ -76,6 +79,18 @@ def _named_columns(covariates: Any, shape: tuple[int, ...], known: Terms | None)
     if len(names) != matrix.shape[-1]:
         names = [f"x{j + 1}" for j in range(matrix.shape[-1])]
     return {name: matrix[..., j] for j, name in enumerate(names)}
+
+
+def _numbers_or_labels(name: str, column: Any) -> np.ndarray:
+    """A gap turns a list of numbers into objects, which must not pass for labels."""
+    values = np.asarray(column)
+    if values.dtype != object:
+        return values
+    is_label = np.array([isinstance(x, str) for x in values.flat])
+    if is_label.any() and not is_label.all():
+        row = int(is_label.argmin())
+        raise ValueError(f"covariate {name} holds labels, but row {row} has {values.flat[row]!r}")
+    return values if is_label.any() else as_array(values)
 
 
 def _levels(values: Any) -> tuple[str, ...] | None:

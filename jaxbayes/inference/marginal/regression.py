@@ -5,7 +5,6 @@ alpha + beta of a beta.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -17,10 +16,8 @@ from jaxbayes import distributions, likelihoods
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import ExponentialLikelihood
-from jaxbayes.inference.engines.choose import posterior_after_fit, require_likelihood
-from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.evidence import frequencies
-from jaxbayes.inference.marginal.covariates import Basis, Terms, encode, require_known_values
+from jaxbayes.inference.marginal.covariates import Basis, Terms, require_known_values
 from jaxbayes.inference.marginal.dispersion import (
     DispersionObjective,
     Held,
@@ -30,16 +27,13 @@ from jaxbayes.inference.marginal.dispersion import (
     survey,
     taylor,
 )
-from jaxbayes.inference.marginal.fit import LikelihoodFit, conclude
-from jaxbayes.inference.marginal.search import search
-from jaxbayes.inference.result import Fit, nan_if_invalid, over_fits
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import expm1, log, log1p, safe_sqrt
 from jaxbayes.numerics.linear import matmul
-from jaxbayes.numerics.precision import compiled, epsilon, public
+from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.programs import jit, jit_with
-from jaxbayes.numerics.pytree import describe, is_traced, on_host
-from jaxbayes.numerics.rows import align, flatten, pad, padded_length
+from jaxbayes.numerics.pytree import is_traced, on_host
+from jaxbayes.numerics.rows import flatten, pad, padded_length
 from jaxbayes.numerics.status import Status, flag
 
 LINEAR_MODELS = (likelihoods.Normal, likelihoods.Poisson, likelihoods.Binomial)
@@ -162,7 +156,7 @@ def regression_objective(
     ):
         raise ValueError("with covariates, only the dispersion of a Normal or a Beta can be fixed")
     if not is_traced(data):
-        require_known_values(matrix, terms, _is_present(data))
+        require_known_values(matrix, terms, is_present(data))
     data, weights = flatten((data, weights), data.batch_shape)
     matrix = matrix.reshape(data.batch_shape[0], -1)
     if on_host((data, weights, matrix)):
@@ -174,7 +168,8 @@ def regression_objective(
 
 
 @jit
-def _is_present(data: likelihoods.Likelihood) -> jax.Array:
+def is_present(data: likelihoods.Likelihood) -> jax.Array:
+    """Which rows need their covariates."""
     return ~data.absent
 
 
@@ -207,105 +202,3 @@ def _set_up(
     leverages = counts * jnp.sum(matmul(design, inverse) * design, axis=1)
     fields = vars(plain) | {"box": box, "status": status, "top": jnp.minimum(plain.top, top)}
     return RegressionObjective.unchecked(**fields, basis=basis, design=design, leverages=leverages), counts
-
-
-class WithCovariates(Fit):
-    """A fit whose prior differs from row to row."""
-
-    basis: Basis
-
-    @property
-    def coefficient_names(self) -> list[str]:
-        """The intercept, then each covariate, or each level but the first of a categorical one."""
-        return self.basis.names
-
-    @property
-    def coefficients(self) -> jax.Array:
-        """On the scale of the mean, its log (Poisson) or its logit (binomial)."""
-        return self.params["coefficients"]
-
-    def prior_for(self, data: likelihoods.Likelihood, covariates: Any) -> Distribution:
-        """The prior of rows with these covariates."""
-        require_likelihood(data)
-        if covariates is None:
-            raise ValueError(
-                f"this fit needs the new rows' covariates: {', '.join(t.name for t in self.basis.terms)}"
-            )
-        matrix, _ = encode(covariates, data.batch_shape, self.basis.terms)
-        if not is_traced(data):
-            require_known_values(matrix, self.basis.terms, public(_is_present)(data))
-        return _prior_for(self.replace(data=None, weights=None), data, matrix)
-
-    def _shown(self) -> dict[str, Any]:
-        coefficients = dict(zip(self.coefficient_names, self.coefficients.T, strict=True))
-        return self.params | {"coefficients": describe("", coefficients)}
-
-    def _prior_at(self, design: jax.Array) -> Distribution:
-        raise NotImplementedError
-
-
-@compiled
-def _prior_for(fit: WithCovariates, data: likelihoods.Likelihood, matrix: jax.Array) -> Distribution:
-    def prior(fit: WithCovariates, matrix: jax.Array, absent: jax.Array) -> Distribution:
-        design = design_for(fit.basis, matrix, absent)
-        return align(nan_if_invalid(fit.status, fit._prior_at(design)), design.ndim - 1)
-
-    return over_fits(prior, fit)(fit, matrix, jnp.broadcast_to(data.absent, matrix.shape[:-1]))
-
-
-class CovariateFit(WithCovariates, LikelihoodFit):
-    """Coefficients and a spread that maximise the marginal likelihood."""
-
-    objective: RegressionObjective
-
-    def posterior(self) -> Posterior:
-        return posterior_after_fit(self.data, self.prior, self.status)
-
-    def _prior_at(self, design: jax.Array) -> Distribution:
-        return self.objective.replace(design=design).prior(self.minimum.point)
-
-    def _mean_covariance(self) -> jax.Array:
-        precisions = self._precisions().ravel()
-        return jnp.linalg.inv(information_matrix(self.objective.design[: len(precisions)], precisions))
-
-    def _mean_error(self) -> tuple[jax.Array, jax.Array]:
-        covariance, design = self._mean_covariance(), unpadded(self.objective.design, self.data.batch_shape)
-        units = 2 * jnp.log(jnp.diagonal(self.basis.rotation)).sum()
-        log_volume = jnp.linalg.slogdet(2 * jnp.pi * covariance)[1] + units
-        return jnp.sum(matmul(design, covariance) * design, axis=-1), log_volume
-
-
-def unpadded(design: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """An objective's design, in the shape of the rows that were given."""
-    return design[: math.prod(shape)].reshape(*shape, -1)
-
-
-def fit_regression(
-    data: ExponentialLikelihood,
-    weights: jax.Array | None,
-    objective: RegressionObjective,
-    method: str,
-    optimizer: newton.Optimizer,
-) -> CovariateFit:
-    """`fit` by maximum likelihood, restricted or not."""
-    found = search(objective, optimizer)[0]
-    shaped = objective.replace(design=unpadded(objective.design, data.batch_shape))
-    _, _, status, found = conclude(objective, found, is_traced((objective, found)))
-    data, weights = align((data, weights), len(data.batch_shape))
-    return CovariateFit.unchecked(
-        prior=_fitted_prior(shaped, found.point, status),
-        data=data,
-        weights=weights,
-        gradient_norm=found.gradient_norm,
-        status=status,
-        method=method,
-        objective=objective,
-        minimum=found,
-        noise_scale=None,
-        basis=objective.basis,
-    )
-
-
-@jit
-def _fitted_prior(objective: RegressionObjective, point: jax.Array, status: jax.Array) -> Distribution:
-    return align(nan_if_invalid(status, objective.prior(point)), objective.design.ndim - 1)
