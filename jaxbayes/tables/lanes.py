@@ -32,9 +32,9 @@ def fit_together(columns: Columns, settings: Settings) -> Batch | None:
     conjugate = settings.prior == next(iter(MODELS[settings.model].priors))
     if not (conjugate and is_summable(columns, settings)) or settings.structure.covariates:
         return None
-    # Under vmap, a two-stage fit of counts keeps some 1,500 nodes for every row.
+    # Under vmap, a two-stage fit of counts keeps 1,519 nodes, where a wider slice on its own keeps 128.
     widest, most_cells = (
-        (64, 2**9) if settings.method == "bayes" and settings.model != "normal" else (256, 2**14)
+        (16, 2**9) if settings.method == "bayes" and settings.model != "normal" else (256, 2**14)
     )
     small = columns.frame.filter(pl.col("group").n_unique().over("by") <= widest)
     frame = pl.concat([small.clear(), *_valid(columns._replace(frame=small), settings)])
