@@ -12,7 +12,6 @@ from jaxbayes.distributions.shifts import Shifts
 from jaxbayes.numerics.checks import Rule, positive
 from jaxbayes.numerics.elementary import log, log1p, ratio, reciprocal
 from jaxbayes.numerics.precision import ArrayLike, as_array
-from jaxbayes.numerics.quadrature.integrand import sum_down
 from jaxbayes.numerics.rows import array_library
 from jaxbayes.numerics.special import LOG_2PI, stirling_error
 from jaxbayes.numerics.support import POSITIVE, REAL
@@ -28,7 +27,7 @@ def _log_product(factors: jax.Array) -> jax.Array:
     return -log(1 / math.prod(jnp.split(factors, size))).sum(axis=0)
 
 
-_log_product.defjvps(lambda tangent, _, factors: sum_down(tangent * reciprocal(factors))[0])
+_log_product.defjvps(lambda tangent, _, factors: jnp.sum(tangent * reciprocal(factors), axis=0))
 
 
 class _PowerTailed(LocationScale, init=False):
