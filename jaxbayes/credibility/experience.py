@@ -12,6 +12,7 @@ from jaxbayes.credibility.grouping import Grouping, group_rows
 from jaxbayes.numerics.checks import Rule, amount, enforce, measurement
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.precision import ArrayLike, as_array, epsilon
+from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.pytree import Node, is_traced, map_numbers, select, static
 from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.status import Status, warn_if_unreliable
@@ -132,7 +133,7 @@ class Experience(Node):
         weight, value = heaviest(_HEAD_ROWS)
         return lax.cond(weight.max() > 0, lambda: value, lambda: heaviest(None)[1])
 
-    @jax.jit
+    @jit
     def averages(self) -> Averages:
         """Each group's weighted mean, for scalar values. The rows are read once, if that is accurate."""
         origin = self.origin()

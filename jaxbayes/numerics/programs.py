@@ -57,6 +57,7 @@ _store: _Store | None = None
 def kept_in(folder: Path, *, quick: bool = False) -> Iterator[None]:
     """Keep programs on disk. They are told apart by name, so this is not for users' own functions."""
     global _store
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # nobody debugs these, and they load sooner
     if jax.device_count() > 1:  # only JAX's own cache can place a program on several devices
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -1,5 +1,6 @@
 """How the command line runs JAX."""
 
+import atexit
 import contextlib
 import gc
 import os
@@ -16,6 +17,7 @@ _FEW_ROWS = 1024
 def running_jax(rows: int | None = None) -> Iterator[None]:
     """Use the code that earlier runs compiled. If the job is one fit to few `rows`, compile it hastily."""
     gc.set_threshold(100_000)  # tracing makes many objects and little garbage
+    atexit.register(gc.freeze)  # and the last collection would visit them all
     from jaxbayes.numerics import programs
 
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxbayes"

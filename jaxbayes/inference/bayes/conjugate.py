@@ -60,7 +60,9 @@ class ConjugateHierarchy(Hierarchy):
     @property
     def laplace(self) -> bool:
         normal = isinstance(self.objective.data, likelihoods.Normal) and self.belief.function is None
-        return isinstance(self.objective, RegressionObjective) or (normal and len(self.max_step) > 0)
+        return isinstance(self.objective, RegressionObjective) or (
+            normal and self.objective.held.centre is None
+        )
 
     @property
     def has_spread(self) -> bool:

@@ -139,7 +139,7 @@ class Basis(Node):
     @property
     def redundant(self) -> jax.Array:
         """Which covariates add nothing to the earlier ones."""
-        return jnp.diagonal(self.rotation) == 0
+        return self.rotation.diagonal() == 0
 
     @property
     def names(self) -> list[str]:
@@ -160,9 +160,11 @@ class Basis(Node):
 
     def require_independent(self, matrix: jax.Array, counts: jax.Array) -> None:
         """Raise, with their names, if covariates are collinear over the flat rows that count."""
-        if is_traced((self, matrix, counts)) or not self.redundant.any() or not counts.any():
+        if is_traced((self, matrix, counts)):
             return
-        last, names = int(np.argmax(self.redundant)), column_names(self.terms)
+        if not (redundant := jax.device_get(self).redundant).any() or not counts.any():
+            return
+        last, names = int(np.argmax(redundant)), column_names(self.terms)
         rows = np.asarray(matrix)[np.asarray(counts) > 0, : last + 1] - np.asarray(self.centre)[: last + 1]
         sizes = np.linalg.norm(rows, axis=0)
         if np.ptp(rows[:, last]) <= 1e3 * epsilon(self.centre) * abs(self.centre[last]):
