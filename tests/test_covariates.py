@@ -179,6 +179,37 @@ def test_mistakes_are_named(covariates, message):
         jb.fit(TRIALS, dist.Normal, method="ml", covariates=covariates)
 
 
+@pytest.mark.end_to_end
+@pytest.mark.parametrize(("model", "spread"), [("normal", 0.5), ("poisson", 0.5), ("poisson", 1e-3)])
+def test_many_rows_get_the_answer_of_a_pass_at_every_node(model, spread, monkeypatch):
+    rng, rows = np.random.default_rng(1), 2000
+    covariates = {"x": rng.normal(size=rows), "kind": np.where(np.arange(rows) < 3, "barren", "usual")}
+    line, size = 0.3 * covariates["x"] + spread * rng.normal(size=rows), rng.uniform(1, 20, rows)
+    data = likelihoods.Normal(rng.normal(line, size**-0.5), size**-0.5)
+    if model == "poisson":
+        data = likelihoods.Poisson(rng.poisson(size * np.exp(line)) * (np.arange(rows) >= 3), size)
+    quick = jb.fit(data, data.form, covariates=covariates)
+    monkeypatch.setattr("jaxbayes.inference.bayes.choose._WORTH_A_SURROGATE", rows)
+    slow = jb.fit(data, data.form, covariates=covariates)
+    assert (quick.model.surrogate is None, slow.model.surrogate is None) == (False, True)
+    np.testing.assert_allclose(quick.log_evidence, slow.log_evidence, rtol=0, atol=1e-4)
+    errors, exact = slow.standard_errors["coefficients"], slow.posterior()
+    np.testing.assert_allclose((quick.coefficients - slow.coefficients) / errors, 0, atol=1e-5)
+    np.testing.assert_allclose((quick.posterior().mean - exact.mean) / exact.sd, 0, atol=1e-4)
+    np.testing.assert_allclose(quick.posterior().sd, exact.sd, rtol=1e-4)
+
+
+@pytest.mark.end_to_end
+def test_a_category_that_a_sample_misses_gets_its_coefficient():
+    rng, rows = np.random.default_rng(2), 40_000
+    x, rare = rng.normal(size=rows), np.arange(rows) == 77
+    y = 1 + x + 9 * rare + 2 * rng.normal(size=rows)
+    fit = jb.fit(likelihoods.Normal(y, 1.0), dist.Normal, method="ml", covariates={"x": x, "rare": rare})
+    reference = sm.OLS(y, np.column_stack([np.ones(rows), x, rare])).fit()
+    np.testing.assert_allclose(fit.coefficients, reference.params, rtol=1e-8)
+    np.testing.assert_allclose(fit.params["scale"] ** 2, reference.ssr / rows - 1, rtol=1e-8)
+
+
 def test_new_rows_need_known_covariates():
     data = likelihoods.Poisson(COUNTS, SIZE)
     fit = jb.fit(data, dist.Gamma, method="ml", covariates=COVARIATES)

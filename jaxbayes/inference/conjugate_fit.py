@@ -42,7 +42,7 @@ def fit_conjugate(request: Request) -> Fit:
             data, weights, request.covariates, request.terms, held, options, cells
         )
         if method == "bayes":
-            return bayes.fit_objective(data, weights, objective, request.belief)
+            return bayes.fit_regression(data, weights, objective, request.belief)
         return fit_regression(data, weights, objective, method, request.optimizer)
     if held is None:
         return fit_parametric(parametric.instance_objective(data, weights, given, fixed), request)

@@ -10,15 +10,18 @@ from jaxbayes import likelihoods
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.fit import accurate_grid, fit_bayes
-from jaxbayes.inference.bayes.grid import Grid, points_of
+from jaxbayes.inference.bayes.grid import points_of
 from jaxbayes.inference.bayes.hierarchy import Belief, LocationHierarchy, ParametricHierarchy
-from jaxbayes.inference.bayes.surrogate import approximate
+from jaxbayes.inference.bayes.ridge import Ridge, follow
+from jaxbayes.inference.bayes.surrogate import Surrogate, approximate
 from jaxbayes.inference.evidence import frequencies
 from jaxbayes.inference.marginal import shortcuts
 from jaxbayes.inference.marginal.dispersion import DispersionObjective, Held, Options, survey
 from jaxbayes.inference.marginal.location import LocationObjective
 from jaxbayes.inference.marginal.parametric import ParametricObjective
+from jaxbayes.inference.marginal.regression import RegressionObjective, search_regression
 from jaxbayes.inference.result import Fit
+from jaxbayes.numerics.newton import Minimum
 from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.pytree import is_traced, on_host
 from jaxbayes.numerics.rows import flatten, pad, padded_length
@@ -43,30 +46,51 @@ def fit_conjugate(
     rows, count = flatten((data, weights), data.batch_shape), math.prod(data.batch_shape)
     if count > _WORTH_A_SURROGATE and held == Held() and not is_traced((rows, belief)):
         objective, found, margin = shortcuts.maximise(*rows, held, options, None)
-        model = _hierarchy(objective, belief)
-        if float(margin) > -0.5 and found.converged and not objective.status:
-            near = model.replace(surrogate=approximate(objective, np.asarray(found.point)))
-            if near.surrogate is not None and _lies_within(near, grid := accurate_grid(near)):
-                return fit_bayes(data, weights, near, grid)
-        return fit_bayes(data, weights, model)
+        near = (
+            approximate(objective, np.asarray(found.point)) if _is_plain(objective, found, margin) else None
+        )
+        return _fit_by(near, data, weights, _hierarchy(objective, belief))
     if on_host(rows) and (held.centre is None or held.centre.shape == data.event_shape):
         length = padded_length(count, CELLS_PER_ROW)
         rows = pad(rows[0], length), pad(rows[1], length, 0)
-    return fit_objective(data, weights, survey(*rows, held, options), belief)
+    return fit_bayes(data, weights, _hierarchy(survey(*rows, held, options), belief))
 
 
-def fit_objective(
-    data: likelihoods.Likelihood, weights: jax.Array | None, objective: DispersionObjective, belief: Belief
+def fit_regression(
+    data: likelihoods.Likelihood, weights: jax.Array | None, objective: RegressionObjective, belief: Belief
 ) -> Fit:
-    """For an objective that is already set up."""
-    return fit_bayes(data, weights, _hierarchy(objective, belief))
+    """For coefficients and a spread."""
+    model, near = _hierarchy(objective, belief), None
+    is_usual = belief.function is None and objective.held.dispersion is None and not is_traced(model)
+    if is_usual and len(objective.design) > _WORTH_A_SURROGATE:
+        found, margin = search_regression(objective, None)
+        if _is_plain(objective, found, margin):
+            start, max_step = jax.device_get((found.point, objective.box.max_step))
+            near = follow(lambda point: jax.device_get(_expand_ridge(model, point)), start, max_step[:-1])
+    return _fit_by(near, data, weights, model)
 
 
-def _lies_within(model: ConjugateHierarchy, grid: Grid) -> bool:
-    """Whether the surrogate's box holds the posterior, which a strong hyperprior can pull away."""
-    assert model.surrogate is not None
-    outside = ~model.surrogate.covers(np.asarray(points_of(model, grid)))
-    return bool(np.exp(np.asarray(grid.log_weights)[outside]).sum() < 1e-7)
+_expand_ridge = jit(ConjugateHierarchy.expand_ridge)
+
+
+def _is_plain(objective: DispersionObjective, found: Minimum, margin: jax.Array | float) -> bool:
+    """Whether the likelihood has one peak, and that was found."""
+    return float(margin) > -0.5 and bool(found.converged) and not objective.status
+
+
+def _fit_by(
+    surrogate: Surrogate | Ridge | None,
+    data: likelihoods.Likelihood,
+    weights: jax.Array | None,
+    model: ConjugateHierarchy,
+) -> Fit:
+    """Use a surrogate if it holds the posterior, which a strong hyperprior can pull away."""
+    if surrogate is not None:
+        grid = accurate_grid(near := model.replace(surrogate=surrogate))
+        outside = ~surrogate.covers(np.asarray(points_of(near, grid)))
+        if np.exp(np.asarray(grid.log_weights)[outside]).sum() < 1e-7:
+            return fit_bayes(data, weights, near, grid)
+    return fit_bayes(data, weights, model)
 
 
 def fit_location(objective: LocationObjective, belief: Belief) -> Fit:

@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxbayes import distributions, likelihoods
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.bayes.hierarchy import Belief, Hierarchy, log_volume
+from jaxbayes.inference.bayes.ridge import Ridge
 from jaxbayes.inference.bayes.surrogate import Surrogate
 from jaxbayes.inference.evidence import frequencies
 from jaxbayes.inference.marginal.dispersion import DispersionObjective
@@ -28,7 +29,7 @@ class ConjugateHierarchy(Hierarchy):
     log_weight: jax.Array
     """The log of a typical row's weight, in the chart's unit."""
     pseudo_exposure: jax.Array
-    surrogate: Surrogate | None
+    surrogate: Surrogate | Ridge | None
     """If given, what stands in for the objective."""
 
     @classmethod
@@ -92,7 +93,13 @@ class ConjugateHierarchy(Hierarchy):
         is_whole = isinstance(objective.data, likelihoods.Binomial | likelihoods.Poisson)
         if is_whole and self.surrogate is None and not objective.condensed:
             return 0.0
-        return super().log_likelihood(point) - self.log_likelihood(point)
+        centre = self._log_centre_density(point[:-1], point[-1]) if isinstance(self.surrogate, Ridge) else 0
+        return super().log_likelihood(point) + centre - self.log_likelihood(point)
+
+    def expand_ridge(self, point: jax.Array) -> newton.Expansion:
+        """Minus what a `Ridge` stands for. A regression's centre density does not depend on t."""
+        centre = newton.expand(lambda x: self._log_centre_density(x[:-1], x[-1]), point)
+        return jax.tree.map(lambda a, b: self.objective.size * a - b, self.objective.expand(point), centre)
 
     def expand(self, inner: jax.Array, t: jax.Array) -> newton.Expansion:
         if self.surrogate is not None or not self.laplace:
@@ -130,7 +137,8 @@ class ConjugateHierarchy(Hierarchy):
             return self._log_own_density(inner, t) + slopes + (0 if idle is None else idle)
         if idle is None:
             idle = self._log_spread_density(self.spread(t), self._log_dispersion(inner, t) + self.log_weight)
-        return idle + slopes + (self._log_centre_density(inner, t) if len(inner) else 0)
+        is_due = len(inner) and not isinstance(self.surrogate, Ridge)
+        return idle + slopes + (self._log_centre_density(inner, t) if is_due else 0)
 
     def _log_dispersion(self, inner: jax.Array, t: jax.Array) -> jax.Array:
         return t + inner[0] if self.objective.data.form is distributions.Gamma and len(inner) else t

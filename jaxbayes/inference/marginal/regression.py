@@ -16,7 +16,7 @@ from jaxbayes import distributions, likelihoods
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import ExponentialLikelihood
-from jaxbayes.inference.evidence import frequencies
+from jaxbayes.inference.evidence import census, frequencies
 from jaxbayes.inference.marginal.covariates import Basis, Terms, require_known_values
 from jaxbayes.inference.marginal.dispersion import (
     DispersionObjective,
@@ -27,6 +27,8 @@ from jaxbayes.inference.marginal.dispersion import (
     survey,
     taylor,
 )
+from jaxbayes.inference.marginal.search import search
+from jaxbayes.inference.marginal.shortcuts import refine, spread_indices, take_rows
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import expm1, log, log1p, safe_sqrt
 from jaxbayes.numerics.linear import matmul
@@ -37,6 +39,7 @@ from jaxbayes.numerics.rows import flatten, pad, padded_length
 from jaxbayes.numerics.status import Status, flag
 
 LINEAR_MODELS = (likelihoods.Normal, likelihoods.Poisson, likelihoods.Binomial)
+_SAMPLE = 2**13
 
 
 def hyper_on_line(form: Any, predictor: jax.Array, squared_spread: jax.Array) -> Hyper:
@@ -165,6 +168,20 @@ def regression_objective(
     objective, counts = _set_up(survey(data, weights, held, options), matrix, terms)
     objective.basis.require_independent(matrix, counts)
     return objective
+
+
+def search_regression(
+    objective: RegressionObjective, optimizer: newton.Optimizer
+) -> tuple[newton.Minimum, jax.Array | float]:
+    """`search`, by way of a sample if the rows are many."""
+    if (count := len(objective.design)) > 4 * _SAMPLE and optimizer is None and not is_traced(objective):
+        rows = objective.data, objective.weights, objective.design, objective.leverages
+        data, weights, design, leverages = take_rows(rows, spread_indices(count, _SAMPLE))
+        size = census(data, weights)[0]
+        sample = objective.replace(data=data, weights=weights, design=design, leverages=leverages, size=size)
+        if size and not objective.status and (refined := refine(sample, objective, _SAMPLE)):
+            return refined[1], 0.0
+    return search(objective, optimizer)
 
 
 @jit

@@ -18,8 +18,8 @@ from jaxbayes.inference.marginal.regression import (
     design_for,
     information_matrix,
     is_present,
+    search_regression,
 )
-from jaxbayes.inference.marginal.search import search
 from jaxbayes.inference.result import Fit, nan_if_invalid, over_fits
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.linear import matmul
@@ -108,7 +108,7 @@ def fit_regression(
     optimizer: newton.Optimizer,
 ) -> CovariateFit:
     """`fit` by maximum likelihood, restricted or not."""
-    found = search(objective, optimizer)[0]
+    found = search_regression(objective, optimizer)[0]
     shaped = objective.replace(design=unpadded(objective.design, data.batch_shape))
     _, _, status, found = conclude(objective, found, is_traced((objective, found)))
     data, weights = align((data, weights), len(data.batch_shape))
