@@ -1,6 +1,8 @@
 """Which hierarchy suits a prior, and the shortcut for many rows."""
 
+import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +23,7 @@ from jaxbayes.inference.marginal.location import LocationObjective
 from jaxbayes.inference.marginal.parametric import ParametricObjective
 from jaxbayes.inference.marginal.regression import RegressionObjective, search_regression
 from jaxbayes.inference.result import Fit
-from jaxbayes.numerics.newton import Minimum
+from jaxbayes.numerics.newton import Expansion, Minimum
 from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.pytree import is_traced, on_host
 from jaxbayes.numerics.rows import flatten, pad, padded_length
@@ -66,11 +68,13 @@ def fit_regression(
         found, margin = search_regression(objective, None)
         if _is_plain(objective, found, margin):
             start, max_step = jax.device_get((found.point, objective.box.max_step))
-            near = follow(lambda point: jax.device_get(_expand_ridge(model, point)), start, max_step[:-1])
+            near = follow(functools.partial(_expand_ridge, model), start, max_step[:-1])
     return _fit_by(near, data, weights, model)
 
 
-_expand_ridge = jit(ConjugateHierarchy.expand_ridge)
+@jit
+def _expand_ridge(model: ConjugateHierarchy, point: Any) -> tuple[Expansion, jax.Array]:
+    return model.expand_ridge(point)
 
 
 def _is_plain(objective: DispersionObjective, found: Minimum, margin: jax.Array | float) -> bool:

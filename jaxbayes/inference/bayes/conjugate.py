@@ -18,6 +18,7 @@ from jaxbayes.inference.marginal.dispersion import DispersionObjective
 from jaxbayes.inference.marginal.regression import LINEAR_MODELS, RegressionObjective, pseudo_counts
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import log, softplus
+from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.support import REAL, UNIT
 
@@ -96,10 +97,14 @@ class ConjugateHierarchy(Hierarchy):
         centre = self._log_centre_density(point[:-1], point[-1]) if isinstance(self.surrogate, Ridge) else 0
         return super().log_likelihood(point) + centre - self.log_likelihood(point)
 
-    def expand_ridge(self, point: jax.Array) -> newton.Expansion:
-        """Minus what a `Ridge` stands for. A regression's centre density does not depend on t."""
-        centre = newton.expand(lambda x: self._log_centre_density(x[:-1], x[-1]), point)
-        return jax.tree.map(lambda a, b: self.objective.size * a - b, self.objective.expand(point), centre)
+    def expand_ridge(self, point: jax.Array) -> tuple[newton.Expansion, jax.Array]:
+        """Minus what a `Ridge` stands for, and the gradient in the coefficients of all the rest."""
+        t = jnp.log(jnp.expm1(jnp.maximum(point[-1], epsilon(point))))
+        pull = jax.grad(self._log_dispersion_density)(point[:-1], t)
+        centre = newton.expand(lambda x: self._log_centre_density(x[:-1], t), point)
+        return jax.tree.map(
+            lambda a, b: self.objective.size * a - b, self.objective.expand(point), centre
+        ), pull
 
     def expand(self, inner: jax.Array, t: jax.Array) -> newton.Expansion:
         if self.surrogate is not None or not self.laplace:
@@ -136,9 +141,12 @@ class ConjugateHierarchy(Hierarchy):
         if self.belief.function is not None:
             return self._log_own_density(inner, t) + slopes + (0 if idle is None else idle)
         if idle is None:
-            idle = self._log_spread_density(self.spread(t), self._log_dispersion(inner, t) + self.log_weight)
+            idle = self._log_dispersion_density(inner, t)
         is_due = len(inner) and not isinstance(self.surrogate, Ridge)
         return idle + slopes + (self._log_centre_density(inner, t) if is_due else 0)
+
+    def _log_dispersion_density(self, inner: jax.Array, t: jax.Array) -> jax.Array:
+        return self._log_spread_density(self.spread(t), self._log_dispersion(inner, t) + self.log_weight)
 
     def _log_dispersion(self, inner: jax.Array, t: jax.Array) -> jax.Array:
         return t + inner[0] if self.objective.data.form is distributions.Gamma and len(inner) else t

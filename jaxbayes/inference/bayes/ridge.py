@@ -17,8 +17,8 @@ from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.newton import Expansion
 from jaxbayes.numerics.pytree import Node
 
-Expand = Callable[[np.ndarray], Any]
-"""The `Expansion` at a point, on the host."""
+Expand = Callable[[np.ndarray], tuple[Expansion, jax.Array]]
+"""Minus the function at a point, and the pull of the spread's hyperprior on the coefficients there."""
 
 _MOST_STEPS = 30
 _NEAR = 2e-5  # of the longest sensible step; this close to the ridge, a quadratic holds
@@ -75,8 +75,8 @@ def follow(expand: Expand, start: np.ndarray, max_step: Any) -> Ridge | None:
 def _climb(expand: Expand, point: np.ndarray, max_step: Any) -> tuple[np.ndarray, Any]:
     """The best coefficients at a point's u, by Newton's method, and the expansion there."""
     for _ in range(_MOST_STEPS):
-        local = expand(point)
-        step = -np.linalg.solve(local.hessian[:-1, :-1], local.gradient[:-1])
+        local, pull = jax.device_get(expand(point))
+        step = np.linalg.solve(local.hessian[:-1, :-1], pull - local.gradient[:-1])
         if (length := np.sum(abs(step) / max_step)) < _NEAR:
             return point, local
         point = point + np.append(step / max(length, 1), 0).astype(point.dtype)
