@@ -125,7 +125,7 @@ def as_table(columns):
 
 
 def print_times(name, size, interface):
-    """The first call in this process, and the median of later ones."""
+    """The first call in this process, and the second, or the median of several if they are short."""
     case = CASES[name]
     columns = columns_of(case, size)
     table = as_table(columns)
@@ -133,8 +133,8 @@ def print_times(name, size, interface):
         "python": lambda: case.in_python(columns),
         "shrink": lambda: jb.shrink(table, case.draw.__name__, prior=case.prior),
     }[interface]
-    first = timed(run)[0]
-    print(first, median_time(run) if first < 20 else timed(run)[0])
+    first, second = timed(run)[0], timed(run)[0]
+    print(first, median_time(run) if second < 0.5 else second)
 
 
 def cold_and_warm(name, size, interface, folder):
