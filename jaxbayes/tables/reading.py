@@ -27,7 +27,12 @@ class Batches(NamedTuple):
     """A file, some rows at a time."""
 
     tables: Iterator[Table]
-    number: int
+    rows: int
+
+    @property
+    def number(self) -> int:
+        """How many tables there are."""
+        return -(-self.rows // BATCH_ROWS)
 
 
 def read(job: Job) -> Table:
@@ -40,15 +45,17 @@ def read(job: Job) -> Table:
 def in_batches(name: str, job: Job, folder: Path) -> Iterator[Batches]:
     """One of the job's files. Text is first copied to the folder."""
     with open(tempfile.mkstemp(dir=folder)[0], "w+b") as copy, _opened(name, job, copy) as (table, cells):
-        count = -(-cells.select(pl.len()).collect().item() // BATCH_ROWS)
+        rows = cells.select(pl.len()).collect().item()
 
         def batches() -> Iterator[Table]:
             row = table.first_row
-            for batch in cells.collect_batches(chunk_size=BATCH_ROWS) if count > 1 else [cells.collect()]:
+            for batch in (
+                cells.collect_batches(chunk_size=BATCH_ROWS) if rows > BATCH_ROWS else [cells.collect()]
+            ):
                 yield table._replace(cells=batch, first_row=row)
                 row += batch.height
 
-        yield Batches(batches(), count)
+        yield Batches(batches(), rows)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from jaxbayes.distributions import Conjugate, Distribution, Laplace, PointMass
 from jaxbayes.distributions.mixed import Mixed
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.engines.conjugate import ConjugatePosterior, NormalVectorPosterior
-from jaxbayes.inference.engines.laplace_component import LaplaceComponent
+from jaxbayes.inference.engines.laplace import LaplacePosterior
 from jaxbayes.inference.engines.mixture import MixturePosterior
 from jaxbayes.inference.engines.point import PointPosterior
 from jaxbayes.inference.engines.posterior import Posterior
@@ -105,7 +105,7 @@ def _assemble(
     else:
         require_quadrature(data, prior)
         kind = (
-            LaplaceComponent if isinstance(data, Normal) and type(prior) is Laplace else QuadraturePosterior
+            LaplacePosterior if isinstance(data, Normal) and type(prior) is Laplace else QuadraturePosterior
         )
     if prior.event_shape != data.event_shape:
         raise ValueError(

@@ -11,14 +11,14 @@ from jaxbayes.numerics.quadrature.summaries import Moments
 from jaxbayes.numerics.tails import Sides, log_sum, log_tilted_tail, overshoot
 
 
-class LaplaceComponent(QuadraturePosterior):
+class LaplacePosterior(QuadraturePosterior):
     """Closed forms give all but the quantiles, and reach tails that are too small for quadrature."""
 
     data: likelihoods.Normal
     prior: distributions.Laplace
 
     @compiled
-    def completed(self) -> "LaplaceComponent":
+    def completed(self) -> "LaplacePosterior":
         (z, se, scale), pinned = self._standardised(), self._pinned()
         rate = se / scale
         both = jnp.stack([z, -z])
