@@ -24,6 +24,7 @@ ArrayLike = jax.Array | numpy.typing.ArrayLike
 
 _ALIGNMENT = 64  # XLA's CPU backend reads a host buffer in place if it is aligned like this
 _WORTH_ALIGNING = 4096
+_HOST = (np.ndarray, np.generic, float)  # testing for these is far quicker than for a JAX array
 
 
 def as_array(value: Any) -> Any:
@@ -102,7 +103,7 @@ def _is_key(array: Any) -> bool:
 
 def _device_dtype(inputs: Any) -> np.dtype[Any] | None:
     """The dtype to compute in on the device, or None if all the data are on the host."""
-    arrays = [leaf for leaf in jax.tree.leaves(inputs) if isinstance(leaf, jax.Array)]
+    arrays = [x for x in jax.tree.leaves(inputs) if not isinstance(x, _HOST) and isinstance(x, jax.Array)]
     if all(_is_key(array) and not is_traced(array) for array in arrays):
         return None
     floats = [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
@@ -117,9 +118,9 @@ def _to_device(array: Any, dtype: np.dtype[Any]) -> Any:
 
 def _snapshot(array: Any) -> Any:
     """A read-only float64 copy, so that a result does not change when its input is overwritten."""
-    if _is_key(array):
+    if not isinstance(array, _HOST) and _is_key(array):
         return array
-    if np.size(array) < _WORTH_ALIGNING:
+    if getattr(array, "size", 1) < _WORTH_ALIGNING:
         return np.array(array, np.float64)
     if array.dtype == np.float64 and not array.flags.writeable and array.ctypes.data % _ALIGNMENT == 0:
         return array
@@ -132,4 +133,4 @@ def _snapshot(array: Any) -> Any:
 
 
 def _to_host(array: Any) -> Any:
-    return np.asarray(array)[()] if isinstance(array, jax.Array | np.ndarray) else array
+    return np.asarray(array)[()] if isinstance(array, (np.ndarray, jax.Array)) else array

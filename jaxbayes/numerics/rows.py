@@ -34,7 +34,7 @@ def align(tree: T, ndim: int, after: int = 0) -> T:
     """
 
     def expand(array: Any, event_ndim: int) -> Any:
-        shape, missing = np.shape(array), ndim + event_ndim - np.ndim(array)
+        missing = ndim + event_ndim - len(shape := np.shape(array))
         return array.reshape(shape[:after] + (1,) * missing + shape[after:]) if missing else array
 
     return map_numbers(expand, tree)

@@ -4,6 +4,8 @@ The covariance is the square of a symmetric matrix. Unlike a Cholesky factor, th
 identified at every rank, so a singular optimum is an ordinary minimum for Newton's method.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -145,8 +147,11 @@ def _from_sample(whole: CovarianceObjective, starts: jax.Array) -> newton.Minimu
     )
     if not (rough.converged and np.ptp(values) < 1e-6):
         return None
-    # A root that is singular for the sample would be a stationary point for all the rows.
-    found = jax.device_get(_minimise(whole, rough.point + np.asarray(starts)[:1] / 100, None)[0])
+    # Newton's method crawls where two of a root's eigenvalues cancel, and stays where one is zero.
+    size = len(whole.origin)
+    roots, axes = np.linalg.eigh(cov.from_triangle(rough.point[size:], size))
+    start: Any = np.append(rough.point[:size], cov.triangle(axes * (abs(roots) + 0.01) @ axes.T))
+    found = jax.device_get(_minimise(whole, start[None], None)[0])
     return found if found.converged and abs(found.value - rough.value) < 0.1 else None
 
 
