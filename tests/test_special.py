@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 import pytest
+from scipy.special import betaincinv
 
 from jaxbayes import distributions as dist
 from jaxbayes.numerics import elementary, special, tails
@@ -133,6 +134,21 @@ def test_beta_quantile_and_cdf(a, b):
     exact = [exact_tail(log_density, mp.log(x / (1 - mp.mpf(x))), (1 / a + 1 / b) ** 0.5) for x in points]
     np.testing.assert_allclose(exact, PROBABILITIES, rtol=2e-10)
     np.testing.assert_allclose(beta.cdf(points), exact, rtol=2e-10)
+
+
+@pytest.mark.end_to_end
+@pytest.mark.parametrize("summary", ["interval", "quantile"])
+def test_a_quantile_within_a_loop_has_its_second_derivative(summary, monkeypatch):
+    monkeypatch.setattr("jaxbayes.numerics.blocks.block_size", lambda rows, _: min(rows, 2))
+
+    def upper(a):
+        beta = dist.Beta(a * jnp.ones(1 if summary == "interval" else 5), 11.0)
+        return (beta.interval(0.9)[1] if summary == "interval" else beta.quantile(0.95))[0]
+
+    low, middle, high = betaincinv(5.5 + np.array([-1e-3, 0, 1e-3]), 11, 0.95)
+    assert jax.jit(jax.grad(jax.grad(upper)))(5.5) == pytest.approx(
+        (low - 2 * middle + high) / 1e-6, rel=1e-5
+    )
 
 
 def test_cdf_and_quantile_are_differentiable_in_the_shapes():

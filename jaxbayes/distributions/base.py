@@ -120,7 +120,8 @@ class Distribution(Checked):
 
     def _quantiles(self, probabilities: jax.Array) -> jax.Array:
         """`_quantile` at each entry of the first axis, which an override may share work across."""
-        return jax.lax.map(self._quantile, probabilities)
+        # Without the checkpoint, the loop would strip the rule that a root's second derivative needs.
+        return jax.lax.map(jax.checkpoint(lambda p: self._quantile(p)), probabilities)
 
     def _sides(self, value: jax.Array) -> Sides:
         """The mass on each side of a value. An override can keep the digits of a small upper tail."""

@@ -136,7 +136,10 @@ class Centred(Distribution):
 
     def _quantile(self, probability: jax.Array) -> jax.Array:
         rows = self._spread_out(), probability
-        values = map_rows(lambda pair: pair[0]._from_line(pair[0]._unimodal().quantile(pair[1])), rows)
+        # As in `_quantiles`, the checkpoint keeps second derivatives right within a loop over blocks.
+        values = map_rows(
+            jax.checkpoint(lambda pair: pair[0]._from_line(pair[0]._unimodal().quantile(pair[1]))), rows
+        )
         return jnp.where(self._is_point, self.centre, values)
 
     def _rough_quantile(self, probability: jax.Array) -> jax.Array:
