@@ -77,8 +77,8 @@ def _fit(request: Request) -> Fit:
     data, weights, kind = request.data, request.weights, request.kind
     if request.is_learned:
         return fit_learned(data, weights, request.given)
-    if _is_conjugate(request):
-        return fit_conjugate(request.replace(data=data.reduced()))
+    if _is_conjugate(reduced := request.replace(data=data.reduced())):
+        return fit_conjugate(reduced)
     if request.covariates is not None:
         raise ValueError("covariates need a conjugate prior; for any other, pass a function of params")
     if request.method in ("reml", "moments"):
@@ -101,7 +101,7 @@ def _fit(request: Request) -> Fit:
 
 
 def _is_conjugate(request: Request) -> bool:
-    data = request.data.reduced()
+    data = request.data
     if not isinstance(request.kind, type) or request.fit_noise or not isinstance(data, ExponentialLikelihood):
         return False
     by_instance = request.given is not None and data.conjugate(request.given) is not None

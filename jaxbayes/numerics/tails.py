@@ -19,6 +19,11 @@ class Sides(NamedTuple):
     at: jax.Array
     above: jax.Array
 
+    @property
+    def cdf(self) -> jax.Array:
+        """The probability of lying below the value or at it."""
+        return jnp.exp(self.below) + jnp.exp(self.at)
+
     def pinned(self, rows: jax.Array, offset: jax.Array) -> "Sides":
         """The same, but some rows are certain to lie at this offset from the value."""
         certain = offset < 0, offset == 0, offset > 0

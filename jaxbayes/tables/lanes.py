@@ -29,8 +29,7 @@ class Batch(NamedTuple):
 
 def fit_together(columns: Columns, settings: Settings) -> Batch | None:
     """Fit the slices that can share a call. Those that are large, or meet any trouble, are left out."""
-    conjugate = settings.prior == next(iter(MODELS[settings.model].priors))
-    if not (conjugate and is_summable(columns, settings)) or settings.structure.covariates:
+    if not (settings.has_plain_prior and is_summable(columns, settings)):
         return None
     # Under vmap, a two-stage fit of counts keeps 1,519 nodes, where a wider slice on its own keeps 128.
     widest, most_cells = (

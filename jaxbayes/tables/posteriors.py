@@ -33,8 +33,6 @@ from jaxbayes.tables.settings import LEARNED, Settings
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_COLUMNS = (*Estimates._fields, "exceeds", "lfsr", "lfdr", "moderated_variance", "moderated_df")
-
 
 def _in_float64(function: Callable[P, T]) -> Callable[P, T]:
     """Rows that are spread over devices would otherwise fall to float32."""
@@ -146,8 +144,7 @@ def score(groups: Groups, cells: dict[str, Any], counts: np.ndarray | None) -> S
 
 def _summaries(posterior: Posterior, settings: Settings) -> dict[str, Any]:
     columns = functools.partial(_columns, error_rates=settings.has_error_rates)
-    cells = public(columns)(posterior, settings.level, settings.structure.threshold)
-    return {name: cells[name] for name in _COLUMNS if name in cells}  # jit sorts them by name
+    return public(columns)(posterior, settings.level, settings.structure.threshold)
 
 
 @jit_with("error_rates")

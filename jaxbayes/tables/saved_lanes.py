@@ -16,7 +16,7 @@ from jaxbayes.tables import covariates, posteriors
 from jaxbayes.tables.columns import Columns
 from jaxbayes.tables.groups import is_summable, pool_slices
 from jaxbayes.tables.result import Scored
-from jaxbayes.tables.settings import MODELS, Settings
+from jaxbayes.tables.settings import Settings
 
 _FEWEST_SLICES, _WIDEST, _LANES = 32, 64, 256
 
@@ -58,10 +58,7 @@ def apply_together(documents: Fields, columns: Columns, settings: Settings) -> S
 
 def _suits(settings: Settings) -> bool:
     """A two-stage prior for counts has so many nodes that the calls are a small part of its cost."""
-    conjugate = (
-        settings.prior == next(iter(MODELS[settings.model].priors)) and not settings.structure.covariates
-    )
-    return conjugate and (settings.method != "bayes" or settings.model == "normal")
+    return settings.has_plain_prior and (settings.method != "bayes" or settings.model == "normal")
 
 
 @public

@@ -265,6 +265,11 @@ class Settings:
         return cls(model, prior, method, columns or {}, level, options, by, is_default)
 
     @property
+    def has_plain_prior(self) -> bool:
+        """Whether the prior is the model's default, without covariates."""
+        return self.prior == next(iter(MODELS[self.model].priors)) and not self.structure.covariates
+
+    @property
     def has_error_rates(self) -> bool:
         """Whether the result has `lfsr` and its kin."""
         return self.prior in LEARNED and self.model not in ("binomial", "poisson")

@@ -64,8 +64,7 @@ class LaplacePosterior(QuadraturePosterior):
         return self.marginal_alone()[0]
 
     def _cdf(self, value: jax.Array) -> jax.Array:
-        below, at, _ = self._sides(value)
-        return jnp.exp(below) + jnp.exp(at)
+        return self._sides(value).cdf
 
     def _sides(self, value: jax.Array) -> Sides:
         offset, pinned = value - self.prior.loc, self._pinned()

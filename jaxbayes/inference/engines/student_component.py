@@ -53,8 +53,7 @@ class StudentComponent(QuadraturePosterior):
         return self.prior._log_prob(value) + self.data.log_prob(value) - self.log_marginal
 
     def _cdf(self, value: jax.Array) -> jax.Array:
-        below, at, _ = self._sides(value)
-        return jnp.exp(below) + jnp.exp(at)
+        return self._sides(value).cdf
 
     def _sides(self, value: jax.Array) -> Sides:
         def split(logs: jax.Array, means: jax.Array, variances: jax.Array, offset: jax.Array) -> Sides:
