@@ -1,10 +1,11 @@
 """How often 95% intervals hold the true value: `python -m bench.coverage [GROUPS_PER_CELL [MODEL...]]`.
 
 Each group's noise varies about a typical size. The true values come from the conjugate prior whose sd
-is the given multiple of that noise.
+is the given multiple of that noise. A second table is for rare events.
 """
 
 import functools
+import itertools
 import sys
 
 import jax
@@ -14,9 +15,30 @@ import jaxbayes as jb
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
 
-GROUPS = (5, 10, 30, 300)
 RATIOS = (0.25, 0.5, 1, 2, 4)
 BATCH = 6000  # groups in one call
+RARE_GROUPS, EVENTS, SHAPES = (1000, 100_000), (1, 5, 30), (100, 1, 0.1)
+
+
+def _similar(rng, shape):
+    return np.exp(rng.uniform(-1, 1, shape))
+
+
+def _spanning(_, shape):
+    """The noise falls in equal ratios, from the typical one to a hundredth of it."""
+    return np.broadcast_to(np.geomspace(1, 1e4, shape[1]), shape)
+
+
+def _two_precise(_, shape):
+    """Two groups have a hundredth of the others' noise."""
+    return np.broadcast_to(np.where(np.arange(shape[1]) < 2, 1e4, 1), shape)
+
+
+DESIGNS = {
+    **{str(groups): (groups, _similar) for groups in (5, 10, 30, 300)},
+    "5, spanning": (5, _spanning),
+    "5, two precise": (5, _two_precise),
+}
 
 
 def _normal(rng, sizes, ratio):
@@ -61,15 +83,41 @@ def _score(model, method, truth, *columns):
     return jax.vmap(one)(truth, *columns)
 
 
-def _cell(model, groups, ratio, total):
+def _cell(model, design, ratio, total):
     """For each method, the scores of all the data sets."""
+    groups, sizes = DESIGNS[design]
     rng, (simulate, _, _, methods) = np.random.default_rng([groups, int(4 * ratio)]), MODELS[model]
     shape = (BATCH // groups, groups)
-    batches = [simulate(rng, np.exp(rng.uniform(-1, 1, shape)), ratio) for _ in range(max(1, total // BATCH))]
+    batches = [simulate(rng, sizes(rng, shape), ratio) for _ in range(max(1, total // BATCH))]
     return {
         method: np.concatenate([_score(model, method, *np.array(batch, float)) for batch in batches], axis=1)
         for method in methods
     }
+
+
+def rare_events(model, groups, events, shape, data_sets):
+    """The coverage in each data set, where `events` are expected in all and rates are gamma of this shape."""
+    rng, (_, likelihood, prior, _) = np.random.default_rng([groups, events]), MODELS[model]
+    sizes = np.resize([50, 200], groups)
+
+    @functools.cache
+    def intervals(frequencies):
+        counts, trials = np.divmod(np.arange(len(frequencies)), 2)
+        seen = np.resize(np.flatnonzero(frequencies), 16)  # one shape, and so one compilation
+        weights = np.take(frequencies, seen) * (np.arange(16) < np.count_nonzero(frequencies))
+        ends = np.zeros((2, len(frequencies)))
+        fit = jb.fit(likelihood(counts[seen], sizes[trials[seen]]), prior, weights=weights)
+        ends[:, seen] = fit.posterior().interval()
+        return ends
+
+    def coverage():
+        truth = rng.gamma(shape, events / shape / sizes.sum(), groups)
+        counts = rng.poisson(sizes * truth) if model == "Poisson" else rng.binomial(sizes, truth)
+        kinds = 2 * counts + np.arange(groups) % 2
+        low, high = intervals(tuple(np.bincount(kinds)))[:, kinds]
+        return np.mean((low <= truth) & (truth <= high))
+
+    return np.array([coverage() for _ in range(data_sets)])
 
 
 def _widening(model):
@@ -83,25 +131,43 @@ def _widening(model):
     return bayes / plug_in
 
 
-def main(total=30_000, *models):
-    jax.config.update("jax_enable_x64", True)
-    print(
-        f"| Model | Groups | {' | '.join(f'sd {ratio:g}×' for ratio in RATIOS)} |",
-        f"|---|--:|{'---|' * len(RATIOS)}",
-        sep="\n",
-    )
+def _header(*titles):
+    print(f"| {' | '.join(titles)} |\n|{'---|' * len(titles)}")
+
+
+def _ordinary(models, total):
+    _header("Model", "Groups", *(f"sd {ratio:g}×" for ratio in RATIOS))
     widths, worst_error, unreliable = [], 0, 0
-    for model in models or MODELS:
-        for groups in GROUPS:
-            cells = {ratio: _cell(model, groups, ratio, int(total)) for ratio in RATIOS}
+    for model in models:
+        for design in DESIGNS:
+            cells = {ratio: _cell(model, design, ratio, total) for ratio in RATIOS}
             shown = [" / ".join(f"{100 * x[0].mean():.1f}" for x in cell.values()) for cell in cells.values()]
-            print(f"| {model} | {groups} | {' | '.join(shown)} |", flush=True)
+            print(f"| {model} | {design} | {' | '.join(shown)} |", flush=True)
             for covered, failed in (cell["bayes"] for cell in cells.values()):
                 worst_error = max(worst_error, covered.std() / len(covered) ** 0.5)
                 unreliable += int(failed.sum())
         widths.append(f"{model} {_widening(model):.4f}")
     print(f"\nCells are bayes / ml / reml. Largest standard error for bayes: {100 * worst_error:.2f} points.")
     print(f"Width of bayes over ml at 300 groups and sd 1×: {', '.join(widths)}. Unreliable: {unreliable}.")
+
+
+def _rare(models, data_sets):
+    _header("Model", "Groups", "Events", *(f"shape {shape:g}" for shape in SHAPES))
+    worst_error = 0
+    for model, groups, events in itertools.product(models, RARE_GROUPS, EVENTS):
+        cells = [100 * rare_events(model, groups, events, shape, data_sets) for shape in SHAPES]
+        print(
+            f"| {model} | {groups:,} | {events} | {' | '.join(f'{x.mean():.1f}' for x in cells)} |",
+            flush=True,
+        )
+        worst_error = max(worst_error, *(x.std() / len(x) ** 0.5 for x in cells))
+    print(f"\nLargest standard error: {worst_error:.2f} points.")
+
+
+def main(total=30_000, *models):
+    jax.config.update("jax_enable_x64", True)
+    _ordinary(models or MODELS, int(total))
+    _rare([model for model in models or MODELS if model != "normal"], int(total) // 200)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from scipy import special, stats
 
 def normal(y, se, log_hyperprior=None, design=None, t=None, repeats=1):
     """Evidence, means, sds and a cdf. The hyperprior is a log density of log τ²."""
-    typical = 2 * np.log(se).mean()
+    typical = 2 * np.log(np.average(se, weights=repeats * np.ones_like(se)))
     t = np.linspace(-60, 60, 6001) + typical if t is None else t
     log_prior = stats.logistic.logpdf(t, typical) if log_hyperprior is None else log_hyperprior(t)
     x = np.ones((len(y), 1)) if design is None else design
@@ -29,11 +29,13 @@ def counts(model, events, size, line=(-40, 12), t=(-22, 30), nodes=301, repeats=
     line, t = np.linspace(*line, nodes), np.linspace(*t, nodes)
     cell = (line[1] - line[0]) * (t[1] - t[0])
     line, t = (x.ravel()[:, None] for x in np.meshgrid(line, t))
-    weight = np.exp(np.log(size).mean() - t)
-    logs = stats.logistic.logpdf(t[:, 0])
+    typical = np.average(size**-0.5, weights=repeats * np.ones_like(size)) ** -2
+    weight = typical * np.exp(-t)
+    variance = np.exp(line) if model == "poisson" else special.expit(line) * special.expit(-line)
+    logs = stats.logistic.logpdf(np.log(np.hypot(typical, 0.1 / variance) / weight))[:, 0]
     if model == "poisson":
-        mean, typical = np.exp(line), 2 * np.max((events + 1) / size)
-        logs += (stats.gamma.logpdf(mean, 0.5, scale=2 * typical) + line)[:, 0]
+        mean, largest = np.exp(line), 2 * np.max((events + 1) / size)
+        logs += (stats.gamma.logpdf(mean, 0.5, scale=2 * largest) + line)[:, 0]
         a, b = mean * weight, weight
         rows = (
             _rising(a, events)

@@ -129,7 +129,7 @@ def test_other_units_weights_and_special_rows():
 
     se, weights = np.array([15, 10, 16, 11, 0, np.inf, 9, 9]), np.array([1, 2, 1, 1, 1, 1, 0, 0])
     fit = jb.fit(likelihoods.Normal(Y, se), dist.Normal, weights=weights)
-    _, mean, sd, _ = brute.normal(Y[[0, 1, 1, 2, 3]], se[[0, 1, 1, 2, 3]])
+    _, mean, sd, _ = brute.normal(Y[[0, 1, 1, 2, 3, 4]], se[[0, 1, 1, 2, 3, 4]], t=np.linspace(-24, 60, 4001))
     post = fit.posterior()
     np.testing.assert_allclose([post.mean[:2], post.sd[:2]], [mean[:2], sd[:2]], rtol=1e-8)
     assert (post.mean[4], post.sd[4], post.quantile(0.975)[4], post.status[4]) == (
@@ -286,7 +286,7 @@ def test_a_function_of_three_parameters():
 
 def test_a_prior_that_needs_quadrature():
     fit = jb.fit(likelihoods.Normal(Y, SE), dist.Laplace(), fixed="loc", method="bayes")
-    t = np.linspace(-16, 16, 129)[:, None] + 2 * np.log(SE).mean()
+    t = np.linspace(-16, 16, 129)[:, None] + 2 * np.log(SE.mean())
     rate, variance = np.exp(-t / 2), SE**2
 
     def log_marginal(y):

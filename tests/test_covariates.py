@@ -110,12 +110,14 @@ def test_the_laplace_step_is_close_to_importance_sampling():
     leverages = np.diag(DESIGN @ np.linalg.pinv(DESIGN))
     logs = stats.nbinom.logpmf(COUNTS, shape, rate / (rate + SIZE)).sum(axis=1) - proposal.logpdf(draws)
     logs += (line / 2 - np.exp(line) / (4 * np.max((COUNTS + 1) / SIZE))) @ leverages
-    weights = special.softmax(logs + stats.logistic.logpdf(np.log(SIZE / rate).mean(axis=1)))
+    typical = np.hypot(np.mean(SIZE**-0.5) ** -2 * np.exp(line.mean(axis=1)), 0.1)
+    weights = special.softmax(logs + stats.logistic.logpdf(np.log(typical / shape[:, 0])))
     means = (shape + COUNTS) / (rate + SIZE)
     mean = weights @ means
     sd = np.sqrt(weights @ (means / (rate + SIZE) + (means - mean) ** 2))
     np.testing.assert_allclose((fit.posterior().mean - mean) / sd, 0, atol=0.02)
     np.testing.assert_allclose(fit.posterior().sd, sd, rtol=0.02)
+    assert abs((fit.posterior().mean - mean) / sd).max() < fit.hyperposterior.error < 0.2
     np.testing.assert_allclose(
         fit.standard_errors["coefficients"][1:],
         np.sqrt(np.cov(draws.T, aweights=weights).diagonal()[1:4]),

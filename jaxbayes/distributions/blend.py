@@ -89,17 +89,16 @@ class Blend(NamedTuple):
         live = per_event(self.weights > 0, low.ndim - 2)
         return jnp.where(live, low, jnp.inf).min(axis=0), jnp.where(live, high, -jnp.inf).max(axis=0)
 
+    def choose(self, uniforms: jax.Array) -> jax.Array:
+        """The component that each uniform, of shape (draws, rows), falls in."""
+        bounds = jnp.cumsum(self.weights, axis=0)
+        return jnp.sum(bounds[:-1, None] < uniforms * bounds[-1], axis=0)
+
     def sample(self, key: jax.Array, uniforms: jax.Array) -> jax.Array:
         """Draws of shape (draws, rows, *event). The uniforms, (draws, rows), choose the components."""
-        bounds = jnp.cumsum(self.weights, axis=0)
-        chosen = jnp.sum(bounds[:-1, None] < uniforms * bounds[-1], axis=0)
-        draws, first = jnp.zeros((), bounds.dtype), 0
+        chosen, draws, first = self.choose(uniforms), jnp.zeros((), self.weights.dtype), 0
         for part, part_key in zip(self.parts, jax.random.split(key, len(self.parts)), strict=True):
-
-            def pick(array: jax.Array, event_ndim: int, index: jax.Array = chosen - first) -> jax.Array:
-                return jnp.take_along_axis(array, per_event(index, event_ndim), axis=0, mode="clip")
-
-            drawn = map_numbers(pick, part)._sample(part_key, chosen.shape + part.event_shape)
+            drawn = pick(part, chosen - first)._sample(part_key, chosen.shape + part.event_shape)
             draws = jnp.where(per_event(chosen >= first, len(part.event_shape)), drawn, draws)
             first += part.batch_shape[0]
         return draws
@@ -180,6 +179,13 @@ class Blend(NamedTuple):
             start = jnp.where(jnp.isfinite(own), own, start)
         start, width = (jnp.where(jnp.isfinite(x), x, 1) for x in (start, width))
         return start, width, width * jnp.clip(jnp.sqrt(narrowest) / sd, 1e-5, 1)
+
+
+def pick(part: Distribution, index: jax.Array) -> Distribution:
+    """A part's components at an index of shape (draws, rows)."""
+    return map_numbers(
+        lambda x, event_ndim: jnp.take_along_axis(x, per_event(index, event_ndim), axis=0, mode="clip"), part
+    )
 
 
 def hull(parts: tuple[Distribution, ...]) -> Support:

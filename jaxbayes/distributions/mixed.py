@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,15 @@ class Mixed(Distribution):
     def has_atoms(self) -> bool:
         """Whether a component may be a point mass."""
         return True
+
+    @property
+    def source(self) -> Any:
+        """The mixture that this one is, or is a posterior of."""
+        return self
+
+    def with_source(self, source: "Mixed") -> "Mixed":
+        """The same data, if any, under another mixture."""
+        return source
 
     def capacity_for(self, rows: int) -> Capacity | None:
         """A cheaper way to hold the components, if one is known."""
@@ -90,16 +99,20 @@ class Mixed(Distribution):
         return self.by_block(lambda rows: rows.blend().ends())
 
     def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        choice, value = jax.random.split(key)
-        batch = self.batch_shape
-        uniforms = self._uniform(choice, (*batch, math.prod(shape) // math.prod(batch + self.event_shape)))
+        return self.source._sample_rows(self, key, shape)
 
-        def draw(rows: Mixed, uniforms: jax.Array) -> jax.Array:
+    def _sample_rows(self, rows: "Mixed", key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        """Draws from rows whose source this is. Each row picks its own component."""
+        choice, value = jax.random.split(key)
+        batch = rows.batch_shape
+        uniforms = rows._uniform(choice, (*batch, math.prod(shape) // math.prod(batch + rows.event_shape)))
+
+        def draw(block: Mixed, uniforms: jax.Array) -> jax.Array:
             # A block does not know its place, so its own uniforms make its key.
             bits = jax.lax.bitcast_convert_type(uniforms, jnp.uint32).sum(dtype=jnp.uint32)
-            return rows.blend().sample(jax.random.fold_in(value, bits), uniforms.T).swapaxes(0, 1)
+            return block.blend().sample(jax.random.fold_in(value, bits), uniforms.T).swapaxes(0, 1)
 
-        return jnp.moveaxis(self.by_block(draw, uniforms, event_ndim=1), len(batch), 0).reshape(shape)
+        return jnp.moveaxis(rows.by_block(draw, uniforms, event_ndim=1), len(batch), 0).reshape(shape)
 
 
 class _Query(Node):

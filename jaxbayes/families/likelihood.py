@@ -57,6 +57,12 @@ class Likelihood(Checked):
         """The same data with harmless values in the other rows, which keeps gradients finite."""
         return map_numbers(lambda x, event_ndim: jnp.where(per_event(keep, event_ndim), x, 1), self)
 
+    def blanked(self, rows: jax.Array) -> Self:
+        """The same data, with no observation in these rows."""
+        (observed, *others), structure = jax.tree.flatten(self)
+        observed = jnp.where(per_event(rows, observed.ndim - rows.ndim), jnp.nan, observed)
+        return jax.tree.unflatten(structure, [observed, *others])
+
     @compiled
     def log_prob(self, parameter: ArrayLike) -> jax.Array:
         """The log likelihood of each row at the reported parameter, with all constants."""
@@ -73,6 +79,10 @@ class Likelihood(Checked):
 
     def with_noise_scale(self, scale: jax.Array | None) -> "Likelihood":
         """The same data under a fitted noise scale, if they have one to replace."""
+        return self
+
+    def with_noise_floor(self, variance: jax.Array | None) -> Self:
+        """The same data with this variance where they have none, so that those rows take part in a fit."""
         return self
 
     def factor(self, support: Support) -> Factor:

@@ -8,7 +8,6 @@ from jaxbayes.inference.engines.choose import log_marginal
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.checks import non_negative
 from jaxbayes.numerics.programs import jit
-from jaxbayes.numerics.rows import per_event
 
 
 def frequencies(data: Likelihood, weights: jax.Array | None) -> jax.Array:
@@ -27,11 +26,7 @@ def log_likelihood(
     """
     counts = frequencies(data, weights)
     data = data.only(counts != 0)
-    if skip:
-        (observed, *others), structure = jax.tree.flatten(data)
-        observed = jnp.where(per_event(counts != 0, observed.ndim - counts.ndim), observed, jnp.nan)
-        data = jax.tree.unflatten(structure, [observed, *others])
-    rows = log_marginal(data, prior)
+    rows = log_marginal(data.blanked(counts == 0) if skip else data, prior)
     if rows.shape != counts.shape:
         raise ValueError(
             f"the prior must have at most the data's shape {counts.shape}, but gives {rows.shape}"

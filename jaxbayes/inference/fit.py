@@ -11,6 +11,7 @@ from jaxbayes.inference.bayes import choose as bayes
 from jaxbayes.inference.bayes.hierarchy import Hyperprior
 from jaxbayes.inference.conjugate_fit import fit_conjugate, fit_parametric
 from jaxbayes.inference.engines.choose import require_quadrature
+from jaxbayes.inference.exact_rows import noise_floor
 from jaxbayes.inference.learned.fit import fit_learned
 from jaxbayes.inference.marginal import location, multivariate, parametric, stages
 from jaxbayes.inference.request import Prior, Request
@@ -18,6 +19,8 @@ from jaxbayes.inference.result import Fit
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.newton import Optimizer
 from jaxbayes.numerics.precision import ArrayLike, public
+from jaxbayes.numerics.programs import jit
+from jaxbayes.numerics.rows import align
 from jaxbayes.numerics.status import warn_if_unreliable
 
 
@@ -73,6 +76,17 @@ def fit(
 
 @public
 def _fit(request: Request) -> Fit:
+    data, floor = request.data, noise_floor(request)
+    if floor is None:
+        return _choose(request)
+    result = _choose(request.replace(data=_with_noise_floor(data, floor)))
+    return result.replace(data=align(data, len(data.batch_shape)), noise_floor=floor)
+
+
+_with_noise_floor = jit(lambda data, floor: data.with_noise_floor(floor))
+
+
+def _choose(request: Request) -> Fit:
     """Choose the fit that suits the prior."""
     data, weights, kind = request.data, request.weights, request.kind
     if request.is_learned:

@@ -49,6 +49,13 @@ class Fit(Node):
     status: jax.Array = integers()
     """The fit's `Status` flags."""
     method: str = static()
+    noise_floor: jax.Array | None
+    """The variance with which rows without noise took part, which is 0 if they were left out."""
+
+    @property
+    def fitted_data(self) -> Any:
+        """The rows as the fit saw them."""
+        return self.data.with_noise_floor(self.noise_floor)
 
     def posterior(self) -> Posterior:
         """The posterior of the rows that were fitted."""
@@ -67,7 +74,7 @@ class Fit(Node):
     @per_fit
     def log_likelihood(self) -> jax.Array:
         """The log marginal likelihood at the fitted prior, with all constants."""
-        return nan_if_invalid(self.status, log_likelihood(self.data, self.weights, self.prior))
+        return nan_if_invalid(self.status, log_likelihood(self.fitted_data, self.weights, self.prior))
 
     @per_fit
     def params(self) -> Any:
@@ -116,8 +123,8 @@ class Fit(Node):
     def _precisions(self) -> jax.Array:
         if not isinstance(self.data, likelihoods.Normal) or self.data.conjugate(self.prior) is None:
             raise AttributeError("this is defined for plug-in fits of a normal prior to normal data only")
-        counts = frequencies(self.data, self.weights)
-        return counts / (self.data.only(counts != 0).se ** 2 + self.prior.variance)
+        counts = frequencies(self.fitted_data, self.weights)
+        return counts / (self.fitted_data.only(counts != 0).se ** 2 + self.prior.variance)
 
 
 def nan_if_invalid(status: jax.Array, tree: T) -> T:

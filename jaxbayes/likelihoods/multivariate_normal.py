@@ -64,6 +64,12 @@ class MultivariateNormal(Likelihood):
     def only(self, keep: jax.Array) -> Self:
         return self.replace(estimate=jnp.where(keep[..., None], self.estimate, jnp.nan))
 
+    def with_noise_floor(self, variance: jax.Array | None) -> Self:
+        if variance is None:
+            return self
+        added = jnp.where(diagonal(self.covariance) == 0, variance, 0)
+        return self.replace(covariance=self.covariance + added[..., None] * identity_like(added))
+
     def conjugate(self, prior: distributions.Distribution) -> distributions.Distribution | None:
         if isinstance(prior, distributions.Conjugate):
             # F4.4 with a known covariance: the prior is worth 1 / dispersion observations.

@@ -1,6 +1,6 @@
 """Estimates with known standard errors."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +51,9 @@ class Normal(ExponentialLikelihood):
     def exact(self) -> jax.Array:
         """Which rows have no noise."""
         return self.usable & ~self.fittable
+
+    def with_noise_floor(self, variance: jax.Array | None) -> Self:
+        return self if variance is None else self.replace(se=jnp.where(self.se == 0, variance**0.5, self.se))
 
     def factor(self, support: Support) -> Factor:
         noise = distributions.Normal.unchecked(

@@ -1,8 +1,9 @@
-"""Gauss's rule for any weights, and local interpolation, on the host."""
+"""Small quadrature rules for any weights, and local interpolation, on the host."""
 
 import numpy as np
 
 _STENCIL = 10
+_MOST_ADDITIONS = 600
 
 
 def gauss_rule(values: np.ndarray, weights: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -16,6 +17,28 @@ def gauss_rule(values: np.ndarray, weights: np.ndarray, count: int) -> tuple[np.
         basis.append(vector / max(np.linalg.norm(vector), 1e-300))
     nodes, vectors = np.linalg.eigh((np.array(basis) * (values - mean)) @ np.array(basis).T)
     return mean + nodes, vectors[0] ** 2
+
+
+def sparse_rule(features: np.ndarray, weights: np.ndarray, tolerance: float) -> np.ndarray:
+    """Mostly zero weights for the rows of `features`, with about the same total and column averages.
+
+    Lawson and Hanson's non-negative least squares adds one row at a time.
+    """
+    features = np.column_stack([features, np.ones(len(weights))])
+    target, lengths = weights @ features, np.linalg.norm(features, axis=1)
+    offered = np.flatnonzero(weights * lengths > tolerance / len(weights) / 10)
+    rows = features[offered] / lengths[offered, None]
+    chosen, amounts, residual = np.zeros(0, int), np.zeros(0), target
+    for _ in range(_MOST_ADDITIONS):
+        if abs(residual).max() < tolerance:
+            break
+        chosen, amounts = np.append(chosen, np.argmax(rows @ residual)), np.append(amounts, 0)
+        while (best := np.linalg.lstsq(rows[chosen].T, target)[0]).min() < 0:
+            room = np.where(best < 0, amounts / np.where(best < 0, amounts - best, 1), np.inf)
+            amounts = np.delete(amounts + room.min() * (best - amounts), room.argmin())
+            chosen = np.delete(chosen, room.argmin())
+        amounts, residual = best, target - best @ rows[chosen]
+    return np.bincount(offered[chosen], amounts, len(weights)) / lengths
 
 
 def interpolation(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:

@@ -90,7 +90,9 @@ def read_fit(document: Fields) -> SavedFit:
     if prior.batch_shape:
         raise document.field("prior").complain("one distribution")
     event = getattr(prior, "event_shape", ())
-    fields = dict.fromkeys(("data", "weights", "gradient_norm", "noise_scale", "mean_covariance", "coverage"))
+    fields = dict.fromkeys(
+        ("data", "weights", "gradient_norm", "noise_scale", "mean_covariance", "coverage", "noise_floor")
+    )
     if found := document.optional("noise_scale"):
         fields["noise_scale"] = found.numbers((), 0)
     if found := document.optional("mean_covariance"):

@@ -45,7 +45,7 @@ class SavedFit(Fit):
         data = new_data.with_noise_scale(self.noise_scale)
         prior: Any = self.prior_for(data, covariates)
         if self.coverage is not None:
-            return posterior_of_new_rows(data, prior, self.status, self.coverage)
+            return posterior_of_new_rows(data, prior, self.status, self.coverage, None)
         return posterior_after_fit(data, prior, self.status)
 
     def blup_se_of(self, rows: Posterior, covariates: Any = None) -> jax.Array:

@@ -13,7 +13,7 @@ from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.fit import accurate_grid, fit_bayes
 from jaxbayes.inference.bayes.grid import points_of
-from jaxbayes.inference.bayes.hierarchy import Belief, LocationHierarchy, ParametricHierarchy
+from jaxbayes.inference.bayes.hierarchy import Belief, LocationHierarchy, ParametricHierarchy, mean_error
 from jaxbayes.inference.bayes.ridge import Ridge, follow
 from jaxbayes.inference.bayes.surrogate import Surrogate, approximate
 from jaxbayes.inference.evidence import frequencies
@@ -109,11 +109,11 @@ def fit_location(objective: LocationObjective, belief: Belief) -> Fit:
 
 @jit
 def _typical_noise(objective: LocationObjective) -> jax.Array:
-    """The geometric mean, over the rows, of roughly their standard error."""
+    """The mean, over the rows, of roughly their standard error."""
     data, counts = objective.data, frequencies(objective.data, objective.weights).ravel()
     widths = flatten(data, data.batch_shape).factor(objective.template.support).landmarks()[1]
     precisions = jnp.sum(jnp.where(counts > 0, widths, 1) ** -2, axis=0)
-    return jnp.exp(-jnp.sum(counts * jnp.log(precisions)) / jnp.where(counts.any(), 2 * counts.sum(), 1))
+    return mean_error(jax.lax.rsqrt(precisions), counts)
 
 
 def fit_parametric(objective: ParametricObjective, belief: Belief) -> Fit:

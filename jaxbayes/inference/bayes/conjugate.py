@@ -10,17 +10,20 @@ from jax.flatten_util import ravel_pytree
 
 from jaxbayes import distributions, likelihoods
 from jaxbayes.distributions import Distribution
-from jaxbayes.inference.bayes.hierarchy import Belief, Hierarchy, log_volume
+from jaxbayes.inference.bayes.hierarchy import Belief, Hierarchy, log_volume, mean_error
 from jaxbayes.inference.bayes.ridge import Ridge
 from jaxbayes.inference.bayes.surrogate import Surrogate
 from jaxbayes.inference.evidence import frequencies
 from jaxbayes.inference.marginal.dispersion import DispersionObjective
 from jaxbayes.inference.marginal.regression import LINEAR_MODELS, RegressionObjective, pseudo_counts
 from jaxbayes.numerics import newton
-from jaxbayes.numerics.elementary import log, softplus
+from jaxbayes.numerics.elementary import log, ratio, softplus
+from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.support import REAL, UNIT
+
+_LEAST_EVENTS = 0.1
 
 
 class ConjugateHierarchy(Hierarchy):
@@ -28,7 +31,7 @@ class ConjugateHierarchy(Hierarchy):
 
     objective: DispersionObjective
     log_weight: jax.Array
-    """The log of a typical row's weight, in the chart's unit."""
+    """The log of the weight of a row whose standard error is the mean one, in the chart's unit."""
     pseudo_exposure: jax.Array
     surrogate: Surrogate | Ridge | None
     """If given, what stands in for the objective."""
@@ -38,7 +41,7 @@ class ConjugateHierarchy(Hierarchy):
         """Find the scales of the default hyperprior."""
         counts, chart = frequencies(objective.data, objective.weights), objective.chart
         total, weight = objective.data.only(counts != 0).statistics()
-        log_weight = jnp.sum(counts * log(weight * chart.unit)) / jnp.where(counts.any(), counts.sum(), 1)
+        log_weight = -2 * log(mean_error(lax.rsqrt(weight * chart.unit), counts))
         pseudo_exposure = jnp.zeros_like(log_weight)
         if objective.data.form is distributions.Gamma:
             pseudo_exposure = 0.25 / jnp.max(jnp.where(counts != 0, (total + 1) / weight, counts.max() == 0))
@@ -82,7 +85,7 @@ class ConjugateHierarchy(Hierarchy):
     def point(self, inner: jax.Array, t: jax.Array) -> jax.Array:
         offset = inner if len(inner) else jnp.zeros_like(self.objective.box.lower[:-1])
         relative = isinstance(self.objective, RegressionObjective)  # its u already follows the mean
-        return jnp.append(offset, softplus(t if relative else self._log_dispersion(inner, t)))
+        return jnp.append(offset, softplus(t if relative else self.log_dispersion(inner, t)))
 
     def log_likelihood(self, point: jax.Array) -> jax.Array:
         if self.surrogate is not None:
@@ -124,6 +127,34 @@ class ConjugateHierarchy(Hierarchy):
         origin = self.objective.data.support.to_line(self.objective.chart.origin)
         return (inner * self.objective.offset_unit).at[..., 0].add(origin)
 
+    def log_typical_odds(self, inner: jax.Array, t: jax.Array) -> jax.Array:
+        """Of the Z that is uniform by default. For counts, its row expects at least a tenth of an event.
+
+        The prior's median shape is that row's expected count, and a far smaller shape would put nearly
+        every group's rate at zero.
+        """
+        data, chart = self.objective.data, self.objective.chart
+        log_odds = self.log_dispersion(inner, t) + self.log_weight
+        if not isinstance(data, likelihoods.Binomial | likelihoods.Poisson):
+            return log_odds
+        if len(inner):
+            log_variance = 2 * pseudo_counts(data, self.coefficients(inner)[0])
+        else:
+            variance = data.unit_variance(chart.origin.mean())
+            log_variance = log(jnp.where(variance > 0, variance, 1))
+        shortfall = log(_LEAST_EVENTS * chart.unit) - log_variance - self.log_weight
+        return log_odds + softplus(2 * shortfall) / 2
+
+    def laplace_error(self, inner: jax.Array, t: jax.Array, covariance: jax.Array) -> jax.Array | float:
+        """A predictor of variance v is off by less than v, in a prior whose link has variance v + s²."""
+        objective, data = self.objective, self.objective.data
+        if not isinstance(objective, RegressionObjective) or isinstance(data, likelihoods.Normal):
+            return 0.0
+        errors = jnp.sum(matmul(objective.design, covariance) * objective.design, axis=1)
+        prior = objective.prior(self.point(inner, t))
+        spreads = jnp.minimum(ratio(prior.variance, data.unit_variance(prior.mean) ** 2, 1), 1)
+        return jnp.where(objective.leverages > 0, errors * lax.rsqrt(errors + spreads), 0).max()
+
     def parameters(self, inner: jax.Array, t: jax.Array) -> Any:
         normal = isinstance(self.objective.data, likelihoods.Normal)
         spread = {"scale" if normal else "spread": self.spread(t)}
@@ -146,9 +177,9 @@ class ConjugateHierarchy(Hierarchy):
         return idle + slopes + (self._log_centre_density(inner, t) if is_due else 0)
 
     def _log_dispersion_density(self, inner: jax.Array, t: jax.Array) -> jax.Array:
-        return self._log_spread_density(self.spread(t), self._log_dispersion(inner, t) + self.log_weight)
+        return self._log_spread_density(self.spread(t), self.log_typical_odds(inner, t))
 
-    def _log_dispersion(self, inner: jax.Array, t: jax.Array) -> jax.Array:
+    def log_dispersion(self, inner: jax.Array, t: jax.Array) -> jax.Array:
         return t + inner[0] if self.objective.data.form is distributions.Gamma and len(inner) else t
 
     def _log_centre_density(self, inner: jax.Array, t: jax.Array) -> jax.Array:

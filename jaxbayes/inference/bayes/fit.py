@@ -13,14 +13,15 @@ from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.grid import LEVELS, Grid, integrate, points_of
 from jaxbayes.inference.bayes.hierarchy import Hierarchy
 from jaxbayes.inference.bayes.hyperposterior import Hyperposterior, summarise
-from jaxbayes.inference.bayes.posteriors import FittedPosterior, SharpPosterior
+from jaxbayes.inference.bayes.posteriors import fitted_posterior
 from jaxbayes.inference.bayes.predictive import (
     GridPredictive,
     LinePredictive,
     Predictive,
 )
+from jaxbayes.inference.bayes.recognition import digest_of, posterior_counted_once
 from jaxbayes.inference.bayes.thinning import with_few_nodes
-from jaxbayes.inference.engines.choose import posterior_after_fit
+from jaxbayes.inference.engines.choose import require_likelihood
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.marginal.regression import LINEAR_MODELS, RegressionObjective
 from jaxbayes.inference.marginal.regression_fit import WithCovariates, unpadded
@@ -31,6 +32,7 @@ from jaxbayes.numerics.rows import align
 from jaxbayes.numerics.status import Status, flag
 
 _IMPROPER = 1e-3
+_JITTER = 0.25  # in sds: half the spacing of the inner nodes
 
 
 class BayesFit(Fit):
@@ -38,6 +40,13 @@ class BayesFit(Fit):
 
     model: Hierarchy
     grid: Grid
+    smooth_prior: LinePredictive | None
+    """The prior on the whole grid, if `prior` has been thinned."""
+
+    @property
+    def digest(self) -> jax.Array:
+        """What `apply` knows the fitted rows by."""
+        return digest_of(self.data, np.ndim(self.status))
 
     @per_fit
     def hyperposterior(self) -> Hyperposterior:
@@ -60,9 +69,12 @@ class BayesFit(Fit):
         return self.log_evidence
 
     def posterior(self) -> Posterior:
-        sharp = isinstance(self.prior, LinePredictive) and self.prior.size == 2
-        return posterior_after_fit(
-            self.data, self.prior, self.status, SharpPosterior if sharp else FittedPosterior
+        return fitted_posterior(self.data, self.prior, self.status, self.smooth_prior)
+
+    def apply(self, new_data: likelihoods.Likelihood, covariates: Any = None) -> Posterior:
+        require_likelihood(new_data)
+        return posterior_counted_once(
+            new_data, self.prior_for(new_data, covariates), self.status, self.digest
         )
 
     def _params(self) -> Any:
@@ -98,13 +110,16 @@ def fit_bayes(
     few = None
     if not traced and isinstance(model, ConjugateHierarchy):
         few = with_few_nodes(model, grid, math.prod(data.batch_shape))
-    prior, status, gradient_norm = _conclude(model, *(few or (grid, model.laplace)))
-    fields = {
+    normal = model.laplace or (few is not None and bool(few.covariances.any()))
+    prior, smooth_prior, status, gradient_norm = _conclude(model, few or grid, few and grid, normal)
+    fields: dict[str, Any] = {
+        "smooth_prior": smooth_prior,
         "gradient_norm": gradient_norm,
         "status": status,
         "method": "bayes",
+        "noise_floor": None,
         "model": model,
-        "grid": grid,
+        "grid": grid._replace(error=few.error) if few else grid,
     }
     fields["data"], fields["weights"] = align((data, weights), len(data.batch_shape))
     if not isinstance(model.objective, RegressionObjective):
@@ -132,18 +147,13 @@ def _tolerance(grid: Grid) -> float:
 
 
 @jit_with("normal")
-def _conclude(model: Any, grid: Grid, normal: bool) -> tuple[Predictive, jax.Array, jax.Array]:
+def _conclude(
+    model: Any, grid: Grid, unthinned: Grid | None, normal: bool
+) -> tuple[Predictive, LinePredictive | None, jax.Array, jax.Array]:
     objective, weights, error = model.objective, jnp.exp(grid.log_weights).ravel(), grid.error
     heavy = model.has_spread & (grid.tail_rate <= 1.02)
     if normal:
-        prior: Predictive = LinePredictive.unchecked(
-            weights=weights,
-            design=jnp.ones(1, weights.dtype),
-            coefficients=model.coefficients(grid.inner[:, 0]),
-            covariances=grid.covariances * objective.offset_unit**2,
-            squared_spreads=jax.vmap(model.spread)(grid.t) ** 2,
-            model=next(kind for kind in LINEAR_MODELS if isinstance(objective.data, kind)),
-        )
+        prior: Predictive = _line(model, grid)
     else:
         points = points_of(model, grid).reshape(len(weights), -1)
         if grid.inner.shape[2] > 1:  # the corners of a grid in three dimensions are empty
@@ -155,7 +165,26 @@ def _conclude(model: Any, grid: Grid, normal: bool) -> tuple[Predictive, jax.Arr
     invalid = (status & Status.INVALID != 0) | ~(grid.truncation < _IMPROPER)
     status = jnp.where(invalid, jnp.int32(Status.INVALID), status)
     vars(prior)["excess_variance"] = excess
-    return nan_if_invalid(status, prior), status, jnp.zeros_like(error)
+    return nan_if_invalid(status, prior), unthinned and _line(model, unthinned), status, jnp.zeros_like(error)
+
+
+def _line(model: ConjugateHierarchy, grid: Grid) -> LinePredictive:
+    """Several nodes at one t are pulled together and widened, which keeps their variance and fills gaps."""
+    inner, covariances, count = grid.inner, grid.covariances, grid.inner.shape[1]
+    if count > 1:
+        shares = jax.nn.softmax(jnp.maximum(grid.log_weights, -1e4), axis=1)[..., None]
+        mean = jnp.sum(shares * inner, axis=1, keepdims=True)
+        covariances = _JITTER**2 * jnp.sum(shares * (inner - mean) ** 2, axis=1, keepdims=True)
+        inner = mean + math.sqrt(1 - _JITTER**2) * (inner - mean)
+    return LinePredictive.unchecked(
+        weights=jnp.exp(grid.log_weights).ravel(),
+        excess_variance=jnp.zeros_like(grid.error),
+        design=jnp.ones(1, grid.t.dtype),
+        coefficients=model.coefficients(inner.reshape(-1, inner.shape[2])),
+        covariances=jnp.repeat(covariances * model.objective.offset_unit**2, count, axis=0),
+        squared_spreads=jnp.repeat(jax.vmap(model.spread)(grid.t) ** 2, count),
+        model=next(kind for kind in LINEAR_MODELS if isinstance(model.objective.data, kind)),
+    )
 
 
 def _priors(model: Hierarchy, points: jax.Array) -> Distribution:

@@ -60,12 +60,12 @@ def integrate(model: Hierarchy, level: int, cells: int, differentiable: bool) ->
     t, modes, covariances = (jnp.where(reached, x.T, x[best].T[..., None]).T for x in (t, modes, covariances))
 
     if model.laplace or not modes.shape[1]:
-        log_joint, inner_error = rule.log_density, jnp.zeros_like(t)
+        log_joint = rule.log_density
         if differentiable:
             log_joint, (modes, covariances) = _each(functools.partial(_follow, model), cells, modes, t)
         inner, log_joint = modes[:, None], log_joint[:, None]
     else:
-        inner, log_joint, inner_error = _inner_grids(model, t, modes, covariances, level, cells)
+        inner, log_joint = _inner_grids(model, t, modes, covariances, level, cells)
         covariances = jnp.zeros_like(covariances)
 
     log_weights = jnp.where(reached[:, None], log_joint + rule.log_steps[:, None], -jnp.inf)
@@ -73,8 +73,10 @@ def integrate(model: Hierarchy, level: int, cells: int, differentiable: bool) ->
     log_weights -= log_total
     marginal = lax.stop_gradient(jax.nn.logsumexp(log_weights, axis=1))
     rate, truncation = line_rule.tail_rate(rule.nodes, marginal - rule.log_steps)
-    masses = jnp.exp(marginal)
-    error = line_rule.aliasing(masses) + jnp.nansum(masses * inner_error) + truncation
+    # A row's variance can lean on the largest dispersions, as the square of the most precise row's Z does.
+    tilt = 2 * jax.nn.log_sigmoid(jax.vmap(jax.vmap(model.log_dispersion, (0, None)))(inner, t))
+    tilted = lax.stop_gradient(jnp.stack([log_weights, log_weights + tilt]))
+    error = _aliasing(tilted, modes.shape[1] if inner.shape[1] > 1 else 0).max() + truncation
     return Grid(t, inner, covariances, log_weights, log_total, rate, truncation, error)
 
 
@@ -146,8 +148,8 @@ def _follow(model: Hierarchy, mode: jax.Array, t: jax.Array) -> Any:
 
 def _inner_grids(
     model: Hierarchy, t: jax.Array, modes: jax.Array, covariances: jax.Array, level: int, cells: int
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """At each t: the inner nodes, their log masses, and the error of their sum."""
+) -> tuple[jax.Array, jax.Array]:
+    """At each t, the inner nodes and their log masses."""
     size = modes.shape[1]
     count, spacing = _INNER_RULES[size][level]
     x = np.array(list(itertools.product(spacing * (np.arange(count) - count // 2), repeat=size))) / _KNEE
@@ -160,13 +162,18 @@ def _inner_grids(
     )
     log_joint += log_steps + jnp.log(jnp.diagonal(roots, axis1=1, axis2=2)).sum(axis=1, keepdims=True)
     usable = jnp.isfinite(log_joint)
-    inner, log_joint = (
-        jnp.where(usable[..., None], inner, modes[:, None]),
-        jnp.where(usable, log_joint, -jnp.inf),
-    )
+    return jnp.where(usable[..., None], inner, modes[:, None]), jnp.where(usable, log_joint, -jnp.inf)
 
-    weights = lax.stop_gradient(jax.nn.softmax(log_joint, axis=1)).reshape(len(t), *[count] * size)
-    along = [
-        jnp.moveaxis(weights, axis + 1, 1).reshape(len(t), count, -1).sum(axis=2) for axis in range(size)
-    ]
-    return inner, log_joint, sum(line_rule.aliasing(w) + (w[:, 0] + w[:, -1]) / 10 for w in along)  # type: ignore[return-value]
+
+def _aliasing(log_weights: jax.Array, size: int) -> jax.Array:
+    """The relative error of each of some sums over a grid that has `size` inner axes."""
+    weights = jax.nn.softmax(log_weights, axis=(1, 2))
+    masses = weights.sum(axis=2)
+    error = line_rule.aliasing(masses)
+    for axis in range(size):
+        count = round(weights.shape[2] ** (1 / size))
+        along = weights.reshape(*masses.shape, count**axis, count, -1).sum(axis=(2, 4)) / masses[..., None]
+        error += jnp.nansum(
+            masses * (line_rule.aliasing(along) + (along[..., 0] + along[..., -1]) / 10), axis=1
+        )
+    return error

@@ -67,6 +67,10 @@ class Hierarchy(Node):
         """The coordinates that `prior` and `log_likelihood` take."""
         return jnp.append(inner, t)
 
+    def log_dispersion(self, inner: jax.Array, t: jax.Array) -> jax.Array:
+        """About the log odds of the most precise row's Z."""
+        return t
+
     def prior(self, point: jax.Array) -> Distribution:
         """The prior of the groups."""
         return self.objective.prior(point)
@@ -83,6 +87,10 @@ class Hierarchy(Node):
         """The log density of the coordinates."""
         volume = log_volume(lambda x: ravel_pytree(self.parameters(x[:-1], x[-1]))[0], jnp.append(inner, t))
         return self._log_own_density(inner, t) + volume
+
+    def laplace_error(self, inner: jax.Array, t: jax.Array, covariance: jax.Array) -> jax.Array | float:
+        """What taking the inner coordinates as normal, with these typical moments, may cost a row in sds."""
+        return 0.0
 
     def parameters(self, inner: jax.Array, t: jax.Array) -> Any:
         """What to report."""
@@ -116,6 +124,15 @@ class Hierarchy(Node):
             positive = log(1 - prior.cdf(0.0)) if prior.support.low < 0 else 0
             return prior.log_prob(spread) - positive + log(spread / 2)
         return log(spread / 2) if self.belief.name == "flat" else log_odds - 2 * softplus(log_odds)
+
+
+def mean_error(errors: jax.Array, counts: jax.Array) -> jax.Array:
+    """The rows' mean standard error, which scales the default hyperprior. With no rows it is 1.
+
+    A geometric mean would follow the most precise rows, and leave the others' intervals too short.
+    """
+    total = jnp.sum(counts * jnp.where(counts != 0, errors, 0))
+    return jnp.where(counts.any(), total, 1) / jnp.where(counts.any(), counts.sum(), 1)
 
 
 def log_volume(function: Callable[[jax.Array], jax.Array], point: jax.Array) -> jax.Array:

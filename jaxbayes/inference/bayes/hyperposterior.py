@@ -15,6 +15,7 @@ from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.polynomials import lagrange
 from jaxbayes.numerics.pytree import Node, describe, events
 
+_SAFETY = 10  # times the estimate of a grid's error
 _STENCIL = 12
 _SUBDIVISIONS = 256
 _SLOWEST_RATE = 0.02  # a tail that falls more slowly than this is taken not to fall
@@ -79,7 +80,7 @@ class Hyperposterior(Node):
     spread: Tabulated
     """The distribution of the prior's spread, or of the last parameter of a function."""
     error: jax.Array
-    """The estimated relative error of the integration."""
+    """A bound on the error of a row's posterior mean, in sds, and on the relative error of its sd."""
 
     def __repr__(self) -> str:
         return describe("Hyperposterior", {"mean": self.mean, "sd": self.sd, "error": self.error})
@@ -118,7 +119,9 @@ def summarise(model: Hierarchy, grid: Grid) -> Hyperposterior:
         limit = functools.partial(_unless_heavy, growing)
         mean, sd = limit(mean, spread.tail_power <= 1, jnp.nan), limit(sd, spread.tail_power <= 2, jnp.inf)
     flat = jax.tree.map(lambda x: x.reshape(weights.size, *x.shape[2:]), params)
-    return Hyperposterior(weights.ravel(), flat, mean, sd, spread, grid.error)
+    typical = (jnp.tensordot(weights.sum(axis=1), x, 1) for x in (grid.inner[:, 0], grid.t, grid.covariances))
+    error = _SAFETY * grid.error + model.laplace_error(*typical)
+    return Hyperposterior(weights.ravel(), flat, mean, sd, spread, error)
 
 
 def _unless_heavy(

@@ -1,4 +1,4 @@
-"""The posterior that a two-stage fit gives the groups that it was fitted to."""
+"""The posterior that a two-stage fit gives the groups that it was fitted to, whose data count only once."""
 
 from typing import Any
 
@@ -8,12 +8,21 @@ import jax.numpy as jnp
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.blend import Blend
 from jaxbayes.families.likelihood import ExponentialLikelihood
-from jaxbayes.inference.bayes.predictive import LinePredictive
-from jaxbayes.inference.engines.mixture import MixturePosterior
+from jaxbayes.inference.bayes.draws import joint_draws
+from jaxbayes.inference.bayes.predictive import LinePredictive, Predictive
+from jaxbayes.inference.engines.choose import posterior_after_fit
+from jaxbayes.inference.engines.mixture import MixturePosterior, component_marginals
+from jaxbayes.inference.engines.posterior import Posterior
+from jaxbayes.likelihoods import Likelihood
+from jaxbayes.numerics.pytree import select
 
 
 class FittedPosterior(MixturePosterior):
-    """The rows that were fitted have had their say, so the nodes keep their weights (F3.1)."""
+    """The nodes' weights already reflect these rows, so they are not reweighted (F3.1)."""
+
+    prior: Predictive
+    smooth_prior: LinePredictive | None
+    """For draws, if the prior has been thinned: a sum over many rows would show its few nodes."""
 
     def updates(self) -> tuple[Blend, Blend]:
         prior = self.prior.at_modes() if isinstance(self.prior, LinePredictive) else self.prior.blend()
@@ -21,9 +30,17 @@ class FittedPosterior(MixturePosterior):
 
     def blend(self) -> Blend:
         if isinstance(self.prior, LinePredictive):
-            data: Any = jax.tree.map(lambda x: x[None], self.data)
-            return self.prior.updated(data.update)
+            return _updated(self.prior, self.data)
         return super().blend()
+
+    def _inputs(self) -> MixturePosterior:
+        return super()._inputs().replace(smooth_prior=None)
+
+    def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        prior = self.prior
+        if self.smooth_prior is not None:
+            prior = self.smooth_prior.replace(design=getattr(prior, "design", self.smooth_prior.design))
+        return joint_draws(self, prior, key, shape, reweighted=False)
 
 
 class SharpPosterior(FittedPosterior):
@@ -62,3 +79,57 @@ class SharpPosterior(FittedPosterior):
 
     def _ends(self) -> tuple[Any, Any]:
         return self._matching()._ends()
+
+
+class PartlyFittedPosterior(MixturePosterior):
+    """Each row pools data that the fit has counted with fresh data. Only the latter reweight the nodes."""
+
+    counted: Likelihood
+    fresh: Likelihood
+
+    def updates(self) -> tuple[Blend, Blend]:
+        prior = self.prior.blend()
+        if isinstance(self.prior, LinePredictive):
+            prior = prior._replace(
+                parts=select(self.counted.absent, prior.parts, self.prior.at_modes().parts)
+            )
+            return self.blend()._replace(parts=self._component_posteriors(prior).parts), prior
+        posteriors = self._component_posteriors(prior)
+        logs = posteriors.each(lambda part: part.log_marginal) - component_marginals(self.counted, prior)[0]
+        return posteriors.reweighted(logs)[0], prior
+
+    def blend(self) -> Blend:
+        if not isinstance(self.prior, LinePredictive):
+            return super().blend()
+        after = self.replace(data=self.fresh)._component_posteriors(_updated(self.prior, self.counted))
+        after = after.reweighted(after.each(lambda part: part.log_marginal))[0]
+        return after._replace(parts=tuple(part.distribution for part in after.parts))
+
+    def _linear_form(self) -> tuple[jax.Array, jax.Array]:
+        # Fresh data move a node's coefficients too, which shows in the mean alone.
+        credibility, prior_mean = super()._linear_form()
+        if not isinstance(self.prior, LinePredictive):
+            return credibility, prior_mean
+        shift, shrunk = self.blend().moments()[0] - self.updates()[0].moments()[0], credibility < 1 - 1e-6
+        return credibility, prior_mean + jnp.where(shrunk, shift / jnp.where(shrunk, 1 - credibility, 1), 0)
+
+
+def fitted_posterior(
+    data: Likelihood, prior: Distribution, status: jax.Array, smooth_prior: LinePredictive | None = None
+) -> Posterior:
+    """The posterior of the rows that gave this prior."""
+    sharp = isinstance(prior, LinePredictive) and prior.size == 2
+    kind = SharpPosterior if sharp else FittedPosterior
+    return posterior_after_fit(data, prior, status, kind, smooth_prior=smooth_prior)
+
+
+def partly_fitted_posterior(
+    data: Likelihood, counted: Likelihood, fresh: Likelihood, prior: Distribution, status: jax.Array
+) -> Posterior:
+    """The posterior of data that pool what helped to give this prior with what did not."""
+    return posterior_after_fit(data, prior, status, PartlyFittedPosterior, counted=counted, fresh=fresh)
+
+
+def _updated(prior: LinePredictive, counted: Likelihood) -> Blend:
+    data: Any = jax.tree.map(lambda x: x[None], counted)
+    return prior.updated(data.update)

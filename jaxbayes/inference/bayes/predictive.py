@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,15 @@ from jaxbayes.distributions import Distribution, Mixture
 from jaxbayes.distributions.blend import Blend
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.mixed import Mixed
+from jaxbayes.distributions.multivariate_normal import square_root
+from jaxbayes.inference.bayes.draws import joint_draws
 from jaxbayes.inference.marginal.regression import hyper_on_line
 from jaxbayes.numerics.checks import Rule, finite
-from jaxbayes.numerics.elementary import ratio
+from jaxbayes.numerics.elementary import log1p, ratio, safe_sqrt
 from jaxbayes.numerics.linear import matvec
 from jaxbayes.numerics.pytree import describe, events, map_numbers, static
-from jaxbayes.numerics.support import Support
+from jaxbayes.numerics.rows import per_event
+from jaxbayes.numerics.support import REAL, Support
 
 Update = Callable[[Hyper], Hyper]
 
@@ -25,6 +28,7 @@ Update = Callable[[Hyper], Hyper]
 class Predictive(Mixed):
     """The prior of a new group: a mixture over the posterior of the hyperparameters."""
 
+    weights: jax.Array = events(1)
     excess_variance: jax.Array
     """Infinite if that posterior's tail is too heavy for a variance, which no nodes can show; else zero."""
 
@@ -38,6 +42,37 @@ class Predictive(Mixed):
     def event_ndim_of(self, name: str) -> int:
         return 0 if name == "excess_variance" else super().event_ndim_of(name)
 
+    @property
+    def coefficient_count(self) -> int:
+        """How many hyperparameters are normal about each node."""
+        return 0
+
+    def with_known_coefficients(self) -> Self:
+        """The same nodes, with no error in those."""
+        return self
+
+    def given(self, widened: Distribution, known: Distribution, normals: jax.Array) -> Distribution:
+        """Flat rows' distributions at a draw of the coefficients, from those with and without their error."""
+        return known
+
+    def in_order(self) -> Self:
+        """Sorted so that rows whose weights differ still pick similar nodes by the same uniform."""
+        return self
+
+    def at(self, uniforms: jax.Array) -> Self:
+        """The node that each uniform on the last axis falls in."""
+        bounds = jnp.cumsum(self.weights, axis=-1)
+        return self._take(jnp.sum(bounds[..., None, :-1] < (uniforms * bounds[..., -1:])[..., None], axis=-1))
+
+    def _take(self, index: jax.Array) -> Self:
+        def take(array: jax.Array, ndim: int) -> jax.Array:
+            return jnp.take_along_axis(array, per_event(index, ndim - 1), -ndim, "clip") if ndim else array
+
+        return map_numbers(take, self)
+
+    def _sample_rows(self, rows: Mixed, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        return joint_draws(rows, self, key, shape, reweighted=rows is not self)
+
     def _excess_variance(self) -> jax.Array:
         return self.excess_variance
 
@@ -48,6 +83,10 @@ class Predictive(Mixed):
 class GridPredictive(Predictive, Mixture, init=False):
     """One prior for each node of a grid."""
 
+    def in_order(self) -> Self:
+        means = jnp.broadcast_to(self.components.mean, self.components.batch_shape + self.event_shape)
+        return self._take(jnp.argsort(means, axis=-1)) if means.shape == self.weights.shape else self
+
 
 class LinePredictive(Predictive):
     """At each node, a conjugate prior whose mean has a value, log or logit that is itself normal.
@@ -56,7 +95,6 @@ class LinePredictive(Predictive):
     in the mean and variance to first order for counts.
     """
 
-    weights: jax.Array = events(1)
     design: jax.Array = events(1)
     coefficients: jax.Array = events(2)
     covariances: jax.Array = events(3)
@@ -71,6 +109,26 @@ class LinePredictive(Predictive):
     @property
     def support(self) -> Support:
         return self.model.form.support
+
+    @property
+    def coefficient_count(self) -> int:
+        return self.coefficients.shape[-1]
+
+    def with_known_coefficients(self) -> Self:
+        return self.replace(covariances=jnp.zeros_like(self.covariances))
+
+    def given(self, widened: Any, known: Any, normals: jax.Array) -> Distribution:
+        """Each mean moves on the scale of the link, by as much as gives the `widened` variance."""
+        product = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+        shifts = product("ri,rki->kr", self._design(), matvec(square_root(self.covariances), normals))
+        scores = ratio(shifts, safe_sqrt(self._nodes()[2]), 0)
+        centre, dispersion = widened.hyper.centre, known.hyper.dispersion
+        _, linear, quadratic = self.model.family.variance_coefficients
+        added = widened._variance() * (1 - quadratic * dispersion) - self._unit_variance(centre) * dispersion
+        error = ratio(jnp.maximum(added, 0), self._unit_variance(centre) ** 2, 0)
+        error = error if self.support == REAL else log1p(error)
+        offsets = safe_sqrt(error) * scores - (linear + 2 * quadratic * centre) * error / 2
+        return known.from_hyper(Hyper(self.support.move(centre, offsets), dispersion))
 
     def rules(self) -> list[Rule]:
         return [finite("weights", self.weights), finite("design", self.design)]
@@ -114,6 +172,9 @@ class LinePredictive(Predictive):
         return self.model.form.from_hyper(
             Hyper(mean, ratio(variance, self._unit_variance(mean) + quadratic * variance, 0))
         )
+
+    def _take(self, index: jax.Array) -> Self:
+        return Predictive._take(self.replace(design=None), index).replace(design=self.design)
 
     def _widened(
         self, update: Update, predictor: jax.Array, squared_spread: jax.Array, error: jax.Array

@@ -44,10 +44,20 @@ def log_marginal(data: Likelihood, prior: Distribution) -> jax.Array:
 
 
 def posterior_after_fit(
-    data: Likelihood, prior: Distribution, status: jax.Array | np.int32, kind: type[Posterior] | None = None
+    data: Likelihood,
+    prior: Distribution,
+    status: jax.Array | np.int32,
+    kind: type[Posterior] | None = None,
+    **fields: Any,
 ) -> Posterior:
-    """`posterior`, for a prior that a fit gave. A batch of fits has its axes in front."""
-    result = uncomputed_posterior(data, prior, status, kind).completed()
+    """`posterior`, for a prior that a fit gave. A batch of fits has its axes in front.
+
+    `fields` are the further ones of this `kind` of engine.
+    """
+    result = uncomputed_posterior(data, prior, status, kind)
+    if fields:
+        result = result.replace(**align(fields, len(result.batch_shape), np.ndim(status)))
+    result = result.completed()
     if result.approximate and not is_traced(result):
         warn_if_unreliable(result.status & ~result.fit_status)
     return result

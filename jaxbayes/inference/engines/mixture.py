@@ -77,6 +77,13 @@ class MixturePosterior(Mixed, Posterior):
     def approximate(self) -> bool:
         return True
 
+    @property
+    def source(self) -> Mixed:
+        return self.prior.source
+
+    def with_source(self, source: Mixed) -> "MixturePosterior":
+        return self.replace(prior=self.prior.with_source(source))
+
     def completed(self) -> "MixturePosterior":
         posterior = self.replace(capacity=self._capacity())
         return posterior.replace(summary=_summarise(posterior))

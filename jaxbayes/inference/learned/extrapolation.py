@@ -6,14 +6,13 @@ import numpy as np
 
 from jaxbayes.distributions import Mixture
 from jaxbayes.distributions.blend import Blend
-from jaxbayes.inference.engines.choose import uncomputed_posterior
-from jaxbayes.inference.engines.mixture import MixturePosterior
+from jaxbayes.inference.engines.choose import posterior_after_fit
 from jaxbayes.inference.engines.posterior import Posterior
+from jaxbayes.inference.learned.error_rates import LearnedPosterior
 from jaxbayes.inference.learned.grids import Estimates
 from jaxbayes.likelihoods import Likelihood
-from jaxbayes.numerics.pytree import Node, is_traced
-from jaxbayes.numerics.rows import align
-from jaxbayes.numerics.status import Status, flag, warn_if_unreliable
+from jaxbayes.numerics.pytree import Node
+from jaxbayes.numerics.status import Status, flag
 
 _SURPRISE = 1000.0
 _ERRORS = 5.0
@@ -29,7 +28,7 @@ class Coverage(Node):
         return np.ndim(self.span) - np.ndim(self.rows) if name == "span" else 0
 
 
-class _NewRows(MixturePosterior):
+class _NewRows(LearnedPosterior):
     """The posterior of rows that the fit did not see.
 
     At the maximum, no component explains any of n fitted rows n times better than the prior does.
@@ -66,11 +65,7 @@ class _NewRows(MixturePosterior):
 
 
 def posterior_of_new_rows(
-    data: Likelihood, prior: Mixture, status: jax.Array, coverage: Coverage
+    data: Likelihood, prior: Mixture, status: jax.Array, coverage: Coverage, conservative: jax.Array | None
 ) -> Posterior:
     """`posterior`, with the rows flagged that lie far outside the coverage."""
-    result = uncomputed_posterior(data, prior, status, _NewRows)
-    result = result.replace(coverage=align(coverage, len(result.batch_shape), np.ndim(status))).completed()
-    if not is_traced(result):
-        warn_if_unreliable(result.status & ~result.fit_status)
-    return result
+    return posterior_after_fit(data, prior, status, _NewRows, coverage=coverage, conservative=conservative)

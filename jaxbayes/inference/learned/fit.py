@@ -14,6 +14,7 @@ from jaxbayes.inference.engines.choose import posterior_after_fit
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.evidence import census
 from jaxbayes.inference.learned import grids
+from jaxbayes.inference.learned.error_rates import LearnedPosterior, lacks_fit
 from jaxbayes.inference.learned.extrapolation import Coverage, posterior_of_new_rows
 from jaxbayes.inference.learned.slab import fit_slab
 from jaxbayes.inference.learned.weights import Rows, Solution, fit_weights, scale_mixture, with_best_mode
@@ -36,13 +37,17 @@ class LearnedFit(Fit):
     """No weights on these components raise the objective by more than this. NaN for a spike and slab."""
     coverage: Coverage
     """What `apply` needs to know about the rows that were fitted."""
+    conservative: jax.Array | None
+    """1 if the error rates are upper bounds, and 0 or None if they are the prior's own probabilities."""
 
     def posterior(self) -> Posterior:
-        return posterior_after_fit(self.data, self.prior, self.status)
+        return posterior_after_fit(
+            self.data, self.prior, self.status, LearnedPosterior, conservative=self.conservative
+        )
 
     def apply(self, new_data: Likelihood, covariates: Any = None) -> Posterior:
         prior: Any = self.prior_for(new_data, covariates)
-        return posterior_of_new_rows(new_data, prior, self.status, self.coverage)
+        return posterior_of_new_rows(new_data, prior, self.status, self.coverage, self.conservative)
 
     def _params(self) -> Any:
         return self.prior.parameters()
@@ -98,9 +103,20 @@ def fit_learned(data: Likelihood, weights: jax.Array | None, layout: Layout | Mi
         gradient_norm=solution.gradient_norm,
         status=status,
         method="ml",
+        noise_floor=None,
         gap=solution.gap,
         coverage=coverage,
+        conservative=_needs_bounds(rows, layout, prior),
     )
+
+
+def _needs_bounds(rows: Rows, layout: Layout | Mixture, prior: Mixture) -> jax.Array | None:
+    """Only adaptive shrinkage about a given mode has a free shape and a penalty in favour of zero."""
+    if isinstance(layout, Mixture) or rows.data.event_shape or rows.data.support != REAL:
+        return None
+    if isinstance(layout, AdaptiveShrinkage) and not layout.fit_mode:
+        return lacks_fit(rows, prior)
+    return np.ones((), rows.counts.dtype)  # type: ignore[return-value]
 
 
 @jit
@@ -149,8 +165,7 @@ def _survey_grid(rows: Rows, layout: Nonparametric) -> tuple[jax.Array, jax.Arra
 
 @jit
 def _survey_scales(rows: Rows, layout: AdaptiveShrinkage) -> tuple[jax.Array, Any, jax.Array]:
-    mode = rows.estimates.densest() if layout.fit_mode else layout.mode
-    ends = rows.estimates.scale_range(mode)
+    mode, ends = rows.mode_and_scales(layout)
     return mode, ends, grids.scale_count(*ends)
 
 

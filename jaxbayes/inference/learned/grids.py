@@ -17,7 +17,6 @@ from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.tallies import Sample, stratified
 
 MAX_SCALES = 64
-_SKETCHED_ROWS = 2**13
 
 
 class Estimates(NamedTuple):
@@ -67,45 +66,46 @@ class Estimates(NamedTuple):
 
     def scale_range(self, mode: jax.Array) -> tuple[jax.Array, jax.Array]:
         """A scale too small to tell from zero, and one larger than any effect."""
+        # A very precise row needs no scale far below its own effect, and none if it lies at the mode.
+        effects = jnp.where(abs(self.centre - mode) > self.width, abs(self.centre - mode), jnp.inf)
         finest = jnp.where(self.known.any(), self.width.min(), 1) / 10
+        finest = jnp.maximum(finest, jnp.where(effects.min() < jnp.inf, effects.min() / 1000, 0))
         width = jnp.where(self.known, self.width, 0)
         excess = jnp.where(self.known, (self.centre - mode) ** 2 - width**2, 0).max()
         return finest, 2 * jnp.sqrt(jnp.maximum(excess, (4 * finest) ** 2))
 
-    def densest(self) -> jax.Array:
-        """The middle of the shortest interval that holds a quarter of the estimates."""
-        step = -(-len(self.centre) // _SKETCHED_ROWS)
-        known = self.known[::step]
-        values = jnp.sort(jnp.where(known, self.centre[::step], jnp.inf))
-        reach = (known.sum() + 3) // 4
-        lengths = values.at[jnp.arange(len(values)) + reach].get(mode="fill", fill_value=jnp.inf) - values
-        middle = values[jnp.where(jnp.isnan(lengths), jnp.inf, lengths).argmin() + reach // 2]
-        return jnp.where(known.any(), middle, 0)
+    def densest(self, counts: jax.Array) -> jax.Array:
+        """The middle of the shortest interval that holds more than a quarter of the rows."""
+        values, counts = jax.lax.sort((jnp.where(self.known, self.centre, jnp.inf), counts), num_keys=1)
+        reached = jnp.cumsum(counts)
+        ends = jnp.searchsorted(reached, reached - counts + reached[-1] / 4, side="right")
+        lengths = values.at[ends].get(mode="fill", fill_value=jnp.inf) - values
+        lengths = jnp.where(lengths < jnp.inf, lengths, jnp.inf)
+        # Rounded data have many equal lengths, among which the last digits must not choose.
+        first = jnp.argmax(lengths <= lengths.min() + self.width.min() / 1000)
+        return jnp.where(self.known.any(), values[first] + lengths[first] / 2, 0)
 
     def grid(self, size: int, fallback: float) -> tuple[jax.Array, jax.Array]:
         """Points that span the estimates, and the spacing wherever it is too wide for their errors.
 
-        Half the points go where the rows are, and half are spread evenly in units of the errors.
+        Half the points go where the distinct estimates are, and half are spread evenly in units of the
+        errors.
         """
-        centre, width = self
-        if len(centre) > _SKETCHED_ROWS:
-            ends = [jnp.where(self.known, sign * centre, -jnp.inf).argmax() for sign in (-1, 1)]
-            chosen = jnp.append(self.sample(self.densest(), _SKETCHED_ROWS).indices, jnp.stack(ends))
-            centre, width = centre[chosen], width[chosen]
-        known = width < jnp.inf
-        last = jnp.where(known.any(), jnp.where(known, centre, -jnp.inf).max(), fallback)
-        centre = jnp.append(jnp.where(known, centre, last), last)
-        width = jnp.append(jnp.where(known, width, jnp.where(known, width, 0).max() + ~known.any()), jnp.inf)
-        order = jnp.argsort(centre)
-        centre, width = centre[order], width[order]
-        gaps, errors = jnp.diff(centre), jnp.minimum(width[1:], width[:-1])
-        shares = jnp.minimum(gaps / errors, 2), jnp.sign(gaps)
+        known = self.known
+        last = jnp.where(known.any(), jnp.where(known, self.centre, -jnp.inf).max(), fallback)
+        centre, width = jnp.append(jnp.where(known, self.centre, last), last), jnp.append(self.width, jnp.inf)
+        centre, width = jax.lax.sort((centre, width), num_keys=2)
+        gaps = jnp.diff(centre)
+        shares = jnp.minimum(gaps / jnp.minimum(width[1:], width[:-1]), 2), jnp.sign(gaps)
         mass = jnp.cumsum(sum(ratio(share, share.sum(), 0) for share in shares)) / 2
         mass, places = jnp.append(0, mass), jnp.linspace(0, 1, size, dtype=mass.dtype)
         points = jnp.interp(places, mass, centre).at[-1].set(last)
         steps = jnp.pad(jnp.diff(points), 1)
         spacing = jnp.maximum(steps[1:], steps[:-1])
-        error = errors[jnp.clip(jnp.searchsorted(mass, places) - 1, 0, len(errors) - 1)]
+        # The least error among the rows on either side of each point, and those that lie nearest to it.
+        after = jnp.clip(jnp.searchsorted(mass, places), 1, len(mass) - 1)
+        error = jnp.minimum(width[after - 1], width[after])
+        error = error.at[jnp.round(mass * (size - 1)).astype(int)].min(width)
         return points, jnp.where(spacing > error, spacing, 0)
 
 

@@ -18,8 +18,8 @@ _SCANNED_SCALES = 12
 def fit_slab(rows: Rows, layout: SpikeAndSlab, differentiable: bool) -> Solution:
     """Scan the scales, each with its best weight, and polish the best of them by Newton's method."""
     frozen = lax.stop_gradient(rows)
-    origin = frozen.estimates.densest() if layout.fit_mode else layout.mode
-    finest, top = lax.stop_gradient(frozen.estimates.scale_range(origin))
+    origin, ends = frozen.mode_and_scales(layout)
+    finest, top = lax.stop_gradient(ends)
     size = jnp.maximum(frozen.counts.sum(), frozen.tally(2).least)
 
     def prior(point: jax.Array, origin: jax.Array) -> Mixture:

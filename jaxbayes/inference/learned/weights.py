@@ -9,12 +9,13 @@ from jax import lax
 
 from jaxbayes import distributions
 from jaxbayes.distributions import AdaptiveShrinkage, Distribution, Mixture
+from jaxbayes.distributions.layouts import SpikeAndSlab
 from jaxbayes.inference.engines.mixture import component_marginals
 from jaxbayes.inference.evidence import frequencies
 from jaxbayes.inference.learned import grids
 from jaxbayes.inference.learned.grids import Estimates
 from jaxbayes.likelihoods import Likelihood, Normal
-from jaxbayes.numerics.elementary import log
+from jaxbayes.numerics.elementary import log, ratio
 from jaxbayes.numerics.linear import diagonal, matmul
 from jaxbayes.numerics.programs import jit, jit_with
 from jaxbayes.numerics.roots import find_root, with_slope
@@ -42,6 +43,21 @@ class Rows(NamedTuple):
         """Those of the rows that count."""
         return Estimates.of(self.data, self.counts != 0)
 
+    def average(self, values: jax.Array) -> jax.Array:
+        """The mean over the rows that count, or 0."""
+        return ratio(jnp.sum(self.counts * jnp.where(self.counts != 0, values, 0)), self.counts.sum(), 0)
+
+    def mode_and_scales(
+        self, layout: AdaptiveShrinkage | SpikeAndSlab
+    ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        """The mode and its `scale_range`. For a mode to fit, a start, and a range that suits any outcome."""
+        centre, width = estimates = self.estimates
+        if not layout.fit_mode:
+            return layout.mode, estimates.scale_range(layout.mode)
+        start, precision = estimates.densest(self.counts), (width.min() / width) ** 2
+        mean = start + ratio(self.average(precision * (centre - start)), self.average(precision), 0)
+        return lax.stop_gradient(start), (estimates.scale_range(start)[0], estimates.scale_range(mean)[1])
+
     def tally(self, components: int) -> Tally:
         """The data and their counts, in blocks that suit this many components."""
         return Tally.of(self, self.counts, max(1, components // 4))
@@ -65,20 +81,19 @@ class Rows(NamedTuple):
 
         def likelihoods(block: Rows) -> jax.Array:
             if type(block.data) is Normal and isinstance(start.components, distributions.Normal):
-                return _normal_likelihoods(block.data.only(block.counts != 0), start)
+                return _normal_likelihoods(block.data, block.counts != 0, start)
             logs = jnp.where(start.weights[:, None] > 0, block.log_likelihoods(start), -jnp.inf)
             return jnp.exp(logs - lax.stop_gradient(logs.max(axis=0)))
 
         return Problem(self.tally(start.size), likelihoods, penalty)
 
 
-def _normal_likelihoods(data: Normal, start: Mixture) -> jax.Array:
+def _normal_likelihoods(data: Normal, counted: jax.Array, start: Mixture) -> jax.Array:
     """The commonest table of all, without a logarithm in each cell."""
     loc, scale = (x[..., None] for x in (start.components.loc, start.components.scale))
-    precision = lax.rsqrt(data.se**2 + scale**2)
-    exponent = jnp.where(
-        start.weights[:, None] > 0, -(((data.estimate - loc) * precision) ** 2) / 2, -jnp.inf
-    )
+    data = data.only(counted)
+    precision, residual = lax.rsqrt(data.se**2 + scale**2), jnp.where(counted, data.estimate - loc, 0)
+    exponent = jnp.where(start.weights[:, None] > 0, -((residual * precision) ** 2) / 2, -jnp.inf)
     return (
         lax.stop_gradient(data.se) * precision * jnp.exp(exponent - lax.stop_gradient(exponent.max(axis=0)))
     )
@@ -143,9 +158,7 @@ def scale_mixture(
 @jit
 def with_best_mode(rows: Rows, start: Mixture, penalty: jax.Array) -> Mixture:
     """The components, moved together to the nearest maximum of the profile likelihood."""
-    width = rows.estimates.width
-    unit = lax.stop_gradient(jnp.sqrt(jnp.sum(width < jnp.inf) / jnp.sum(width**-2)))
-    unit = jnp.where(unit > 0, unit, 1)
+    unit = lax.stop_gradient(jnp.exp(rows.average(jnp.log(rows.estimates.width))))
 
     def moved(shift: jax.Array) -> Mixture:
         return start.replace(components=start.components.replace(loc=start.components.loc + unit * shift))
@@ -157,7 +170,9 @@ def with_best_mode(rows: Rows, start: Mixture, penalty: jax.Array) -> Mixture:
         def value(x: jax.Array) -> jax.Array:
             problem = rows.problem(moved(x), penalty)
             return problem.tally.sum(
-                lambda block, c: jnp.sum(c * log(matmul(weights, problem.likelihoods(block))))
+                lambda block, c: jnp.sum(
+                    c * log(jnp.where(c != 0, matmul(weights, problem.likelihoods(block)), 1))
+                )
             )
 
         return -with_slope(value)(shift)[1]

@@ -63,4 +63,6 @@ def from_minimum(
     """The fit at a minimum of its objective."""
     prior, noise_scale, status, found = conclude(objective, found, is_traced((objective, found)))
     data, weights = align((data.with_noise_scale(noise_scale), weights), len(data.batch_shape))
-    return kind(prior, data, weights, found.gradient_norm, status, method, objective, found, noise_scale)
+    return kind(
+        prior, data, weights, found.gradient_norm, status, method, None, objective, found, noise_scale
+    )

@@ -40,7 +40,7 @@ class MomentFit(Fit):
 def fit_moments(data: Variance, weights: jax.Array | None) -> MomentFit:
     """Fit by log moments. The estimate solves its equations exactly, so there is no gradient."""
     prior, status, gradient_norm = _fit(data, weights)
-    return MomentFit(prior, data, weights, gradient_norm, status, "moments")
+    return MomentFit(prior, data, weights, gradient_norm, status, "moments", None)
 
 
 @jit

@@ -119,8 +119,8 @@ class CovarianceFit(LikelihoodFit):
         return safe_sqrt(rows.variance + diagonal(cov.sandwich(shrinkage, self._mean_covariance())))
 
     def _mean_covariance(self) -> jax.Array:
-        counts = frequencies(self.data, self.weights)
-        precision, _ = self.data.only(counts != 0).precision(self.prior.loc, self.prior.covariance)
+        counts = frequencies(self.fitted_data, self.weights)
+        precision, _ = self.fitted_data.only(counts != 0).precision(self.prior.loc, self.prior.covariance)
         total = jnp.sum(counts[..., None, None] * precision, axis=tuple(range(counts.ndim)))
         return cov.inverse(cov.nonsingular(total))
 

@@ -122,6 +122,7 @@ def fit_regression(
         objective=objective,
         minimum=found,
         noise_scale=None,
+        noise_floor=None,
         basis=objective.basis,
     )
 

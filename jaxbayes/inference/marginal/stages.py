@@ -42,8 +42,8 @@ class StagedFit(LikelihoodFit):
     @per_fit
     def log_likelihood(self) -> jax.Array:
         is_point, point = self.prior.point_mass()
-        counts = frequencies(self.data, self.weights)
-        at_point = jnp.sum(counts * jnp.where(counts != 0, self.data.log_prob(point), 0))
+        counts = frequencies(self.fitted_data, self.weights)
+        at_point = jnp.sum(counts * jnp.where(counts != 0, self.fitted_data.log_prob(point), 0))
         return nan_if_invalid(
             self.status, jnp.where(is_point, at_point, -self.objective.size * self.minimum.value)
         )

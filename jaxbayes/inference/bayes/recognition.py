@@ -1,0 +1,52 @@
+"""Telling the rows that a two-stage prior was fitted to from new ones, which would update it again."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes.distributions import Distribution
+from jaxbayes.inference.bayes.posteriors import fitted_posterior, partly_fitted_posterior
+from jaxbayes.inference.engines.choose import posterior_after_fit
+from jaxbayes.inference.engines.posterior import Posterior
+from jaxbayes.likelihoods import Likelihood
+from jaxbayes.numerics.digest import digest
+from jaxbayes.numerics.precision import compiled, public
+from jaxbayes.numerics.programs import jit_with
+from jaxbayes.numerics.pytree import is_traced
+from jaxbayes.numerics.rows import align, flatten, per_event
+
+
+def digest_of(data: Likelihood, fit_ndim: int = 0) -> jax.Array:
+    """The digest of the rows that carry information. A batch of fits has its axes in front."""
+    return public(functools.partial(_digest, fit_ndim=fit_ndim))(data)
+
+
+def posterior_counted_once(
+    data: Likelihood, prior: Distribution, status: jax.Array, fitted: jax.Array
+) -> Posterior:
+    """The fit's own posterior if the data have the digest of the `fitted` rows, and else that of new rows."""
+    if len(data.batch_shape) < np.ndim(status):
+        return posterior_after_fit(data, prior, status)
+    is_own = (digest_of(data, np.ndim(status)) == fitted).all(axis=-1)
+    if is_traced(is_own) or is_own.any() != is_own.all():
+        return partly_fitted_posterior(data, *_split(data, is_own.astype(float)), prior, status)
+    return (fitted_posterior if is_own.all() else posterior_after_fit)(data, prior, status)
+
+
+@jit_with("fit_ndim")
+def _digest(data: Likelihood, fit_ndim: int) -> jax.Array:
+    shape = data.batch_shape
+    rows = flatten(jax.lax.stop_gradient(data.reduced()), shape)
+    leaves = jnp.broadcast_arrays(*(x.reshape(len(x), -1) for x in jax.tree.leaves(rows)))
+    cells = jnp.concatenate(leaves, axis=1)
+    fits = shape[:fit_ndim]
+    return digest(cells.reshape(*fits, -1, cells.shape[1]), ~rows.absent.reshape(*fits, -1))
+
+
+@compiled
+def _split(data: Likelihood, is_own: jax.Array) -> tuple[Likelihood, Likelihood]:
+    ndim = len(data.batch_shape)
+    data, own = align(data.reduced(), ndim), per_event(is_own > 0, ndim - is_own.ndim)
+    return data.blanked(~own), data.blanked(own)

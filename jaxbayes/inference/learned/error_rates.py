@@ -1,0 +1,64 @@
+"""Error rates that hold although a learned prior has too little weight at zero.
+
+The data say little about that weight: mass near zero explains them as well as mass at it. But they do
+determine the marginal density f, and P(θ = 0 | y) is at most f(y | 0) / f(y). For normal noise, so is the
+chance that θ and y differ in sign. In large samples, this bound gives Benjamini and Hochberg's lists.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxbayes.distributions import Mixture
+from jaxbayes.distributions.blend import Blend
+from jaxbayes.inference.engines.mixture import MixturePosterior
+from jaxbayes.inference.learned.weights import Rows
+from jaxbayes.numerics.elementary import ratio
+from jaxbayes.numerics.precision import compiled
+from jaxbayes.numerics.programs import jit
+
+_SHIFTS = (-3.5, -2.0, 2.0, 3.5)  # from the mode, in a row's own errors
+_SIGNIFICANT = 3.0
+
+
+class LearnedPosterior(MixturePosterior):
+    """The posterior under a learned prior."""
+
+    conservative: jax.Array | None
+    """1 if the error rates are raised to their bound, and 0 or None if not."""
+
+    @compiled
+    def log_error_rates(self) -> tuple[jax.Array, jax.Array]:
+        def rates(rows: LearnedPosterior) -> tuple[jax.Array, jax.Array]:
+            lfdr, lfsr = super(MixturePosterior, rows).log_error_rates()
+            if rows.conservative is None:
+                return lfdr, lfsr
+            posteriors, prior = rows.updates()
+            marginal = prior.reweighted(posteriors.each(lambda part: part.log_marginal))[1]
+            bound = rows.data.log_prob(jnp.zeros_like(marginal)) - marginal
+            bound = jnp.where(rows.conservative > 0, jnp.where(bound < 0, bound, 0), -jnp.inf)
+            return jnp.maximum(lfdr, bound), jnp.maximum(lfsr, bound)
+
+        return self.by_block(rates)
+
+
+@jit
+def lacks_fit(rows: Rows, prior: Mixture) -> jax.Array:
+    """1 if effects cluster to one side of the mode, which a unimodal prior imitates with too few nulls.
+
+    This is a score test. If the rows follow the marginal f, then g(y) / f(y) has mean 1 for any density g.
+    """
+
+    rows, prior = jax.lax.stop_gradient((rows, prior))
+
+    def terms(block: Rows, counts: jax.Array) -> jax.Array:
+        counted = block.counts != 0
+        marginal = Blend(prior.weights[:, None], ()).reweighted(block.log_likelihoods(prior))[1]
+        values = prior.mean + jnp.array(_SHIFTS, counts.dtype)[:, None] * jnp.where(
+            counted, block.estimates.width, 0
+        )
+        logs = jax.vmap(block.data.log_prob)(values) - marginal
+        excess = jnp.where(counted, jnp.expm1(jnp.minimum(logs, 20)), 0)
+        return jnp.stack([counts * excess, counts * excess**2]).sum(axis=-1)
+
+    total, squares = rows.tally(prior.size).sum(terms)
+    return (ratio(total, jnp.sqrt(squares), 0) > _SIGNIFICANT).any().astype(total.dtype)

@@ -1,0 +1,31 @@
+"""A fingerprint of some rows of numbers, which does not depend on their order. It is not cryptographic."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxbayes.numerics.rows import array_library
+
+_SEEDS = np.array([0x9E3779B9, 0x7F4A7C15], np.uint32)
+
+
+def digest(cells: Any, counts: Any) -> Any:
+    """Two 32-bit sums of the rows' hashes, each taken `counts` times. The digests of parts add up.
+
+    `cells` has the shape (..., rows, columns). A float32 has the hash of the float64 that equals it.
+    """
+    xp = array_library(cells)
+    with np.errstate(over="ignore", invalid="ignore"):
+        head = cells.astype(np.float32)
+        halves = (xp.where(xp.isnan(x) | (x == 0), 0, x) for x in (head, (cells - head).astype(np.float32)))
+        words = xp.concatenate([half.view(np.uint32) for half in halves], axis=-1)
+    places = _mix(np.arange(words.shape[-1], dtype=np.uint32) + _SEEDS[:, None])
+    hashes = _mix(_mix(words[..., None, :] ^ places).sum(axis=-1, dtype=np.uint32))
+    return (hashes * counts.astype(np.uint32)[..., None]).sum(axis=-2, dtype=np.uint32)
+
+
+def _mix(words: Any) -> Any:
+    """A bijection in which each bit moves about half of the others, with the constants of MurmurHash3."""
+    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
+        words = (words ^ (words >> shift)) * np.uint32(factor)
+    return words ^ (words >> 16)
