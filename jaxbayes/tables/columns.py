@@ -23,6 +23,8 @@ class Table(NamedTuple):
     """None stands for a comma, or a point in a column where that cannot mark thousands."""
     notes: Sequence[str] = ()
     """What the summary should say about how the file was read."""
+    footer: int | None = None
+    """How many rows `--skip-footer` left out, or None if it cannot be used."""
 
 
 class Columns(NamedTuple):
