@@ -94,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
 def _add_shared(command: argparse.ArgumentParser, level: str) -> None:
     add = command.add_argument
     add("--out", metavar="RESULT", help="write all rows to a file like DATA, or - for standard output")
-    add("--column", action="append", metavar="ROLE=NAME", help="the column for a role, or one number")
+    add("--column", action="append", metavar="ROLE=NAME", help="a role's column, one number, or none")
     add("--keep", action="append", metavar="NAME", help="a column to copy to the result")
     add("--level", type=float, help=f"the probability that an interval holds (default: {level})")
     add("--threshold", type=float, metavar="X", help="add the probability of exceeding this value")
@@ -104,6 +104,10 @@ def _add_shared(command: argparse.ArgumentParser, level: str) -> None:
     add("--separator", metavar="CHAR", help="between fields (default: the header's , ; | or tab)")
     add("--decimal", metavar="CHAR", help="the decimal mark (default: , between semicolons, else .)")
     add("--skip-rows", type=int, metavar="N", help="lines above the header (default: 0)")
+    add("--skip-footer", type=int, metavar="N", help="lines below the table (default: 0)")
+    add("--skip-where", action="append", metavar="NAME=TEXT", help="rows to leave out; * matches anything")
+    add("--pad-rows", action="store_true", help="a short row lacks only its last fields")
+    add("--multiline", action=argparse.BooleanOptionalAction, help="whether quotes may span lines")
     add("--row-names", action="store_true", help="the header has no field for the first column")
     add("--encoding", help="of the text (default: utf-8)")
     add("--sheet", metavar="NAME", help="of a workbook (default: the first)")
@@ -136,16 +140,17 @@ def _job(flags: dict[str, Any]) -> Job:
     values = load_config(Path(flags["config"])) if "config" in flags else {}
     if "saved" in flags:
         flags["config"] = flags.pop("saved")
-    columns = values.get("columns", {}) | _pairs(flags.pop("column", []), "--column takes ROLE=NAME")
+    named = _pairs(flags.pop("column", []), "--column takes ROLE=NAME", may_be_empty=True)
+    columns = values.get("columns", {}) | named
     at = values.get("at", {}) | _pairs(flags.pop("at", []), "--at takes NAME=VALUE")
     return Job.from_values(values | flags | {"columns": columns, "at": at})
 
 
-def _pairs(texts: list[str], usage: str) -> dict[str, str]:
+def _pairs(texts: list[str], usage: str, *, may_be_empty: bool = False) -> dict[str, str]:
     pairs = {}
     for text in texts:
-        key, _, pairs[key] = text.partition("=")
-        if not pairs[key]:
+        key, sign, pairs[key] = text.partition("=")
+        if not (sign if may_be_empty else pairs[key]):
             raise ValueError(f"{usage}, but got {text!r}")
     return pairs
 

@@ -7,7 +7,10 @@ import polars as pl
 
 from jaxbayes.tables.columns import Columns
 
+UNCALCULATED = "#UNCALCULATED!"
+"""Stands for a formula whose workbook holds no value for it."""
 _MISSING = ["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", ".", "-"]
+_SAMPLED_CELLS = 1000
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2}(\.\d{3})+$"
 _NUMERAL = r"^[+\-−]?([.,]?\d[\d.,]*(e[+-]?\d+)?|inf|infinity)$"
 
@@ -15,9 +18,9 @@ _NUMERAL = r"^[+\-−]?([.,]?\d[\d.,]*(e[+-]?\d+)?|inf|infinity)$"
 def parse(columns: Columns, role: str, decimal: str | None, remedy: str = "") -> pl.Series:
     """The column as float64, with NaN for what is missing."""
     cells = columns.frame[role]
-    if _has_numeric_type(cells):
+    if _is_numeric(cells.dtype):
         return cells.cast(pl.Float64).fill_null(math.nan)
-    if cells.dtype not in (pl.String, pl.Categorical, pl.Enum):
+    if not may_be_numbers(cells.dtype):
         raise ValueError(f"column {columns.names[role]!r} must hold numbers, but holds {cells.dtype}")
     text = cells.cast(pl.String).str.strip_chars().str.replace("\N{MINUS SIGN}", "-", literal=True)
     if decimal is None:
@@ -35,6 +38,26 @@ def parse(columns: Columns, role: str, decimal: str | None, remedy: str = "") ->
     return numbers.fill_null(math.nan)
 
 
+def may_be_numbers(kind: pl.DataType) -> bool:
+    """Whether `parse` and `roughly` take a column of this type."""
+    return is_text(kind) or _is_numeric(kind)
+
+
+def roughly(cells: pl.Expr, kind: pl.DataType) -> pl.Expr:
+    """The numbers, under either decimal mark, and null for anything else. It is for telling rows apart."""
+    if is_text(kind):
+        cells = cells.cast(pl.String).str.strip_chars().str.replace(",", ".", literal=True)
+    return cells.cast(pl.Float64, strict=False).replace(math.nan, None)
+
+
+def has_fractions(cells: pl.Series) -> bool:
+    """Whether the first cells show a measurement, which is no label."""
+    if not may_be_numbers(cells.dtype):
+        return False
+    numbers = pl.select(roughly(pl.lit(cells.head(_SAMPLED_CELLS)), cells.dtype)).to_series()
+    return (numbers != numbers.floor()).any()
+
+
 def constant(text: str | float) -> float | None:
     """The number that `--column` gives in place of a name, if it is one."""
     with contextlib.suppress(TypeError, ValueError):
@@ -45,9 +68,16 @@ def constant(text: str | float) -> float | None:
 def holds_numbers(cells: pl.Series) -> bool:
     """One numeral is enough, so that a typo among numbers is refused and does not make them all labels."""
     if cells.dtype != pl.String:
-        return _has_numeric_type(cells)
+        return _is_numeric(cells.dtype)
     text = cells.unique().str.strip_chars().str.to_lowercase()
     return bool(text.str.contains(_NUMERAL).any() or text.is_in(_MISSING).all())
+
+
+def is_missing(cells: pl.Series) -> pl.Series:
+    """Which cells are empty, or say that they have no value."""
+    if is_text(cells.dtype):
+        return cells.cast(pl.String).str.strip_chars().str.to_lowercase().is_in(_MISSING).fill_null(True)
+    return (cells.fill_nan(None) if cells.dtype.is_float() else cells).is_null()
 
 
 def is_blank(cells: pl.Series) -> pl.Series:
@@ -67,5 +97,10 @@ def blank_rows(cells: pl.DataFrame) -> pl.Series:
     return blank
 
 
-def _has_numeric_type(cells: pl.Series) -> bool:
-    return cells.dtype.is_numeric() or cells.dtype in (pl.Boolean, pl.Null)
+def is_text(kind: pl.DataType) -> bool:
+    """Whether a column of this type holds words."""
+    return kind in (pl.String, pl.Categorical, pl.Enum)
+
+
+def _is_numeric(kind: pl.DataType) -> bool:
+    return kind.is_numeric() or kind in (pl.Boolean, pl.Null)

@@ -1,12 +1,15 @@
 """Each group's covariates and frequency, from rows that must agree on them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import polars as pl
 
 from jaxbayes.numerics.rows import pad
-from jaxbayes.tables.columns import Columns, numbered
+from jaxbayes.tables.columns import ROW, Columns, numbered
 from jaxbayes.tables.pooling import Groups
 from jaxbayes.tables.settings import Structure
+from jaxbayes.tables.spelling import as_saved
 
 
 def of_groups(
@@ -27,6 +30,17 @@ def of_groups(
     return known or None
 
 
+def with_saved_levels(columns: Columns, terms: Sequence[tuple[str, Sequence[str] | None]]) -> Columns:
+    """Each categorical covariate, spelt as the levels of a saved fit's term."""
+    frame, roles = columns.frame, numbered("covariate", [name for name, _ in terms])
+    for role, (_, levels) in zip(roles, terms, strict=True):
+        if levels is not None:  # the new rows and their history may each have a spelling
+            parts = frame.select(role, is_new=pl.col(ROW) > 0).with_row_index().partition_by("is_new")
+            spelt = pl.concat(part.with_columns(as_saved(part[role], levels)) for part in parts)
+            frame = frame.with_columns(spelt.sort("index")[role])
+    return columns._replace(frame=frame)
+
+
 def frequencies(columns: Columns) -> np.ndarray | None:
     """How many groups each stands for."""
     if "frequency" not in columns.frame.columns:
@@ -35,7 +49,7 @@ def frequencies(columns: Columns) -> np.ndarray | None:
     columns.refuse(
         "frequency",
         ~cells.is_finite() | (cells < 0) | (cells != cells.floor()),
-        "{value} is not a count of groups; if the column means something else, use --column frequency=1",
+        "{value} is not a count of groups; if the column means something else, use --column frequency=none",
     )
     return per_group(columns, "frequency").to_numpy()
 

@@ -25,7 +25,8 @@ from jaxbayes.tables.result import (
     require_information,
     tabulate,
 )
-from jaxbayes.tables.settings import Settings, Structure, finite_number, suggestion
+from jaxbayes.tables.settings import Settings, Structure, finite_number, means_none, suggestion
+from jaxbayes.tables.spelling import as_saved
 
 
 class _Portfolio(NamedTuple):
@@ -64,7 +65,7 @@ class _Portfolio(NamedTuple):
         return self.arguments() | {"covariates": pad(design, padded_length(len(design)))}
 
     def parents(self, structure: Structure) -> list[pl.Series]:
-        return [self.labels[role].cast(pl.String) for role in numbered("nest", structure.nest)]
+        return [self.labels[role] for role in numbered("nest", structure.nest)]
 
     def per_group(self, values: np.ndarray) -> np.ndarray:
         return pad(values, padded_length(self.size), 0)
@@ -104,7 +105,9 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
         _tabulate_premiums(portfolio, fit.posterior(), levels, settings),
         portfolio.trimmed(fit),
         lambda: describe_hierarchy(fit, columns, portfolio.size, settings),
-        lambda: saved.hierarchy_document(fit, [x.to_list() for x in portfolio.parents(structure)]),
+        lambda: saved.hierarchy_document(
+            fit, [x.cast(pl.String).to_list() for x in portfolio.parents(structure)]
+        ),
     )
 
 
@@ -121,7 +124,8 @@ def scorer(document: Fields, settings: Settings) -> Scorer:
             )
 
         return score_lines
-    hierarchy = saved.Hierarchy.read(document, len(structure.nest), "tariff" in settings.columns)
+    has_tariff = not means_none(settings.columns.get("tariff"))
+    hierarchy = saved.Hierarchy.read(document, len(structure.nest), has_tariff)
 
     def score(columns: Columns) -> Scored:
         portfolio = _portfolio(columns, settings)
@@ -129,9 +133,9 @@ def scorer(document: Fields, settings: Settings) -> Scorer:
         for name, labels, codes in zip(
             structure.nest, portfolio.parents(structure), hierarchy.codes, strict=True
         ):
-            parents = labels.replace_strict(codes, default=-1, return_dtype=pl.Int32)
+            parents = as_saved(labels, codes).replace_strict(codes, default=-1, return_dtype=pl.Int32)
             nest.append(portfolio.per_group(parents.to_numpy()))
-            if (unseen := labels.filter(parents < 0).first()) is not None:
+            if (unseen := labels.filter(parents < 0).cast(pl.String).first()) is not None:
                 hint = suggestion(str(unseen), codes)
                 notes.append(
                     f"A {name} that the fit never saw, such as {unseen!r}{hint}, gets the premium above it."

@@ -65,7 +65,7 @@ def without_idle_df(columns: Columns, settings: Settings) -> tuple[Columns, Sett
         return Columns(columns.frame.drop("df"), names), settings
     if settings.method == "reml" or settings.structure.covariates:
         asked = "--covariate" if settings.structure.covariates else "reml"
-        raise ValueError(f"{asked} needs normal noise; to take each se as exact, use --column df=inf")
+        raise ValueError(f"{asked} needs normal noise; to take each se as exact, use --column df=none")
     return columns, dataclasses.replace(settings, method="ml") if settings.method_is_default else settings
 
 

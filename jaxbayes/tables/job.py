@@ -2,6 +2,7 @@
 
 import dataclasses
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ _OUTPUTS = {"out": (".csv", ".tsv", ".xlsx", *PARQUET), "plot": (".png", ".svg",
 _CONFIG_TYPES: dict[str, type] = {
     **SETTING_TYPES,
     **dict.fromkeys(("data", *_OUTPUTS, "separator", "decimal", "encoding", "sheet"), str),
-    "skip_rows": int,
-    "row_names": bool,
+    **dict.fromkeys(("skip_rows", "skip_footer"), int),
+    **dict.fromkeys(("row_names", "pad_rows", "multiline"), bool),
+    "skip_where": list,
     "hits": float,
 }
 
@@ -35,7 +37,12 @@ class Job:
     separator: str | None = None
     decimal: str | None = None
     skip_rows: int = 0
+    skip_footer: int = 0
+    skip_where: Sequence[str] = ()
     row_names: bool = False
+    pad_rows: bool = False
+    multiline: bool | None = None
+    """Whether a quoted field may span lines. None allows it unless those look like rows."""
     encoding: str = "utf-8"
     sheet: str | None = None
 
@@ -50,8 +57,15 @@ class Job:
         return cls(settings, **{name: value for name, value in values.items() if name not in settings})
 
     def __post_init__(self) -> None:
-        if self.skip_rows < 0:
-            raise ValueError("--skip-rows must not be negative")
+        if min(self.skip_rows, self.skip_footer) < 0:
+            raise ValueError(f"--skip-{'rows' if self.skip_rows < 0 else 'footer'} must not be negative")
+        if self.skip_footer and all(
+            Path(x).suffix.lower() in PARQUET for x in (self.data, self.history) if x
+        ):
+            raise ValueError("--skip-footer is for text and .xlsx files; use --skip-where")
+        for condition in self.skip_where:
+            if not isinstance(condition, str) or "=" not in condition:
+                raise ValueError(f"--skip-where takes NAME=TEXT, but got {condition!r}")
         if self.hits is not None and not 0 < self.hits < 1:
             raise ValueError(f"--hits must lie between 0 and 1, but got {self.hits:g}")
         if self.sheet is not None and not self.data.lower().endswith(".xlsx"):

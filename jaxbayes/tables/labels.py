@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from jaxbayes.tables.columns import Columns
+from jaxbayes.tables.spelling import as_saved, spelt
 
 
 def index_labels(labels: pl.Series) -> tuple[pl.Series, np.ndarray]:
@@ -19,13 +20,15 @@ def index_components(columns: Columns, role: str, known: list[str] | None) -> tu
     cells = columns.frame[role]
     if known is None:
         return index_labels(cells)
-    positions = cells.cast(pl.String).replace_strict(
+    positions = as_saved(cells, known).replace_strict(
         known, range(len(known)), default=None, return_dtype=pl.Int32
     )
     columns.refuse(role, positions.is_null(), f"the saved fit has no {role} {{value}}")
     labels = pl.Series(role, known)
-    if cells.dtype.is_numeric() and not (typed := labels.cast(cells.dtype, strict=False)).has_nulls():
-        labels = typed
+    if cells.dtype.is_numeric():
+        typed = spelt(labels).cast(cells.dtype, strict=False)
+        if not typed.has_nulls() and typed.is_unique().all() and spelt(typed).equals(spelt(labels)):
+            labels = typed
     return labels, positions.to_numpy()
 
 

@@ -9,6 +9,7 @@ from jaxbayes.numerics.checks import InvalidValueError
 from jaxbayes.tables.columns import Columns
 from jaxbayes.tables.labels import each_with, index_components, index_labels
 from jaxbayes.tables.pooling import MAX_CELLS, Groups, in_users_terms
+from jaxbayes.tables.spelling import spelt
 
 _PREFIX = "cov_"
 
@@ -61,10 +62,11 @@ def pool_outcomes(columns: Columns, known: list[str] | None = None) -> Groups:
 
 def _match(given: list[str], outcomes: pl.Series) -> tuple[list[str], tuple[str, ...]]:
     """Each outcome's column: the one with its label, or else with its place in order of first appearance."""
-    labels = [str(int(x) if isinstance(x, float) and x.is_integer() else x).strip() for x in outcomes]
-    named = [_PREFIX + label.casefold() for label in labels]
-    if set(named) <= set(given) and len(set(named)) == len(named):
-        return named, ()
+    for spelling in (outcomes.cast(pl.String), spelt(outcomes)):
+        labels = spelling.str.strip_chars().to_list()
+        named = [_PREFIX + label.casefold() for label in labels]
+        if set(named) <= set(given) and len(set(named)) == len(named):
+            return named, ()
     by_place = [f"{_PREFIX}{place + 1}" for place in range(len(labels))]
     if set(by_place) != set(given):
         raise ValueError(

@@ -66,7 +66,7 @@ def pool_normal(columns: Columns) -> Groups:
 
 def _with_student_noise(columns: Columns) -> Groups:
     """An se that is itself an estimate, with df degrees of freedom."""
-    frame, ignore = columns.frame, "to take each se as exact, use --column df=inf"
+    frame, ignore = columns.frame, "to take each se as exact, use --column df=none"
     _check(columns, likelihoods.Normal, ["estimate", "se"])
     columns.refuse(
         "group", ~frame["group"].is_first_distinct(), f"rows that have a df cannot be pooled; {ignore}"

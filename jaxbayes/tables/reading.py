@@ -6,27 +6,26 @@ import io
 import itertools
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import polars as pl
 
-from jaxbayes.tables import workbooks
+from jaxbayes.tables import records, skipping, workbooks
 from jaxbayes.tables.columns import Table
 from jaxbayes.tables.job import PARQUET, Job
 
 BATCH_ROWS = 2**19
-_LAYOUT_HINT = (
-    "if there are lines above the header, use --skip-rows; if fields are split otherwise, --separator"
-)
-_ROW_NAMES_HINT = "if each row starts with a name, as R's write.table leaves it, use --row-names"
+BLOCK_CHARACTERS = 2**20
 
 
 class Batches(NamedTuple):
     """A file, some rows at a time."""
 
-    tables: Iterator[Table]
+    table: Table
+    """Without its cells."""
+    cells: pl.LazyFrame
     rows: int
 
     @property
@@ -34,11 +33,20 @@ class Batches(NamedTuple):
         """How many tables there are."""
         return -(-self.rows // BATCH_ROWS)
 
+    def tables(self) -> Iterator[Table]:
+        """Each batch, with the number of its first row."""
+        row = self.table.first_row
+        for batch in (
+            self.cells.collect_batches(chunk_size=BATCH_ROWS) if self.number > 1 else [self.cells.collect()]
+        ):
+            yield self.table._replace(cells=batch, first_row=row)
+            row += batch.height
+
 
 def read(job: Job) -> Table:
     """All the job's data."""
     with _opened(job.data, job, io.BytesIO()) as (table, cells):
-        return table._replace(cells=cells.collect())
+        return table._replace(cells=skipping.without_matches(table, cells, job.data, job).collect())
 
 
 @contextlib.contextmanager
@@ -46,34 +54,23 @@ def in_batches(name: str, job: Job, folder: Path) -> Iterator[Batches]:
     """One of the job's files. Text is first copied to the folder."""
     with open(tempfile.mkstemp(dir=folder)[0], "w+b") as copy, _opened(name, job, copy) as (table, cells):
         rows = cells.select(pl.len()).collect().item()
-
-        def batches() -> Iterator[Table]:
-            row = table.first_row
-            for batch in (
-                cells.collect_batches(chunk_size=BATCH_ROWS) if rows > BATCH_ROWS else [cells.collect()]
-            ):
-                yield table._replace(cells=batch, first_row=row)
-                row += batch.height
-
-        yield Batches(batches(), rows)
+        yield Batches(table, skipping.without_matches(table, cells, name, job), rows)
 
 
 @contextlib.contextmanager
 def _opened(name: str, job: Job, copy: IO[bytes]) -> Iterator[tuple[Table, pl.LazyFrame]]:
     """The table without its cells, and those, which the block may read."""
     suffix = Path(name).suffix.lower()
-    if suffix == ".xlsx":
-        table = workbooks.read(name, job)
-        yield table, table.cells.lazy()
-        return
     with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
         try:
             if suffix in PARQUET:
                 cells = pl.scan_parquet(Path(name).resolve(), glob=False, hive_partitioning=False)
                 yield Table(cells.collect_schema().names(), pl.DataFrame()), cells
+            elif suffix == ".xlsx":
+                table = workbooks.read(name, job)
+                yield table, table.cells.lazy()
             else:
-                with _text(file, copy, job) as found:
-                    yield found
+                yield _text(name, file, copy, job)
         except UnicodeError:
             raise ValueError(
                 f"{name} is not {job.encoding} text; "
@@ -82,13 +79,12 @@ def _opened(name: str, job: Job, copy: IO[bytes]) -> Iterator[tuple[Table, pl.La
         except pl.exceptions.NoDataError:
             raise ValueError(f"{name} holds no rows") from None
         except pl.exceptions.PolarsError as error:
-            hint = "" if suffix in PARQUET else f"; {_LAYOUT_HINT}"
+            hint = "" if suffix in PARQUET else f"; {records.LAYOUT_HINT}"
             raise ValueError(f"cannot read {name}: {str(error).splitlines()[0]}{hint}") from None
 
 
-@contextlib.contextmanager
-def _text(file: IO[bytes], copy: IO[bytes], job: Job) -> Iterator[tuple[Table, pl.LazyFrame]]:
-    """Polars reads only UTF-8, so it gets a copy in that, which starts at the header."""
+def _text(name: str, file: IO[bytes], copy: IO[bytes], job: Job) -> tuple[Table, pl.LazyFrame]:
+    """Polars gets a copy in UTF-8 and standard CSV, from the header to the footer."""
     try:
         lines = io.TextIOWrapper(file, job.encoding)
     except LookupError:
@@ -96,35 +92,35 @@ def _text(file: IO[bytes], copy: IO[bytes], job: Job) -> Iterator[tuple[Table, p
     below_title = itertools.islice(enumerate(lines, 1), job.skip_rows, None)
     header_row, header = next(((n, x) for n, x in below_title if x.lstrip("\ufeff").strip()), (0, ""))
     separator = job.separator or _separator(header)
-    if job.row_names:
-        header = separator + header.lstrip("\ufeff")
-    copy.writelines(map(str.encode, itertools.chain([header], iter(lambda: lines.read(2**20), ""))))
+    footer: list[str] = []
+    blocks = _blocks(separator * job.row_names + header.lstrip("\ufeff"), lines)
+    if job.skip_footer:
+        blocks = skipping.without_last_lines(blocks, job.skip_footer, records.blanks(separator), footer)
+    try:
+        copy.writelines(records.regular_text(blocks, separator, header_row, job))
+    except ValueError as error:
+        if name != job.history or isinstance(error, UnicodeError):
+            raise
+        raise ValueError(f"in the history, {error}") from None
+    copy.seek(0)
+    cells = pl.scan_csv(copy, has_header=False, infer_schema=False, separator=separator)
+    names = [name or "" for name in cells.head(1).collect().row(0)]
     # Spreadsheets write semicolons where the comma is taken, as R's read.csv2 also assumes.
     decimal = job.decimal or (None if separator == ";" else ".")
     notes = [] if decimal else ["Fields are split by semicolons, so a comma in a number is its decimal mark."]
-    try:
-        copy.seek(0)
-        cells = pl.scan_csv(copy, has_header=False, infer_schema=False, separator=separator)
-        names = [name or "" for name in cells.head(1).collect().row(0)]
-        yield Table(names, pl.DataFrame(), header_row + 1, _LAYOUT_HINT, decimal, notes), cells.slice(1)
-    except pl.exceptions.PolarsError:
-        copy.seek(0)
-        _refuse_long_row(map(bytes.decode, copy), separator, header_row)
-        raise
+    notes += skipping.notes_on_footer(list(map(records.Splitter(separator).alone, footer)), name, job)
+    table = Table(
+        names, pl.DataFrame(), header_row + 1, records.LAYOUT_HINT, decimal, notes, footer=job.skip_footer
+    )
+    return table, cells.slice(1)
 
 
-def _refuse_long_row(lines: Iterable[str], separator: str, header_row: int) -> None:
-    """Polars does not say which row it stumbled on."""
-    with contextlib.suppress(csv.Error):
-        widths = map(len, csv.reader(lines, delimiter=separator))
-        expected = next(widths, 0)
-        for row, width in enumerate(widths, header_row + 1):
-            if width > expected:
-                hint = f"; {_ROW_NAMES_HINT}" if (row, width) == (header_row + 1, expected + 1) else ""
-                raise ValueError(
-                    f"row {row} has {width} fields, but the header in row {header_row} has {expected}; "
-                    f"{_LAYOUT_HINT}{hint}"
-                )
+def _blocks(header: str, lines: IO[str]) -> Iterator[str]:
+    """Whole lines, each with its ending."""
+    block = header + lines.read(BLOCK_CHARACTERS)
+    while block := block + lines.readline():
+        yield block if block.endswith("\n") else block + "\n"
+        block = lines.read(BLOCK_CHARACTERS)
 
 
 def _separator(header: str) -> str:

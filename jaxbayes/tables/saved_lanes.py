@@ -17,18 +17,20 @@ from jaxbayes.tables.columns import Columns
 from jaxbayes.tables.groups import is_summable, pool_slices
 from jaxbayes.tables.result import Scored
 from jaxbayes.tables.settings import Settings
+from jaxbayes.tables.spelling import as_saved
 
 _FEWEST_SLICES, _WIDEST, _LANES = 32, 64, 256
 
 
 def apply_together(documents: Fields, columns: Columns, settings: Settings) -> Scored | None:
     """The rows of the slices that can share a call, if those are enough to be worth compiling it."""
-    name = pl.col("by").cast(pl.String)
     if (
         not (_suits(settings) and is_summable(columns, settings))
         or columns.frame["by"].n_unique() < _FEWEST_SLICES
     ):
         return None
+    labels = columns.frame["by"].unique()
+    name = pl.col("by").replace_strict(labels, as_saved(labels, documents.value))
     frame = columns.frame.filter(pl.col("group").n_unique().over("by") <= _WIDEST)
     alike: dict[Any, dict[str, Any]] = collections.defaultdict(dict)
     for label in frame.select(name.unique(maintain_order=True)).to_series():

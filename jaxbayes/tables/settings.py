@@ -52,6 +52,10 @@ class Model(NamedTuple):
             raise ValueError(f"name a column for {given[0]} or for {given[1]}, not both")
         return given[0] if given else role
 
+    def can_do_without(self, role: str) -> bool:
+        """Whether the role may be switched off."""
+        return role in self.optional or self.wildcard_covers(role) or (role == "group" and not self.labels)
+
     def wildcard_covers(self, role: str) -> bool:
         """Whether the role is one of a series, such as cov_2."""
         return any(role.startswith(known[:-1]) for known in self.optional if known.endswith("*"))
@@ -206,6 +210,11 @@ def _converted(name: str, value: Any) -> Any:
     return value
 
 
+def means_none(name: str | float | None) -> bool:
+    """Whether `--column` gives this to switch a role off."""
+    return str(name).strip().lower() in ("", "none")
+
+
 def finite_number(flag: str, value: Any) -> float:
     """The value of a flag, as a number."""
     with contextlib.suppress(TypeError, ValueError):
@@ -233,7 +242,7 @@ class Settings:
         model: str | None = None,
         prior: str | None = None,
         method: str | None = None,
-        columns: Mapping[str, str | float] | None = None,
+        columns: Mapping[str, str | float | None] | None = None,
         level: float = 0.95,
         by: str | None = None,
         **structure: Any,
@@ -257,12 +266,13 @@ class Settings:
         for name in options.given.keys() & _LAYOUT:
             if prior not in (suited := ("adaptive",) if name == "null_penalty" else CENTRED):
                 raise ValueError(f"{_flag(name)} is for --prior {' or '.join(suited)}, not {prior}")
-        for role in columns or {}:
+        named = {role: "" if name is None else name for role, name in (columns or {}).items()}
+        for role in named:
             if not spec.wildcard_covers(role):
                 choose(role, [*spec.roles, *spec.stand_ins], f"role in the {model} model")
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, but got {level}")
-        return cls(model, prior, method, columns or {}, level, options, by, is_default)
+        return cls(model, prior, method, named, level, options, by, is_default)
 
     @property
     def has_plain_prior(self) -> bool:

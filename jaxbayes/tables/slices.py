@@ -13,6 +13,7 @@ from jaxbayes.tables.lanes import fit_together
 from jaxbayes.tables.result import Analysis, Description, Estimates, Scored, Scorer, counted, uncertainty
 from jaxbayes.tables.saved_lanes import apply_together
 from jaxbayes.tables.settings import Settings, suggestion
+from jaxbayes.tables.spelling import as_saved
 
 _SHOWN_SLICES = 5
 _BORROW = "If the slices share a scale, a fit without --by gives a prior for such a new one."
@@ -50,10 +51,12 @@ def scorer(documents: Fields, settings: Settings, read: Callable[[Fields, Settin
 
     def apply(columns: Columns) -> Scored:
         parts, rest = [], columns.frame
+        labels = rest["by"].unique()
+        saved_names = dict(zip(labels.cast(pl.String), as_saved(labels, scorers), strict=True))
         if (batch := apply_together(documents, columns, settings)) is not None:
             parts, rest = [batch], rest.join(batch.table.select("by"), "by", "anti", maintain_order="left")
         for _, rows in _each(columns, rest):
-            if (name := rows.frame["by"][:1].cast(pl.String)[0]) in scorers:
+            if (name := saved_names[rows.frame["by"][:1].cast(pl.String)[0]]) in scorers:
                 parts.append(_labelled(scorers[name](rows), rows))
             else:
                 note = f"{settings.by} {name!r} has no saved fit{suggestion(name, scorers)}."

@@ -10,15 +10,17 @@ from typing import TypeVar
 
 import polars as pl
 
-from jaxbayes.tables import kept, reading
-from jaxbayes.tables.columns import ROW, Columns, Table
+from jaxbayes.tables import history, kept, reading
+from jaxbayes.tables.agreement import with_scatter
+from jaxbayes.tables.claims import taken_by_name
+from jaxbayes.tables.columns import ROW, Columns
 from jaxbayes.tables.groups import is_summable, pool_slices
-from jaxbayes.tables.history import read_history, without_departed
 from jaxbayes.tables.result import ranks, with_ranks
 from jaxbayes.tables.roles import assign_roles
 from jaxbayes.tables.saved import SavedTableFit
 from jaxbayes.tables.settings import MODELS, Settings
 from jaxbayes.tables.slices import first_rows
+from jaxbayes.tables.spelling import spelt
 from jaxbayes.tables.summary import Tally
 
 T = TypeVar("T")
@@ -34,16 +36,19 @@ def results(
     tally: Tally,
 ) -> Generator[pl.DataFrame, None, None]:
     """The result for the data and their history, in order and in parts. `folder` takes what must wait."""
-    batches, count, score = _with_roles(data.tables, settings, tally), data.number, fit.scorer(settings)
+    batches, count, score = _with_roles(data, settings, tally), data.number, fit.scorer(settings)
     first = next(batches)
     batches, grouped = itertools.chain([first], batches), "group" in first.names
+    tally.by_name = taken_by_name(first.names, settings)
     if past is not None:
-        earlier = (read_history(table, fit.settings({}), first) for table in past.tables)
+        earlier = _past_batches(past, fit.settings({}), first)
         batches, count = itertools.chain(batches, earlier), count + max(past.number, 1)
     regroup = count > 1 and (grouped or past is not None)
     if regroup:
         bins = _Bins(folder / "rows")
-        batches = _regrouped(_progress(batches, count, "Grouping"), count, settings, bins, tally)
+        batches = _regrouped(
+            _progress(batches, count, "Grouping"), count, first, past is not None, settings, bins, tally
+        )
     counted_early = regroup and is_summable(first, settings)
 
     def scored() -> Iterator[tuple[pl.DataFrame, Columns]]:
@@ -61,11 +66,20 @@ def results(
         yield kept.in_users_names(table, first.names)
 
 
-def _with_roles(tables: Iterable[Table], settings: Settings, tally: Tally) -> Iterator[Columns]:
-    rows = 0
-    for table in tables:
-        columns = assign_roles(table, settings, saved=True, earlier_rows=rows)
+def _with_roles(data: reading.Batches, settings: Settings, tally: Tally) -> Iterator[Columns]:
+    rows, whole = 0, data.cells if data.number > 1 else None
+    for table in data.tables():
+        columns = assign_roles(table, settings, saved=True, whole=whole, earlier_rows=rows)
         tally.notes |= dict.fromkeys(table.notes)
+        rows += columns.frame.height
+        if columns.frame.height:
+            yield columns
+
+
+def _past_batches(past: reading.Batches, as_fitted: Settings, new: Columns) -> Iterator[Columns]:
+    rows, whole = 0, past.cells if past.number > 1 else None
+    for table in past.tables():
+        columns = history.past_rows(table, as_fitted, new, whole, rows)
         rows += columns.frame.height
         if columns.frame.height:
             yield columns
@@ -95,7 +109,13 @@ class _Bins:
 
 
 def _regrouped(
-    batches: Iterable[Columns], count: int, settings: Settings, bins: _Bins, tally: Tally
+    batches: Iterable[Columns],
+    count: int,
+    new: Columns,
+    has_past: bool,
+    settings: Settings,
+    bins: _Bins,
+    tally: Tally,
 ) -> Iterator[Columns]:
     """Batches that each hold all the rows of their groups."""
     for columns in batches:
@@ -104,14 +124,17 @@ def _regrouped(
             tally.missing_rows += columns.count_incomplete(MODELS[settings.model].numbers)
             kept.require_constant(columns)
             try:
-                frame = pool_slices(columns, settings)[1]
+                frame = with_scatter(pool_slices(columns, settings)[1], columns)
             except ValueError:
                 # A slice without a fit may hold anything. In any other, the mistake is met again later.
                 if settings.by is None:
                     raise
-        bins.add(frame, frame[columns.keys].hash_rows() % count)
+        labels = frame[sorted(new.keys)]
+        if has_past:  # so that the spellings of a label meet
+            labels = pl.DataFrame(list(map(spelt, labels)))
+        bins.add(frame if frame[ROW][0] > 0 else history.set_aside(frame, new), labels.hash_rows() % count)
     for frame in bins:
-        present, departed = without_departed(columns._replace(frame=frame))
+        present, departed = history.without_departed(new._replace(frame=frame))
         tally.departed += departed
         if present.frame.height:
             yield present

@@ -33,6 +33,8 @@ class Tally:
     head: pl.DataFrame = dataclasses.field(default_factory=pl.DataFrame)
     rows: int = 0
     missing_rows: int = 0
+    by_name: str = ""
+    """The columns that were taken by their names."""
     departed: int = 0
     """How many groups only a history holds."""
     groups: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
@@ -57,7 +59,8 @@ class Tally:
 
 def summarise(description: Description, tally: Tally) -> str:
     """What was fitted, how the fit went, and what to watch for."""
-    lines = [f"{_printable(title):<15} {_printable(text)}" for title, text in description.lines]
+    titled = [*description.lines, *([("Taken by name", tally.by_name)] if tally.by_name else [])]
+    lines = [f"{_printable(title):<15} {_printable(text)}" for title, text in titled]
     fit_notes = {
         Status.NOT_CONVERGED: description.not_converged,
         Status.UNIDENTIFIED: "These data cannot tell how much the groups differ, so the sd means little.",
