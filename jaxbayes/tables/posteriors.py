@@ -109,6 +109,7 @@ def scorer(document: Fields, settings: Settings) -> Scorer:
 
     @_in_float64
     def apply(columns: Columns) -> Scored:
+        columns = covariates.with_saved_levels(columns, terms)
         groups = pool(columns, dataclasses.replace(settings, structure=structure), components)
         data = _placed(groups.data, settings)
         known = covariates.of_groups(columns, structure, groups, data.batch_shape[0])

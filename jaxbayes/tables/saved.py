@@ -21,7 +21,7 @@ from jaxbayes.tables.history import read_history, without_departed
 from jaxbayes.tables.kept import in_users_names, with_kept
 from jaxbayes.tables.result import Analysis, Description, Scorer, counted, uncertainty, with_ranks
 from jaxbayes.tables.roles import assign_roles
-from jaxbayes.tables.settings import MODELS, SETTING_TYPES, Settings, require_types
+from jaxbayes.tables.settings import MODELS, SETTING_TYPES, Settings, means_none, require_types
 
 FORMAT = 1
 _CHANGEABLE = ("columns", "level", "threshold", "at", "keep")
@@ -30,7 +30,8 @@ _CHANGEABLE = ("columns", "level", "threshold", "at", "keep")
 def table_document(analysis: Analysis, columns: Columns, settings: Settings) -> dict[str, Any]:
     """A table's fit, with settings that name every column that it read."""
     structure, model = settings.structure, MODELS[settings.model]
-    mapping = {role: str(name) for role, name in settings.columns.items() if role in columns.frame.columns}
+    used = {*columns.frame.columns, "frequency"}  # new rows would be asked about one that is switched off
+    mapping = {role: str(name) for role, name in settings.columns.items() if role in used}
     for role, name in columns.names.items():
         # New rows can do without a group, unless the user named it.
         if role in mapping or model.wildcard_covers(role) or (role in model.roles and role != "group"):
@@ -62,7 +63,7 @@ class SavedTableFit:
         self,
         table: Any,
         *,
-        columns: Mapping[str, str | float] | None = None,
+        columns: Mapping[str, str | float | None] | None = None,
         level: float | None = None,
         threshold: float | None = None,
         at: Mapping[str, float] | None = None,
@@ -87,8 +88,11 @@ class SavedTableFit:
         fitted = Settings.checked(**saved)
         given = {name: changes[name] for name in _CHANGEABLE if changes.get(name) not in (None, {})}
         named, model = given.get("columns", {}), MODELS[fitted.model]
-        if extra := {"weight", "tariff"} & (named.keys() - fitted.columns.keys()):
-            raise ValueError(f"the saved fit had no {min(extra)}, so its new rows can have none")
+        for role in sorted({"weight", "tariff"} & named.keys()):
+            if role in fitted.columns and means_none(named[role]):
+                raise ValueError(f"the saved fit had a {role}, so its new rows need one")
+            if role not in fitted.columns and not means_none(named[role]):
+                raise ValueError(f"the saved fit had no {role}, so its new rows can have none")
         if "at" in given and fitted.model != "credibility":
             raise ValueError("apply takes --at for credibility only; give a row without data to predict it")
         replaced = {way for role in named for way in model.ways_to_give(model.stand_ins.get(role, role))}

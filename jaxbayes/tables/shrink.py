@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from jaxbayes.tables import credibility, posteriors, prediction, slices
+from jaxbayes.tables.claims import taken_by_name
 from jaxbayes.tables.columns import Table
 from jaxbayes.tables.frames import adopt
 from jaxbayes.tables.groups import SUMMABLE, without_idle_df
@@ -63,7 +64,7 @@ def shrink(
     *,
     prior: str | None = None,
     method: str | None = None,
-    columns: Mapping[str, str | float] | None = None,
+    columns: Mapping[str, str | float | None] | None = None,
     level: float = 0.95,
     threshold: float | None = None,
     by: str | None = None,
@@ -115,6 +116,7 @@ def analyse(table: Table, settings: Settings) -> Shrunk:
 
     def summary() -> str:
         tally, description = Tally(notes=dict.fromkeys(table.notes)), found.describe()
+        tally.by_name = taken_by_name(columns.names, settings)
         tally.add_notes(found.scored)
         tally.add_rows(rows, columns.names)
         if settings.model in SUMMABLE and (pooled := columns.frame.height - rows.height):
