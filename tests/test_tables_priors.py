@@ -124,7 +124,7 @@ def test_adaptive_shrinkage_ranks_only_the_real_rows(command):
 
 def test_a_frequency_is_a_repeated_row():
     counts = np.arange(13) % 3 + 1
-    once, _ = jb.shrink(BCG.with_columns(frequency=counts), "normal", prior="adaptive")
+    once, _ = jb.shrink(BCG.with_columns(n=counts), "normal", prior="adaptive", columns={"frequency": "n"})
     repeated, _ = jb.shrink(BCG[np.repeat(np.arange(13), counts)].drop("group"), "normal", prior="adaptive")
     shown = ["posterior_mean", "s_value", "q_value"]
     np.testing.assert_allclose(once[shown], repeated[np.cumsum(counts) - 1][shown], atol=1e-6)
