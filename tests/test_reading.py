@@ -277,6 +277,10 @@ def test_notes_under_a_table_are_refused_with_their_count(apply, footer, row, co
     assert apply(TEXT + footer, *advice(message)) == CLEAN
 
 
+def test_a_table_under_two_title_lines_is_no_footer(apply):
+    assert advice(apply(f"Pumps\nby month\n{TEXT}")) == ["--skip-rows"]
+
+
 def test_a_count_that_is_too_low_is_corrected(apply):
     for footer in ("Source: x\n\nNote: z\n", "Source: x,,\n,,\nNote: z,,\n"):
         assert "use --skip-footer 3" in apply(TEXT + footer, "--skip-footer", "1")

@@ -207,7 +207,7 @@ class _Rows:
 
     def _holds_data(self, line: str) -> bool:
         fields = self.splitter.alone(line)
-        return self._fits(fields) and bool(_places_of_numbers(fields))
+        return len(fields) >= self.least and bool(_places_of_numbers(fields))
 
 
 def blanks(separator: str) -> str:
