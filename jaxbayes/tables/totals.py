@@ -90,11 +90,11 @@ def _with_sums(
     ways = [["everything"], ["above"], ["below"], *filter(None, shared)]
     marked = marked.with_row_index("above").with_columns(below=pl.col("above") + 1, everything=True)
     passed = pl.lit(marked[ROW]).search_sorted(pl.col(ROW))
-    plain = plain.with_columns(above=passed, below=passed, everything=True)
     sums = {f"sum {role}": pl.sum(role) for role in numbers} | _weighted_sums(numbers)
     count = pl.any_horizontal(pl.col(numbers).is_not_null()).sum()
     parts: dict[tuple[str, ...], list[pl.DataFrame]] = {tuple(keys): [] for keys in ways}
     for batch in plain.collect_batches(chunk_size=_BATCH_ROWS):
+        batch = batch.with_columns(above=passed, everything=True).with_columns(below="above")
         for keys, part in parts.items():
             part.append(batch.join(marked, keys, "semi").group_by(keys).agg(len=count, **sums))
     for keys, part in parts.items():
