@@ -2,10 +2,14 @@
 
 import subprocess
 import sys
+from decimal import Decimal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 
 import jaxbayes as jb
@@ -62,16 +66,58 @@ def test_host_data_closed_over_in_a_transformation():
     assert jax.grad(jax.jit(scaled))(1.0) == pytest.approx(2.5)
 
 
-def test_constructors_keep_arrays_as_given():
-    counts = np.arange(3)
-    assert likelihoods.Poisson(counts, 1).count is counts
+def test_constructors_keep_dtypes_and_jax_arrays():
+    counts, exposure = np.arange(3), jnp.ones(3)
+    data = likelihoods.Poisson(counts, exposure)
+    assert data.count.dtype == counts.dtype
+    assert data.exposure is exposure
 
 
-def test_a_result_does_not_change_when_its_input_does():
-    estimate = np.ones(10_000)
-    posterior = jb.posterior(likelihoods.Normal(estimate, 1), dist.Normal(0, 1))
-    estimate[:] = 7
+def aligned_ones(dtype=np.float64):
+    """An array that JAX can read in place."""
+    spare = np.ones(10_016, dtype)
+    return spare[-spare.ctypes.data % 64 // spare.itemsize :][:10_000]
+
+
+VIEWS = {
+    "numpy": lambda x: x,
+    "read-only": lambda x: np.broadcast_to(x, x.shape),
+    "pandas": lambda x: pd.Series(x, copy=False),
+    "polars": pl.Series,
+    "arrow": pa.array,
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_a_result_does_not_change_when_its_input_does(view):
+    ones = aligned_ones()
+    data, prior = likelihoods.Normal(view(ones), 1), dist.Normal(0, view(ones))
+    posterior = jb.posterior(data, prior)
+    stein = jb.credibility.james_stein(view(ones), target=view(ones))
+    ones[:] = 7
     np.testing.assert_array_equal(posterior.mean, 0.5)
+    np.testing.assert_array_equal([data.estimate, prior.scale, stein.posterior().mean], 1)
+
+
+def test_a_result_on_the_device_does_not_share_memory_with_a_numpy_input():
+    ones = aligned_ones(np.float32)
+    posterior = jb.posterior(likelihoods.Normal(ones, 1), dist.Normal(0, jnp.ones(())))
+    ones[:] = 7
+    np.testing.assert_array_equal(posterior.mean, 0.5)
+
+
+def test_a_large_array_is_copied_once():
+    data = likelihoods.Normal(np.ones(10_000), 1)
+    posterior = jb.posterior(data, dist.Normal(0, 1))
+    assert np.shares_memory(posterior.data.estimate, data.estimate)
+    assert np.shares_memory(likelihoods.Normal(posterior.mean, 1).estimate, posterior.mean)
+
+
+def test_objects_keep_their_values_and_a_word_is_refused_with_its_row():
+    mixed = pd.Series([np.int64(1), 2.7, None, Decimal("-3.9")])
+    np.testing.assert_array_equal(likelihoods.Normal(mixed, 1).estimate, [1, 2.7, np.nan, -3.9])
+    with pytest.raises(ValueError, match=r"estimate .* row 2 has 'two'"):
+        likelihoods.Normal(mixed.fillna("two"), 1)
 
 
 def test_a_posterior_can_leave_jit_and_vmap():

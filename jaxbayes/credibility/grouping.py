@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxbayes.numerics.checks import Rule, enforce
 from jaxbayes.numerics.pytree import Node, integers, is_traced, static
+from jaxbayes.numerics.snapshots import snapshot
 
 MAX_GROUPS = 10**8
 
@@ -97,7 +98,7 @@ def integer_labels(argument: str, labels: Any) -> Any:
             f"{argument} must be a vector of integers, but has shape {array.shape} and type {array.dtype}; "
             "for other labels use jaxbayes.shrink, or numpy.unique(labels, return_inverse=True)"
         )
-    return array
+    return array if isinstance(array, jax.Array) else snapshot(array)
 
 
 def number_nodes(nest: Sequence[Any]) -> tuple[Any, ...]:

@@ -123,7 +123,7 @@ def hierarchical(
         rows, _Indices(number_nodes(labels)), _checked_tariff(tariff, rows.group_count), within
     )
     rows.report(fit.status)
-    return fit.replace(nest=tuple(x.copy() for x in labels))
+    return fit.replace(nest=labels)
 
 
 def buhlmann_straub(

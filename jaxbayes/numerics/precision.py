@@ -17,20 +17,19 @@ import numpy.typing
 from jaxbayes.numerics.devices import with_automatic_axes
 from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.pytree import Node, is_traced, map_numbers
+from jaxbayes.numerics.snapshots import from_device, snapshot
 
 P = ParamSpec("P")
 T = TypeVar("T")
 ArrayLike = jax.Array | numpy.typing.ArrayLike
 
-_ALIGNMENT = 64  # XLA's CPU backend reads a host buffer in place if it is aligned like this
-_WORTH_ALIGNING = 4096
 _HOST = (np.ndarray, np.generic, float)  # testing for these is far quicker than for a JAX array
 
 
 def as_array(value: Any) -> Any:
-    """Lists and data frame columns as arrays. Arrays and Python floats stay as they are."""
+    """Host data as a read-only copy, in their own dtype. JAX arrays and Python floats stay as they are."""
     if isinstance(value, np.ma.MaskedArray):
-        return np.ma.filled(value.astype(float), np.nan)
+        return snapshot(np.ma.filled(value.astype(float), np.nan))
     if isinstance(value, jax.Array | float):
         return value
     if isinstance(value, int):
@@ -38,7 +37,21 @@ def as_array(value: Any) -> Any:
     if isinstance(value, list | tuple) and is_traced(value):
         return jnp.asarray(value)
     array = np.asarray(value)
-    return array if array.dtype.kind in "fiub" else array.astype(float)
+    return snapshot(array if array.dtype.kind in "fiub" else _as_floats(array))
+
+
+def _as_floats(array: np.ndarray) -> np.ndarray:
+    """Objects or text as numbers. NumPy's own error does not say where it stumbled."""
+    try:
+        return array.astype(float)
+    except (TypeError, ValueError):
+        for index, cell in np.ndenumerate(array.astype(object)):
+            try:
+                np.float64(cell)
+            except (TypeError, ValueError):
+                place = f"row {index[0] if len(index) == 1 else index} has" if index else "got"
+                raise ValueError(f"{place} {cell!r}, which is not a number") from None
+        raise
 
 
 def public(function: Callable[P, T]) -> Callable[P, T]:
@@ -57,7 +70,7 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
             return with_automatic_axes(run, map_numbers(lambda x, _: _to_device(x, dtype), inputs))
         # Stepping out of any enclosing trace makes it safe to switch on float64.
         with jax.core.eval_context(), jax.enable_x64(True):
-            return jax.tree.map(_to_host, run(map_numbers(lambda x, _: _snapshot(x), inputs)))
+            return jax.tree.map(_to_host, run(map_numbers(lambda x, _: _in_float64(x), inputs)))
 
     return call
 
@@ -113,24 +126,15 @@ def _device_dtype(inputs: Any) -> np.dtype[Any] | None:
 def _to_device(array: Any, dtype: np.dtype[Any]) -> Any:
     if _is_key(array) or (isinstance(array, jax.Array) and array.dtype == dtype and not array.weak_type):
         return array
-    return jnp.asarray(array, dtype)
+    # On a CPU, JAX may go on reading a NumPy array in place.
+    return jnp.asarray(snapshot(array, dtype) if isinstance(array, np.ndarray) else array, dtype)
 
 
-def _snapshot(array: Any) -> Any:
-    """A read-only float64 copy, so that a result does not change when its input is overwritten."""
-    if not isinstance(array, _HOST) and _is_key(array):
-        return array
-    if getattr(array, "size", 1) < _WORTH_ALIGNING:
-        return np.array(array, np.float64)
-    if array.dtype == np.float64 and not array.flags.writeable and array.ctypes.data % _ALIGNMENT == 0:
-        return array
-    spare = np.empty(array.size + _ALIGNMENT // 8)
-    start = -spare.ctypes.data % _ALIGNMENT // 8
-    copy = spare[start : start + array.size].reshape(array.shape)
-    copy[...] = array
-    copy.flags.writeable = False
-    return copy
+def _in_float64(array: Any) -> Any:
+    return array if not isinstance(array, _HOST) and _is_key(array) else snapshot(array, np.float64)
 
 
 def _to_host(array: Any) -> Any:
-    return np.asarray(array)[()] if isinstance(array, (np.ndarray, jax.Array)) else array
+    if isinstance(array, np.ndarray):
+        return array[()]
+    return from_device(array)[()] if isinstance(array, jax.Array) else array

@@ -1,5 +1,6 @@
 """From a user's covariates to the orthonormal columns that a fit works in."""
 
+import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -66,31 +67,51 @@ def encode(covariates: Any, shape: tuple[int, ...], known: Terms | None = None) 
 
 def _named_columns(covariates: Any, shape: tuple[int, ...], known: Terms | None) -> dict[str, Any]:
     if isinstance(covariates, Mapping) or hasattr(covariates, "columns"):
-        columns = {str(name): covariates[name] for name in getattr(covariates, "columns", covariates)}
-        return {
-            name: x if isinstance(x, jax.Array) else _numbers_or_labels(name, x)
-            for name, x in columns.items()
-        }
+        # An Arrow table's `columns` are not their names.
+        names = getattr(covariates, "column_names", None) or getattr(covariates, "columns", covariates)
+        return {str(name): _numbers_or_labels(str(name), covariates[name]) for name in names}
+    names = [term.name for term in known or ()]
+    if is_categorical(covariates):
+        name = names[0] if len(names) == 1 else "x1"
+        return {name: _numbers_or_labels(name, covariates)}
     matrix = as_array(covariates)
     matrix = matrix[..., None] if np.shape(matrix) == shape else matrix
     if np.shape(matrix)[:-1] != shape or not np.size(matrix):
         raise ValueError(f"covariates of shape {np.shape(matrix)} do not match rows of shape {shape}")
-    names = [term.name for term in known or ()]
     if len(names) != matrix.shape[-1]:
         names = [f"x{j + 1}" for j in range(matrix.shape[-1])]
     return {name: matrix[..., j] for j, name in enumerate(names)}
 
 
-def _numbers_or_labels(name: str, column: Any) -> np.ndarray:
+def is_categorical(column: Any) -> bool:
+    """Whether a pandas, Polars or Arrow column declares its values to be categories."""
+    declared = str(getattr(column, "dtype", getattr(column, "type", "")))
+    return declared.startswith(("category", "Categorical", "Enum", "dictionary"))
+
+
+def _numbers_or_labels(name: str, column: Any) -> Any:
     """A gap turns a list of numbers into objects, which must not pass for labels."""
+    if isinstance(column, jax.Array):
+        return column
+    if is_categorical(column):
+        return _declared_labels(name, column)
     values = np.asarray(column)
     if values.dtype != object:
         return values
     is_label = np.array([isinstance(x, str) for x in values.flat])
     if is_label.any() and not is_label.all():
-        row = int(is_label.argmin())
-        raise ValueError(f"covariate {name} holds labels, but row {row} has {values.flat[row]!r}")
+        is_number = np.array([isinstance(x, numbers.Number) and x == x for x in values.flat])
+        kind, stray = ("numbers", is_label) if is_number.sum() > is_label.sum() else ("labels", ~is_label)
+        row = int(stray.argmax())
+        raise ValueError(f"covariate {name} holds {kind}, but row {row} has {values.flat[row]!r}")
     return values if is_label.any() else as_array(values)
+
+
+def _declared_labels(name: str, column: Any) -> np.ndarray:
+    # The column is asked for its gaps, as NumPy sees one in an Arrow dictionary as a value.
+    if (missing := np.asarray(column.isna() if hasattr(column, "isna") else column.is_null())).any():
+        raise ValueError(f"covariate {name} holds labels, but row {missing.argmax()} has none")
+    return np.asarray(column).astype(str)
 
 
 def _levels(values: Any) -> tuple[str, ...] | None:
