@@ -1,7 +1,9 @@
 """Saved fits, `apply` and `by`."""
 
 import copy
+import functools
 import json
+import operator
 import sys
 from pathlib import Path
 
@@ -122,6 +124,48 @@ def test_damage_is_refused(tmp_path, name):
         (tmp_path / "a.json").write_text(json.dumps(document | {"fit": fit}))
         with pytest.raises(ValueError, match=r"a\.json is damaged"):
             jb.load(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "value", "message"),
+    [
+        ("credibility_trend", ["between", 1, 1], -1.0, "fit.between must be free of negative variances"),
+        ("credibility_trend", ["between"], [[1, 2], [2, 1]], "fit.between must be symmetric and positive"),
+        ("credibility_trend", ["collective_mse", 0, 1], 900, "fit.collective_mse must be symmetric"),
+        ("credibility_trend", ["whitening", 1, 1], 0, "fit.whitening must be invertible"),
+        ("normal", ["mean_covariance"], [[-1e-30]], "fit.mean_covariance must be free of negative"),
+        ("multivariate", ["mean_covariance"], [[1e-20, 2], [2, 1e20]], "mean_covariance must be symmetric"),
+        ("multivariate", ["mean_covariance"], [[0, 1e9], [1e9, 0]], "mean_covariance must be symmetric"),
+        ("multivariate", ["prior", "covariance", 0, 0], -1, "fit.prior.covariance must have no negative"),
+        ("two_stage/meta_regression", ["prior", "covariances", 0, 1, 1], -1e-9, "prior.covariances must"),
+        ("adaptive", ["coverage", "span"], [5, -7], "fit.coverage.span must be in rising order"),
+        ("location", ["noise_scale"], 0, "fit.noise_scale must be positive"),
+    ],
+)
+def test_an_impossible_value_is_refused_with_its_field(tmp_path, name, path, value, message):
+    document = json.loads((SAVED / f"{name}.json").read_text())
+    functools.reduce(operator.getitem, path[:-1], document["fit"])[path[-1]] = value
+    (tmp_path / "a.json").write_text(json.dumps(document))
+    with pytest.raises(ValueError, match=message):
+        jb.load(tmp_path / "a.json")
+
+
+def test_a_credibility_above_one_is_refused(tmp_path):
+    document = json.loads((SAVED / "credibility.json").read_text())
+    document["settings"]["nest"] = ["region"]
+    parent = {"labels": ["north"], "premium": [1], "mse": [1], "credibility": [1.01]}
+    document["fit"] |= {"between": [1, 1], "parents": [parent]}
+    (tmp_path / "a.json").write_text(json.dumps(document))
+    with pytest.raises(ValueError, match=r"fit.parents\[0\].credibility must be at most 1"):
+        jb.load(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize("between", [[[0, 0], [0, 0]], [[9, 1e-9], [1e-9, -1e-16]], [[1, 3], [3, 9 - 1e-14]]])
+def test_a_covariance_that_is_singular_but_for_rounding_loads(tmp_path, between):
+    document = json.loads((SAVED / "credibility_trend.json").read_text())
+    document["fit"]["between"] = between
+    (tmp_path / "a.json").write_text(json.dumps(document))
+    assert jb.load(tmp_path / "a.json").document == document
 
 
 @pytest.mark.parametrize(

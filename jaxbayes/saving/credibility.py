@@ -10,6 +10,8 @@ from jaxbayes.credibility.regression import Basis
 from jaxbayes.credibility.vector import Structure
 from jaxbayes.saving.fields import Fields, header, plain
 
+_ROUNDING = 1e-10
+
 
 def hierarchy_document(fit: CredibilityFit, labels: list[list[str]]) -> dict[str, Any]:
     """`labels` has each group's parent at each level. With a tariff, a premium is what is added to that."""
@@ -45,11 +47,13 @@ class Hierarchy(NamedTuple):
         paths = [[x.of_type(str) for x in parent.field("labels").entries()] for parent in parents]
         if {len(path) for path in paths} != ({depth} if depth else set()):
             raise document.field("parents").complain(f"listed with {depth} labels each")
+        if len(set(map(tuple, paths))) < len(paths):
+            raise document.field("parents").complain("listed once each")
         labels = list(zip(*paths, strict=True))
         codes = [{label: code for code, label in enumerate(level)} for level in labels]
         premiums, errors, shares = (
-            np.array([parent.field(name).numbers((depth,), least) for parent in parents]).T
-            for name, least in (("premium", -np.inf), ("mse", 0), ("credibility", 0))
+            np.array([parent.field(name).numbers((depth,), *ends) for parent in parents]).T
+            for name, *ends in (("premium", -np.inf), ("mse", 0), ("credibility", 0, 1 + _ROUNDING))
         )
         zero = np.zeros(len(parents))
         levels = [
@@ -98,9 +102,10 @@ def regression_document(fit: RegressionFit) -> dict[str, Any]:
 def read_regression(document: Fields, covariates: int, intercept: str) -> RegressionFit:
     """The inverse of `regression_document`."""
     square, within = (covariates + 1,) * 2, document.field("within").numbers((), 0)
-    mse, between, whitening = (
-        document.field(name).numbers(square) for name in ("collective_mse", "between", "whitening")
-    )
+    mse, between = (document.field(x).covariances(square, _ROUNDING) for x in ("collective_mse", "between"))
+    whitening = document.field("whitening").numbers(square)
+    if np.any(whitening.diagonal() <= 0) or np.linalg.slogdet(whitening).sign <= 0:
+        raise document.field("whitening").complain("invertible, with a positive diagonal")
     centres = document.field("barycentre").numbers((covariates,)), document.field("value_origin").numbers(())
     return RegressionFit.unchecked(
         **dict.fromkeys(("collective_mean", "collective_mse", "between", "untruncated", "premiums")),

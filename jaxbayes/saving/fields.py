@@ -7,6 +7,8 @@ import numpy as np
 
 from jaxbayes.numerics.status import Status
 
+_SLACK = 1e-3  # in a correlation; the fit may have inverted the matrix in float32
+
 
 class Fields(NamedTuple):
     """A value in a document, and where it lies."""
@@ -49,7 +51,9 @@ class Fields(NamedTuple):
             raise self.complain("a list of distinct labels")
         return labels
 
-    def numbers(self, shape: tuple[int, ...] | None = None, least: float = -np.inf) -> Any:
+    def numbers(
+        self, shape: tuple[int, ...] | None = None, least: float = -np.inf, most: float = np.inf
+    ) -> Any:
         """Finite numbers, in an array of this shape if one is given."""
         cells = np.array(self.value, object)
         if not cells.size or any(type(cell) not in (int, float) for cell in cells.flat):
@@ -59,7 +63,26 @@ class Fields(NamedTuple):
             raise self.complain(f"of shape {shape}")
         if not np.all(np.isfinite(array) & (array >= least)):
             raise self.complain("finite" if least == -np.inf else f"finite and at least {least:g}")
+        if np.any(array > most):
+            raise self.complain(f"at most {most:g}")
         return array[()]
+
+    def covariances(self, shape: tuple[int, ...], rounding: float = 0) -> np.ndarray:
+        """Matrices that are symmetric and positive semidefinite, whatever the units of each component.
+
+        In a singular one, a variance of zero may be off by `rounding` times the largest variance.
+        """
+        matrices = self.numbers(shape)
+        variances = matrices.diagonal(0, -2, -1)
+        error = rounding * variances.max(axis=-1, keepdims=True).clip(0)
+        if np.any(variances < -error):
+            raise self.complain("free of negative variances")
+        margin = np.sqrt(_SLACK * abs(variances) + error + np.finfo(float).tiny)
+        with np.errstate(over="ignore", invalid="ignore"):
+            scaled = matrices / margin[..., None] / margin[..., None, :]
+            if not np.all(abs(scaled - scaled.mT) <= 1) or np.any(np.linalg.eigvalsh(scaled) < -1):
+                raise self.complain("symmetric and positive semidefinite")
+        return matrices
 
     def status(self) -> Any:
         """Flags, from their words."""

@@ -93,14 +93,17 @@ def read_fit(document: Fields) -> SavedFit:
     fields = dict.fromkeys(("data", "weights", "gradient_norm", "noise_scale", "mean_covariance", "coverage"))
     if found := document.optional("noise_scale"):
         fields["noise_scale"] = found.numbers((), 0)
+        if not fields["noise_scale"]:
+            raise found.complain("positive")
     if found := document.optional("mean_covariance"):
-        fields["mean_covariance"] = found.numbers((event or (size,)) * 2)
+        fields["mean_covariance"] = found.covariances((event or (size,)) * 2)
     if found := document.optional("coverage"):
         if type(prior) is not distributions.Mixture:
             raise found.complain("null, unless the prior is a mixture")
-        fields["coverage"] = Coverage(
-            found.field("rows").numbers((), 0), found.field("span").numbers((*event, 2))
-        )
+        span = found.field("span").numbers((*event, 2))
+        if np.any(span[..., 0] > span[..., 1]):
+            raise found.field("span").complain("in rising order")
+        fields["coverage"] = Coverage(found.field("rows").numbers((), 0), span)
     fields |= {
         "prior": prior,
         "status": document.field("status").status(),
@@ -140,7 +143,7 @@ def _read_prior(document: Fields, size: int) -> Any:
         weights=weights,
         design=np.ones(size),
         coefficients=document.field("coefficients").numbers((len(weights), size)),
-        covariances=document.field("covariances").numbers((len(weights), size, size)),
+        covariances=document.field("covariances").covariances((len(weights), size, size)),
         squared_spreads=document.field("squared_spreads").numbers(weights.shape, 0),
         model=_read_model(document),
         excess_variance=excess,

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxbayes import distributions as dist
 from jaxbayes.distributions.centred import Centred
+from jaxbayes.numerics.checks import InvalidValueError
 from jaxbayes.saving.fields import Fields, plain
 
 _CONJUGATE, _LOCATION = ("centre", "dispersion"), ("loc", "scale")
@@ -46,6 +47,13 @@ def prior_document(prior: Any) -> dict[str, Any]:
 
 def read_prior(document: Fields) -> Any:
     """The inverse of `prior_document`. The constructors check the values."""
+    try:
+        return _built(document)
+    except InvalidValueError as error:
+        raise ValueError(f"{document.place}.{error}") from None
+
+
+def _built(document: Fields) -> Any:
     name = document.field("family").one_of([*KINDS, "mixture", "transformed"])
     if name == "mixture":
         parts = document.field("components")
