@@ -80,6 +80,6 @@ def _pull(fit: Fit, data: likelihoods.Location, sizes: np.ndarray) -> Influence:
         rows[:, 1:size] = quantiles.ravel()[: size - 1]
     means = fit.apply(data.replace(y=centre + y.reshape(-1, sizes.max()))).mean.reshape(len(sizes), -1)
     lines = {f"among {counted(int(size), 'value')}": x - centre for size, x in zip(sizes, means, strict=True)}
-    residuals = residuals[abs(residuals) < reach]
+    residuals = residuals.clip(-reach, reach)
     marks = np.linspace(0, len(residuals) - 1, min(len(residuals), _RUG_MARKS)).astype(int)
     return Influence(points, lines, residuals[marks])

@@ -10,9 +10,10 @@ from jaxbayes.credibility import RegressionFit
 from jaxbayes.inference.result import Fit
 from jaxbayes.tables import curves
 from jaxbayes.tables.frames import adopt
-from jaxbayes.tables.panels import PANELS, View, plain
+from jaxbayes.tables.panels import PANELS
 from jaxbayes.tables.settings import choose
 from jaxbayes.tables.summary import short_label
+from jaxbayes.tables.views import View, plain
 
 try:
     from matplotlib.figure import Figure
