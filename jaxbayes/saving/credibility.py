@@ -10,7 +10,7 @@ from jaxbayes.credibility.regression import Basis
 from jaxbayes.credibility.vector import Structure
 from jaxbayes.saving.fields import Fields, header, plain
 
-_ROUNDING = 1e-10
+_ROUNDING, _SLACK = 1e-10, 1e-5
 
 
 def hierarchy_document(fit: CredibilityFit, labels: list[list[str]]) -> dict[str, Any]:
@@ -102,7 +102,11 @@ def regression_document(fit: RegressionFit) -> dict[str, Any]:
 def read_regression(document: Fields, covariates: int, intercept: str) -> RegressionFit:
     """The inverse of `regression_document`."""
     square, within = (covariates + 1,) * 2, document.field("within").numbers((), 0)
-    mse, between = (document.field(x).covariances(square, _ROUNDING) for x in ("collective_mse", "between"))
+    spread, largest = (abs(document.field(x).numbers(square)).max() for x in ("between", "collective_mse"))
+    between = document.field("between").covariances(square, _SLACK, _ROUNDING * spread)
+    # Where rows lie exactly on their lines, the collective's error comes from nearly singular matrices.
+    error = 1e-3 * spread if within < _ROUNDING * spread else _ROUNDING * largest
+    mse = document.field("collective_mse").covariances(square, _SLACK, error)
     whitening = document.field("whitening").numbers(square)
     if np.any(whitening.diagonal() <= 0) or np.linalg.slogdet(whitening).sign <= 0:
         raise document.field("whitening").complain("invertible, with a positive diagonal")

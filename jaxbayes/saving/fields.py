@@ -7,8 +7,6 @@ import numpy as np
 
 from jaxbayes.numerics.status import Status
 
-_SLACK = 1e-3  # in a correlation; the fit may have inverted the matrix in float32
-
 
 class Fields(NamedTuple):
     """A value in a document, and where it lies."""
@@ -67,17 +65,16 @@ class Fields(NamedTuple):
             raise self.complain(f"at most {most:g}")
         return array[()]
 
-    def covariances(self, shape: tuple[int, ...], rounding: float = 0) -> np.ndarray:
+    def covariances(self, shape: tuple[int, ...], slack: float, error: float = 0) -> Any:
         """Matrices that are symmetric and positive semidefinite, whatever the units of each component.
 
-        In a singular one, a variance of zero may be off by `rounding` times the largest variance.
+        Rounding may have moved a correlation by `slack`, and any entry by `error`.
         """
         matrices = self.numbers(shape)
         variances = matrices.diagonal(0, -2, -1)
-        error = rounding * variances.max(axis=-1, keepdims=True).clip(0)
         if np.any(variances < -error):
             raise self.complain("free of negative variances")
-        margin = np.sqrt(_SLACK * abs(variances) + error + np.finfo(float).tiny)
+        margin = np.sqrt(slack * abs(variances) + error + np.finfo(float).tiny)
         with np.errstate(over="ignore", invalid="ignore"):
             scaled = matrices / margin[..., None] / margin[..., None, :]
             if not np.all(abs(scaled - scaled.mT) <= 1) or np.any(np.linalg.eigvalsh(scaled) < -1):

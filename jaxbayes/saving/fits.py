@@ -84,7 +84,13 @@ def read_fit(document: Fields) -> SavedFit:
     covariates = document.optional("covariates")
     basis = _read_basis(covariates) if covariates else None
     size = len(basis.centre) + 1 if basis else 1
-    prior = _read_prior(document.field("prior"), size)
+    # A regression in float32 may have inverted its information matrix to only a digit or two.
+    slack = (
+        0.05
+        if basis and np.array_equal(basis.centre, basis.centre.clip(-1e38, 1e38).astype(np.float32))
+        else 1e-3
+    )
+    prior = _read_prior(document.field("prior"), size, slack)
     if not isinstance(prior, LinePredictive) and isinstance(prior, Line) != (basis is not None):
         raise document.field("prior").complain("a line if there are covariates, and only then")
     if prior.batch_shape:
@@ -96,7 +102,7 @@ def read_fit(document: Fields) -> SavedFit:
         if not fields["noise_scale"]:
             raise found.complain("positive")
     if found := document.optional("mean_covariance"):
-        fields["mean_covariance"] = found.covariances((event or (size,)) * 2)
+        fields["mean_covariance"] = found.covariances((event or (size,)) * 2, slack)
     if found := document.optional("coverage"):
         if type(prior) is not distributions.Mixture:
             raise found.complain("null, unless the prior is a mixture")
@@ -123,7 +129,7 @@ def _read_basis(document: Fields) -> Basis:
     )
 
 
-def _read_prior(document: Fields, size: int) -> Any:
+def _read_prior(document: Fields, size: int, slack: float) -> Any:
     family = document.field("family").value
     if family not in ("line", "two-stage", "two-stage-line"):
         return read_prior(document)
@@ -143,7 +149,7 @@ def _read_prior(document: Fields, size: int) -> Any:
         weights=weights,
         design=np.ones(size),
         coefficients=document.field("coefficients").numbers((len(weights), size)),
-        covariances=document.field("covariances").covariances((len(weights), size, size)),
+        covariances=document.field("covariances").covariances((len(weights), size, size), slack),
         squared_spreads=document.field("squared_spreads").numbers(weights.shape, 0),
         model=_read_model(document),
         excess_variance=excess,
