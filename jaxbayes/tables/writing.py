@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import polars as pl
+import polars.selectors as cs
 from polars.io.plugins import register_io_source
 
 from jaxbayes.tables import workbooks
@@ -57,7 +58,7 @@ def write(parts: Iterable[pl.DataFrame], path: Path | None) -> str:
         return ""
     changed = False
     with open(path, "wb") if path else contextlib.nullcontext(sys.stdout.buffer) as file:
-        for position, part in enumerate(parts):
+        for position, part in enumerate(map(_with_plain_text, parts)):
             guarded = part.with_columns(_as_text(pl.col(pl.String).exclude("status")))
             guarded.columns = list(
                 pl.DataFrame({"name": part.columns}).select(_as_text(pl.col("name")))["name"]
@@ -84,6 +85,13 @@ def _write_parquet(parts: Iterator[pl.DataFrame], path: Path) -> None:
     register_io_source(source, schema=first.schema).sink_parquet(path)
     if failures:
         raise failures[0]
+
+
+def _with_plain_text(table: pl.DataFrame) -> pl.DataFrame:
+    """Categories are text too, and so are durations, which may start with a minus sign."""
+    return table.with_columns(
+        cs.by_dtype(pl.Categorical, pl.Enum, pl.Binary).cast(pl.String), cs.duration().dt.to_string()
+    )
 
 
 def _as_text(cells: pl.Expr) -> pl.Expr:
