@@ -23,6 +23,8 @@ class Table(NamedTuple):
     """None stands for a comma, or a point in a column where that cannot mark thousands."""
     notes: Sequence[str] = ()
     """What the summary should say about how the file was read."""
+    categorical: Sequence[str] = ()
+    """The columns that were declared categorical. Polars itself has no such type for numbers."""
 
 
 class Columns(NamedTuple):

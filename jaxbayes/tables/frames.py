@@ -1,47 +1,102 @@
 """Taking in a pandas, Polars or Arrow table, and giving back the same kind."""
 
-from collections.abc import Callable
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import polars as pl
 
-from jaxbayes.tables.columns import Table
+from jaxbayes.inference.marginal.covariates import is_categorical
+from jaxbayes.tables import conversion, pandas_metadata, unused
+from jaxbayes.tables.cells import blank_rows
+from jaxbayes.tables.columns import Columns, Table
+from jaxbayes.tables.kept import in_users_names
+from jaxbayes.tables.settings import MODELS, Settings
+
+Restore = Callable[[pl.DataFrame, Columns], Any]
+"""From a result under the names of roles, and the rows behind it, to the user's kind of table."""
 
 
-def adopt(table: Any) -> tuple[Table, Callable[[pl.DataFrame], Any]]:
-    """The table, and a function that turns a result into its kind."""
-    library = {kind.__module__.partition(".")[0] for kind in type(table).__mro__}
+def as_polars(result: pl.DataFrame, columns: Columns) -> pl.DataFrame:
+    """The `Restore` for Polars, and for files."""
+    return in_users_names(result, columns.names)
+
+
+def adopt(table: Any, settings: Settings) -> tuple[Table, Restore]:
+    """A table with copies of the columns that the settings may use, and the way back to its kind."""
+    header, columns = columns_of(table)
     if isinstance(table, pl.DataFrame):
-        return _from_polars(table), lambda result: result
+        return _table(header, columns, settings), as_polars
     if isinstance(table, pl.LazyFrame):
-        return _from_polars(table.collect()), pl.DataFrame.lazy
-    if "pyarrow" in library:
-        return _from_polars(pl.DataFrame(table)), pl.DataFrame.to_arrow
-    if "pandas" in library and table.ndim == 2:
-        return _from_pandas(table), _to_pandas
+        return _table(header, columns, settings), lambda *result: as_polars(*result).lazy()
+    if conversion.library(table) == "pyarrow":
+        metadata = table.schema.pandas_metadata
+        plain = _table(header, columns, settings, metadata["index_columns"] if metadata else ())
+        named, cells = pandas_metadata.applied(plain, plain.cells.lazy(), metadata)
+        return named._replace(cells=cells.collect()), lambda *result: as_polars(*result).to_arrow()
+    from jaxbayes.tables import pandas_index, pandas_result
+
+    levels = pandas_index.named_levels(table)
+    header, columns = [*levels, *header], [*levels.values(), *columns]
+    group = _folded(str(settings.columns.get("group", "group")))
+    if group not in map(_folded, header) and (names := pandas_index.row_names(table.index)) is not None:
+        header, columns = ["", *header], [names, *columns]
+    return _table(header, columns, settings), pandas_result.Source(header, columns, table.index).restore
+
+
+def columns_of(table: Any) -> tuple[list[str], list[Any]]:
+    """The names, which may repeat, and each column as its own library holds it."""
+    if isinstance(table, pl.LazyFrame):
+        table = table.collect()
+    if isinstance(table, pl.DataFrame):
+        return table.columns, table.get_columns()
+    if conversion.library(table) == "pyarrow" and hasattr(table, "column_names"):
+        return table.column_names, table.columns
+    if conversion.library(table) == "pandas" and table.ndim == 2:
+        return [str(name) for name in table.columns], [column for _, column in table.items()]
     raise TypeError(f"table must be a pandas, Polars or Arrow table, but got {type(table).__name__}")
 
 
-def _from_polars(frame: pl.DataFrame) -> Table:
-    return Table(frame.columns, frame)
+def with_declared_categories(settings: Settings, table: Table) -> Settings:
+    """A covariate whose type is categorical holds labels, whatever they look like."""
+    structure, alike = settings.structure, set(map(_folded, table.categorical))
+    declared = [
+        name
+        for name in structure.covariates
+        if (name in table.categorical if name in table.header else _folded(name) in alike)
+    ]
+    if declared and "categorical" not in MODELS[settings.model].options:
+        raise ValueError(
+            f"column {declared[0]!r} is categorical, but the {settings.model} model takes only numbers "
+            "as covariates; convert it, if its values are amounts"
+        )
+    categorical = tuple(dict.fromkeys([*structure.categorical, *declared]))
+    return dataclasses.replace(settings, structure=structure._replace(categorical=categorical))
 
 
-# Polars' own conversions need pyarrow, which pandas does not bring.
-def _from_pandas(table: Any) -> Table:
-    if any(name is not None and name not in table.columns for name in table.index.names):
-        table = table.reset_index(allow_duplicates=True)  # a named index is a label
-    elif table.index.names == [None] and table.index.inferred_type == "string":
-        table = table.reset_index(names="", allow_duplicates=True)
-    cells = {}
-    for position, (_, column) in enumerate(table.items()):
-        values = column.to_numpy()
-        if values.dtype == object:
-            values = column.to_numpy(object, na_value=None).tolist()
-        cells[str(position)] = pl.Series(values, strict=False, nan_to_null=True)
-    return Table([str(name) for name in table.columns], pl.DataFrame(cells))
+def _table(header: list[str], columns: Sequence[Any], settings: Settings, index: Sequence[Any] = ()) -> Table:
+    places, rows = range(len(header)), np.arange(len(columns[0]) if columns else 0)
+    used = [place for place in places if header[place] in index or _may_be_used(header[place], settings)]
+    # Any of these libraries can hold a NumPy array's own memory, and gathering copies it.
+    cells = {place: conversion.to_polars(columns[place]).gather(rows) for place in used}
+    others = {place: columns[place] for place in places if place not in cells}
+    cells |= unused.stand_ins(others, rows[blank_rows(_frame(cells)).to_numpy()] if cells else rows)
+    declared = [header[place] for place in used if is_categorical(columns[place])]
+    return Table(header, _frame(cells), categorical=declared)
 
 
-def _to_pandas(result: pl.DataFrame) -> Any:
-    import pandas
+def _frame(cells: dict[int, pl.Series]) -> pl.DataFrame:
+    return pl.DataFrame({str(place): cells[place] for place in sorted(cells)})
 
-    return pandas.DataFrame({column.name: column.to_numpy() for column in result})
+
+def _may_be_used(name: str, settings: Settings) -> bool:
+    model, structure = MODELS[settings.model], settings.structure
+    named = [*settings.columns.values(), settings.by, *structure.nest, *structure.covariates, *structure.keep]
+    wanted = {_folded(str(x)) for x in ("", *model.roles, *named) if x is not None}
+    return _folded(name) in wanted or model.wildcard_covers(_folded(name))
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_]+", "_", name.strip().casefold())

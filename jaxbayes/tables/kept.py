@@ -1,6 +1,6 @@
 """From a result under the names of roles to one in the user's terms, with the columns to keep."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import polars as pl
 
@@ -29,19 +29,45 @@ def with_kept(table: pl.DataFrame, columns: Columns) -> pl.DataFrame:
     return table.join(firsts, columns.keys, "left", maintain_order="left")
 
 
+def users_names(roles: Sequence[str], names: Mapping[str, str]) -> dict[str, str]:
+    """The name of each column to show: labels have their own, where those clash with nothing.
+
+    Kept columns come last.
+    """
+    kept = [role for role in kept_roles(names) if role != ROW_NAME]
+    shown = [role for role in roles if role not in (*kept, ROW_NAME)]
+    own = {x: name for x in shown[: shown.index("raw")] if (name := names.get(x, "")) and name not in shown}
+    if len(set(own.values())) < len(own):
+        own = {}
+    result = {ROW_NAME if x == "group" and ROW_NAME in names else x: own.get(x, x) for x in shown}
+    for role in kept:
+        result[role] = _unlike(names[role], result.values())
+    return result
+
+
 def in_users_names(table: pl.DataFrame, names: Mapping[str, str]) -> pl.DataFrame:
-    """The labels under their own names, where those clash with nothing, and the kept columns last."""
-    kept = table.select(kept_roles(names))
-    table = table.drop(kept.columns)
-    if ROW_NAME in kept.columns:
-        table = table.with_columns(group=kept.drop_in_place(ROW_NAME))
-    labels = table.columns[: table.get_column_index("raw")]
-    own = {role: name for role in labels if (name := names.get(role, "")) and name not in table.columns}
-    if len(set(own.values())) == len(own):
-        table = table.rename(own)
-    for column in kept:
-        name = names[column.name]
-        while name in table.columns:
-            name = f"input_{name}"
-        table = table.with_columns(column.alias(name))
-    return table
+    """The result under `users_names`. Row names that are the levels of an index get a column each."""
+    shown, columns = users_names(table.columns, names), []
+    for role, name in shown.items():
+        if role != ROW_NAME or table[role].dtype != pl.Struct:
+            columns.append(table[role].alias(name))
+            continue
+        others = {x: name for x, name in shown.items() if x != ROW_NAME}
+        listed = {names[x] for x in others if x == "by" or x.startswith("keep ")}
+        levels = [x for x in table[role].struct.unnest() if x.name not in listed] or [table["group"]]
+        columns += [level.alias(_unlike(level.name, others.values())) for level in levels]
+    return pl.DataFrame(columns)
+
+
+def with_new_rows(table: pl.DataFrame, new: pl.DataFrame) -> pl.DataFrame:
+    """The result, followed by predictions. Labels become text, to hold theirs."""
+    if ROW_NAME in table.columns and table[ROW_NAME].dtype == pl.Struct:
+        levels = [pl.col("group").alias(name) for name in table[ROW_NAME].struct.fields]
+        new = new.with_columns(pl.struct(levels).alias(ROW_NAME))
+    return pl.concat([table, new], how="diagonal_relaxed")
+
+
+def _unlike(name: str, taken: Collection[str]) -> str:
+    while name in taken:
+        name = f"input_{name}"
+    return name

@@ -52,7 +52,7 @@ def _off_the_scale(axes: Any, view: View) -> None:
         if reach.max() > sign * edge:
             row = outside[reach.argmax()]
             axes.annotate(
-                "{}: {:.3g} to {:.3g}".format(*view.names([row]), *points[row]),
+                f"{view.names([row])[0]}: {points[row, 0]:.3g} to {points[row, 1]:.3g}",
                 pinned[row],
                 (-8 * sign, -8 * sign),
                 textcoords="offset points",

@@ -9,7 +9,8 @@ import polars as pl
 from jaxbayes.credibility import RegressionFit
 from jaxbayes.inference.result import Fit
 from jaxbayes.tables import curves
-from jaxbayes.tables.frames import adopt
+from jaxbayes.tables.conversion import library, to_polars
+from jaxbayes.tables.frames import columns_of
 from jaxbayes.tables.panels import PANELS
 from jaxbayes.tables.settings import choose
 from jaxbayes.tables.summary import short_label
@@ -22,6 +23,7 @@ except ModuleNotFoundError:
 
 MAX_COMPONENTS = 12
 _DEFAULT_COMPONENTS = 4
+_DRAWN = ("raw", "weight", "prior_mean", "posterior_mean", "lower", "upper")
 
 
 def plot(
@@ -43,13 +45,7 @@ def plot(
             with `by`, the slices. The default is the first four.
         figure: an empty figure to draw on, in place of a new one from pyplot.
     """
-    adopted = adopt(table)[0]
-    if (
-        not {"raw", "posterior_mean", "lower", "upper", "weight"} <= set(adopted.header)
-        or adopted.cells.is_empty()
-    ):
-        raise ValueError("table must hold rows of what shrink returned, with all their columns")
-    rows = adopted.cells.rename(dict(zip(adopted.cells.columns, adopted.header, strict=True)))
+    rows = _rows(table)
     views, heading = (_slice_views if isinstance(fit, dict) else _views)(rows, fit, components)
     first = next(iter(views.values())).fit
     possible = {"prior": curves.has_one_prior(first), "influence": curves.has_influence(first)}
@@ -79,6 +75,20 @@ def plot(
 def save(table: pl.DataFrame, fit: Any, path: Path) -> None:
     """Draw every panel into a file, without a window."""
     plot(table, fit, figure=Figure()).savefig(path, dpi=130)
+
+
+def _rows(table: Any) -> pl.DataFrame:
+    """The labels and the numbers to draw. Labels that were moved to a pandas index come back from it."""
+    header, columns = columns_of(table)
+    if header[:1] == ["raw"] and library(table) == "pandas":
+        header, columns = columns_of(table.reset_index())
+    if not {*_DRAWN} <= {*header} or not len(columns[0]):
+        raise ValueError("table must hold rows of what shrink returned, with all their columns")
+    needed = {*header[: header.index("raw")], *_DRAWN, "frequency"}
+    rows = pl.DataFrame(
+        {name: to_polars(x) for name, x in zip(header, columns, strict=True) if name in needed}
+    )
+    return rows.filter(pl.any_horizontal(pl.all().is_not_null()))
 
 
 def _views(rows: pl.DataFrame, fit: Any, components: Sequence[Any] | None) -> tuple[dict[str, View], str]:

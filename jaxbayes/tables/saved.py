@@ -18,7 +18,7 @@ from jaxbayes.tables import credibility, posteriors, slices, writing
 from jaxbayes.tables.columns import Columns, numbered
 from jaxbayes.tables.frames import adopt
 from jaxbayes.tables.history import read_history, without_departed
-from jaxbayes.tables.kept import in_users_names, with_kept
+from jaxbayes.tables.kept import with_kept
 from jaxbayes.tables.result import Analysis, Description, Scorer, counted, uncertainty, with_ranks
 from jaxbayes.tables.roles import assign_roles
 from jaxbayes.tables.settings import MODELS, SETTING_TYPES, Settings, require_types
@@ -71,14 +71,16 @@ class SavedTableFit:
     ) -> Any:
         """The posteriors of new rows, in the same kind of table, as from `jaxbayes apply`."""
         changes = {"columns": columns, "level": level, "threshold": threshold, "at": at, "keep": keep}
-        settings, (adopted, restore) = self.settings(changes), adopt(table)
+        settings = self.settings(changes)
+        adopted, restore = adopt(table, settings)
         rows = assign_roles(adopted, settings, saved=True)
         if history is not None:
-            past = read_history(adopt(history)[0], self.settings({}), rows)
+            as_fitted = self.settings({})
+            past = read_history(adopt(history, as_fitted)[0], as_fitted, rows)
             frame = pl.concat([rows.frame, past.frame], how="diagonal_relaxed")
             rows, _ = without_departed(rows._replace(frame=frame))
         result = with_kept(with_ranks(self.scorer(settings)(rows).table), rows)
-        return restore(in_users_names(result, rows.names))
+        return restore(result, rows)
 
     def settings(self, changes: Mapping[str, Any]) -> Settings:
         """The saved settings, with those changes that leave the fit as it is."""

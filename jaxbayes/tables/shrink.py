@@ -6,13 +6,11 @@ import html
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import polars as pl
-
 from jaxbayes.tables import credibility, posteriors, prediction, slices
 from jaxbayes.tables.columns import Table
-from jaxbayes.tables.frames import adopt
+from jaxbayes.tables.frames import Restore, adopt, as_polars, with_declared_categories
 from jaxbayes.tables.groups import SUMMABLE, without_idle_df
-from jaxbayes.tables.kept import in_users_names, with_kept
+from jaxbayes.tables.kept import with_kept, with_new_rows
 from jaxbayes.tables.result import with_ranks
 from jaxbayes.tables.roles import assign_roles
 from jaxbayes.tables.saved import SavedTableFit, table_document
@@ -95,13 +93,16 @@ def shrink(
         [0.039, 0.731, 0.23]
     """
     structure = {name: value for name, value in locals().items() if name in Structure._fields}
-    adopted, restore = adopt(table)
-    result = analyse(adopted, Settings.checked(model, prior, method, columns, level, by, **structure))
-    return dataclasses.replace(result, table=restore(result.table))
+    # The summary and the document are made later, from copies that the caller cannot edit.
+    structure["at"], columns = at and dict(at), dict(columns or {})
+    settings = Settings.checked(model, prior, method, columns, level, by, **structure)
+    adopted, restore = adopt(table, settings)
+    return analyse(adopted, settings, restore)
 
 
-def analyse(table: Table, settings: Settings) -> Shrunk:
+def analyse(table: Table, settings: Settings, restore: Restore = as_polars) -> Shrunk:
     """Fit the model and tabulate its estimates."""
+    settings, notes = with_declared_categories(settings, table), table.notes
     columns, settings = without_idle_df(assign_roles(table, settings), settings)
     run = credibility.analyse if settings.model == "credibility" else posteriors.analyse
     found = run(columns, settings) if settings.by is None else slices.analyse(columns, settings, run)
@@ -114,7 +115,7 @@ def analyse(table: Table, settings: Settings) -> Shrunk:
     )
 
     def summary() -> str:
-        tally, description = Tally(notes=dict.fromkeys(table.notes)), found.describe()
+        tally, description = Tally(notes=dict.fromkeys(notes)), found.describe()
         tally.add_notes(found.scored)
         tally.add_rows(rows, columns.names)
         if settings.model in SUMMABLE and (pooled := columns.frame.height - rows.height):
@@ -123,5 +124,5 @@ def analyse(table: Table, settings: Settings) -> Shrunk:
             description = description._replace(lines=[*description.lines, *prediction.lines(new, settings)])
         return summarise(description, tally)
 
-    result = rows if new is None else pl.concat([rows, new], how="diagonal_relaxed")
-    return Shrunk(in_users_names(result, columns.names), found.fit, document, summary)
+    result = rows if new is None else with_new_rows(rows, new)
+    return Shrunk(restore(result, columns), found.fit, document, summary)
