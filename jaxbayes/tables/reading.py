@@ -12,7 +12,7 @@ from typing import IO, NamedTuple
 
 import polars as pl
 
-from jaxbayes.tables import workbooks
+from jaxbayes.tables import pandas_metadata, workbooks
 from jaxbayes.tables.columns import Table
 from jaxbayes.tables.job import PARQUET, Job
 
@@ -69,8 +69,7 @@ def _opened(name: str, job: Job, copy: IO[bytes]) -> Iterator[tuple[Table, pl.La
     with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
         try:
             if suffix in PARQUET:
-                cells = pl.scan_parquet(Path(name).resolve(), glob=False, hive_partitioning=False)
-                yield Table(cells.collect_schema().names(), pl.DataFrame()), cells
+                yield pandas_metadata.scan_parquet(Path(name).resolve())
             else:
                 with _text(file, copy, job) as found:
                     yield found
