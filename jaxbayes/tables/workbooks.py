@@ -10,13 +10,13 @@ from typing import Any
 
 import polars as pl
 
+from jaxbayes.tables import numerals
 from jaxbayes.tables.columns import Table
 from jaxbayes.tables.job import Job
 from jaxbayes.tables.settings import choose
 
 MAX_ROWS = 2**20 - 1
 MAX_CHARACTERS = 2**15 - 1
-_PLAIN_NUMBER = r"^-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?(e[+-][0-9]+)?$"
 _INSTEAD = "write CSV or Parquet instead"
 
 
@@ -69,8 +69,7 @@ def write(parts: Iterable[pl.DataFrame], path: Path) -> None:
     for part in parts:
         if (result := pl.concat([result, part], how="diagonal")).height > MAX_ROWS:
             raise ValueError(f"a sheet holds {MAX_ROWS:,} rows, but the result has more; {_INSTEAD}")
-    labels = result.get_column_index("raw")
-    result = pl.DataFrame([_typed(column, place < labels) for place, column in enumerate(result)])
+    result, formats = numerals.typed(result)
     texts = (text for column in result.select(pl.col(pl.String)) for text in column.unique().drop_nulls())
     for text in (*result.columns, *texts):
         if len(text) > MAX_CHARACTERS or ILLEGAL_CHARACTERS_RE.search(text):
@@ -81,25 +80,19 @@ def write(parts: Iterable[pl.DataFrame], path: Path) -> None:
     sheet = book.create_sheet("result")
     sheet.freeze_panes = "A2"
 
-    def cell(value: Any) -> Any:
-        if value is None or (isinstance(value, float) and math.isfinite(value)):
+    def cell(value: Any, number_format: str | None = None) -> Any:
+        if value is None:
+            return None
+        is_number = isinstance(value, float) and math.isfinite(value)
+        if is_number and not number_format:
             return value
-        text = WriteOnlyCell(sheet, str(value))
-        text.data_type = "s"
-        return text
+        exact = WriteOnlyCell(sheet, str(value))  # openpyxl would round a number to 16 digits
+        exact.data_type = "n" if is_number else "s"
+        if number_format:
+            exact.number_format = number_format
+        return exact
 
     sheet.append(list(map(cell, result.columns)))
     for row in result.iter_rows():
-        sheet.append(list(map(cell, row)))
+        sheet.append(list(map(cell, row, formats)))
     book.save(path)
-
-
-def _typed(column: pl.Series, is_label: bool) -> pl.Series:
-    """A kept column of plain numbers is written as numbers. One like 007 would not survive that."""
-    if column.dtype == pl.Float64:
-        return column
-    text = column.cast(pl.String)
-    present = text.filter(text != "NA")  # as R writes a missing number
-    if is_label or present.is_empty() or not present.str.contains(_PLAIN_NUMBER).all():
-        return text
-    return text.cast(pl.Float64, strict=False)
