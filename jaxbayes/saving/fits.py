@@ -84,7 +84,13 @@ def read_fit(document: Fields) -> SavedFit:
     covariates = document.optional("covariates")
     basis = _read_basis(covariates) if covariates else None
     size = len(basis.centre) + 1 if basis else 1
-    prior = _read_prior(document.field("prior"), size)
+    # A regression in float32 may have inverted its information matrix to only a digit or two.
+    slack = (
+        0.05
+        if basis and np.array_equal(basis.centre, basis.centre.clip(-1e38, 1e38).astype(np.float32))
+        else 1e-3
+    )
+    prior = _read_prior(document.field("prior"), size, slack)
     if not isinstance(prior, LinePredictive) and isinstance(prior, Line) != (basis is not None):
         raise document.field("prior").complain("a line if there are covariates, and only then")
     if prior.batch_shape:
@@ -95,14 +101,17 @@ def read_fit(document: Fields) -> SavedFit:
     )
     if found := document.optional("noise_scale"):
         fields["noise_scale"] = found.numbers((), 0)
+        if not fields["noise_scale"]:
+            raise found.complain("positive")
     if found := document.optional("mean_covariance"):
-        fields["mean_covariance"] = found.numbers((event or (size,)) * 2)
+        fields["mean_covariance"] = found.covariances((event or (size,)) * 2, slack)
     if found := document.optional("coverage"):
         if type(prior) is not distributions.Mixture:
             raise found.complain("null, unless the prior is a mixture")
-        fields["coverage"] = Coverage(
-            found.field("rows").numbers((), 0), found.field("span").numbers((*event, 2))
-        )
+        span = found.field("span").numbers((*event, 2))
+        if np.any(span[..., 0] > span[..., 1]):
+            raise found.field("span").complain("in rising order")
+        fields["coverage"] = Coverage(found.field("rows").numbers((), 0), span)
     fields |= {
         "prior": prior,
         "status": document.field("status").status(),
@@ -122,7 +131,7 @@ def _read_basis(document: Fields) -> Basis:
     )
 
 
-def _read_prior(document: Fields, size: int) -> Any:
+def _read_prior(document: Fields, size: int, slack: float) -> Any:
     family = document.field("family").value
     if family not in ("line", "two-stage", "two-stage-line"):
         return read_prior(document)
@@ -142,7 +151,7 @@ def _read_prior(document: Fields, size: int) -> Any:
         weights=weights,
         design=np.ones(size),
         coefficients=document.field("coefficients").numbers((len(weights), size)),
-        covariances=document.field("covariances").numbers((len(weights), size, size)),
+        covariances=document.field("covariances").covariances((len(weights), size, size), slack),
         squared_spreads=document.field("squared_spreads").numbers(weights.shape, 0),
         model=_read_model(document),
         excess_variance=excess,

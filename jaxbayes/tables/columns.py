@@ -25,6 +25,8 @@ class Table(NamedTuple):
     """What the summary should say about how the file was read."""
     footer: int | None = None
     """How many rows `--skip-footer` left out, or None if it cannot be used."""
+    categorical: Sequence[str] = ()
+    """The columns that were declared categorical. Polars itself has no such type for numbers."""
 
 
 class Columns(NamedTuple):

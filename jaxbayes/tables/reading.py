@@ -12,7 +12,7 @@ from typing import IO, NamedTuple
 
 import polars as pl
 
-from jaxbayes.tables import records, skipping, workbooks
+from jaxbayes.tables import pandas_metadata, records, skipping, workbooks
 from jaxbayes.tables.columns import Table
 from jaxbayes.tables.job import PARQUET, Job
 
@@ -64,8 +64,7 @@ def _opened(name: str, job: Job, copy: IO[bytes]) -> Iterator[tuple[Table, pl.La
     with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
         try:
             if suffix in PARQUET:
-                cells = pl.scan_parquet(Path(name).resolve(), glob=False, hive_partitioning=False)
-                yield Table(cells.collect_schema().names(), pl.DataFrame()), cells
+                yield pandas_metadata.scan_parquet(Path(name).resolve())
             elif suffix == ".xlsx":
                 table = workbooks.read(name, job)
                 yield table, table.cells.lazy()
