@@ -214,7 +214,7 @@ def test_rare_events_in_many_groups(events):
     fit = jb.fit(likelihoods.Binomial(np.repeat([0, 1], repeats), 20.0), dist.Beta)
     seen = repeats > 0
     _, mean, sd, _ = brute.counts(
-        "binomial", np.arange(2.0)[seen], np.full(2, 20.0)[seen], (-44, 0), (-20, 24), 301, repeats[seen]
+        "binomial", np.arange(2.0)[seen], np.full(2, 20.0)[seen], (-44, 0), (-44, 24), 301, repeats[seen]
     )
     post = fit.posterior()
     np.testing.assert_allclose([post.mean[0], post.sd[0]], [mean[0], sd[0]], rtol=1e-4)

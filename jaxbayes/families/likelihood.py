@@ -1,5 +1,6 @@
 """Data with their sampling model: what any likelihood offers, and what a conjugate one adds."""
 
+import math
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -164,6 +165,8 @@ class ExponentialLikelihood(Likelihood):
         total, weight = self._usable_statistics()
         damping = 1 / (1 + hyper.dispersion * weight)
         centre = (hyper.centre + self.per_event(hyper.dispersion) * total) * self.per_event(damping)
+        if self.support.high < math.inf:  # which rounding can pass
+            centre = jnp.where(centre > self.support.high, self.support.high, centre)
         return Hyper(centre, hyper.dispersion * damping)
 
     def credibility(self, hyper: Hyper) -> jax.Array:

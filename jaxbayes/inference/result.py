@@ -9,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import likelihoods
-from jaxbayes.distributions import Distribution
+from jaxbayes.distributions import Distribution, MultivariateNormal, Normal
 from jaxbayes.inference.engines.choose import posterior_after_fit
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.evidence import frequencies, log_likelihood
+from jaxbayes.inference.marginal.covariates import row_shape
 from jaxbayes.numerics.elementary import safe_sqrt
-from jaxbayes.numerics.precision import derived
+from jaxbayes.numerics.linear import matmul
+from jaxbayes.numerics.precision import compiled, derived
 from jaxbayes.numerics.pytree import Node, describe, integers, is_traced, map_numbers, static
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.status import Status
@@ -65,6 +67,21 @@ class Fit(Node):
         """The posterior of other rows, under everything that was learned."""
         return posterior_after_fit(new_data, self.prior_for(new_data, covariates), self.status)
 
+    def predict(self, covariates: Any = None) -> Distribution:
+        """The distribution of a new group's value, or of one for each row of covariates.
+
+        This is `prior`, except that a plug-in normal prior is widened by the error of its fitted mean.
+        """
+        rows = likelihoods.Normal(np.zeros(row_shape(covariates)), 1.0)  # which say only how many there are
+        prior, error = self.prior_for(rows, covariates), self.mean_error_matrix()
+        return prior if error is None else _widened(prior, error, self._design(rows, covariates))
+
+    def mean_error_matrix(self) -> jax.Array | None:
+        """Of the mean or the coefficients of a plug-in normal prior. Other priors have none."""
+        normal = isinstance(self.data, likelihoods.Normal) and type(self.prior) is Normal
+        vectors = type(self.prior) is MultivariateNormal and hasattr(type(self), "mean_se")
+        return _mean_covariance(self) if normal or vectors else None
+
     def prior_for(self, data: likelihoods.Likelihood, covariates: Any) -> Distribution:
         """The prior of rows with these covariates."""
         if covariates is not None:
@@ -92,6 +109,11 @@ class Fit(Node):
         return self.log_likelihood + self._mean_error()[1] / 2
 
     @per_fit
+    def log_design_volume(self) -> jax.Array:
+        """½ log det XᵀX, which some packages add to the restricted log likelihood."""
+        return self._log_design_determinant(frequencies(self.fitted_data, self.weights)) / 2
+
+    @per_fit
     def blup_se(self) -> jax.Array:
         """For normal data and a normal prior, the posterior sd widened by the fitted mean's error."""
         rows = self.posterior()
@@ -106,6 +128,9 @@ class Fit(Node):
     def _shown(self) -> dict[str, Any]:
         return {"prior": self.prior}
 
+    def _design(self, data: likelihoods.Likelihood, covariates: Any) -> Any:
+        return np.ones(1)
+
     def _params(self) -> Any:
         raise NotImplementedError
 
@@ -117,6 +142,9 @@ class Fit(Node):
         variance = self._mean_covariance()[0, 0]
         return variance, LOG_2PI + jnp.log(variance)
 
+    def _log_design_determinant(self, counts: jax.Array) -> jax.Array:
+        return jnp.log(counts.sum())
+
     def _mean_covariance(self) -> jax.Array:
         return 1 / self._precisions().sum().reshape(1, 1)
 
@@ -125,6 +153,17 @@ class Fit(Node):
             raise AttributeError("this is defined for plug-in fits of a normal prior to normal data only")
         counts = frequencies(self.fitted_data, self.weights)
         return counts / (self.fitted_data.only(counts != 0).se ** 2 + self.prior.variance)
+
+
+_mean_covariance = compiled(lambda fit: over_fits(type(fit)._mean_covariance, fit)(fit))
+
+
+@compiled
+def _widened(prior: Any, error: jax.Array, design: jax.Array) -> Distribution:
+    if prior.event_shape:
+        return prior.replace(covariance=prior.covariance + error)
+    added = jnp.sum(matmul(design[..., None, :], error)[..., 0, :] * design, axis=-1)
+    return prior.replace(scale=jnp.sqrt(prior.scale**2 + added))
 
 
 def nan_if_invalid(status: jax.Array, tree: T) -> T:

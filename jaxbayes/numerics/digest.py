@@ -1,4 +1,4 @@
-"""A fingerprint of some rows of numbers, which does not depend on their order. It is not cryptographic."""
+"""Hashes of rows of numbers, the same on the host and on any device. They are not cryptographic."""
 
 from typing import Any
 
@@ -9,10 +9,10 @@ from jaxbayes.numerics.rows import array_library
 _SEEDS = np.array([0x9E3779B9, 0x7F4A7C15], np.uint32)
 
 
-def digest(cells: Any, counts: Any) -> Any:
-    """Two 32-bit sums of the rows' hashes, each taken `counts` times. The digests of parts add up.
+def row_hashes(cells: Any) -> Any:
+    """Two 32-bit words for each row of (..., rows, columns). Their sums over the rows are a digest.
 
-    `cells` has the shape (..., rows, columns). A float32 has the hash of the float64 that equals it.
+    A float32 has the hash of the float64 that equals it.
     """
     xp = array_library(cells)
     with np.errstate(over="ignore", invalid="ignore"):
@@ -20,8 +20,7 @@ def digest(cells: Any, counts: Any) -> Any:
         halves = (xp.where(xp.isnan(x) | (x == 0), 0, x) for x in (head, (cells - head).astype(np.float32)))
         words = xp.concatenate([half.view(np.uint32) for half in halves], axis=-1)
     places = _mix(np.arange(words.shape[-1], dtype=np.uint32) + _SEEDS[:, None])
-    hashes = _mix(_mix(words[..., None, :] ^ places).sum(axis=-1, dtype=np.uint32))
-    return (hashes * counts.astype(np.uint32)[..., None]).sum(axis=-2, dtype=np.uint32)
+    return _mix(_mix(words[..., None, :] ^ places).sum(axis=-1, dtype=np.uint32))
 
 
 def _mix(words: Any) -> Any:

@@ -26,6 +26,10 @@ class Fields(NamedTuple):
         field = self.field(name)
         return None if field.value is None else field
 
+    def if_present(self, name: str) -> "Fields | None":
+        """A field that may be null, or absent from a file that an earlier version wrote."""
+        return self.optional(name) if name in self.of_type(dict) else None
+
     def entries(self) -> list["Fields"]:
         """The entries of this list."""
         return [Fields(entry, f"{self.place}[{i}]") for i, entry in enumerate(self.of_type(list))]

@@ -22,7 +22,7 @@ def fit_document(fit: Any) -> dict[str, Any]:
     document = header(fit) | dict.fromkeys(
         ("prior", "covariates", "mean_covariance", "noise_scale", "coverage")
     )
-    covariance = _errors(fit)
+    covariance = fit.mean_error_matrix()
     turn = np.eye(1 if covariance is None else len(covariance))
     if isinstance(fit, WithCovariates):
         turn = np.eye(len(fit.basis.centre) + 1)
@@ -35,21 +35,13 @@ def fit_document(fit: Any) -> dict[str, Any]:
         document["mean_covariance"] = plain(turn @ np.asarray(covariance) @ turn.T)
     if (coverage := getattr(fit, "coverage", None)) is not None:
         document["coverage"] = {"rows": plain(coverage.rows), "span": plain(coverage.span)}
+        document["conservative"] = bool(fit.conservative)
     return document | {
         "prior": _prior_document(fit, turn),
         "noise_scale": plain(getattr(fit, "noise_scale", None)),
     }
 
 
-def _errors(fit: Any) -> Any:
-    if isinstance(fit, SavedFit):
-        return fit.mean_covariance
-    normal = isinstance(fit.data, likelihoods.Normal) and type(fit.prior) is distributions.Normal
-    vectors = type(fit.prior) is distributions.MultivariateNormal and hasattr(fit, "mean_se")
-    return _mean_covariance(fit) if normal or vectors else None
-
-
-_mean_covariance = compiled(lambda fit: fit._mean_covariance())
 _line = compiled(lambda fit: fit.objective.line(fit.minimum.point))
 
 
@@ -99,6 +91,9 @@ def read_fit(document: Fields) -> SavedFit:
     fields = dict.fromkeys(
         ("data", "weights", "gradient_norm", "noise_scale", "mean_covariance", "coverage", "noise_floor")
     )
+    digest, conservative = document.if_present("digest"), document.if_present("conservative")
+    fields["digest"] = digest and digest.numbers((2,), 0, 2**32 - 1).astype(np.uint32)
+    fields["conservative"] = np.ones(()) if conservative and conservative.of_type(bool) else None
     if found := document.optional("noise_scale"):
         fields["noise_scale"] = found.numbers((), 0)
         if not fields["noise_scale"]:

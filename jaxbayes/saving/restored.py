@@ -4,22 +4,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxbayes import likelihoods
 from jaxbayes.distributions import Distribution
+from jaxbayes.inference.bayes.recognition import posterior_counted_once
 from jaxbayes.inference.engines.choose import posterior_after_fit, require_likelihood
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.learned.extrapolation import Coverage, posterior_of_new_rows
-from jaxbayes.inference.marginal.covariates import encode
-from jaxbayes.inference.marginal.regression import design_for, hyper_on_line
+from jaxbayes.inference.marginal.regression import hyper_on_line
 from jaxbayes.inference.marginal.regression_fit import WithCovariates
 from jaxbayes.inference.result import Fit
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.linear import diagonal, matmul
 from jaxbayes.numerics.precision import compiled
-from jaxbayes.numerics.pytree import Node, describe, events, static
+from jaxbayes.numerics.pytree import Node, describe, events, integers, static
 from jaxbayes.numerics.status import Status
 
 
@@ -37,6 +36,9 @@ class SavedFit(Fit):
 
     noise_scale: jax.Array | None
     coverage: Coverage | None
+    conservative: jax.Array | None
+    digest: jax.Array | None = integers()
+    """Of the rows of a two-stage fit."""
     mean_covariance: jax.Array | None
     """For normal priors, the error matrix of the plug-in mean or coefficients."""
 
@@ -45,7 +47,9 @@ class SavedFit(Fit):
         data = new_data.with_noise_scale(self.noise_scale)
         prior: Any = self.prior_for(data, covariates)
         if self.coverage is not None:
-            return posterior_of_new_rows(data, prior, self.status, self.coverage, None)
+            return posterior_of_new_rows(data, prior, self.status, self.coverage, self.conservative)
+        if self.digest is not None:
+            return posterior_counted_once(data, prior, self.status, self.digest)
         return posterior_after_fit(data, prior, self.status)
 
     def blup_se_of(self, rows: Posterior, covariates: Any = None) -> jax.Array:
@@ -64,8 +68,8 @@ class SavedFit(Fit):
         status = Status(int(self.status)).words
         return describe("SavedFit", {"prior": self.prior, "method": self.method, "status": status})
 
-    def _design(self, data: likelihoods.Likelihood, covariates: Any) -> Any:
-        return np.ones(1)
+    def mean_error_matrix(self) -> jax.Array | None:
+        return self.mean_covariance
 
     def _params(self) -> Any:
         return self.prior.parameters()
@@ -88,16 +92,10 @@ class SavedRegression(WithCovariates, SavedFit):
         form, predictors = self.prior.model.form, matmul(design, self.prior.coefficients)
         return form.from_hyper(hyper_on_line(form, predictors, self.prior.squared_spread))
 
-    def _design(self, data: likelihoods.Likelihood, covariates: Any) -> Any:
-        return _design_for(self.basis, encode(covariates, data.batch_shape, self.basis.terms)[0], data)
-
     def _params(self) -> Any:
         line = self.prior
         mean = line.coefficients if isinstance(line, Line) else matmul(line.weights, line.coefficients)
         return {"coefficients": self.basis.to_covariates(mean)}
-
-
-_design_for = compiled(lambda basis, matrix, data: design_for(basis, matrix, data.absent))
 
 
 @compiled

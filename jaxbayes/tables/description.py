@@ -46,6 +46,14 @@ def describe(fit: Any, data: likelihoods.Likelihood, settings: Settings) -> Desc
 
 
 def _notes(fit: Any) -> Iterator[str]:
+    if getattr(fit, "conservative", None):
+        yield "The error rates are upper bounds, as this prior may take some nulls for small effects."
+    if (
+        fit.noise_floor is not None
+        and not np.any(fit.noise_floor)
+        and np.any(fit.posterior().status & Status.EXACT)
+    ):
+        yield "The rows with se 0 were left out of the fit, as the prior would collapse onto them."
     if fit.weights is not None and (fit.weights != 1).any():
         yield f"Each group counts as often as its frequency says: {fit.weights.sum():,.0f} in all."
 
@@ -74,8 +82,21 @@ def _plug_in(fit: Any, settings: Settings) -> Lines:
     yield "Prior", f"{settings.prior}: {shape}"
     yield from _coefficients(fit, settings)
     yield "Fitted by", _METHODS[settings.method]
-    yield "Log likelihood", f"{fit.log_likelihood:.4f}"
+    if settings.method == "reml":
+        yield from _restricted(fit)
+    else:
+        yield "Log likelihood", f"{fit.log_likelihood:.4f}"
     yield "Status", f"{Status(int(fit.status)).words} (gradient norm {fit.gradient_norm:.0e})"
+
+
+def _restricted(fit: Any) -> Lines:
+    """Packages differ by the term log det(X'X) / 2, which makes the figure free of the covariates' units."""
+    restricted = fit.restricted_log_likelihood
+    yield "Log likelihood", f"{fit.log_likelihood:.4f} at these estimates, which do not maximise it"
+    yield (
+        "Restricted",
+        f"{restricted:.4f}; or {restricted + fit.log_design_volume:.4f} with log det(X'X) / 2, as in metafor",
+    )
 
 
 def _two_stage(fit: Any, settings: Settings) -> Lines:
@@ -94,7 +115,7 @@ def _two_stage(fit: Any, settings: Settings) -> Lines:
     improper = settings.model == "normal" or structure.covariates or hyperprior == "flat"
     remark = " (the hyperprior is improper, so this compares nothing)" if improper else ""
     yield "Log evidence", f"{fit.log_evidence:.4f}{remark}"
-    yield "Status", f"{Status(int(fit.status)).words} (integration error {found.error:.0e})"
+    yield "Status", f"{Status(int(fit.status)).words} (integration error below {found.error:.0e})"
 
 
 def _has_coefficients(fit: Any, settings: Settings) -> bool:

@@ -12,16 +12,10 @@ from jaxbayes.tables.settings import Settings
 _PAST = "past "
 
 
-def read_history(table: Table, as_fitted: Settings, new: Columns) -> Columns:
-    """Rows that can follow the new ones. Their columns have the names that the fit read."""
-    past = past_rows(table, as_fitted, new)
-    return past._replace(frame=set_aside(past.frame, new))
-
-
 def past_rows(
     table: Table, as_fitted: Settings, new: Columns, whole: pl.LazyFrame | None = None, earlier_rows: int = 0
 ) -> Columns:
-    """The history or a batch of it, with the new rows' columns, and its labels in their own types."""
+    """The history or a batch of it, read as the fit was. Its labels keep their own types."""
     try:
         past = assign_roles(table, as_fitted, saved=True, past=True, whole=whole, earlier_rows=earlier_rows)
     except ValueError as error:

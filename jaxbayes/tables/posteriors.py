@@ -12,6 +12,7 @@ import polars as pl
 
 from jaxbayes import distributions, likelihoods
 from jaxbayes.inference.bayes.choose import CELLS_PER_ROW
+from jaxbayes.inference.bayes.posteriors import fitted_posterior, partly_fitted_posterior
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.fit import fit
 from jaxbayes.inference.result import Fit
@@ -27,8 +28,9 @@ from jaxbayes.tables.columns import Columns
 from jaxbayes.tables.description import describe
 from jaxbayes.tables.groups import padded, pool
 from jaxbayes.tables.pooling import Groups
+from jaxbayes.tables.recognition import COUNTED
 from jaxbayes.tables.result import Analysis, Estimates, Scored, Scorer, require_information, tabulate
-from jaxbayes.tables.settings import LEARNED, Settings
+from jaxbayes.tables.settings import LEARNED, MODELS, Settings
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -113,17 +115,35 @@ def scorer(document: Fields, settings: Settings) -> Scorer:
         groups = pool(columns, dataclasses.replace(settings, structure=structure), components)
         data = _placed(groups.data, settings)
         known = covariates.of_groups(columns, structure, groups, data.batch_shape[0])
-        cells = {name: np.asarray(x) for name, x in saved_summaries(saved, data, known, settings).items()}
+        if settings.method == "bayes" and COUNTED in columns.frame.columns and columns.frame[COUNTED].any():
+            posterior = _counted_once(saved, data, known, columns, settings)
+        else:
+            posterior = saved.apply(data, known)
+        cells = {
+            name: np.asarray(x) for name, x in saved_summaries(saved, posterior, known, settings).items()
+        }
         return score(groups, cells, covariates.frequencies(columns))
 
     return apply
 
 
-def saved_summaries(saved: Any, data: Any, known: Any, settings: Settings) -> dict[str, Any]:
+def _counted_once(saved: Fit, data: Any, known: Any, columns: Columns, settings: Settings) -> Posterior:
+    """The posterior of groups that pool some rows which a two-stage fit has counted already."""
+    prior, numbers = saved.prior_for(data, known), MODELS[settings.model].numbers
+    if columns.frame[COUNTED].all():
+        return fitted_posterior(data, prior, saved.status)
+
+    def part(rows: pl.Expr) -> likelihoods.Likelihood:
+        frame = columns.frame.with_columns(pl.when(rows).then(role).otherwise(np.nan) for role in numbers)
+        return _placed(pool(columns._replace(frame=frame), settings).data, settings)
+
+    return partly_fitted_posterior(data, part(pl.col(COUNTED)), part(~pl.col(COUNTED)), prior, saved.status)
+
+
+def saved_summaries(saved: Any, posterior: Posterior, known: Any, settings: Settings) -> dict[str, Any]:
     """The columns that come from new rows' posteriors, given their `known` covariates."""
-    posterior = saved.apply(data, known)
     cells = _summaries(posterior, settings)
-    if _has_blup(data, settings) and saved.mean_covariance is not None:
+    if _has_blup(posterior.data, settings) and saved.mean_covariance is not None:
         cells["blup_se"] = saved.blup_se_of(posterior, known)
     return cells
 

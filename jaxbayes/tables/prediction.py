@@ -26,6 +26,11 @@ def new_groups(fit: SavedTableFit, columns: Columns, settings: Settings) -> pl.D
     if "blup_se" in table.columns:  # the fitted mean's error is no small part of a prediction's
         mean, sd, reach = pl.col("posterior_mean"), pl.col("blup_se"), normal_reach(settings.level)
         table = table.with_columns(posterior_sd=sd, lower=mean - reach * sd, upper=mean + reach * sd)
+        if (threshold := settings.structure.threshold) is not None:
+            scores = (threshold - table["posterior_mean"]) / table["blup_se"]
+            table = table.with_columns(
+                exceeds=pl.Series([math.erfc(x / 2**0.5) / 2 for x in scores.to_numpy()]).fill_nan(None)
+            )
     return table.with_columns(pl.col("group").alias(ROW_NAME)) if ROW_NAME in columns.names else table
 
 

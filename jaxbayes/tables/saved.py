@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,10 @@ from jaxbayes.inference.result import Fit
 from jaxbayes.saving.fields import Fields
 from jaxbayes.saving.fits import fit_document, read_fit
 from jaxbayes.saving.restored import SavedFit
-from jaxbayes.tables import credibility, posteriors, slices, writing
+from jaxbayes.tables import credibility, posteriors, recognition, slices, writing
 from jaxbayes.tables.columns import Columns, numbered
 from jaxbayes.tables.frames import adopt
-from jaxbayes.tables.history import read_history, without_departed
+from jaxbayes.tables.history import past_rows, set_aside, without_departed
 from jaxbayes.tables.kept import with_kept
 from jaxbayes.tables.result import Analysis, Description, Scorer, counted, uncertainty, with_ranks
 from jaxbayes.tables.roles import assign_roles
@@ -47,6 +47,7 @@ def table_document(analysis: Analysis, columns: Columns, settings: Settings) -> 
     kept = {"model": settings.model, "prior": settings.prior, "method": settings.method, "columns": mapping}
     options = {name: list(x) if isinstance(x, tuple) else x for name, x in structure.given.items()}
     document: dict[str, Any] = {"format": FORMAT, "settings": kept | {"level": settings.level} | options}
+    document["digests"] = recognition.digests(columns, settings)
     if settings.by is None:
         return document | {"fit": analysis.document()}
     document["settings"]["by"] = settings.by
@@ -75,10 +76,15 @@ class SavedTableFit:
         settings = self.settings(changes)
         adopted, restore = adopt(table, settings)
         rows = assign_roles(adopted, settings, saved=True)
+        counted_now = self.counted_slices([rows], settings, has_history=history is not None)
+        rows = recognition.marked(rows, counted_now)
         if history is not None:
             as_fitted = self.settings({})
-            past = read_history(adopt(history, as_fitted)[0], as_fitted, rows)
-            frame = pl.concat([rows.frame, past.frame], how="diagonal_relaxed")
+            past = past_rows(adopt(history, as_fitted)[0], as_fitted, rows)
+            counted_before = self.counted_slices([past], settings, has_history=True)
+            recognition.refuse_both(counted_now, counted_before, settings)
+            earlier = set_aside(recognition.marked(past, counted_before).frame, rows)
+            frame = pl.concat([rows.frame, earlier], how="diagonal_relaxed")
             rows, _ = without_departed(rows._replace(frame=frame))
         result = with_kept(with_ranks(self.scorer(settings)(rows).table), rows)
         return restore(result, rows)
@@ -100,6 +106,15 @@ class SavedTableFit:
         replaced = {way for role in named for way in model.ways_to_give(model.stand_ins.get(role, role))}
         columns = {role: name for role, name in fitted.columns.items() if role not in replaced} | named
         return Settings.checked(**saved | given | {"columns": columns})
+
+    def counted_slices(
+        self, batches: Iterable[Columns], settings: Settings, *, has_history: bool
+    ) -> set[str]:
+        """Where these are the fit's own rows. New rows do not move a plug-in prior, so it need not look."""
+        known = recognition.read_digests(Fields(self.document))
+        return recognition.counted_slices(
+            known if has_history or settings.method == "bayes" else {}, batches, settings
+        )
 
     def scorer(self, settings: Settings) -> Scorer:
         """The function from columns to estimates."""
@@ -132,7 +147,9 @@ class SavedTableFit:
 def save(fit: Any, path: str | os.PathLike[str]) -> None:
     """Write what `fit`, `shrink` or `load` returned to a JSON file, which holds none of the rows."""
     if isinstance(fit, Fit):
-        document = {"format": FORMAT, "settings": None, "fit": fit_document(fit)}
+        digest = getattr(fit, "digest", None)
+        fitted = fit_document(fit) | {"digest": None if digest is None else digest.tolist()}
+        document = {"format": FORMAT, "settings": None, "fit": fitted}
     elif hasattr(fit, "document"):
         document = fit.document
     else:
@@ -163,6 +180,7 @@ def load(path: str | os.PathLike[str]) -> SavedFit | SavedTableFit:
         if version <= FORMAT:
             saved = SavedTableFit(document.value)
             saved.scorer(saved.settings({}))  # so that damage is found now
+            recognition.read_digests(document)
             return saved
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"{path} is damaged, or is not a saved fit: {error}") from None

@@ -15,6 +15,7 @@ from jaxbayes.saving.fits import read_fit
 from jaxbayes.tables import covariates, posteriors
 from jaxbayes.tables.columns import Columns
 from jaxbayes.tables.groups import is_summable, pool_slices
+from jaxbayes.tables.recognition import COUNTED
 from jaxbayes.tables.result import Scored
 from jaxbayes.tables.settings import Settings
 from jaxbayes.tables.spelling import as_saved
@@ -32,6 +33,8 @@ def apply_together(documents: Fields, columns: Columns, settings: Settings) -> S
     labels = columns.frame["by"].unique()
     name = pl.col("by").replace_strict(labels, as_saved(labels, documents.value))
     frame = columns.frame.filter(pl.col("group").n_unique().over("by") <= _WIDEST)
+    if settings.method == "bayes" and COUNTED in frame.columns:
+        frame = frame.filter(~pl.col(COUNTED).any().over("by"))
     alike: dict[Any, dict[str, Any]] = collections.defaultdict(dict)
     for label in frame.select(name.unique(maintain_order=True)).to_series():
         if label in documents.value:
@@ -66,4 +69,6 @@ def _suits(settings: Settings) -> bool:
 @public
 @jit_with("settings")
 def _summaries(fits: Any, data: Any, settings: Settings) -> dict[str, Any]:
-    return jax.vmap(lambda fit, row: posteriors.saved_summaries(fit, row, None, settings))(fits, data)
+    return jax.vmap(lambda fit, row: posteriors.saved_summaries(fit, fit.apply(row), None, settings))(
+        fits, data
+    )

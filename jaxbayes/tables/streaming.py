@@ -1,6 +1,7 @@
 """Applying a saved fit to a file that need not fit in memory."""
 
 import collections
+import functools
 import io
 import itertools
 import sys
@@ -10,7 +11,7 @@ from typing import TypeVar
 
 import polars as pl
 
-from jaxbayes.tables import history, kept, reading
+from jaxbayes.tables import history, kept, reading, recognition
 from jaxbayes.tables.agreement import with_scatter
 from jaxbayes.tables.claims import taken_by_name
 from jaxbayes.tables.columns import ROW, Columns
@@ -38,10 +39,17 @@ def results(
     """The result for the data and their history, in order and in parts. `folder` takes what must wait."""
     batches, count, score = _with_roles(data, settings, tally), data.number, fit.scorer(settings)
     first = next(batches)
-    batches, grouped = itertools.chain([first], batches), "group" in first.names
+    # Whether these are the fitted rows shows only after the last, so a long file is read once more for that.
+    again = _with_roles(data, settings, Tally()) if count > 1 else [first]
+    counted = fit.counted_slices(again, settings, has_history=past is not None)
+    batches = (recognition.marked(columns, counted) for columns in itertools.chain([first], batches))
+    grouped = "group" in first.names
     tally.by_name = taken_by_name(first.names, settings)
     if past is not None:
-        earlier = _past_batches(past, fit.settings({}), first)
+        read_past = functools.partial(_past_batches, past, fit.settings({}), first)
+        counted_before = fit.counted_slices(read_past(), settings, has_history=True)
+        recognition.refuse_both(counted, counted_before, settings)
+        earlier = (recognition.marked(columns, counted_before) for columns in read_past())
         batches, count = itertools.chain(batches, earlier), count + max(past.number, 1)
     regroup = count > 1 and (grouped or past is not None)
     if regroup:
@@ -49,12 +57,12 @@ def results(
         batches = _regrouped(
             _progress(batches, count, "Grouping"), count, first, past is not None, settings, bins, tally
         )
-    counted_early = regroup and is_summable(first, settings)
+    tallied_early = regroup and is_summable(first, settings)
 
     def scored() -> Iterator[tuple[pl.DataFrame, Columns]]:
         for columns in _progress(batches, count, "Applying"):
             part = score(columns)
-            tally.add_notes(part._replace(missing_rows=0) if counted_early else part)
+            tally.add_notes(part._replace(missing_rows=0) if tallied_early else part)
             yield kept.with_kept(part.table, columns), columns
 
     if count > 1 and (grouped or settings.by is not None or settings.has_error_rates):

@@ -27,7 +27,7 @@ from jaxbayes.numerics.special import LOG_2PI
 LEVELS = 3
 _NODES = (49, 97, 289)  # in t, at each level
 # By the number of inner coordinates, at each level: the nodes on each axis, and their spacing.
-_INNER_RULES = {1: ((31, 0.5), (55, 0.3), (55, 0.3)), 2: ((17, 0.8), (25, 0.6), (25, 0.6))}
+_INNER_RULES = {1: ((31, 0.5), (55, 0.3), (91, 0.18)), 2: ((17, 0.8), (25, 0.6), (25, 0.6))}
 _KNEE = 2.5  # standard deviations from the mode, beyond which the spacing grows
 _MOST_STEPS = 40
 

@@ -11,7 +11,7 @@ from jaxbayes.inference.bayes.posteriors import fitted_posterior, partly_fitted_
 from jaxbayes.inference.engines.choose import posterior_after_fit
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.likelihoods import Likelihood
-from jaxbayes.numerics.digest import digest
+from jaxbayes.numerics.digest import row_hashes
 from jaxbayes.numerics.precision import compiled, public
 from jaxbayes.numerics.programs import jit_with
 from jaxbayes.numerics.pytree import is_traced
@@ -19,7 +19,7 @@ from jaxbayes.numerics.rows import align, flatten, per_event
 
 
 def digest_of(data: Likelihood, fit_ndim: int = 0) -> jax.Array:
-    """The digest of the rows that carry information. A batch of fits has its axes in front."""
+    """The digest of the rows with data, in any order. A batch of fits has its axes in front."""
     return public(functools.partial(_digest, fit_ndim=fit_ndim))(data)
 
 
@@ -40,9 +40,8 @@ def _digest(data: Likelihood, fit_ndim: int) -> jax.Array:
     shape = data.batch_shape
     rows = flatten(jax.lax.stop_gradient(data.reduced()), shape)
     leaves = jnp.broadcast_arrays(*(x.reshape(len(x), -1) for x in jax.tree.leaves(rows)))
-    cells = jnp.concatenate(leaves, axis=1)
-    fits = shape[:fit_ndim]
-    return digest(cells.reshape(*fits, -1, cells.shape[1]), ~rows.absent.reshape(*fits, -1))
+    hashes = jnp.where(rows.absent[:, None], 0, row_hashes(jnp.concatenate(leaves, axis=1)))
+    return hashes.reshape(*shape[:fit_ndim], -1, 2).sum(axis=-2, dtype=np.uint32)
 
 
 @compiled

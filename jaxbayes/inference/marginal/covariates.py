@@ -65,6 +65,13 @@ def encode(covariates: Any, shape: tuple[int, ...], known: Terms | None = None) 
     return xp.concatenate(blocks, axis=-1), terms
 
 
+def row_shape(covariates: Any) -> tuple[int, ...]:
+    """The shape of the rows that some covariates describe. A matrix has a column for each covariate."""
+    if isinstance(covariates, Mapping):
+        return np.broadcast_shapes(*map(np.shape, covariates.values()))
+    return () if covariates is None else (len(covariates),)
+
+
 def _named_columns(covariates: Any, shape: tuple[int, ...], known: Terms | None) -> dict[str, Any]:
     if isinstance(covariates, Mapping) or hasattr(covariates, "columns"):
         # An Arrow table's `columns` are not their names.

@@ -56,12 +56,18 @@ class WithCovariates(Fit):
             require_known_values(matrix, self.basis.terms, public(is_present)(data))
         return _prior_for(self.replace(data=None, weights=None), data, matrix)
 
+    def _design(self, data: likelihoods.Likelihood, covariates: Any) -> Any:
+        return _design_for(self.basis, encode(covariates, data.batch_shape, self.basis.terms)[0], data)
+
     def _shown(self) -> dict[str, Any]:
         coefficients = dict(zip(self.coefficient_names, self.coefficients.T, strict=True))
         return self.params | {"coefficients": describe("", coefficients)}
 
     def _prior_at(self, design: jax.Array) -> Distribution:
         raise NotImplementedError
+
+
+_design_for = compiled(lambda basis, matrix, data: design_for(basis, matrix, data.absent))
 
 
 @compiled
@@ -87,6 +93,10 @@ class CovariateFit(WithCovariates, LikelihoodFit):
     def _mean_covariance(self) -> jax.Array:
         precisions = self._precisions().ravel()
         return jnp.linalg.inv(information_matrix(self.objective.design[: len(precisions)], precisions))
+
+    def _log_design_determinant(self, counts: jax.Array) -> jax.Array:
+        products = information_matrix(self.objective.design[: counts.size], counts.ravel())
+        return jnp.linalg.slogdet(products)[1] - 2 * jnp.log(jnp.diagonal(self.basis.rotation)).sum()
 
     def _mean_error(self) -> tuple[jax.Array, jax.Array]:
         covariance, design = self._mean_covariance(), unpadded(self.objective.design, self.data.batch_shape)
