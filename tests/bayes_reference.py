@@ -24,8 +24,11 @@ def normal(y, se, log_hyperprior=None, design=None, t=None, repeats=1):
     return evidence, mean, sd, lambda at: weights @ stats.norm.cdf(at, means, np.sqrt(variances))
 
 
-def counts(model, events, size, line=(-40, 12), t=(-22, 30), nodes=301, repeats=1):
-    """The same for counts under the default hyperprior, over link(mean) and log dispersion."""
+def counts(model, events, size, line=(-40, 12), t=(-22, 30), nodes=301, repeats=1, later=(0, 0)):
+    """The same for counts under the default hyperprior, over link(mean) and log dispersion.
+
+    The last Poisson group gains a `later` count and exposure, which do not move the hyperprior.
+    """
     line, t = np.linspace(*line, nodes), np.linspace(*t, nodes)
     cell = (line[1] - line[0]) * (t[1] - t[0])
     line, t = (x.ravel()[:, None] for x in np.meshgrid(line, t))
@@ -37,6 +40,9 @@ def counts(model, events, size, line=(-40, 12), t=(-22, 30), nodes=301, repeats=
         mean, largest = np.exp(line), 2 * np.max((events + 1) / size)
         logs += (stats.gamma.logpdf(mean, 0.5, scale=2 * largest) + line)[:, 0]
         a, b = mean * weight, weight
+        events, size = (
+            np.append(x[:-1], x[-1] + more) for x, more in zip((events, size), later, strict=True)
+        )
         rows = (
             _rising(a, events)
             - special.gammaln(events + 1)

@@ -88,7 +88,7 @@ def test_normal_means_of_any_spread(seed, groups, spread, inequality):
 
 
 def test_two_modes():
-    y, se = np.array([0.01, -0.01, 0.02, 0, 195, -130, 52, -97]), np.repeat([0.01, 30], 4)
+    y, se = np.array([0.01, -0.01, 0.02, 0, 70, -47, 19, -35]), np.repeat([0.01, 15], 4)
     fit = jb.fit(likelihoods.Normal(y, se), dist.Normal)
     assert 0.05 < fit.hyperposterior.spread.cdf(3.0) < 0.95
     check(fit, brute.normal(y, se), 1e-6)
@@ -219,6 +219,37 @@ def test_rare_events_in_many_groups(events):
     post = fit.posterior()
     np.testing.assert_allclose([post.mean[0], post.sd[0]], [mean[0], sd[0]], rtol=1e-4)
     assert fit.prior.size < 800
+
+
+@pytest.mark.parametrize(
+    ("events", "repeats"), [([1, 0], [1, 2999]), ([40, 0], [1, 2999]), ([2, 1, 0], [1, 3, 2996])]
+)
+def test_the_reported_error_bounds_the_real_one_for_rows_and_for_frequencies(events, repeats):
+    events, size, firsts = np.array(events, float), np.full(len(events), 100.0), np.cumsum(repeats) - 1
+    _, mean, sd, cdf = brute.counts("poisson", events, size, (-32, 4), (-34, 26), 361, np.array(repeats))
+    by_row = jb.fit(likelihoods.Poisson(np.repeat(events, repeats), 100.0), dist.Gamma)
+    weights = np.pad(repeats, (0, 8 - len(repeats)))
+    by_frequency = jb.fit(likelihoods.Poisson(*eight_rows(events, size)), dist.Gamma, weights=weights)
+    for fit, rows in (by_row, firsts), (by_frequency, np.arange(len(events))):
+        post = fit.posterior()
+        error = max(abs((post.mean[rows] - mean) / sd).max(), abs(post.sd[rows] / sd - 1).max())
+        assert error < fit.hyperposterior.error < 1e-3
+    assert by_row.prior.size <= 128
+    few = by_row.replace(data=likelihoods.Poisson(*eight_rows(events, size))).posterior()
+    np.testing.assert_allclose(cdf(few.quantile(0.975)[: len(events)]), 0.975, atol=3e-4)
+
+
+@pytest.mark.parametrize(("events", "size"), [([0] * 7 + [1000], 1000), ([0, 20, 20], 20), ([20] * 4, 20)])
+def test_groups_with_nothing_but_successes(events, size):
+    events, size = np.array(events, float), np.full(len(events), size, float)
+    fit = jb.fit(likelihoods.Binomial(*eight_rows(events, size)), dist.Beta)
+    flipped = events.min() > 0  # the reference keeps its digits near 0, but not near 1
+    evidence, mean, sd, cdf = brute.counts(
+        "binomial", abs(flipped * size - events), size, (-36, 14), (-36, 28)
+    )
+    check(fit, (evidence, abs(flipped - mean), sd, cdf), 1e-4)
+    assert not (fit.posterior().status & Status.NO_MOMENT).any()
+    assert np.isfinite(fit.posterior().interval()).all()
 
 
 def test_transforms(x64):

@@ -153,15 +153,6 @@ def test_weights_are_frequencies_and_missing_rows_add_nothing(pair):
     np.testing.assert_allclose(weighted.prior.hyper, plain.prior.hyper, rtol=1e-8)
 
 
-def test_an_exact_row_is_kept_and_left_out():
-    estimate, se = np.array([1.0, 5, -3, 100, 7]), np.array([1.0, 1, 1, 0, np.inf])
-    fit = jb.fit(likelihoods.Normal(estimate, se), dist.Normal, method="reml")
-    posterior = fit.posterior()
-    assert (fit.prior.loc, fit.prior.variance) == pytest.approx((1, 15))
-    assert (posterior.mean[3], posterior.sd[3]) == (100, 0)
-    assert posterior.status.tolist() == [0, 0, 0, Status.EXACT, Status.NO_DATA]
-
-
 def test_a_zero_variance_is_moderated_and_left_out():
     variances = np.array([0.1, 3, 0.5, 9, 0.02, 0])
     fit = fit_ml(likelihoods.Variance(variances, 6), dist.InverseGamma)

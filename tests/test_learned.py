@@ -44,13 +44,14 @@ def fitted():
     return jb.fit(normal(X, SE), ASH)
 
 
-def test_exact_rows_are_returned_and_left_out():
+def test_exact_rows_are_returned_and_count():
     fit = jb.fit(normal([1, 2, 3, 4], [0, 0, 1, 1]), ASH)
     post = fit.posterior()
     assert post.mean[:2].tolist() == [1, 2]
     assert post.sd[:2].tolist() == post.lfsr[:2].tolist() == [0, 0]
     assert post.status[:5].tolist() == [Status.EXACT, Status.EXACT, 0, 0, Status.NO_DATA]
-    np.testing.assert_allclose(fit.prior.weights, jb.fit(normal([3, 4], 1), ASH).prior.weights, atol=1e-10)
+    table = normal_table(np.arange(1.0, 5), [1e-12, 1e-12, 1, 1], np.append(0, SCALES))
+    assert true_gap(table, fit.prior.weights, 9) < 1e-7
 
 
 def test_far_tails_are_symmetric_and_still_rank(fitted):
@@ -198,6 +199,17 @@ def test_the_estimated_mode_maximises_the_profile():
     best = optimize.minimize_scalar(lambda mode: -profile(mode), bracket=(4.9, 5.1), tol=1e-10)
     fit = jb.fit(normal(X + 5, SE), dist.AdaptiveShrinkage(SCALES, fit_mode=True))
     np.testing.assert_allclose(fit.prior.components.loc, best.x, atol=1e-6)
+
+
+@pytest.mark.parametrize("origin", [0, 500, 1e6])
+def test_the_mode_is_found_far_from_zero_and_beside_empty_rows(origin):
+    """These rows differ no more than their noise explains, so the mode is their weighted mean."""
+    se = np.linspace(0.6, 1.5, 20)
+    x = se * np.random.default_rng(0).permutation(ideal_sample(20))
+    fit = jb.fit(normal(x + origin, se), dist.AdaptiveShrinkage(SCALES, fit_mode=True))
+    mode = np.average(x, weights=se**-2)
+    np.testing.assert_allclose(fit.posterior().mean - origin, mode, atol=1e-6)
+    np.testing.assert_allclose(fit.log_likelihood, stats.norm.logpdf(x, mode, se).sum(), rtol=1e-8)
 
 
 def test_student_noise_with_its_own_df_in_each_row():

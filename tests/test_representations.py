@@ -11,6 +11,19 @@ from test_quadrature import Y, build, on_a_grid, problem
 import jaxbayes as jb
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
+from jaxbayes.inference.representations import polson, scores
+from jaxbayes.numerics.precision import compiled
+from jaxbayes.numerics.rows import flatten
+
+
+@pytest.fixture
+def by_score(monkeypatch):
+    """Where a score fails, the plain posterior answers in its place. Here that is an error."""
+
+    def refuse(*_):
+        raise AssertionError("the score was not used")
+
+    monkeypatch.setattr(scores, "posterior", refuse)
 
 
 def reference_score(case):
@@ -18,12 +31,12 @@ def reference_score(case):
 
 
 @pytest.mark.parametrize("noise", ["normal", "student_t", "laplace"])
-def test_masreliez(noise):
+def test_masreliez(noise, by_score):
     case = problem(noise, "normal")
     np.testing.assert_allclose(jb.masreliez(*build(case)), solve(case)[:2], rtol=1e-8)
 
 
-def test_masreliez_through_the_fast_rule():
+def test_masreliez_through_the_fast_rule(by_score):
     case = problem("logistic", "normal")
     np.testing.assert_allclose(
         np.transpose(jb.masreliez(*build(case, 257))), [solve(case)[:2]] * 257, rtol=1e-8
@@ -36,7 +49,7 @@ def test_masreliez_keeps_its_digits_under_a_flat_prior():
     np.testing.assert_allclose(jb.masreliez(*build(case)), solve(case)[:2], rtol=1e-8)
 
 
-def test_masreliez_for_a_vector():
+def test_masreliez_for_a_vector(by_score):
     loc, covariance, design = np.array([1.0, -1]), np.array([[2.0, 1], [1, 1]]), np.array([1.0, 0.5])
     prior, variance = dist.MultivariateNormal(loc, covariance), design @ covariance @ design
     case = problem("laplace", "normal") | {
@@ -62,7 +75,9 @@ def test_masreliez_for_a_vector():
 def test_polson(noise, prior):
     case = problem(noise, prior)
     terms, mean = jb.polson(*build(case)), solve(case).mean
-    assert terms.mean == pytest.approx(mean, abs=1e-7)
+    found, sound, _ = compiled(polson._by_score)(*flatten((terms.data, terms.prior), ()))
+    assert sound.all()
+    np.testing.assert_allclose([terms.mean, *found], mean, rtol=0, atol=1e-7)
     if noise == "student_t":
         assert terms.score == pytest.approx(reference_score(case), rel=1e-8)
         assert terms.d == pytest.approx((0.5 - mean) / reference_score(case), rel=1e-7)
@@ -125,7 +140,7 @@ def test_tweedie():
     np.testing.assert_allclose([3 + 1.3**2 * slope, 1.3**2 + 1.3**4 * bend], solve(case)[:2], rtol=1e-9)
 
 
-def test_a_scale_parameter():
+def test_a_scale_parameter(by_score):
     """With a normal prior on the log of the scale, Masreliez's formulas hold for that log."""
     found = jb.masreliez(likelihoods.Variance(2.5, 4), dist.Transformed(dist.Normal(0.0, 0.8), "log"))
     exact = on_a_grid(

@@ -3,7 +3,7 @@
 import numpy as np
 
 _STENCIL = 10
-_MOST_ADDITIONS = 600
+_MOST_COLUMNS, _MOST_ADDITIONS = 300, 600
 
 
 def gauss_rule(values: np.ndarray, weights: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -24,21 +24,31 @@ def sparse_rule(features: np.ndarray, weights: np.ndarray, tolerance: float) -> 
 
     Lawson and Hanson's non-negative least squares adds one row at a time.
     """
+    if features.shape[1] > _MOST_COLUMNS:  # a random projection keeps the length of an error
+        features = features @ np.random.default_rng(0).normal(
+            0, _MOST_COLUMNS**-0.5, (features.shape[1], _MOST_COLUMNS)
+        )
     features = np.column_stack([features, np.ones(len(weights))])
     target, lengths = weights @ features, np.linalg.norm(features, axis=1)
     offered = np.flatnonzero(weights * lengths > tolerance / len(weights) / 10)
     rows = features[offered] / lengths[offered, None]
     chosen, amounts, residual = np.zeros(0, int), np.zeros(0), target
     for _ in range(_MOST_ADDITIONS):
-        if abs(residual).max() < tolerance:
+        if np.linalg.norm(residual) < tolerance or len(chosen) == len(target):
             break
         chosen, amounts = np.append(chosen, np.argmax(rows @ residual)), np.append(amounts, 0)
-        while (best := np.linalg.lstsq(rows[chosen].T, target)[0]).min() < 0:
+        while (best := _least_squares(rows[chosen], target)).min() < 0:
             room = np.where(best < 0, amounts / np.where(best < 0, amounts - best, 1), np.inf)
             amounts = np.delete(amounts + room.min() * (best - amounts), room.argmin())
             chosen = np.delete(chosen, room.argmin())
         amounts, residual = best, target - best @ rows[chosen]
     return np.bincount(offered[chosen], amounts, len(weights)) / lengths
+
+
+def _least_squares(rows: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """The combination of the rows that is nearest to the target. QR is several times as quick as `lstsq`."""
+    upper = np.linalg.qr(np.vstack([rows, target]).T, "r")[: len(rows)]
+    return np.linalg.solve(upper[:, :-1], upper[:, -1])
 
 
 def interpolation(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:

@@ -13,9 +13,10 @@ from jaxbayes.inference.bayes.hierarchy import Hierarchy
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.polynomials import lagrange
+from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.pytree import Node, describe, events
 
-_SAFETY = 10  # times the estimate of a grid's error
+_SAFETY = 30  # times the estimate of a grid's error
 _STENCIL = 12
 _SUBDIVISIONS = 256
 _SLOWEST_RATE = 0.02  # a tail that falls more slowly than this is taken not to fall
@@ -120,7 +121,7 @@ def summarise(model: Hierarchy, grid: Grid) -> Hyperposterior:
         mean, sd = limit(mean, spread.tail_power <= 1, jnp.nan), limit(sd, spread.tail_power <= 2, jnp.inf)
     flat = jax.tree.map(lambda x: x.reshape(weights.size, *x.shape[2:]), params)
     typical = (jnp.tensordot(weights.sum(axis=1), x, 1) for x in (grid.inner[:, 0], grid.t, grid.covariances))
-    error = _SAFETY * grid.error + model.laplace_error(*typical)
+    error = _SAFETY * grid.error + epsilon(grid.error) ** 0.4 + model.laplace_error(*typical)
     return Hyperposterior(weights.ravel(), flat, mean, sd, spread, error)
 
 

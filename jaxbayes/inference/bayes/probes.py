@@ -19,7 +19,7 @@ _WEIGHTS, _MOST_WEIGHTS = 5, 48
 _RESIDUALS = np.array([-1, -0.1, 0.1, 1])  # as shares of the largest
 _LOG_DEPTHS = (1, 3, 6, 12, 24, 50, 100, 200, 400)
 _SCORES = np.linspace(-2.5, 2.5, 15)
-_TAIL_SLACK = 100
+_TAIL_SLACK = 300
 
 
 class Yardstick(NamedTuple):

@@ -18,7 +18,7 @@ from jaxbayes.numerics.status import Status
 
 _SPREAD_COUNTS, _CENTRE_COUNTS = (2, 4, 8, 16), (1, 3, 8)
 _WIDENED_SLACK = 20  # a single centre is right only to first order, but is several times as quick
-_WORTH_THINNING = 2**15  # rows × nodes
+_WORTH_THINNING, _WORTH_A_SUBSET = 2**15, 2**17  # rows × nodes
 _FEW_ROWS = 256  # these get 16 × 8 nodes even if fewer would do, and so share compiled code
 
 
@@ -42,7 +42,7 @@ def with_few_nodes(model: ConjugateHierarchy, grid: Grid, rows: int) -> Grid | N
             error = abs(masses_of(rule) @ probes.features(rule, yardstick) - exact).max()
             is_widened = not model.laplace and rule.covariances.any()
             if error < (_WIDENED_SLACK if is_widened else share) * tolerance:
-                return rule._replace(error=(grid.error + error / 3).astype(grid.t.dtype))
+                return rule._replace(error=(grid.error + error / 10).astype(grid.t.dtype))
         return None
 
     thinned = first_accurate(_spread_rules(grid, probes.typical_log_odds, few), 0.5)
@@ -50,6 +50,8 @@ def with_few_nodes(model: ConjugateHierarchy, grid: Grid, rows: int) -> Grid | N
         return thinned
     if thinned and (product := first_accurate(_centre_rules(thinned, probes.chart, few), 1)):
         return product
+    if rows * grid.log_weights.size <= _WORTH_A_SUBSET:
+        return None
     return first_accurate([_subset(grid, Probes.of(model, grid, dense=True), tolerance, few)], 3)
 
 
@@ -113,7 +115,7 @@ def _centre_rules(grid: Grid, chart: Chart, few: bool) -> Iterator[Grid]:
 
 def _subset(grid: Grid, probes: Probes, tolerance: float, few: bool) -> Grid:
     """Some of the nodes, with new weights. Unlike Gauss's rule, this suits the long tails of rare events."""
-    weights = sparse_rule(probes.features(grid, probes.yardstick(grid)), masses_of(grid), tolerance / 3)
+    weights = sparse_rule(probes.features(grid, probes.yardstick(grid)), masses_of(grid), 2 * tolerance)
     step = 16 * 8 if few else 32  # a few sizes, which share compiled code
     chosen = np.argsort(-weights)[: -(-np.count_nonzero(weights) // step) * step]
     chosen, logs = np.where(weights[chosen] > 0, chosen, chosen[0]), np.log(weights[chosen] + 1e-300)

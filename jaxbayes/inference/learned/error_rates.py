@@ -7,6 +7,7 @@ chance that θ and y differ in sign. In large samples, this bound gives Benjamin
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxbayes.distributions import Mixture
 from jaxbayes.distributions.blend import Blend
@@ -16,7 +17,7 @@ from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.precision import compiled
 from jaxbayes.numerics.programs import jit
 
-_SHIFTS = (-3.5, -2.0, 2.0, 3.5)  # from the mode, in a row's own errors
+_SHIFTS = 2 ** np.linspace(0.6, 2.6, 7)  # from the mode, in typical errors
 _SIGNIFICANT = 3.0
 
 
@@ -43,21 +44,23 @@ class LearnedPosterior(MixturePosterior):
 
 @jit
 def lacks_fit(rows: Rows, prior: Mixture) -> jax.Array:
-    """1 if effects cluster to one side of the mode, which a unimodal prior imitates with too few nulls.
+    """1 if effects cluster away from the mode, which a unimodal prior imitates with too few nulls.
 
-    This is a score test. If the rows follow the marginal f, then g(y) / f(y) has mean 1 for any density g.
+    This is a score test. If the rows follow the marginal f, then f(y | θ) / f(y) has mean 1 for any θ. It
+    tries a few θ on either side, and each pair.
     """
 
     rows, prior = jax.lax.stop_gradient((rows, prior))
+    values = prior.mean + rows.typical_error * np.outer([-1, 1], _SHIFTS).reshape(-1, 1).astype(
+        rows.counts.dtype
+    )
 
     def terms(block: Rows, counts: jax.Array) -> jax.Array:
         counted = block.counts != 0
         marginal = Blend(prior.weights[:, None], ()).reweighted(block.log_likelihoods(prior))[1]
-        values = prior.mean + jnp.array(_SHIFTS, counts.dtype)[:, None] * jnp.where(
-            counted, block.estimates.width, 0
-        )
         logs = jax.vmap(block.data.log_prob)(values) - marginal
         excess = jnp.where(counted, jnp.expm1(jnp.minimum(logs, 20)), 0)
+        excess = jnp.concatenate([excess, sum(jnp.split(excess, 2))])
         return jnp.stack([counts * excess, counts * excess**2]).sum(axis=-1)
 
     total, squares = rows.tally(prior.size).sum(terms)

@@ -43,6 +43,11 @@ class Rows(NamedTuple):
         """Those of the rows that count."""
         return Estimates.of(self.data, self.counts != 0)
 
+    @property
+    def typical_error(self) -> jax.Array:
+        """The geometric mean of the rows' standard errors."""
+        return lax.stop_gradient(jnp.exp(self.average(jnp.log(self.estimates.width))))
+
     def average(self, values: jax.Array) -> jax.Array:
         """The mean over the rows that count, or 0."""
         return ratio(jnp.sum(self.counts * jnp.where(self.counts != 0, values, 0)), self.counts.sum(), 0)
@@ -158,7 +163,7 @@ def scale_mixture(
 @jit
 def with_best_mode(rows: Rows, start: Mixture, penalty: jax.Array) -> Mixture:
     """The components, moved together to the nearest maximum of the profile likelihood."""
-    unit = lax.stop_gradient(jnp.exp(rows.average(jnp.log(rows.estimates.width))))
+    unit = rows.typical_error
 
     def moved(shift: jax.Array) -> Mixture:
         return start.replace(components=start.components.replace(loc=start.components.loc + unit * shift))

@@ -100,15 +100,18 @@ class Polson(Node):
 
 
 def _mean(rows: tuple[likelihoods.Location, LocationScale]) -> jax.Array:
-    data, prior = rows
+    found, sound, exact = _by_score(*rows)
+    return jnp.where(sound, found, exact)
+
+
+def _by_score(data: likelihoods.Location, prior: LocationScale) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The representation's mean, whether it keeps its digits, and the posterior's own."""
     log_biased, slope = marginal_and_score(data, _SizeBiased(prior.loc, prior.scale, prior._standard()))
     exact = posterior(data, prior)
     weight = prior.scale**2 * jnp.exp(log_biased - exact.log_marginal)
     for rule in _mixture_rules(prior):
         weight = jnp.where(rule.broken, jnp.nan, weight)
-    return jnp.where(
-        keeps_digits(weight, weight * slope, exact.variance), prior.loc - weight * slope, exact.mean
-    )
+    return prior.loc - weight * slope, keeps_digits(weight, weight * slope, exact.variance), exact.mean
 
 
 def _quotient(loc: jax.Array, mean: jax.Array, slope: jax.Array) -> jax.Array:

@@ -1,0 +1,77 @@
+"""The wrong share of a hit list is at most its rate, in simulation."""
+
+import numpy as np
+import polars as pl
+import pytest
+from scipy import stats
+
+import jaxbayes as jb
+from jaxbayes import distributions as dist
+from jaxbayes import likelihoods
+
+ROWS, RATE = 2000, 0.05
+SCALES = 2.0 ** np.arange(-3, 4)
+LAYOUTS = {
+    "nonparametric": dist.Nonparametric,
+    "adaptive": dist.AdaptiveShrinkage(SCALES),
+    "adaptive, mode fitted": dist.AdaptiveShrinkage(SCALES, fit_mode=True),
+    "point-normal": dist.PointNormal,
+    "point-laplace": dist.PointLaplace,
+}
+EFFECTS = {
+    "normal": lambda rng: rng.normal(0, 3, ROWS),
+    "two-sided": lambda rng: rng.choice([-3.0, 3.0], ROWS),
+    "one-sided": lambda rng: np.full(ROWS, 2.5),
+}
+
+
+def simulate(seed, share, effects="normal"):
+    rng = np.random.default_rng(seed)
+    se, truth = rng.uniform(0.5, 1.5, ROWS), EFFECTS[effects](rng) * (rng.random(ROWS) < share)
+    return truth, likelihoods.Normal(rng.normal(truth, se), se)
+
+
+@pytest.mark.end_to_end
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_lists_keep_their_rate_with_no_few_and_many_effects(name):
+    for share, effects in (0, "normal"), (0.05, "normal"), *((s, e) for s in (0.2, 0.5) for e in EFFECTS):
+        listed, wrong_signs, nulls, benjamini_hochberg = np.zeros(2), 0, 0, 0
+        for seed in range(4):
+            truth, data = simulate(seed, share, effects)
+            post = jb.fit(data, LAYOUTS[name]).posterior()
+            by_sign, by_null = post.s_value <= RATE, post.q_value <= RATE
+            listed += by_sign.sum(), by_null.sum()
+            wrong_signs += np.sum(by_sign & (truth * post.mean <= 0))
+            nulls += np.sum(by_null & (truth == 0))
+            p_values = 2 * stats.norm.sf(abs(data.estimate) / data.se)
+            benjamini_hochberg += np.sum(stats.false_discovery_control(p_values) <= RATE)
+        # A list that keeps its rate exactly exceeds these counts once in a thousand times.
+        assert ([wrong_signs, nulls] <= stats.binom.ppf(0.999, listed, RATE)).all(), (share, effects)
+        assert listed[0] >= 0.85 * benjamini_hochberg - 1, (share, effects)
+        assert share or listed.max() <= 1
+
+
+def test_noise_has_no_hits_under_a_nonparametric_prior_even_when_saved(tmp_path):
+    data = simulate(0, 0)[1]
+    fit = jb.fit(data, dist.Nonparametric)
+    jb.save(fit, tmp_path / "fit.json")
+    density = stats.norm.pdf(data.estimate[:, None], fit.prior.components.loc, data.se[:, None])
+    bound = np.minimum(stats.norm.pdf(data.estimate, 0, data.se) / (density @ fit.prior.weights), 1)
+    for post in fit.posterior(), jb.load(tmp_path / "fit.json").apply(data):
+        np.testing.assert_allclose(post.lfdr, bound, rtol=1e-9)
+        assert post.s_value.min() > 0.2
+
+
+def test_adaptive_shrinkage_is_bounded_only_where_its_shape_is_wrong():
+    assert not jb.fit(simulate(0, 0.5)[1], LAYOUTS["adaptive"]).conservative
+    assert jb.fit(simulate(0, 0.5, "two-sided")[1], LAYOUTS["adaptive"]).conservative
+
+
+@pytest.mark.end_to_end
+@pytest.mark.parametrize("options", [["--prior", "nonparametric"], ["--prior", "adaptive", "--fit-mode"]])
+def test_the_command_line_lists_no_noise(command, tmp_path, options):
+    data = simulate(1, 0)[1]
+    pl.DataFrame({"estimate": data.estimate, "se": data.se}).write_csv(tmp_path / "noise.csv")
+    hits, printed = command("fit", tmp_path / "noise.csv", "--model", "normal", "--hits", RATE, *options)
+    assert hits.is_empty()
+    assert "upper bounds" in printed
