@@ -68,6 +68,18 @@ def test_adaptive_shrinkage_is_bounded_only_where_its_shape_is_wrong():
 
 
 @pytest.mark.end_to_end
+@pytest.mark.parametrize("effects", EFFECTS)
+def test_lists_of_correlated_outcomes_keep_their_rate(effects):
+    rng, noise = np.random.default_rng(0), np.array([[1, 0.4], [0.4, 1]])
+    truth = np.column_stack([EFFECTS[effects](rng) * (rng.random(ROWS) < 0.4) for _ in range(2)])
+    data = likelihoods.MultivariateNormal(truth + rng.multivariate_normal([0, 0], noise, ROWS), noise)
+    post = jb.fit(data, LAYOUTS["adaptive"]).posterior()
+    listed = post.s_value <= RATE
+    assert np.sum(listed & (truth * post.mean <= 0)) <= stats.binom.ppf(0.999, listed.sum(), RATE)
+    assert listed.sum() > 500
+
+
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("options", [["--prior", "nonparametric"], ["--prior", "adaptive", "--fit-mode"]])
 def test_the_command_line_lists_no_noise(command, tmp_path, options):
     data = simulate(1, 0)[1]

@@ -47,7 +47,7 @@ def sparse_rule(features: np.ndarray, weights: np.ndarray, tolerance: float) -> 
 
 def _least_squares(rows: np.ndarray, target: np.ndarray) -> np.ndarray:
     """The combination of the rows that is nearest to the target. QR is several times as quick as `lstsq`."""
-    upper = np.linalg.qr(np.vstack([rows, target]).T, "r")[: len(rows)]
+    upper = np.asarray(np.linalg.qr(np.vstack([rows, target]).T, "r"))[: len(rows)]
     return np.linalg.solve(upper[:, :-1], upper[:, -1])
 
 

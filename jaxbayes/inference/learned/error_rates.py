@@ -11,11 +11,14 @@ import numpy as np
 
 from jaxbayes.distributions import Mixture
 from jaxbayes.distributions.blend import Blend
-from jaxbayes.inference.engines.mixture import MixturePosterior
+from jaxbayes.inference.engines.mixture import MixturePosterior, component_marginals
 from jaxbayes.inference.learned.weights import Rows
+from jaxbayes.likelihoods import Likelihood, Normal
+from jaxbayes.numerics.covariance import outer
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.precision import compiled
 from jaxbayes.numerics.programs import jit
+from jaxbayes.numerics.rows import per_event
 
 _SHIFTS = 2 ** np.linspace(0.6, 2.6, 7)  # from the mode, in typical errors
 _SIGNIFICANT = 3.0
@@ -35,11 +38,24 @@ class LearnedPosterior(MixturePosterior):
                 return lfdr, lfsr
             posteriors, prior = rows.updates()
             marginal = prior.reweighted(posteriors.each(lambda part: part.log_marginal))[1]
-            bound = rows.data.log_prob(jnp.zeros_like(marginal)) - marginal
+            bound = _log_null_density(rows.data, prior) - per_event(marginal, len(rows.event_shape))
             bound = jnp.where(rows.conservative > 0, jnp.where(bound < 0, bound, 0), -jnp.inf)
             return jnp.maximum(lfdr, bound), jnp.maximum(lfsr, bound)
 
         return self.by_block(rates)
+
+
+def _log_null_density(data: Likelihood, prior: Blend) -> jax.Array:
+    """log f(y | 0) for flat rows. For vectors, each outcome in turn is 0 and the others follow the prior."""
+    if not data.event_shape:
+        return data.log_prob(jnp.zeros(1, prior.weights.dtype))
+    (part,) = prior.parts
+
+    def without(kept: jax.Array) -> jax.Array:
+        zeroed = part.replace(loc=part.loc * kept, covariance=part.covariance * outer(kept))
+        return prior.reweighted(component_marginals(data, prior._replace(parts=(zeroed,)))[0])[1]
+
+    return jax.lax.map(without, 1 - jnp.eye(data.event_shape[0], dtype=prior.weights.dtype)).T
 
 
 @jit
@@ -51,6 +67,10 @@ def lacks_fit(rows: Rows, prior: Mixture) -> jax.Array:
     """
 
     rows, prior = jax.lax.stop_gradient((rows, prior))
+    if rows.data.event_shape:
+        return jax.lax.map(
+            lambda j: lacks_fit(*_outcome(rows, prior, j)), jnp.arange(rows.data.event_shape[0])
+        ).max()
     values = prior.mean + rows.typical_error * np.outer([-1, 1], _SHIFTS).reshape(-1, 1).astype(
         rows.counts.dtype
     )
@@ -65,3 +85,11 @@ def lacks_fit(rows: Rows, prior: Mixture) -> jax.Array:
 
     total, squares = rows.tally(prior.size).sum(terms)
     return (ratio(total, jnp.sqrt(squares), 0) > _SIGNIFICANT).any().astype(total.dtype)
+
+
+def _outcome(rows: Rows, prior: Mixture, index: jax.Array) -> tuple[Rows, Mixture]:
+    """One outcome of vectors on its own."""
+    centres, widths = (x[:, index] for x in rows.estimates)
+    components = jax.tree.map(lambda x: x[:, index], prior.components._marginals())
+    data = Normal.unchecked(estimate=centres, se=widths)
+    return Rows(data, rows.counts * data.fittable), prior.replace(components=components)

@@ -112,10 +112,11 @@ def fit_learned(data: Likelihood, weights: jax.Array | None, layout: Layout | Mi
 
 def _needs_bounds(rows: Rows, layout: Layout | Mixture, prior: Mixture) -> jax.Array | None:
     """Only adaptive shrinkage about a given mode has a free shape and a penalty in favour of zero."""
-    if isinstance(layout, Mixture) or rows.data.event_shape or rows.data.support != REAL:
+    if isinstance(layout, Mixture) or rows.data.support != REAL:
         return None
     if isinstance(layout, AdaptiveShrinkage) and not layout.fit_mode:
-        return lacks_fit(rows, prior)
+        verdict = lacks_fit(rows, prior)
+        return verdict if is_traced(verdict) or verdict else None
     return np.ones((), rows.counts.dtype)  # type: ignore[return-value]
 
 
