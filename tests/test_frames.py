@@ -246,6 +246,30 @@ def test_a_total_is_still_found_in_an_unused_column(size):
         jb.shrink(frame, "poisson")
 
 
+def test_a_subtotal_is_found_in_the_middle_of_a_long_column():
+    frame = pd.DataFrame({"note": ["x"] * 50_000, "count": 11, "exposure": 47}).astype({"note": object})
+    frame.loc[25_000] = ["Total", 11 * 25_000, 47 * 25_000]
+    with pytest.raises(ValueError, match="row 25001 is the total"):
+        jb.shrink(frame, "poisson")
+
+
+def test_a_stream_of_arrow_batches_is_a_table():
+    table = shrunk(pa.table(rows()).to_reader(2)).table
+    np.testing.assert_allclose(table["posterior_mean"], 0.8 * ESTIMATES)
+
+
+@pytest.mark.parametrize("kept", [[None, "x", "y", "z"], ["x", None, "y", "z"]])
+def test_a_gap_in_a_kept_column_disagrees_with_a_value(kept):
+    with pytest.raises(ValueError, match=r"row 2, column 'kept': .* differs"):
+        shrunk(rows(group=[*"aabc"], kept=kept, se=3), keep="kept")
+
+
+def test_a_history_needs_no_kept_column():
+    past = rows(group=[*"abcd"])
+    table = shrunk(past).apply(past.assign(kept=[1, 2, None, 4], se=2), history=past, keep="kept")
+    np.testing.assert_array_equal(table["kept"], [1, 2, np.nan, 4])
+
+
 @pytest.mark.end_to_end
 def test_pandas_needs_no_pyarrow():
     script = """

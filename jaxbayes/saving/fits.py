@@ -15,6 +15,8 @@ from jaxbayes.saving.priors import prior_document, read_prior
 from jaxbayes.saving.restored import Line, SavedFit, SavedRegression
 
 _LINKS = {"identity": likelihoods.Normal, "log": likelihoods.Poisson, "logit": likelihoods.Binomial}
+_SLACK = 0.05
+"""How far a correlation may be off. A regression in float32 may invert its information to only two digits."""
 
 
 def fit_document(fit: Any) -> dict[str, Any]:
@@ -76,13 +78,7 @@ def read_fit(document: Fields) -> SavedFit:
     covariates = document.optional("covariates")
     basis = _read_basis(covariates) if covariates else None
     size = len(basis.centre) + 1 if basis else 1
-    # A regression in float32 may have inverted its information matrix to only a digit or two.
-    slack = (
-        0.05
-        if basis and np.array_equal(basis.centre, basis.centre.clip(-1e38, 1e38).astype(np.float32))
-        else 1e-3
-    )
-    prior = _read_prior(document.field("prior"), size, slack)
+    prior = _read_prior(document.field("prior"), size)
     if not isinstance(prior, LinePredictive) and isinstance(prior, Line) != (basis is not None):
         raise document.field("prior").complain("a line if there are covariates, and only then")
     if prior.batch_shape:
@@ -99,7 +95,7 @@ def read_fit(document: Fields) -> SavedFit:
         if not fields["noise_scale"]:
             raise found.complain("positive")
     if found := document.optional("mean_covariance"):
-        fields["mean_covariance"] = found.covariances((event or (size,)) * 2, slack)
+        fields["mean_covariance"] = found.covariances((event or (size,)) * 2, _SLACK)
     if found := document.optional("coverage"):
         if type(prior) is not distributions.Mixture:
             raise found.complain("null, unless the prior is a mixture")
@@ -126,7 +122,7 @@ def _read_basis(document: Fields) -> Basis:
     )
 
 
-def _read_prior(document: Fields, size: int, slack: float) -> Any:
+def _read_prior(document: Fields, size: int) -> Any:
     family = document.field("family").value
     if family not in ("line", "two-stage", "two-stage-line"):
         return read_prior(document)
@@ -146,7 +142,7 @@ def _read_prior(document: Fields, size: int, slack: float) -> Any:
         weights=weights,
         design=np.ones(size),
         coefficients=document.field("coefficients").numbers((len(weights), size)),
-        covariances=document.field("covariances").covariances((len(weights), size, size), slack),
+        covariances=document.field("covariances").covariances((len(weights), size, size), _SLACK),
         squared_spreads=document.field("squared_spreads").numbers(weights.shape, 0),
         model=_read_model(document),
         excess_variance=excess,

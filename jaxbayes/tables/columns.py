@@ -60,7 +60,8 @@ class Columns(NamedTuple):
     def require_constant(self, role: str) -> None:
         """Raise unless the rows of each group agree on a column."""
         if "group" in self.names:
-            changes = pl.col(role) != pl.col(role).first().over(self.keys)
+            is_read = (pl.col(ROW) > 0) | pl.col(role).is_not_null()  # a history brings no kept columns
+            changes = is_read & pl.col(role).ne_missing(pl.col(role).first().over(self.keys))
             self.refuse(role, changes, "{value} differs from the value in its group's first row")
 
     def count_incomplete(self, roles: Sequence[str]) -> int:

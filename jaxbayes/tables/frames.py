@@ -1,7 +1,6 @@
 """Taking in a pandas, Polars or Arrow table, and giving back the same kind."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from jaxbayes.inference.marginal.covariates import is_categorical
 from jaxbayes.tables import conversion, pandas_metadata, unused
 from jaxbayes.tables.cells import blank_rows
 from jaxbayes.tables.columns import Columns, Table
+from jaxbayes.tables.header import folded
 from jaxbayes.tables.kept import in_users_names
 from jaxbayes.tables.settings import MODELS, Settings
 
@@ -40,8 +40,8 @@ def adopt(table: Any, settings: Settings) -> tuple[Table, Restore]:
 
     levels = pandas_index.named_levels(table)
     header, columns = [*levels, *header], [*levels.values(), *columns]
-    group = _folded(str(settings.columns.get("group", "group")))
-    if group not in map(_folded, header) and (names := pandas_index.row_names(table.index)) is not None:
+    group = folded(str(settings.columns.get("group", "group")))
+    if group not in map(folded, header) and (names := pandas_index.row_names(table.index)) is not None:
         header, columns = ["", *header], [names, *columns]
     return _table(header, columns, settings), pandas_result.Source(header, columns, table.index).restore
 
@@ -50,6 +50,8 @@ def columns_of(table: Any) -> tuple[list[str], list[Any]]:
     """The names, which may repeat, and each column as its own library holds it."""
     if isinstance(table, pl.LazyFrame):
         table = table.collect()
+    if conversion.library(table) == "pyarrow" and hasattr(table, "read_all"):
+        table = table.read_all()
     if isinstance(table, pl.DataFrame):
         return table.columns, table.get_columns()
     if conversion.library(table) == "pyarrow" and hasattr(table, "column_names"):
@@ -61,11 +63,11 @@ def columns_of(table: Any) -> tuple[list[str], list[Any]]:
 
 def with_declared_categories(settings: Settings, table: Table) -> Settings:
     """A covariate whose type is categorical holds labels, whatever they look like."""
-    structure, alike = settings.structure, set(map(_folded, table.categorical))
+    structure, alike = settings.structure, set(map(folded, table.categorical))
     declared = [
         name
         for name in structure.covariates
-        if (name in table.categorical if name in table.header else _folded(name) in alike)
+        if (name in table.categorical if name in table.header else folded(name) in alike)
     ]
     if declared and "categorical" not in MODELS[settings.model].options:
         raise ValueError(
@@ -94,9 +96,5 @@ def _frame(cells: dict[int, pl.Series]) -> pl.DataFrame:
 def _may_be_used(name: str, settings: Settings) -> bool:
     model, structure = MODELS[settings.model], settings.structure
     named = [*settings.columns.values(), settings.by, *structure.nest, *structure.covariates, *structure.keep]
-    wanted = {_folded(str(x)) for x in ("", *model.roles, *named) if x is not None}
-    return _folded(name) in wanted or model.wildcard_covers(_folded(name))
-
-
-def _folded(name: str) -> str:
-    return re.sub(r"[\s_]+", "_", name.strip().casefold())
+    wanted = {folded(str(x)) for x in ("", *model.roles, *named) if x is not None}
+    return folded(name) in wanted or model.wildcard_covers(folded(name))

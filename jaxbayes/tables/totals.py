@@ -31,7 +31,7 @@ def refuse_totals(
     """`numbers` and `labels` give the places of the roles among the cells of the `rows`."""
     types = table.cells.dtypes
     texts = [x for x, kind in enumerate(types) if cells.is_text(kind) and x not in numbers.values()]
-    texts = texts[:_SEARCHED_COLUMNS] + texts[-1:] + [x for x in labels.values() if x in texts]
+    texts = to_search(texts) + [x for x in labels.values() if x in texts]
     searched = {x for x in texts if x in labels.values() or not cells.has_fractions(table.cells[:, x])}
     frame = rows.select(
         *(pl.nth(place).alias(str(place)) for place in sorted({*searched, *labels.values()})),
@@ -55,6 +55,11 @@ def refuse_totals(
     if counts and "group" in keys:
         within = {column for role, column in keys.items() if role != "category"}
         _refuse_unmarked(frame.head(_SAMPLED_ROWS), sorted(within), list(numbers))
+
+
+def to_search(places: list[int]) -> list[int]:
+    """Of a wide table's columns, those where a total is likely to be marked."""
+    return places[:_SEARCHED_COLUMNS] + places[-1:]
 
 
 def _holds(column: str, words: str) -> pl.Expr:

@@ -10,17 +10,19 @@ import numpy as np
 import polars as pl
 
 from jaxbayes.tables.conversion import library, to_polars, unwrapped
+from jaxbayes.tables.totals import to_search
 
-_TEXT_COLUMNS, _SAMPLED_CELLS, _ROWS_AT_AN_END = 8, 100, 2**14
+_SAMPLED_CELLS = 100
 
 
 def stand_ins(columns: dict[int, Any], doubtful: np.ndarray) -> dict[int, pl.Series]:
     """`doubtful` are the rows that are blank in all the columns in use."""
     columns = {place: unwrapped(column) for place, column in columns.items()}
-    cells = {place: to_polars(column) for place, column in columns.items() if _is_cheap(column)}
-    texts = [place for place, column in columns.items() if _holds_text(column)]
-    cells |= {place: _text(columns[place], doubtful) for place in {*texts[:_TEXT_COLUMNS], *texts[-1:]}}
-    return cells | {place: _presence(x, doubtful) for place, x in columns.items() if place not in cells}
+    texts = to_search([place for place, column in columns.items() if _holds_text(column)])
+    return {
+        place: to_polars(column) if place in texts or _is_cheap(column) else _presence(column, doubtful)
+        for place, column in columns.items()
+    }
 
 
 def _is_cheap(column: Any) -> bool:
@@ -43,16 +45,6 @@ def _holds_text(column: Any) -> bool:
     sample = [*values[:_SAMPLED_CELLS], *values[-_SAMPLED_CELLS:]]
     is_plain = all(isinstance(x, str | numbers.Real | None) or library(x) == "pandas" for x in sample)
     return is_plain and any(isinstance(x, str) for x in sample)
-
-
-def _text(column: Any, doubtful: np.ndarray) -> pl.Series:
-    """Python's strings are slow to convert, so in the middle of a long column they are all "?"."""
-    if library(column) == "pyarrow" or column.dtype == "category":
-        return to_polars(column)
-    is_read = np.ones(len(column), bool)
-    is_read[_ROWS_AT_AN_END:-_ROWS_AT_AN_END], is_read[doubtful] = False, True
-    rows = np.flatnonzero(is_read)
-    return pl.repeat("?", len(column), eager=True).scatter(rows, to_polars(column.iloc[rows]).cast(pl.String))
 
 
 def _presence(column: Any, doubtful: np.ndarray) -> pl.Series:
