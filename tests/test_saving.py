@@ -7,6 +7,7 @@ import operator
 import sys
 from pathlib import Path
 
+import bayes_reference as brute
 import numpy as np
 import polars as pl
 import pytest
@@ -257,3 +258,25 @@ def test_the_summary_says_why_a_slice_has_no_fit(command, tmp_path):
     flags = [tmp_path / "a.csv", "--model", "normal", "--method", "reml", "--by", "m"]
     assert "m '1' has no fit: row 15, column 'se': se must be non-negative" in command("fit", *flags)[1]
     assert "m '0' has no fit" in command("fit", *flags, "--column", "se=-1")[1]
+
+
+@pytest.mark.parametrize("batch_rows", [2**19, 3])
+def test_a_file_that_has_grown_counts_its_fitted_rows_once(command, tmp_path, monkeypatch, batch_rows):
+    y, se = np.array([0, 0.5, -0.5, 0.2, 4]), np.ones(5)
+    fitted = pl.DataFrame({"group": [*"abcde"], "estimate": y, "se": se})
+    later = pl.DataFrame({"group": ["e", "z"], "estimate": [1.0, 3.0], "se": 1.0})
+    jb.save(jb.shrink(fitted, "normal"), tmp_path / "fit.json")
+    pl.concat([fitted, later]).write_csv(tmp_path / "grown.csv")
+    pl.DataFrame({"group": ["e"], "estimate": None, "se": None}).write_csv(tmp_path / "renewal.csv")
+    monkeypatch.setattr(reading, "BATCH_ROWS", batch_rows)
+
+    grown = command("apply", tmp_path / "fit.json", tmp_path / "grown.csv")[0]
+    assert grown["group"].to_list() == [*"abcdez"]
+    np.testing.assert_allclose(grown["posterior_mean"][:4], brute.normal(y, se)[1][:4], rtol=1e-6)
+    # The hyperprior stays that of the fitted rows, whose se are all 1.
+    pooled = brute.normal(
+        np.append(y[:4], 2.5), np.append(se[:4], 0.5**0.5), lambda t: t - 2 * np.logaddexp(0, t)
+    )[1][4]
+    flags = "--history", tmp_path / "grown.csv"
+    renewed = command("apply", tmp_path / "fit.json", tmp_path / "renewal.csv", *flags)[0]
+    np.testing.assert_allclose([grown["posterior_mean"][4], *renewed["posterior_mean"]], pooled, rtol=1e-6)

@@ -109,7 +109,7 @@ class SavedTableFit:
 
     def counted_slices(
         self, batches: Iterable[Columns], settings: Settings, *, has_history: bool
-    ) -> set[str]:
+    ) -> dict[str, int]:
         """Where these are the fit's own rows. New rows do not move a plug-in prior, so it need not look."""
         known = recognition.read_digests(Fields(self.document))
         return recognition.counted_slices(

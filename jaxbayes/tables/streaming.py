@@ -126,7 +126,7 @@ def _regrouped(
     tally: Tally,
 ) -> Iterator[Columns]:
     """Batches that each hold all the rows of their groups."""
-    for columns in batches:
+    for columns in itertools.chain.from_iterable(map(recognition.parts, batches)):
         frame = columns.frame
         if is_summable(columns, settings):  # so that one huge group is no burden
             tally.missing_rows += columns.count_incomplete(MODELS[settings.model].numbers)
