@@ -103,6 +103,7 @@ def test_covariances_can_be_off_together():
     [
         (CELLS, COUNTS),
         (CELLS.rename(str.lower), COUNTS),
+        (CELLS.rename({"Group": "group", "Claims": "count", "Holders": "exposure"}), {}),
         (CELLS.select("Group", "Age", count="Claims", exposure="Holders"), {}),
         (CELLS.select("Claims", "Holders", group="Group", cell=pl.int_range(64)), COUNTS),
     ],
@@ -121,7 +122,8 @@ def test_one_factor_of_a_rating_table_pools_nothing_unasked(table, columns):
         CELLS.drop("Age").rename({"Group": "group"}),
         CELLS.select("Group", "Claims", "Holders", Year=pl.int_range(64), Rate=pl.col("Claims") / 9),
         CELLS.select("Group", "Claims", "Holders", Name=pl.col("Group").str.to_uppercase()),
-        CELLS.rename({"Group": "group", "Claims": "count", "Holders": "exposure"}),
+        CELLS.select("Age", group="Group", count="Claims", exposure="Holders", person=pl.int_range(64)),
+        pl.concat([CELLS] * 2).rename({"Group": "group", "Claims": "count", "Holders": "exposure"}),
     ],
 )
 def test_a_real_group_column_needs_no_option(table):

@@ -32,16 +32,13 @@ def is_meant(role: str, name: str, column: pl.Series) -> bool:
 def require_meant_pooling(table: Table, columns: Columns, used: Collection[int], settings: Settings) -> None:
     """A column called `group` may be one factor of a table's cells, and not the label of rows to pool.
 
-    It is in doubt where its rows differ in other factors, and not just in time. Even so, `group` in lower
-    case is trusted if the numbers are named as their roles too, or if one factor alone splits the groups.
+    It is in doubt where its rows differ in other factors, and not just in time. `group` in lower case is more
+    likely meant, the more so if the numbers are named as their roles too.
     """
     name, frame = columns.names["group"], columns.frame
     unused = [place for place, title in enumerate(table.header) if title and place not in used]
-    numbers = columns.names.keys() & MODELS[settings.model].numbers
-    if not unused or (name == "group" and all(folded(columns.names[role]) == role for role in numbers)):
-        return
     keys = frame[columns.keys]
-    if keys.n_unique() == frame.height:
+    if not unused or keys.n_unique() == frame.height:
         return
     others = {place: table.cells[:, place].gather(frame[ROW] - table.first_row) for place in unused}
     others = {place: x.alias(str(place)) for place, x in others.items() if _may_be_factor(x)}
@@ -50,7 +47,15 @@ def require_meant_pooling(table: Table, columns: Columns, used: Collection[int],
     )
     distinct = keys.n_unique()
     factors = [place for place, x in others.items() if keys.with_columns(x).n_unique() > distinct]
-    if len(factors) > (name == "group") or any(others[place].is_unique().all() for place in factors):
+    numbers = columns.names.keys() & MODELS[settings.model].numbers
+    if name != "group":
+        is_doubtful = bool(factors)
+    elif any(folded(columns.names[role]) != role for role in numbers):
+        is_doubtful = len(factors) > 1 or any(others[place].is_unique().all() for place in factors)
+    else:  # only in a table with one row for each combination of several factors
+        factors = [place for place in factors if others[place].n_unique() <= frame.height / 2]
+        is_doubtful = len(factors) > 1 and keys.with_columns(others[x] for x in factors).is_unique().all()
+    if is_doubtful:
         shown = ", ".join(repr(table.header[place]) for place in factors[:3])
         columns.refuse(
             "group",
