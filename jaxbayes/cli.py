@@ -106,6 +106,7 @@ def _add_shared(command: argparse.ArgumentParser, level: str) -> None:
     add("--skip-rows", type=int, metavar="N", help="lines above the header (default: 0)")
     add("--skip-footer", type=int, metavar="N", help="lines below the table (default: 0)")
     add("--skip-where", action="append", metavar="NAME=TEXT", help="rows to leave out; * matches anything")
+    add("--all-rows", action="store_true", help="no row is a total or a note")
     add("--pad-rows", action="store_true", help="a short row lacks only its last fields")
     add("--multiline", action=argparse.BooleanOptionalAction, help="whether quotes may span lines")
     add("--row-names", action="store_true", help="the header has no field for the first column")

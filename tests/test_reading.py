@@ -56,7 +56,7 @@ def with_notes(notes, place=3):
 
 def advice(message):
     """The first option that a message names, with its value."""
-    return shlex.split(re.search(r"use (--[\w-]+( \d+| '.*'| \S+=\S+)?)", message)[1])
+    return shlex.split(re.search(r"use (--[\w-]+( \d+| '.*'| \S+=\S*)?)", message)[1])
 
 
 @pytest.mark.parametrize("place", [0, 1, 3])
@@ -188,6 +188,8 @@ def by_year(*extra):
         ([(0, ",TOTAL:,,51,12606")], 2),
         ([(1, ",Overall,,51,12610")], 3),
         ([(4, ",Total,,,12606")], 6),
+        ([(2, ",a,,5,3633"), (4, ",b,,46,8973")], 4),
+        ([(2, ",North,,5,3633"), (4, ",South,,46,8973")], 4),
     ],
 )
 def test_totals_are_refused_with_the_option_that_drops_them(apply, extra, row):
@@ -197,10 +199,28 @@ def test_totals_are_refused_with_the_option_that_drops_them(apply, extra, row):
 
 
 def test_a_total_under_any_name_is_known_by_its_digits(apply):
-    assert "row 3 is the total of the other rows," in apply(by_year((1, ",England,,51,12606")))
+    assert "row 3 is the total of the other rows," in apply(by_year((1, ",England,2019-20,51,12606")))
     assert "row 4 is the total of the other rows of its" in apply(
-        by_year((2, ",a,,5,3633"), (4, ",b,,46,8973"))
+        by_year((2, ",a,2019-20,5,3633"), (4, ",b,2019-20,46,8973"))
     )
+
+
+def test_rows_in_doubt_can_be_declared_data(apply):
+    assert "unless it is data (--all-rows)" in apply(TEXT + "Total,22,514.5\n")
+    assert apply(TEXT + "Total,22,514.5\n", "--all-rows") == [*CLEAN, ("Total", 22, 514.5)]
+    assert apply(TEXT + "Lot: 2,,\n", "--all-rows")[-1][:2] == ("Lot: 2", None)
+
+
+def test_rows_of_a_frame_can_be_declared_data():
+    arms = pl.DataFrame(
+        {"group": ["drug", "talk", "combined"], "count": [10, 12, 22], "exposure": [5, 5, 10]}
+    )
+    with pytest.raises(ValueError, match=r"row 3 .*; unless it is data \(all_rows=True\), remove such rows"):
+        jb.shrink(arms, "poisson", method="ml")
+    result = jb.shrink(arms, "poisson", method="ml", all_rows=True)
+    assert result.table["weight"].to_list() == [5, 5, 10]
+    assert result.apply(arms, all_rows=True).height == 3
+    assert result.apply(arms[2], history=arms, all_rows=True)["weight"].item() == 20
 
 
 def roles(text, model, **options):
@@ -216,6 +236,8 @@ def roles(text, model, **options):
         ("binomial", "group,year,successes,trials\na,1,3,14\na,Total,3,14\nb,1,5,21\nb,Total,5,21\n"),
         ("multinomial", "group,category,count\na,x,1\na,y,2\na,All,3\nb,x,4\nb,y,1\nb,All,5\n"),
         ("credibility", "group,year,value,weight\na,1,10,100\na,2,20,300\na,Total,17.5,400\n"),
+        ("credibility", "group,year,value,weight\na,1,10,100\na,2,20,300\na,,17.5,400\n"),
+        ("binomial", "name,successes,trials\na,1,10\nb,5,20\n,6,30\n"),
         ("normal", "group,estimate,se\na,1,0.3\nb,2,0.4\nOverall,1.36,0.24\n"),
     ],
 )
@@ -239,6 +261,8 @@ def test_totals_in_each_kind_of_table(model, text):
         ),
         ("sex,successes,trials\nf,117,913\nm,212,818\nall,329,1731\nall,5,6\n", {"by": "sex"}),
         ("group,successes,trials\nChad,1,10\nMali,2,10\nBosnia and Herzegovina,,\nSt. Lucia,,\n", {}),
+        ("group,successes,trials\nBus,1,10\nLight goods vehicle,,\n(new),,\n#12,,\nEnd of Terrace,,\n", {}),
+        ("group,age,successes,trials\na,1,2,13\na,,2,13\nb,1,5,21\nb,,5,21\n", {}),
         ("group,successes,trials\nArm: a,1,10\nArm: b,2,10\nArm: c,,\n", {}),
         ("group,successes,trials,remark\na,1,10,\nb,2,10,\nc,,,Note: closed this year\n", {}),
     ],
@@ -266,6 +290,7 @@ def test_small_counts_that_add_up_by_chance_are_no_totals():
         ('"---"\n"Source: a register"\n\nYears: 2019, "2020\n\n', 6, 4),
         ("Source: a register,,\n* provisional,,\n,,\n", 6, 2),
         ("Figures are provisional,,\n", 6, 1),
+        ("Data from the national register,NA,NA\n", 6, 1),
         (",,\nEurostat,,\n", 7, 1),
         ("Source:,a register,\n", 6, 1),
     ],
@@ -295,7 +320,7 @@ def test_a_footer_in_a_workbook_a_config_and_a_frame(apply, tmp_path):
     table = reading.read(cli._job({"config": str(tmp_path / "a.toml")}))
     assert table.cells[:, 0].drop_nulls().to_list() == ["a", "c", "d"]
     assert "from 'Source: a register' on" in table.notes[0]
-    with pytest.raises(ValueError, match=r"row 5 has no numbers.*remove the notes"):
+    with pytest.raises(ValueError, match=r"row 5 has no numbers.*remove such rows"):
         jb.load(POISSON).apply(pl.read_csv(f"{TEXT}Source: a register,,\n".encode()))
 
 

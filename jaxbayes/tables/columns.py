@@ -27,6 +27,15 @@ class Table(NamedTuple):
     """How many rows `--skip-footer` left out, or None if it cannot be used."""
     categorical: Sequence[str] = ()
     """The columns that were declared categorical. Polars itself has no such type for numbers."""
+    all_rows: bool = False
+    """Whether the user said that no row is a total or a note."""
+    is_file: bool = True
+
+    def doubt(self, problem: str, option: str | None) -> ValueError:
+        """An error about a row that may not be data. The `option` would leave it out of a file."""
+        skip = f"use {option}" if option and self.is_file else "remove such rows"
+        keep = "--all-rows" if self.is_file else "all_rows=True"
+        return ValueError(f"{problem}; unless it is data ({keep}), {skip}")
 
 
 class Columns(NamedTuple):

@@ -10,12 +10,14 @@ from jaxbayes.tables.columns import Table
 
 _LAST_ROWS = 2**13
 _SIGNS_OF_A_NOTE = (
-    r"^[*†‡©#\[(]|^[-=_]{2}",
+    r"^[*†‡©]|^[-=_]{2}|^(#|[\[(]?\w[\])])\s",
     r":(\s|$)|://",
     r"\s=\s",
-    r"\s\p{Ll}{4,}\.$",
-    r"\s\p{Ll}{4,}\s|\s.*\s\p{Ll}{4,}",  # names capitalise their longer words
-    r"(?i)^(sources?|(foot)?notes?|n\.b|copyright|generated|exported|downloaded|(last )?updated|end of)\b",
+    r"\s\p{Ll}{3,}\.$",
+    r"\s(is|are|was|were|ha(s|ve)|may|not? \w+ed|(in|ex)clud(es?|ed|ing)|refers?|as (of|at))(\s|$)",
+    r"(\s+[\p{Ll}\d]\S*){3}|(\s+\S+){6}",  # longer than a name
+    r"(?i)^(sources?|(foot)?notes?)$",
+    r"(?i)^(n\.b|copyright|generated|exported|downloaded|(last )?updated|end of (table|report|file|data))\b",
 )
 
 
@@ -38,10 +40,10 @@ def refuse_notes(table: Table, rows: pl.LazyFrame, numbers: Collection[int], lab
     if (notes := np.flatnonzero((is_note & is_text & ~is_blank)[end:])).size:
         row, above = end + int(notes[0]), rows.select(pl.len()).collect().item() - last.height
         count = (table.footer + last.height if table.footer else np.flatnonzero(~is_blank)[-1] + 1) - row
-        remedy = "remove the notes" if table.footer is None else f"use --skip-footer {count}"
-        raise ValueError(
+        raise table.doubt(
             f"row {table.first_row + above + row} has no numbers, and {last[row, int(first[row])][:40]!r} "
-            f"looks like a note under the table; {remedy}, or if it is a group, move it further up"
+            "looks like a note under the table",
+            None if table.footer is None else f"--skip-footer {count}",
         )
 
 

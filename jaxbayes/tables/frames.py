@@ -86,7 +86,7 @@ def _table(header: list[str], columns: Sequence[Any], settings: Settings, index:
     others = {place: columns[place] for place in places if place not in cells}
     cells |= unused.stand_ins(others, rows[blank_rows(_frame(cells)).to_numpy()] if cells else rows)
     declared = [header[place] for place in used if is_categorical(columns[place])]
-    return Table(header, _frame(cells), categorical=declared)
+    return Table(header, _frame(cells), categorical=declared, is_file=False)
 
 
 def _frame(cells: dict[int, pl.Series]) -> pl.DataFrame:

@@ -14,7 +14,7 @@ _CONFIG_TYPES: dict[str, type] = {
     **SETTING_TYPES,
     **dict.fromkeys(("data", *_OUTPUTS, "separator", "decimal", "encoding", "sheet"), str),
     **dict.fromkeys(("skip_rows", "skip_footer"), int),
-    **dict.fromkeys(("row_names", "pad_rows", "multiline"), bool),
+    **dict.fromkeys(("row_names", "pad_rows", "multiline", "all_rows"), bool),
     "skip_where": list,
     "hits": float,
 }
@@ -39,6 +39,7 @@ class Job:
     skip_rows: int = 0
     skip_footer: int = 0
     skip_where: Sequence[str] = ()
+    all_rows: bool = False
     row_names: bool = False
     pad_rows: bool = False
     multiline: bool | None = None

@@ -46,7 +46,9 @@ class Batches(NamedTuple):
 def read(job: Job) -> Table:
     """All the job's data."""
     with _opened(job.data, job, io.BytesIO()) as (table, cells):
-        return table._replace(cells=skipping.without_matches(table, cells, job.data, job).collect())
+        return table._replace(
+            cells=skipping.without_matches(table, cells, job.data, job).collect(), all_rows=job.all_rows
+        )
 
 
 @contextlib.contextmanager
@@ -54,6 +56,7 @@ def in_batches(name: str, job: Job, folder: Path) -> Iterator[Batches]:
     """One of the job's files. Text is first copied to the folder."""
     with open(tempfile.mkstemp(dir=folder)[0], "w+b") as copy, _opened(name, job, copy) as (table, cells):
         rows = cells.select(pl.len()).collect().item()
+        table = table._replace(all_rows=job.all_rows)
         yield Batches(table, skipping.without_matches(table, cells, name, job), rows)
 
 

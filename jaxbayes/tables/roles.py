@@ -112,7 +112,7 @@ def _refuse_other_rows(
         x.role: at for x, at in found.items() if x.role in measured and cells.may_be_numbers(types[at])
     }
     labels = {x.role: at for x, at in found.items() if x.kind == "label"}
-    if numbers:
+    if numbers and not table.all_rows:
         refuse_notes(table, rows, numbers.values(), labels.values())
         refuse_totals(table, rows, numbers, labels)
 

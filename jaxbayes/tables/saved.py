@@ -70,17 +70,18 @@ class SavedTableFit:
         at: Mapping[str, float] | None = None,
         keep: str | Sequence[str] = (),
         history: Any = None,
+        all_rows: bool = False,
     ) -> Any:
         """The posteriors of new rows, in the same kind of table, as from `jaxbayes apply`."""
         changes = {"columns": columns, "level": level, "threshold": threshold, "at": at, "keep": keep}
         settings = self.settings(changes)
         adopted, restore = adopt(table, settings)
-        rows = assign_roles(adopted, settings, saved=True)
+        rows = assign_roles(adopted._replace(all_rows=all_rows), settings, saved=True)
         counted_now = self.counted_slices([rows], settings, has_history=history is not None)
         rows = recognition.marked(rows, counted_now)
         if history is not None:
             as_fitted = self.settings({})
-            past = past_rows(adopt(history, as_fitted)[0], as_fitted, rows)
+            past = past_rows(adopt(history, as_fitted)[0]._replace(all_rows=all_rows), as_fitted, rows)
             counted_before = self.counted_slices([past], settings, has_history=True)
             recognition.refuse_both(counted_now, counted_before, settings)
             earlier = set_aside(recognition.marked(past, counted_before).frame, rows)

@@ -67,6 +67,7 @@ def shrink(
     threshold: float | None = None,
     by: str | None = None,
     keep: str | Sequence[str] = (),
+    all_rows: bool = False,
     nest: str | Sequence[str] = (),
     covariates: str | Sequence[str] = (),
     categorical: str | Sequence[str] = (),
@@ -98,7 +99,7 @@ def shrink(
     structure["at"], columns = at and dict(at), dict(columns or {})
     settings = Settings.checked(model, prior, method, columns, level, by, **structure)
     adopted, restore = adopt(table, settings)
-    return analyse(adopted, settings, restore)
+    return analyse(adopted._replace(all_rows=all_rows), settings, restore)
 
 
 def analyse(table: Table, settings: Settings, restore: Restore = as_polars) -> Shrunk:

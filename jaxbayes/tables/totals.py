@@ -1,13 +1,13 @@
 """Rows that sum other rows, and would count them twice.
 
 A word such as "Total" proves nothing, and small numbers add up by chance. So a row is refused if it has
-the word and the sum, or if the sum has too many digits to be chance.
+the word, or a gap for a factor, and the sum, or if the sum has too many digits to be chance.
 """
 
 import math
 import re
 import shlex
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import polars as pl
 
@@ -19,6 +19,7 @@ _ALL = "all|overall|both|combined|pooled|summary"
 TOTAL_WORD = rf"(?i)(^|[^a-z])({_TOTAL})($|[^a-z])|^\s*({_ALL})($|[^a-z])"
 _ONLY_THE_WORD = rf"(?i)^\W*({_TOTAL}|{_ALL})\W*$"
 _LAST_WORD = rf"(?i)(^|[^a-z])({_TOTAL})\W*$|^\W*({_ALL})\W*$"
+_GAP = r"^\s*$"
 _COUNTS = ("successes", "count", "total")
 _SEARCHED_COLUMNS, _SAMPLED_MARKS, _SAMPLED_ROWS, _BATCH_ROWS = 8, 200, 2**15, 2**18
 _EXACT, _ROUNDED = 1e-4, 1e-2
@@ -33,8 +34,10 @@ def refuse_totals(
     texts = [x for x, kind in enumerate(types) if cells.is_text(kind) and x not in numbers.values()]
     texts = to_search(texts) + [x for x in labels.values() if x in texts]
     searched = {x for x in texts if x in labels.values() or not cells.has_fractions(table.cells[:, x])}
+    others = [x for x in range(len(types)) if x not in (*numbers.values(), *labels.values())]
+    gapped = [x for x in to_search(others) if _is_gapped(table.cells[:_SAMPLED_ROWS, x])]
     frame = rows.select(
-        *(pl.nth(place).alias(str(place)) for place in sorted({*searched, *labels.values()})),
+        *(pl.nth(place).alias(str(place)) for place in sorted({*searched, *gapped, *labels.values()})),
         **{role: cells.roughly(pl.nth(place), types[place]) for role, place in numbers.items()},
     ).with_row_index(ROW, table.first_row)
     keys = {role: str(place) for role, place in labels.items()}
@@ -49,12 +52,15 @@ def refuse_totals(
     apart = {keys.get("by"), keys.get("outcome")}
     for column in map(str, sorted(searched)):
         if 0 < found[column] < found["len"] and (column not in apart or found[column] == 1):
-            _refuse_marked(table, frame, column, list(numbers), keys.values())
+            # A name such as All Saints is part of a total, so a second search leaves such names unmarked.
+            _refuse_marked(table, frame, column, (TOTAL_WORD, _LAST_WORD), list(numbers), keys.values())
+    for column in map(str, gapped):
+        _refuse_marked(table, frame.head(_SAMPLED_ROWS), column, (_GAP,), list(numbers), keys.values())
     if counts and math.isclose(found["sum"], 2 * (found["max"] or 0), rel_tol=_EXACT):
-        _refuse_unmarked(frame, [], list(numbers))
+        _refuse_unmarked(table, frame, [], list(numbers))
     if counts and "group" in keys:
         within = {column for role, column in keys.items() if role != "category"}
-        _refuse_unmarked(frame.head(_SAMPLED_ROWS), sorted(within), list(numbers))
+        _refuse_unmarked(table, frame.head(_SAMPLED_ROWS), sorted(within), list(numbers))
 
 
 def to_search(places: list[int]) -> list[int]:
@@ -62,27 +68,38 @@ def to_search(places: list[int]) -> list[int]:
     return places[:_SEARCHED_COLUMNS] + places[-1:]
 
 
+def _is_gapped(column: pl.Series) -> bool:
+    """Whether a factor, such as the year, is left out in some rows, as it is in a sum over that factor."""
+    is_factor = cells.may_be_numbers(column.dtype) and not cells.has_fractions(column)
+    return is_factor and 0 < cells.is_blank(column).sum() <= len(column) / 2
+
+
 def _holds(column: str, words: str) -> pl.Expr:
-    return pl.col(column).cast(pl.String).str.contains(words).fill_null(False)
+    return pl.col(column).cast(pl.String).fill_null("").str.contains(words)
 
 
 def _refuse_marked(
-    table: Table, frame: pl.LazyFrame, column: str, numbers: list[str], labels: Collection[str]
+    table: Table,
+    frame: pl.LazyFrame,
+    column: str,
+    marks: Sequence[str],
+    numbers: list[str],
+    labels: Collection[str],
 ) -> None:
-    """A name such as All Saints is part of a total, so a second search leaves such names unmarked."""
+    """Each of the `marks` is a pattern for the column's cell in a total's row."""
     seen = pl.DataFrame()
-    for words in (TOTAL_WORD, _LAST_WORD):
+    for words in marks:
         marked = frame.filter(_holds(column, words)).head(_SAMPLED_MARKS).collect(engine="streaming")
         if marked.is_empty() or marked.equals(seen):
             return
         seen, plain = marked, frame.filter(~_holds(column, words))
         for keys, found in _with_sums(marked, plain, column, numbers, labels):
             if (totals := _totals_among(found, column, numbers, keys == ("everything",))).height:
-                name, text = table.header[int(column)].strip(), str(totals[column][0]).strip()
+                name, text = table.header[int(column)].strip(), str(totals[column][0] or "").strip()
                 pattern = _pattern(text) if totals[column].n_unique() > 1 else text
-                raise ValueError(
-                    f"row {totals[ROW][0]} is the total of other rows, which would count twice; "
-                    f"remove such rows, or use --skip-where {shlex.quote(f'{name}={pattern}')}"
+                raise table.doubt(
+                    f"row {totals[ROW][0]} is the total of other rows, which would count twice",
+                    f"--skip-where {shlex.quote(f'{name}={pattern}')}",
                 )
 
 
@@ -148,11 +165,12 @@ def _totals_among(marked: pl.DataFrame, column: str, numbers: list[str], is_gran
         clear |= pooled & ((value - pl.col("weighted") / pl.col("weights")).abs() <= reach)
     if not is_grand:  # among so many sets of rows, one may match a name by chance
         clear &= _holds(column, _LAST_WORD) | (clear.sum() > 1)
+    has_word = ~_holds(column, _GAP)  # gaps are common, so they need the clearest match
     marked = marked.filter(pl.any_horizontal(pl.col(numbers) != 0))
     for matches, least_odds in (
         (clear & several, 0),
-        (every & (several | (every.sum() > 1)), 20),  # the subtotal of one row is a copy of it
-        (some & several, 1000),
+        (has_word & every & (several | (every.sum() > 1)), 20),  # the subtotal of one row is a copy of it
+        (has_word & some & several, 1000),
     ):
         totals = marked.filter(matches)
         digits = totals.select(pl.when(exact[role]).then(role) for role in numbers)
@@ -161,7 +179,7 @@ def _totals_among(marked: pl.DataFrame, column: str, numbers: list[str], is_gran
     return marked.clear()
 
 
-def _refuse_unmarked(frame: pl.LazyFrame, keys: list[str], numbers: list[str]) -> None:
+def _refuse_unmarked(table: Table, frame: pl.LazyFrame, keys: list[str], numbers: list[str]) -> None:
     """A total under any name, of the whole table or in nearly every group, is half of each column's sum."""
     parts = [pl.col(role) for role in numbers]
     summary = [
@@ -175,9 +193,10 @@ def _refuse_unmarked(frame: pl.LazyFrame, keys: list[str], numbers: list[str]) -
     if totals.height < 0.9 * shares.height or _odds(totals[numbers]) < 1e5:
         return
     if row := frame.join(totals.lazy(), [*keys, *numbers], "semi").select(ROW).min().collect().item():
-        raise ValueError(
-            f"row {row} is the total of the other rows{' of its group' * bool(keys)}, which would "
-            "count twice; remove such rows, or use --skip-where NAME=TEXT"
+        raise table.doubt(
+            f"row {row} is the total of the other rows{' of its group' * bool(keys)}, "
+            "which would count twice",
+            "--skip-where NAME=TEXT",
         )
 
 
