@@ -42,13 +42,9 @@ def test_a_plain_fit_applies_as_it_did_before_it_was_saved(tmp_path, method):
 def test_a_two_stage_file_of_format_1_gives_a_new_row_its_posterior():
     path = SAVED / "two_stage/meta_regression.json"
     row = pl.DataFrame({"trial": "new", "log_risk_ratio": -1.0, "se": 0.3, "latitude": 20})
-    old = BCG.select(trial=pl.col("group").cast(str), log_risk_ratio="estimate", se="se", latitude="x")
-    # The hyperprior depends a little on the rows, so refitting with the new one is not quite the same.
-    refit, _ = jb.shrink(
-        pl.concat([old, row]), "normal", columns={"estimate": "log_risk_ratio"}, covariates="latitude"
-    )
-    shown = ["posterior_mean", "posterior_sd"]
-    np.testing.assert_allclose(jb.load(path).apply(row)[shown], refit[-1][shown], rtol=0.005)
+    found = jb.load(path).apply(row)["posterior_mean", "posterior_sd"]
+    # From the version that wrote the file, whose default hyperprior was another.
+    np.testing.assert_allclose(found, [[-0.6850625819007, 0.2513521887419]], rtol=1e-9)
 
 
 def test_a_hierarchy_keeps_its_parents_premiums():
