@@ -7,6 +7,7 @@ import operator
 import sys
 from pathlib import Path
 
+import bayes_reference as brute
 import numpy as np
 import polars as pl
 import pytest
@@ -41,13 +42,9 @@ def test_a_plain_fit_applies_as_it_did_before_it_was_saved(tmp_path, method):
 def test_a_two_stage_file_of_format_1_gives_a_new_row_its_posterior():
     path = SAVED / "two_stage/meta_regression.json"
     row = pl.DataFrame({"trial": "new", "log_risk_ratio": -1.0, "se": 0.3, "latitude": 20})
-    old = BCG.select(trial=pl.col("group").cast(str), log_risk_ratio="estimate", se="se", latitude="x")
-    # The hyperprior depends a little on the rows, so refitting with the new one is not quite the same.
-    refit, _ = jb.shrink(
-        pl.concat([old, row]), "normal", columns={"estimate": "log_risk_ratio"}, covariates="latitude"
-    )
-    shown = ["posterior_mean", "posterior_sd"]
-    np.testing.assert_allclose(jb.load(path).apply(row)[shown], refit[-1][shown], rtol=0.005)
+    found = jb.load(path).apply(row)["posterior_mean", "posterior_sd"]
+    # From the version that wrote the file, whose default hyperprior was another.
+    np.testing.assert_allclose(found, [[-0.6850625819007, 0.2513521887419]], rtol=1e-9)
 
 
 def test_a_hierarchy_keeps_its_parents_premiums():
@@ -257,3 +254,25 @@ def test_the_summary_says_why_a_slice_has_no_fit(command, tmp_path):
     flags = [tmp_path / "a.csv", "--model", "normal", "--method", "reml", "--by", "m"]
     assert "m '1' has no fit: row 15, column 'se': se must be non-negative" in command("fit", *flags)[1]
     assert "m '0' has no fit" in command("fit", *flags, "--column", "se=-1")[1]
+
+
+@pytest.mark.parametrize("batch_rows", [2**19, 3])
+def test_a_file_that_has_grown_counts_its_fitted_rows_once(command, tmp_path, monkeypatch, batch_rows):
+    y, se = np.array([0, 0.5, -0.5, 0.2, 4]), np.ones(5)
+    fitted = pl.DataFrame({"group": [*"abcde"], "estimate": y, "se": se})
+    later = pl.DataFrame({"group": ["e", "z"], "estimate": [1.0, 3.0], "se": 1.0})
+    jb.save(jb.shrink(fitted, "normal"), tmp_path / "fit.json")
+    pl.concat([fitted, later]).write_csv(tmp_path / "grown.csv")
+    pl.DataFrame({"group": ["e"], "estimate": None, "se": None}).write_csv(tmp_path / "renewal.csv")
+    monkeypatch.setattr(reading, "BATCH_ROWS", batch_rows)
+
+    grown = command("apply", tmp_path / "fit.json", tmp_path / "grown.csv")[0]
+    assert grown["group"].to_list() == [*"abcdez"]
+    np.testing.assert_allclose(grown["posterior_mean"][:4], brute.normal(y, se)[1][:4], rtol=1e-6)
+    # The hyperprior stays that of the fitted rows, whose se are all 1.
+    pooled = brute.normal(
+        np.append(y[:4], 2.5), np.append(se[:4], 0.5**0.5), lambda t: t - 2 * np.logaddexp(0, t)
+    )[1][4]
+    flags = "--history", tmp_path / "grown.csv"
+    renewed = command("apply", tmp_path / "fit.json", tmp_path / "renewal.csv", *flags)[0]
+    np.testing.assert_allclose([grown["posterior_mean"][4], *renewed["posterior_mean"]], pooled, rtol=1e-6)

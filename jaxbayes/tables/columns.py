@@ -27,6 +27,15 @@ class Table(NamedTuple):
     """How many rows `--skip-footer` left out, or None if it cannot be used."""
     categorical: Sequence[str] = ()
     """The columns that were declared categorical. Polars itself has no such type for numbers."""
+    all_rows: bool = False
+    """Whether the user said that no row is a total or a note."""
+    is_file: bool = True
+
+    def doubt(self, problem: str, option: str | None) -> ValueError:
+        """An error about a row that may not be data. The `option` would leave it out of a file."""
+        skip = f"use {option}" if option and self.is_file else "remove such rows"
+        keep = "--all-rows" if self.is_file else "all_rows=True"
+        return ValueError(f"{problem}; unless it is data ({keep}), {skip}")
 
 
 class Columns(NamedTuple):
@@ -60,7 +69,8 @@ class Columns(NamedTuple):
     def require_constant(self, role: str) -> None:
         """Raise unless the rows of each group agree on a column."""
         if "group" in self.names:
-            changes = pl.col(role) != pl.col(role).first().over(self.keys)
+            is_read = (pl.col(ROW) > 0) | pl.col(role).is_not_null()  # a history brings no kept columns
+            changes = is_read & pl.col(role).ne_missing(pl.col(role).first().over(self.keys))
             self.refuse(role, changes, "{value} differs from the value in its group's first row")
 
     def count_incomplete(self, roles: Sequence[str]) -> int:
