@@ -98,10 +98,6 @@ def test_a_file_of_format_1_reproduces_its_plug_in_fit(saved, command):
     method = json.loads(saved.read_text())["settings"]["method"]
     fitted, _ = command("fit", "--config", config, "--method", method)
     applied, _ = command("apply", saved, config.parent / tomllib.loads(config.read_text())["data"])
-    if saved.stem == "adaptive":  # a new fit bounds its error rates, and the file keeps those of its version
-        sums = {"lfsr": 103.01522312, "lfdr": 98.34921672, "s_value": 89.05811128, "q_value": 85.86088061}
-        np.testing.assert_allclose(applied[list(sums)].sum().row(0), list(sums.values()), rtol=1e-8)
-        applied, fitted = applied.drop(*sums), fitted.drop(*sums)
     assert_frame_equal(applied, fitted, rel_tol=1e-6, abs_tol=1e-9)
 
 

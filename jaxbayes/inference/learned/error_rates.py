@@ -21,7 +21,7 @@ from jaxbayes.numerics.programs import jit
 from jaxbayes.numerics.rows import per_event
 
 _SHIFTS = 2 ** np.linspace(0.6, 2.6, 7)  # from the mode, in typical errors
-_SIGNIFICANT = 3.0
+_SIGNIFICANT = 4.0  # chance gives up to 3, as many directions are tried
 
 
 class LearnedPosterior(MixturePosterior):

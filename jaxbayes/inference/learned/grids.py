@@ -103,7 +103,7 @@ class Estimates(NamedTuple):
         steps = jnp.pad(jnp.diff(points), 1)
         spacing = jnp.maximum(steps[1:], steps[:-1])
         # The least error among the rows on either side of each point, and those that lie nearest to it.
-        after = jnp.clip(jnp.searchsorted(mass, places), 1, len(mass) - 1)
+        after = jnp.clip(jnp.searchsorted(mass, places, side="right"), 1, len(mass) - 1)
         error = jnp.minimum(width[after - 1], width[after])
         error = error.at[jnp.round(mass * (size - 1)).astype(int)].min(width)
         return points, jnp.where(spacing > error, spacing, 0)
