@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxbayes import distributions, likelihoods
 from jaxbayes.inference.request import Request
 from jaxbayes.numerics.covariance import independent
-from jaxbayes.numerics.elementary import ratio
+from jaxbayes.numerics.elementary import log, ratio
 from jaxbayes.numerics.linear import diagonal, matmul, solve_positive
 from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.programs import jit
@@ -63,9 +63,7 @@ def _scalar_floor(request: Request) -> jax.Array:
     is_default = request.method == "bayes" and request.belief.name == "uniform-shrinkage"
     has_limit = excess <= rank * (request.method != "ml") + is_default
     spread = jnp.sum(counts * residuals**2) / counts.sum()
-    narrow, wide = (
-        jnp.sum(counts * (jnp.log(v) + residuals**2 / v)) for v in (variances, variances + spread)
-    )
+    narrow, wide = (jnp.sum(counts * (log(v) + residuals**2 / v)) for v in (variances, variances + spread))
     return jnp.where(has_limit, tiny, jnp.where((wide < narrow) & (is_normal | (excess <= 1)), small, 0))
 
 

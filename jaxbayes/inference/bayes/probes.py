@@ -102,16 +102,17 @@ class Probes(NamedTuple):
         mean = masses @ means
         return Yardstick(mean, np.sqrt(masses @ (variances + (means - mean) ** 2)))
 
-    def features(self, grid: Grid, yardstick: Yardstick) -> np.ndarray:
+    def features(self, grid: Grid, yardstick: Yardstick, *, bulk: bool = False) -> np.ndarray:
         """A row for each node. An error in a column's average is one in a mean, an sd or a tail.
 
         A mean's error is in sds, and an sd's is relative. A tail may be off by `_TAIL_SLACK` times as much.
+        The cdf in the `bulk` is for rules that may leave gaps there, which Gauss's do not.
         """
         (means, variances), (mean, sd) = self._moments(grid), yardstick
         columns = [(means - mean) / sd, (variances + (means - mean) ** 2) / (2 * sd**2)]
         if not self.chart.is_normal:
             shapes = np.clip(means**2 / (variances + 1e-300), 1e-100, 1e100)
-            columns += [tail / _TAIL_SLACK for tail in _tails(shapes, means / mean, sd / mean)]
+            columns += [tail / _TAIL_SLACK for tail in _tails(shapes, means / mean, sd / mean, bulk)]
         return np.hstack(columns)
 
     def _moments(self, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
@@ -131,14 +132,14 @@ def masses_of(grid: Grid) -> np.ndarray:
     return masses / masses.sum()
 
 
-def _tails(shapes: np.ndarray, means: np.ndarray, width: np.ndarray) -> Iterator[np.ndarray]:
+def _tails(shapes: np.ndarray, means: np.ndarray, width: np.ndarray, bulk: bool) -> Iterator[np.ndarray]:
     """Stand-ins for the cdfs of gammas at many x, about a whole with mean 1 and this sd."""
     logs = np.log(means / shapes)
-    for depth in _LOG_DEPTHS:  # far down, E exp(-θ / x)
+    for depth in _LOG_DEPTHS[:: 1 if bulk else 3]:  # far down, E exp(-θ / x)
         yield np.exp(-shapes * np.logaddexp(0, logs + depth))
     roots, slopes = means ** (-1 / 3), 2.5 * np.sqrt(shapes)
     step = np.minimum(np.sqrt(np.log1p(width**2)), 1.5)
-    for score in _SCORES:  # in the bulk, Wilson and Hilferty's cube root, with a logistic for the normal
+    for score in _SCORES if bulk else ():  # Wilson and Hilferty's cube root, with a logistic for the normal
         yield np.tanh(slopes * (roots * np.exp(score * step / 3) - 1 + 1 / (9 * shapes))) / 2
 
 

@@ -115,7 +115,9 @@ def _centre_rules(grid: Grid, chart: Chart, few: bool) -> Iterator[Grid]:
 
 def _subset(grid: Grid, probes: Probes, tolerance: float, few: bool) -> Grid:
     """Some of the nodes, with new weights. Unlike Gauss's rule, this suits the long tails of rare events."""
-    weights = sparse_rule(probes.features(grid, probes.yardstick(grid)), masses_of(grid), 2 * tolerance)
+    weights = sparse_rule(
+        probes.features(grid, probes.yardstick(grid), bulk=True), masses_of(grid), 2 * tolerance
+    )
     step = 16 * 8 if few else 32  # a few sizes, which share compiled code
     chosen = np.argsort(-weights)[: -(-np.count_nonzero(weights) // step) * step]
     chosen, logs = np.where(weights[chosen] > 0, chosen, chosen[0]), np.log(weights[chosen] + 1e-300)
