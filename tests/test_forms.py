@@ -130,7 +130,6 @@ CASES = {
     ),
     "credibility": Case(repeats, None, None, "credibility", shifts=True),
 }
-QUICK = ("binomial", "normal", "adaptive mode", "credibility")
 
 
 def estimate(name, columns, weights, origin=0.0):
@@ -164,9 +163,8 @@ def as_table(columns):
     return pl.DataFrame(cells | parts)
 
 
-@pytest.mark.parametrize(
-    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.forms) for name in CASES]
-)
+@pytest.mark.forms
+@pytest.mark.parametrize("name", CASES)
 @settings(max_examples=4, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(seed=st.integers(0, 2**32))
 def test_every_form_gives_the_same_answer(name, seed, command, tmp_path):
