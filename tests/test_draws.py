@@ -63,7 +63,10 @@ def test_a_total_of_many_rates_has_the_distribution_of_a_pooled_rate(covariates)
     """Counts that hardly differ leave little but the shared mean, of which a thinned grid has few values."""
     counts = stats.poisson.ppf((np.arange(200) * 0.618 + 0.3001) % 1, 5)
     post = jb.fit(likelihoods.Poisson(counts, 1.0), dist.Gamma, covariates=covariates).posterior()
-    assert stats.kstest(draws(post).sum(axis=1), stats.gamma(counts.sum() + 0.5).cdf).statistic < 0.015
+    pseudo_events = 0.5 if covariates is None else 1  # half of one for each coefficient
+    assert (
+        stats.kstest(draws(post).sum(axis=1), stats.gamma(counts.sum() + pseudo_events).cdf).statistic < 0.015
+    )
 
 
 @pytest.mark.end_to_end

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.inference.marginal.log_moments import weighted_median
 from jaxbayes.inference.request import Request
 from jaxbayes.numerics.covariance import independent
 from jaxbayes.numerics.elementary import log, ratio
@@ -114,6 +115,5 @@ def _residuals(columns: jax.Array, weights: jax.Array) -> jax.Array:
 
 def _commonest(values: jax.Array, counts: jax.Array) -> jax.Array:
     """How many rows share the weighted median, which is the commonest value if any has a majority."""
-    values, counts = jax.lax.sort((values, counts), num_keys=1)
-    median = values[jnp.argmax(jnp.cumsum(counts) >= counts.sum() / 2)]
-    return jnp.sum(counts * (values == median))
+    heights = values - values.min()
+    return jnp.sum(counts * (heights == weighted_median(heights, counts)))

@@ -160,7 +160,7 @@ def _grid(rows: Rows, layout: Nonparametric) -> Any:
 
 @jit
 def _survey_grid(rows: Rows, layout: Nonparametric) -> tuple[jax.Array, jax.Array, Any]:
-    points, spacing = rows.estimates.grid(layout.size, rows.data.support.middle)
+    points, spacing = rows.estimates.binned(rows.counts)[0].grid(layout.size, rows.data.support.middle)
     return points, spacing.any(), grids.kernels(rows.data, points, spacing)
 
 

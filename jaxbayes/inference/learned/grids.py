@@ -11,12 +11,15 @@ from jaxbayes import distributions, likelihoods
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import ExponentialLikelihood, Likelihood
+from jaxbayes.inference.marginal.log_moments import weighted_median
+from jaxbayes.numerics.devices import Shares
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import diagonal
 from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.tallies import Sample, stratified
 
 MAX_SCALES = 64
+_BINS = 2**13
 
 
 class Estimates(NamedTuple):
@@ -74,9 +77,35 @@ class Estimates(NamedTuple):
         excess = jnp.where(self.known, (self.centre - mode) ** 2 - width**2, 0).max()
         return finest, 2 * jnp.sqrt(jnp.maximum(excess, (4 * finest) ** 2))
 
+    def binned(self, counts: jax.Array) -> tuple["Estimates", jax.Array]:
+        """Few enough rows to sort: each bin's least estimate and error, and its count, whatever the order.
+
+        Bins widen with their distance from the median. The greatest estimate has one of its own.
+        """
+        if len(counts) <= _BINS:
+            return self, counts
+        low, high = jax.lax.stop_gradient(jnp.where(self.known.any(), self.span(), 0))
+        heights = jnp.where(self.known, jax.lax.stop_gradient(self.centre) - low, 0)
+        middle = weighted_median(heights, counts)
+        unit = jnp.maximum(jnp.minimum(self.width.min(), high - low + 1), (high - low) * 1e-12)
+        first, last, places = (jnp.arcsinh((x - middle) / unit) for x in (0, high - low, heights))
+        bins = (ratio(places - first, last - first, 0) * (_BINS - 1)).astype(int).clip(0, _BINS - 2)
+        bins = jnp.where(heights == high - low, _BINS - 1, bins)
+
+        def reduce(share: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            index, *least, count = share
+            parts = (jax.ops.segment_min(x, index, _BINS) for x in least)
+            return tuple(x[None] for x in (*parts, jax.ops.segment_sum(count, index, _BINS)))
+
+        rows = bins, jnp.where(self.known, self.centre, jnp.inf), self.width, counts
+        centres, widths, totals = Shares.of(rows, len(counts)).map(reduce, rows)
+        width = widths.min(axis=0)
+        return Estimates(jnp.where(width < jnp.inf, centres.min(axis=0), 0), width), totals.sum(axis=0)
+
     def densest(self, counts: jax.Array) -> jax.Array:
         """The middle of the shortest interval that holds more than a quarter of the rows."""
-        values, counts = jax.lax.sort((jnp.where(self.known, self.centre, jnp.inf), counts), num_keys=1)
+        rows, counts = self.binned(counts)
+        values, counts = jax.lax.sort((jnp.where(rows.known, rows.centre, jnp.inf), counts), num_keys=1)
         reached = jnp.cumsum(counts)
         ends = jnp.searchsorted(reached, reached - counts + reached[-1] / 4, side="right")
         lengths = values.at[ends].get(mode="fill", fill_value=jnp.inf) - values

@@ -74,7 +74,7 @@ def _estimate(data: Variance, counts: jax.Array) -> Hyper:
     def average(values: jax.Array) -> jax.Array:
         return ratio(jnp.sum(counts * values), size, 1)
 
-    median = _median(data.variance, counts)
+    median = weighted_median(data.variance, counts)
     variance = jnp.maximum(data.variance, _FLOOR * jnp.where(median > 0, median, average(data.variance)))
     bias, noise = log_gamma_moments(2 / data.df)
     logs = log(jnp.where(variance > 0, variance, 1)) - bias
@@ -91,7 +91,7 @@ def _estimate(data: Variance, counts: jax.Array) -> Hyper:
     return select(spread, Hyper(centre, dispersion), Hyper(average(variance), jnp.zeros_like(size)))
 
 
-def _median(values: jax.Array, counts: jax.Array) -> jax.Array:
+def weighted_median(values: jax.Array, counts: jax.Array) -> jax.Array:
     """The weighted median of non-negative values, by bisecting their bits: a sort costs far more."""
     width = 8 * values.dtype.itemsize
     bits = lax.bitcast_convert_type(abs(lax.stop_gradient(values)), jnp.dtype(f"int{width}"))
