@@ -80,8 +80,10 @@ class Probes(NamedTuple):
         """From the lightest row to the heaviest, with residuals up to the largest."""
         node, inner = np.unravel_index(grid.log_weights.argmax(), grid.log_weights.shape)
         best, t = grid.inner[node, inner], grid.t[node]
-        origin, unit, typical, lightest, heaviest, residual = map(float, _survey(model, best, t))
-        coefficients = model.objective.data.family.variance_coefficients
+        origin, unit, typical, lightest, heaviest, residual, *rest = np.asarray(
+            _survey(model, best, t)
+        ).tolist()
+        coefficients = tuple(rest)
         sign = -1 if coefficients[2] and origin + best[0] > 0 else 1
         chart = Chart(coefficients, origin, sign, 1.0 if coefficients[0] else unit)
         centre, dispersion = chart.centre(float(best[0])), chart.dispersion(float(best[0]), float(t))
@@ -160,5 +162,6 @@ def _survey(model: ConjugateHierarchy, inner: jax.Array, t: jax.Array) -> jax.Ar
             jnp.where(used, odds, jnp.inf).min(),
             jnp.where(used, odds, 0).max(),
             jnp.sqrt(jnp.where(used, squares, 0).max()),
+            *(jnp.full_like(t, x) for x in data.family.variance_coefficients),
         ]
     )
