@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxbayes import credibility, distributions, families, likelihoods
+    from jaxbayes.core.status import NumericalWarning, Status
     from jaxbayes.families import ExponentialFamily
     from jaxbayes.inference.engines.choose import log_marginal, posterior
     from jaxbayes.inference.engines.posterior import Posterior
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     from jaxbayes.inference.representations.polson import polson
     from jaxbayes.inference.representations.scores import influence, masreliez, score
     from jaxbayes.inference.result import Fit
-    from jaxbayes.numerics.status import NumericalWarning, Status
     from jaxbayes.tables.plots import plot
     from jaxbayes.tables.saved import load, save
     from jaxbayes.tables.shrink import shrink
@@ -49,9 +49,9 @@ __all__ = [
 _HOMES = {
     "ExponentialFamily": "families",
     "Fit": "inference.result",
-    "NumericalWarning": "numerics.status",
+    "NumericalWarning": "core.status",
     "Posterior": "inference.engines.posterior",
-    "Status": "numerics.status",
+    "Status": "core.status",
     "fit": "inference.fit",
     "influence": "inference.representations.scores",
     "laplace_approximation": "inference.representations.modes",

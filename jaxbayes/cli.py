@@ -168,7 +168,7 @@ def _fit(job: Job) -> None:
         from jaxbayes.tables import plots  # fails now, and not after the fit, if matplotlib is absent
     with writing.staged(job.files, job.inputs) as scratch, contextlib.ExitStack() as stack:
         table = reading.read(job)
-        stack.enter_context(running_jax(table.cells.height, settings.by))
+        stack.enter_context(running_jax())
         from jaxbayes.tables import result, saved, shrink, summary
 
         shrunk = shrink.analyse(table, settings)
@@ -206,7 +206,7 @@ def _apply(job: Job) -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=out and out.parent)))
         data = stack.enter_context(reading.in_batches(job.data, job, folder))
         past = stack.enter_context(reading.in_batches(job.history, job, folder)) if job.history else None
-        stack.enter_context(running_jax(data.rows + (past.rows if past else 0), settings.by))
+        stack.enter_context(running_jax())
         parts = streaming.results(fit, settings, data, past, folder, tally)
         stack.callback(parts.close)
         if job.out is None:

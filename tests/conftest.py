@@ -5,10 +5,13 @@ import jax
 import pytest
 from hypothesis import settings
 
-from jaxbayes.numerics import programs
+from jaxbayes.core import programs
+from jaxbayes.tables import startup
 
 # Compiling is nearly all of the suite's time. Set XLA_FLAGS to compile as users' programs do.
-os.environ.setdefault("XLA_FLAGS", " ".join(f"--{k}={v}".lower() for k, v in programs.QUICK_OPTIONS.items()))
+os.environ.setdefault(
+    "XLA_FLAGS", " ".join(f"--{k}={v}".lower() for k, v in programs.UNOPTIMISED_OPTIONS.items())
+)
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
@@ -23,10 +26,10 @@ def x64():
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
-    """Keep the command line's programs out of the user's home, and within this process share JAX's own."""
+    """Keep the command line's programs out of the user's home, and write none from this process."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        patch.setattr(programs, "kept_in", lambda *_, **__: contextlib.nullcontext())
+        patch.setattr(startup, "compile_cache", contextlib.nullcontext)
         yield
 
 

@@ -21,7 +21,7 @@ import pytest
 import jaxbayes as jb
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
-from jaxbayes.numerics.devices import spread
+from jaxbayes.core.devices import spread
 
 MANY, SOME = 4 * 17_011, 4 * 1_031  # past the shortcuts; no other array has such a length
 

@@ -11,7 +11,7 @@ import pytest
 import sharded
 
 from jaxbayes import likelihoods
-from jaxbayes.numerics.devices import spread
+from jaxbayes.core.devices import spread
 
 pytestmark = pytest.mark.end_to_end
 slow = pytest.mark.slow

@@ -13,7 +13,7 @@ from scipy import integrate
 import jaxbayes as jb
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
-from jaxbayes.numerics.precision import compiled
+from jaxbayes.core.precision import compiled
 from jaxbayes.numerics.quadrature.integrand import Integrand
 from jaxbayes.numerics.quadrature.trapezoid import trapezoid
 from jaxbayes.numerics.support import REAL

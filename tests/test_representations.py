@@ -11,9 +11,9 @@ from test_quadrature import Y, build, on_a_grid, problem
 import jaxbayes as jb
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
+from jaxbayes.core.layout import flatten
+from jaxbayes.core.precision import compiled
 from jaxbayes.inference.representations import polson, scores
-from jaxbayes.numerics.precision import compiled
-from jaxbayes.numerics.rows import flatten
 
 
 @pytest.fixture

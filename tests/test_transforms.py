@@ -14,7 +14,7 @@ import pytest
 import jaxbayes as jb
 from jaxbayes import credibility, families, likelihoods
 from jaxbayes import distributions as dist
-from jaxbayes.numerics.rows import array_library
+from jaxbayes.core.layout import array_library
 
 RNG = np.random.default_rng(3)
 VALUE = RNG.normal(0, 0.5, (9, 4)) + np.array([-3, 0.1, 2, 4, -0.2, 1, 6, -1, 3])[:, None]

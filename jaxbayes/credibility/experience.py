@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxbayes.core.layout import per_event
+from jaxbayes.core.loops import select
+from jaxbayes.core.precision import ArrayLike, as_array, epsilon
+from jaxbayes.core.programs import jit
+from jaxbayes.core.records import Node, is_traced, map_numbers, static
+from jaxbayes.core.rules import Rule, amount, enforce, measurement
+from jaxbayes.core.status import Status, warn_if_unreliable
 from jaxbayes.credibility.grouping import Grouping, group_rows
-from jaxbayes.numerics.checks import Rule, amount, enforce, measurement
 from jaxbayes.numerics.elementary import ratio
-from jaxbayes.numerics.precision import ArrayLike, as_array, epsilon
-from jaxbayes.numerics.programs import jit
-from jaxbayes.numerics.pytree import Node, is_traced, map_numbers, select, static
-from jaxbayes.numerics.rows import per_event
-from jaxbayes.numerics.status import Status, warn_if_unreliable
 
 _HEAD_ROWS = 64
 

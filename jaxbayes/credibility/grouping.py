@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbayes.numerics.checks import Rule, enforce
-from jaxbayes.numerics.pytree import Node, integers, is_traced, static
-from jaxbayes.numerics.snapshots import snapshot
+from jaxbayes.core.records import Node, integers, is_traced, static
+from jaxbayes.core.rules import Rule, enforce
+from jaxbayes.core.snapshots import snapshot
 
 MAX_GROUPS = 10**8
 

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxbayes.core.precision import ArrayLike, as_array, public
+from jaxbayes.core.programs import jit, jit_with
+from jaxbayes.core.records import Node, describe, integers, static
+from jaxbayes.core.rules import Rule, enforce, finite, measurement, non_negative
+from jaxbayes.core.status import Status, flag
 from jaxbayes.credibility.between import METHODS, Between, Level
 from jaxbayes.credibility.experience import Averages, Experience, require_broadcast, require_choice
 from jaxbayes.credibility.grouping import ALL, Grouping, integer_labels, match_nodes, number_nodes
 from jaxbayes.credibility.premiums import Premiums, settled, void_invalid
-from jaxbayes.numerics.checks import Rule, enforce, finite, measurement, non_negative
 from jaxbayes.numerics.elementary import ratio
-from jaxbayes.numerics.precision import ArrayLike, as_array, public
-from jaxbayes.numerics.programs import jit, jit_with
-from jaxbayes.numerics.pytree import Node, describe, integers, static
-from jaxbayes.numerics.status import Status, flag
 
 MAX_LEVELS = 16
 

@@ -13,17 +13,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core.layout import per_event
+from jaxbayes.core.precision import ArrayLike, as_array, compiled, public
+from jaxbayes.core.records import events, is_traced, map_numbers
+from jaxbayes.core.rules import Checked, Rule, amount, enforce, finite, measurement, non_negative
+from jaxbayes.core.status import Status, flag
 from jaxbayes.credibility.premiums import Premiums
 from jaxbayes.distributions.multivariate_normal import covariance_rules
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics import unrolled
-from jaxbayes.numerics.checks import Checked, Rule, amount, enforce, finite, measurement, non_negative
 from jaxbayes.numerics.linear import UNROLLED_SIZE, matvec, restrict, solve_positive
-from jaxbayes.numerics.precision import ArrayLike, as_array, compiled, public
-from jaxbayes.numerics.pytree import events, is_traced, map_numbers
-from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.slices import map_slices
-from jaxbayes.numerics.status import Status, flag
 
 _BLOCK_ROWS = 2**14
 

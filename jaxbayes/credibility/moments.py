@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtr
 
+from jaxbayes.core.layout import array_library, per_event
+from jaxbayes.core.precision import epsilon, public
 from jaxbayes.distributions import Conjugate, Distribution, Enriched
 from jaxbayes.families import ExponentialFamily
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.linear import matvec
-from jaxbayes.numerics.precision import epsilon, public
-from jaxbayes.numerics.rows import array_library, per_event
 
 _NODES = 129
 

@@ -5,6 +5,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from jaxbayes.core.precision import ArrayLike, public
+from jaxbayes.core.programs import jit, jit_with
 from jaxbayes.credibility.between import METHODS
 from jaxbayes.credibility.experience import Experience, require_choice
 from jaxbayes.credibility.premiums import VectorPremiums, void_invalid
@@ -12,8 +14,6 @@ from jaxbayes.credibility.vector import Estimates, Structure, VectorFit, finishe
 from jaxbayes.numerics.covariance import identity_like
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import matmul
-from jaxbayes.numerics.precision import ArrayLike, public
-from jaxbayes.numerics.programs import jit, jit_with
 
 
 class MultivariateFit(VectorFit):

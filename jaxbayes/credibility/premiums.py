@@ -5,12 +5,12 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxbayes.core.layout import per_event
+from jaxbayes.core.precision import derived
+from jaxbayes.core.records import Node, describe, integers, map_numbers
+from jaxbayes.core.status import Status, flag
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import diagonal
-from jaxbayes.numerics.precision import derived
-from jaxbayes.numerics.pytree import Node, describe, integers, map_numbers
-from jaxbayes.numerics.rows import per_event
-from jaxbayes.numerics.status import Status, flag
 
 T = TypeVar("T")
 

@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxbayes.core.precision import ArrayLike, as_array, public
+from jaxbayes.core.programs import jit, jit_with
+from jaxbayes.core.records import Node, static
 from jaxbayes.credibility.between import METHODS, Level
 from jaxbayes.credibility.experience import Experience, require_choice
 from jaxbayes.credibility.grouping import ALL
@@ -16,9 +19,6 @@ from jaxbayes.credibility.vector import Estimates, Spread, Structure, VectorFit,
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import diagonal, matmul, matvec, restrict
-from jaxbayes.numerics.precision import ArrayLike, as_array, public
-from jaxbayes.numerics.programs import jit, jit_with
-from jaxbayes.numerics.pytree import Node, static
 
 INTERCEPTS = ("origin", "barycentre", None)
 

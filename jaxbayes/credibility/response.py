@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core.precision import ArrayLike, as_array, public
+from jaxbayes.core.rules import Rule, amount, enforce, finite, measurement
 from jaxbayes.credibility.experience import require_broadcast
 from jaxbayes.distributions import MultivariateNormal
 from jaxbayes.families import ExponentialFamily
 from jaxbayes.numerics import covariance as cov
-from jaxbayes.numerics.checks import Rule, amount, enforce, finite, measurement
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import diagonal, matmul, restrict, solve_positive
-from jaxbayes.numerics.precision import ArrayLike, as_array, public
 from jaxbayes.numerics.support import REAL
 
 MAX_RESPONSES = 5000

@@ -6,15 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxbayes.core.precision import epsilon
+from jaxbayes.core.records import Node, describe, integers, static
+from jaxbayes.core.status import Status, flag
 from jaxbayes.credibility.between import others_share
 from jaxbayes.credibility.grouping import ALL
 from jaxbayes.credibility.premiums import VectorPremiums, settled, void_invalid
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import diagonal, matmul, matvec, restrict, solve_positive
-from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.pytree import Node, describe, integers, static
-from jaxbayes.numerics.status import Status, flag
 
 MAX_COMPONENTS = 12
 _MAX_STEPS = 200

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxbayes.numerics.checks import Checked, enforce, positive, within
+from jaxbayes.core.layout import per_event
+from jaxbayes.core.precision import ArrayLike, as_array, compiled, derived, public
+from jaxbayes.core.records import describe, is_traced
+from jaxbayes.core.rules import Checked, enforce, positive, within
 from jaxbayes.numerics.elementary import safe_sqrt
-from jaxbayes.numerics.precision import ArrayLike, as_array, compiled, derived, public
-from jaxbayes.numerics.pytree import describe, is_traced
 from jaxbayes.numerics.quadrature.integrand import Factor
-from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.support import REAL, UNIT, Support
 from jaxbayes.numerics.tails import Sides
 

@@ -6,11 +6,11 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
+from jaxbayes.core.precision import ArrayLike, derived
 from jaxbayes.distributions.base import Names, positive_arguments
 from jaxbayes.distributions.centred import Centred
 from jaxbayes.distributions.gamma import draw_log_gamma, log_power_limit
 from jaxbayes.numerics.elementary import expm1, log1p, ratio
-from jaxbayes.numerics.precision import ArrayLike, derived
 from jaxbayes.numerics.special import log_gamma_peak
 from jaxbayes.numerics.support import POSITIVE, UNIT
 from jaxbayes.numerics.unimodal import Unimodal

@@ -5,12 +5,12 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from jaxbayes.core.blocks import map_rows
+from jaxbayes.core.precision import ArrayLike
+from jaxbayes.core.records import describe, is_traced
+from jaxbayes.core.rules import Rule, finite, non_negative, within
 from jaxbayes.distributions.base import Distribution, Names
-from jaxbayes.numerics.blocks import map_rows
-from jaxbayes.numerics.checks import Rule, finite, non_negative, within
 from jaxbayes.numerics.elementary import ratio
-from jaxbayes.numerics.precision import ArrayLike
-from jaxbayes.numerics.pytree import describe, is_traced
 from jaxbayes.numerics.quadrature.factors import Peak
 from jaxbayes.numerics.quadrature.integrand import Factor, lay_out
 from jaxbayes.numerics.support import Support

@@ -5,11 +5,11 @@ from typing import Any, ClassVar, Protocol
 import jax
 import numpy as np
 
+from jaxbayes.core.precision import ArrayLike
+from jaxbayes.core.records import events, static
+from jaxbayes.core.rules import Rule, finite, non_negative
 from jaxbayes.distributions.base import Distribution, Names
 from jaxbayes.distributions.centred import Hyper, from_mean
-from jaxbayes.numerics.checks import Rule, finite, non_negative
-from jaxbayes.numerics.precision import ArrayLike
-from jaxbayes.numerics.pytree import events, static
 from jaxbayes.numerics.support import Support
 
 

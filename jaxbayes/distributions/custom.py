@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxbayes.core.layout import align
+from jaxbayes.core.precision import ArrayLike, epsilon
+from jaxbayes.core.records import static
 from jaxbayes.distributions.location_scale import LocationScale
-from jaxbayes.numerics.precision import ArrayLike, epsilon
-from jaxbayes.numerics.pytree import static
 from jaxbayes.numerics.quadrature import summaries
 from jaxbayes.numerics.quadrature.integrand import Integrand
 from jaxbayes.numerics.roots import with_slope
-from jaxbayes.numerics.rows import align
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.support import Support
 

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core.precision import ArrayLike, derived
+from jaxbayes.core.records import events
+from jaxbayes.core.rules import Rule
 from jaxbayes.distributions.base import Names, positive_arguments
 from jaxbayes.distributions.beta import Beta
 from jaxbayes.distributions.centred import Centred, Hyper
 from jaxbayes.distributions.gamma import draw_log_gamma, log_power_limit
-from jaxbayes.numerics.checks import Rule
 from jaxbayes.numerics.elementary import ratio
-from jaxbayes.numerics.precision import ArrayLike, derived
-from jaxbayes.numerics.pytree import events
 from jaxbayes.numerics.special import log_gamma_peak, log_poisson
 from jaxbayes.numerics.support import POSITIVE, UNIT
 

@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core.precision import ArrayLike, as_array, compiled, derived
+from jaxbayes.core.records import describe, events
+from jaxbayes.core.rules import Rule, enforce, finite
 from jaxbayes.distributions.base import Distribution, positive_arguments
 from jaxbayes.distributions.centred import to_mean
 from jaxbayes.distributions.conjugate import Conjugate
 from jaxbayes.distributions.multivariate_normal import MultivariateNormal, require_square
 from jaxbayes.distributions.normal import Normal
 from jaxbayes.numerics import covariance as cov
-from jaxbayes.numerics.checks import Rule, enforce, finite
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import determinant_sign, matvec
-from jaxbayes.numerics.precision import ArrayLike, as_array, compiled, derived
-from jaxbayes.numerics.pytree import describe, events
 
 T = TypeVar("T")
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import gammaln, logit
 
+from jaxbayes.core.precision import ArrayLike
+from jaxbayes.core.rules import Rule, positive
 from jaxbayes.distributions.gamma import draw_log_gamma
 from jaxbayes.distributions.location_scale import LocationScale
-from jaxbayes.numerics.checks import Rule, positive
 from jaxbayes.numerics.elementary import expm1, log, log1p
-from jaxbayes.numerics.precision import ArrayLike
 from jaxbayes.numerics.support import POSITIVE, REAL
 
 

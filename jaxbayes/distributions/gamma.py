@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxbayes.core.precision import ArrayLike, derived
 from jaxbayes.distributions.base import Names, positive_arguments
 from jaxbayes.distributions.centred import Centred
 from jaxbayes.numerics.elementary import expm1, log1p, ratio
-from jaxbayes.numerics.precision import ArrayLike, derived
 from jaxbayes.numerics.special import log_gamma_peak
 from jaxbayes.numerics.support import POSITIVE
 from jaxbayes.numerics.unimodal import Unimodal

@@ -5,13 +5,13 @@ from typing import ClassVar
 import jax
 import numpy as np
 
+from jaxbayes.core.precision import ArrayLike, as_array
+from jaxbayes.core.records import Node, is_traced, map_numbers, static
+from jaxbayes.core.rules import Rule, enforce, finite, non_negative, positive
 from jaxbayes.distributions.exponential_tails import Laplace
 from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.distributions.multivariate_normal import covariance_rules
 from jaxbayes.distributions.normal import Normal
-from jaxbayes.numerics.checks import Rule, enforce, finite, non_negative, positive
-from jaxbayes.numerics.precision import ArrayLike, as_array
-from jaxbayes.numerics.pytree import Node, is_traced, map_numbers, static
 
 MAX_COMPONENTS = 2048
 

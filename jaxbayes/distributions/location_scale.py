@@ -5,10 +5,10 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
+from jaxbayes.core.precision import ArrayLike
+from jaxbayes.core.rules import Rule, finite, non_negative
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.distributions.shifts import Shifts
-from jaxbayes.numerics.checks import Rule, finite, non_negative
-from jaxbayes.numerics.precision import ArrayLike
 from jaxbayes.numerics.quadrature import summaries
 from jaxbayes.numerics.quadrature.integrand import lay_out
 from jaxbayes.numerics.support import POSITIVE, REAL

@@ -9,20 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core.precision import ArrayLike, as_array
+from jaxbayes.core.records import batch_shape, describe, events, is_traced, map_numbers, static
+from jaxbayes.core.rules import Rule, non_negative
+from jaxbayes.distributions.abstract_mixture import AbstractMixture, Capacity
 from jaxbayes.distributions.base import Distribution
-from jaxbayes.distributions.blend import Blend, hull
 from jaxbayes.distributions.centred import Centred
-from jaxbayes.distributions.mixed import Capacity, Mixed
+from jaxbayes.distributions.mixture_block import MixtureBlock, hull
 from jaxbayes.distributions.point_mass import PointMass
-from jaxbayes.numerics.checks import Rule, non_negative
-from jaxbayes.numerics.precision import ArrayLike, as_array
-from jaxbayes.numerics.pytree import batch_shape, describe, events, is_traced, map_numbers, static
 from jaxbayes.numerics.support import Support
 
 _MANY_ROWS = 2**15
 
 
-class Mixture(Mixed):
+class Mixture(AbstractMixture):
     """A mixture of any distributions. A component of no width is a point mass.
 
     `components` is a list, or one distribution whose last batch axis runs over them. `weights` has
@@ -83,14 +83,14 @@ class Mixture(Mixed):
     def event_shape(self) -> tuple[int, ...]:
         return self._listed[0].event_shape
 
-    def blend(self) -> Blend:
+    def blend(self) -> MixtureBlock:
         weights = jnp.where(self.invalid[:, None], 1, self.weights).T
         if isinstance(self.components, Distribution):
             parts = (map_numbers(lambda x, _: x.swapaxes(0, 1), self.components),)
         else:  # neighbours of one kind are compiled as one
             runs = itertools.groupby(self.components, jax.tree.structure)
             parts = tuple(jax.tree.map(_stack, *run) for _, run in runs)
-        return Blend(weights / weights.sum(axis=0), parts)
+        return MixtureBlock(weights / weights.sum(axis=0), parts)
 
     def capacity_for(self, rows: int) -> Capacity | None:
         """A fitted prior leaves most components empty. For few rows, few sizes are used, to reuse code."""
@@ -124,7 +124,7 @@ class _PointsFirst(Mixture, init=False):
 
     points: int = static()
 
-    def blend(self) -> Blend:
+    def blend(self) -> MixtureBlock:
         whole = super().blend()
         points = PointMass.unchecked(loc=whole.parts[0].centre[: self.points])
         rest = map_numbers(lambda x, _: x[self.points :], whole.parts[0])

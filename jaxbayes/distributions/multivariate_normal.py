@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core.layout import array_library
+from jaxbayes.core.precision import ArrayLike, as_array, epsilon
+from jaxbayes.core.records import events
+from jaxbayes.core.rules import Rule, finite
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.distributions.normal import Normal
-from jaxbayes.numerics.checks import Rule, finite
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import UNROLLED_SIZE, diagonal, matvec, solve_positive
-from jaxbayes.numerics.precision import ArrayLike, as_array, epsilon
-from jaxbayes.numerics.pytree import events
-from jaxbayes.numerics.rows import array_library
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.tails import Sides
 from jaxbayes.numerics.unrolled import is_no_covariance

@@ -5,10 +5,10 @@ from typing import Any, ClassVar, Self
 import jax
 from jax.scipy.special import ndtr, ndtri
 
+from jaxbayes.core.rules import Rule, finite
 from jaxbayes.distributions.base import Names
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.location_scale import LocationScale
-from jaxbayes.numerics.checks import Rule, finite
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.support import REAL

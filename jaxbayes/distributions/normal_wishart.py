@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import multigammaln
 
+from jaxbayes.core.layout import per_event
+from jaxbayes.core.precision import ArrayLike, compiled, derived, public
+from jaxbayes.core.records import events
+from jaxbayes.core.rules import Rule, finite, positive
 from jaxbayes.distributions.base import Distribution, key_and_shape
 from jaxbayes.distributions.multivariate_normal import covariance_rules, log_normal_vector, require_square
 from jaxbayes.distributions.student import StudentT
 from jaxbayes.numerics import covariance as cov
-from jaxbayes.numerics.checks import Rule, finite, positive
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import determinant_sign, diagonal, matvec, solve_positive
-from jaxbayes.numerics.precision import ArrayLike, compiled, derived, public
-from jaxbayes.numerics.pytree import events
-from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.special import LOG_2PI, log_gamma_peak
 
 

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
+from jaxbayes.core.precision import ArrayLike
+from jaxbayes.core.rules import Rule, finite
 from jaxbayes.distributions.base import Distribution
-from jaxbayes.numerics.checks import Rule, finite
-from jaxbayes.numerics.precision import ArrayLike
 
 
 class PointMass(Distribution):

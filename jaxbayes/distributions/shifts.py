@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxbayes.core.records import static
 from jaxbayes.numerics.elementary import log
-from jaxbayes.numerics.pytree import static
 from jaxbayes.numerics.quadrature.integrand import Factor, Kinks, Landmarks
 from jaxbayes.numerics.roots import with_slope
 

@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from jaxbayes.core.layout import array_library
+from jaxbayes.core.precision import ArrayLike, as_array
+from jaxbayes.core.rules import Rule, positive
 from jaxbayes.distributions.gamma import draw_log_gamma
 from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.distributions.shifts import Shifts
-from jaxbayes.numerics.checks import Rule, positive
 from jaxbayes.numerics.elementary import log, log1p, ratio, reciprocal
-from jaxbayes.numerics.precision import ArrayLike, as_array
-from jaxbayes.numerics.rows import array_library
 from jaxbayes.numerics.special import LOG_2PI, stirling_error
 from jaxbayes.numerics.support import POSITIVE, REAL
 

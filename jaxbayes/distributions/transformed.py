@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import expit, logit
 
+from jaxbayes.core.layout import flatten
+from jaxbayes.core.records import static
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.distributions.shifts import Shifts
-from jaxbayes.numerics.pytree import static
 from jaxbayes.numerics.quadrature import summaries
 from jaxbayes.numerics.quadrature.integrand import Integrand
-from jaxbayes.numerics.rows import flatten
 from jaxbayes.numerics.support import POSITIVE, UNIT, Support
 
 _LINKS: dict[Any, str] = {

@@ -7,10 +7,10 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from jaxbayes.core.precision import ArrayLike
 from jaxbayes.families.normalizer import Function
 from jaxbayes.families.observed import Observed
 from jaxbayes.families.prior import ConjugateFamily, Pairwise
-from jaxbayes.numerics.precision import ArrayLike
 from jaxbayes.numerics.support import Support
 
 

@@ -4,21 +4,20 @@ import math
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from jaxbayes.core import xp
+from jaxbayes.core.layout import per_event
+from jaxbayes.core.precision import ArrayLike, compiled
+from jaxbayes.core.records import map_numbers
+from jaxbayes.core.rules import Checked
+from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.distributions.centred import Hyper, to_mean
 from jaxbayes.distributions.conjugate import Conjugate, ConjugateForm
 from jaxbayes.families.normalizer import LogNormalizer
-from jaxbayes.numerics.checks import Checked
-from jaxbayes.numerics.precision import ArrayLike, compiled
-from jaxbayes.numerics.pytree import map_numbers
 from jaxbayes.numerics.quadrature.factors import Peak, landmark_on_line, tame
 from jaxbayes.numerics.quadrature.integrand import Factor, lay_out
-from jaxbayes.numerics.rows import per_event
-from jaxbayes.numerics.status import Status, flag
 from jaxbayes.numerics.support import REAL, Support
 
 
@@ -56,19 +55,19 @@ class Likelihood(Checked):
 
     def only(self, keep: jax.Array) -> Self:
         """The same data with harmless values in the other rows, which keeps gradients finite."""
-        return map_numbers(lambda x, event_ndim: jnp.where(per_event(keep, event_ndim), x, 1), self)
+        return map_numbers(lambda x, event_ndim: xp.where(per_event(keep, event_ndim), x, 1), self)
 
     def blanked(self, rows: jax.Array) -> Self:
         """The same data, with no observation in these rows."""
         (observed, *others), structure = jax.tree.flatten(self)
-        observed = jnp.where(per_event(rows, observed.ndim - rows.ndim), jnp.nan, observed)
+        observed = xp.where(per_event(rows, observed.ndim - rows.ndim), np.nan, observed)
         return jax.tree.unflatten(structure, [observed, *others])
 
     @compiled
     def log_prob(self, parameter: ArrayLike) -> jax.Array:
         """The log likelihood of each row at the reported parameter, with all constants."""
-        values = self.only(self.usable)._log_prob(jnp.asarray(parameter))
-        return jnp.where(self.invalid, jnp.nan, jnp.where(self.absent, 0, values))
+        values = self.only(self.usable)._log_prob(xp.asarray(parameter))
+        return xp.where(self.invalid, np.nan, xp.where(self.absent, 0, values))
 
     def conjugate(self, prior: Distribution) -> Distribution | None:
         """The prior, ready for a closed-form update, or None if it is not conjugate."""
@@ -141,7 +140,7 @@ class ExponentialLikelihood(Likelihood):
     @property
     def absent(self) -> jax.Array:
         total, weight = self.statistics()
-        missing = jnp.isnan(total).any(axis=tuple(range(-len(self.event_shape), 0)))
+        missing = xp.isnan(total).any(axis=tuple(range(-len(self.event_shape), 0)))
         return missing | ~(weight > 0)
 
     def conjugate(self, prior: Distribution) -> Distribution | None:
@@ -151,12 +150,12 @@ class ExponentialLikelihood(Likelihood):
 
     def factor(self, support: Support) -> Factor:
         data = self.only(self.usable)
-        total, weight = lax.stop_gradient(data.statistics())
+        total, weight = xp.stop_gradient(data.statistics())
         raw = total / weight
         # A count of zero has no variance of its own; it says about as much as a count of a half.
         variance = data.unit_variance(raw)
-        width = jnp.where(variance > 0, jnp.sqrt(variance / weight), 0.5 / weight)
-        centre, width = landmark_on_line(raw, jnp.where(self.usable, width, jnp.inf), support)
+        width = xp.where(variance > 0, xp.sqrt(variance / weight), 0.5 / weight)
+        centre, width = landmark_on_line(raw, xp.where(self.usable, width, np.inf), support)
         rows, top, centre, width = lay_out((data, support.to_line(raw), centre, width))
         return Peak(rows, top, centre, width, _log_height, support)
 
@@ -166,7 +165,7 @@ class ExponentialLikelihood(Likelihood):
         damping = 1 / (1 + hyper.dispersion * weight)
         centre = (hyper.centre + self.per_event(hyper.dispersion) * total) * self.per_event(damping)
         if self.support.high < math.inf:  # which rounding can pass
-            centre = jnp.where(centre > self.support.high, self.support.high, centre)
+            centre = xp.where(centre > self.support.high, self.support.high, centre)
         return Hyper(centre, hyper.dispersion * damping)
 
     def credibility(self, hyper: Hyper) -> jax.Array:
@@ -186,7 +185,7 @@ class ExponentialLikelihood(Likelihood):
         prior_weight = 1 - self.form.extra_weight * dispersion  # n₀ and nₙ, both times the dispersion
         weights = prior_weight + dispersion * weight
         finite = weights > quadratic * dispersion
-        weights = jnp.where(finite, weights, 1 + quadratic * dispersion)
+        weights = xp.where(finite, weights, 1 + quadratic * dispersion)
         mean = (centre + dispersion * total) / weights
         # V(m) = constant + m (linear + quadratic m). The bracket is updated like the mean, which
         # keeps its digits when it is small, as 1 - p is for a probability near one.
@@ -194,11 +193,11 @@ class ExponentialLikelihood(Likelihood):
             linear * prior_weight + quadratic * centre + dispersion * (linear * weight + quadratic * total)
         )
         variance = (constant + mean * (bracket / weights)) * (dispersion / (weights - quadratic * dispersion))
-        return jnp.where(finite, variance, jnp.inf)
+        return xp.where(finite, variance, np.inf)
 
     def posterior_status(self, hyper: Hyper) -> jax.Array:
         """What the computation says about each row."""
-        finite = jnp.isfinite(self.posterior_variance(hyper))
+        finite = xp.isfinite(self.posterior_variance(hyper))
         return flag(~finite.all(axis=tuple(range(-len(self.event_shape), 0))), Status.NO_MOMENT)
 
     def unit_variance(self, mean: jax.Array) -> jax.Array:
@@ -226,7 +225,7 @@ class ExponentialLikelihood(Likelihood):
     @property
     def informs_dispersion(self) -> jax.Array:
         """Which rows have a marginal density that depends on the dispersion."""
-        return jnp.array(True)
+        return xp.array(True)
 
     def centre_at(self, chart: Chart, offset: jax.Array) -> jax.Array:
         """The centre at an offset."""
@@ -251,10 +250,10 @@ class ExponentialLikelihood(Likelihood):
     def _usable_statistics(self) -> tuple[jax.Array, jax.Array]:
         usable = self.usable
         total, weight = self.only(usable).statistics()
-        return jnp.where(self.per_event(usable), total, 0), jnp.where(usable, weight, 0)
+        return xp.where(self.per_event(usable), total, 0), xp.where(usable, weight, 0)
 
     def _log_prob(self, parameter: jax.Array) -> jax.Array:
-        return self.log_marginal(Hyper(parameter, jnp.zeros((), parameter.dtype)))
+        return self.log_marginal(Hyper(parameter, xp.zeros((), parameter.dtype)))
 
 
 def _log_height(data: Likelihood, point: jax.Array, support: Support) -> jax.Array:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxbayes.core.precision import ArrayLike, compiled
+from jaxbayes.core.records import Node, static
 from jaxbayes.numerics.linear import matvec
 from jaxbayes.numerics.newton import Box, Expansion, expand, minimise
-from jaxbayes.numerics.precision import ArrayLike, compiled
-from jaxbayes.numerics.pytree import Node, static
 from jaxbayes.numerics.roots import find_root
 from jaxbayes.numerics.support import REAL, Support
 

@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxbayes.core.loops import select
+from jaxbayes.core.precision import ArrayLike, epsilon
+from jaxbayes.core.records import static
+from jaxbayes.core.rules import Rule, amount, measurement
+from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import Chart, ExponentialLikelihood
 from jaxbayes.families.prior import ConjugateFamily
-from jaxbayes.numerics.checks import Rule, amount, measurement
 from jaxbayes.numerics.linear import diagonal, matvec
-from jaxbayes.numerics.precision import ArrayLike, epsilon
-from jaxbayes.numerics.pytree import select, static
-from jaxbayes.numerics.status import Status, flag
 from jaxbayes.numerics.support import REAL
 
 

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxbayes.core.precision import derived, epsilon
+from jaxbayes.core.records import static
+from jaxbayes.core.rules import Rule, finite, non_negative, within
 from jaxbayes.distributions.centred import Centred, Hyper
 from jaxbayes.families.normalizer import LogNormalizer
-from jaxbayes.numerics.checks import Rule, finite, non_negative, within
 from jaxbayes.numerics.linear import diagonal
-from jaxbayes.numerics.precision import derived, epsilon
-from jaxbayes.numerics.pytree import static
 from jaxbayes.numerics.quadrature.integrand import Factor
 from jaxbayes.numerics.roots import Elementwise, locate_root, with_slope
 from jaxbayes.numerics.support import Support

@@ -4,19 +4,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import likelihoods
+from jaxbayes.core.layout import align, flatten
 from jaxbayes.distributions import Conjugate, Distribution, InverseGamma
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.bayes import choose as bayes
 from jaxbayes.inference.engines.choose import posterior
 from jaxbayes.inference.marginal import parametric, shortcuts
-from jaxbayes.inference.marginal.dispersion import Held, Options
+from jaxbayes.inference.marginal.dispersion import Fixed, Options
 from jaxbayes.inference.marginal.fit import from_minimum
 from jaxbayes.inference.marginal.log_moments import fit_moments
 from jaxbayes.inference.marginal.regression import regression_objective
 from jaxbayes.inference.marginal.regression_fit import fit_regression
 from jaxbayes.inference.request import Request
 from jaxbayes.inference.result import Fit
-from jaxbayes.numerics.rows import align, flatten
 
 MAX_CATEGORIES = 2000
 
@@ -32,7 +32,7 @@ def fit_conjugate(request: Request) -> Fit:
             raise ValueError("moments fits an InverseGamma to Variance data, with nothing fixed")
         return fit_moments(*align((data, weights), len(data.batch_shape)))
 
-    held = Held() if given is None else _held(data, posterior(data, given).prior, fixed)
+    held = Fixed() if given is None else _held(data, posterior(data, given).prior, fixed)
     if method == "reml" and not (isinstance(data, likelihoods.Normal) and held and held.centre is None):
         raise ValueError("reml needs Normal data, and a prior whose mean is not fixed")
     options = Options(restricted=method == "reml", as_conjugate=kind is Conjugate)
@@ -61,7 +61,7 @@ def fit_parametric(objective: parametric.ParametricObjective, request: Request) 
     return parametric.fit_nearest(objective, request.optimizer)
 
 
-def _held(data: ExponentialLikelihood, prior: Distribution, fixed: tuple[str, ...]) -> Held | None:
+def _held(data: ExponentialLikelihood, prior: Distribution, fixed: tuple[str, ...]) -> Fixed | None:
     """The centre and dispersion to hold, or None if the names are of other parameters."""
     centre_names, dispersion_names = prior.centre_names, prior.dispersion_names
     parametric.require_known(prior, fixed, {*centre_names, *dispersion_names, *prior.parameter_ranges})
@@ -72,7 +72,7 @@ def _held(data: ExponentialLikelihood, prior: Distribution, fixed: tuple[str, ..
     centre, dispersion = prior.hyper  # type: ignore[attr-defined]
     if isinstance(prior, Conjugate):
         centre = prior.mean
-    held = Held()
+    held = Fixed()
     if set(fixed) & set(dispersion_names):
         if dispersion.size != 1:
             raise ValueError("a fixed dispersion must be the same for all rows")

@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 
+from jaxbayes.core.programs import jit
+from jaxbayes.core.rules import non_negative
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.engines.choose import log_marginal
 from jaxbayes.likelihoods import Likelihood
-from jaxbayes.numerics.checks import non_negative
-from jaxbayes.numerics.programs import jit
 
 
 def frequencies(data: Likelihood, weights: jax.Array | None) -> jax.Array:

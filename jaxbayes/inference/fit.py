@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxbayes import likelihoods
+from jaxbayes.core.layout import align
+from jaxbayes.core.precision import ArrayLike, public
+from jaxbayes.core.programs import jit
+from jaxbayes.core.status import warn_if_unreliable
 from jaxbayes.distributions import Conjugate, MultivariateNormal, Transformed
 from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.bayes import choose as bayes
-from jaxbayes.inference.bayes.hierarchy import Hyperprior
+from jaxbayes.inference.bayes.hierarchy import HyperpriorLike
 from jaxbayes.inference.conjugate_fit import fit_conjugate, fit_parametric
 from jaxbayes.inference.engines.choose import require_quadrature
 from jaxbayes.inference.exact_rows import noise_floor
@@ -18,10 +22,6 @@ from jaxbayes.inference.request import Prior, Request
 from jaxbayes.inference.result import Fit
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.newton import Optimizer
-from jaxbayes.numerics.precision import ArrayLike, public
-from jaxbayes.numerics.programs import jit
-from jaxbayes.numerics.rows import align
-from jaxbayes.numerics.status import warn_if_unreliable
 
 
 def fit(
@@ -29,7 +29,7 @@ def fit(
     prior: Prior,
     *,
     method: str | None = None,
-    hyperprior: Hyperprior = None,
+    hyperprior: HyperpriorLike = None,
     covariates: Any = None,
     weights: ArrayLike | None = None,
     fixed: str | Sequence[str] = (),

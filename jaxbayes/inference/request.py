@@ -7,18 +7,18 @@ import jax
 import numpy as np
 
 from jaxbayes import likelihoods
+from jaxbayes.core.precision import ArrayLike, as_array
+from jaxbayes.core.records import Node, is_traced, static
+from jaxbayes.core.rules import enforce, non_negative
 from jaxbayes.distributions import Distribution, Mixture
 from jaxbayes.distributions.layouts import Layout
-from jaxbayes.inference.bayes.hierarchy import NAMED_HYPERPRIORS, Belief, Hyperprior
+from jaxbayes.inference.bayes.hierarchy import NAMED_HYPERPRIORS, Hyperprior, HyperpriorLike
 from jaxbayes.inference.engines.choose import require_likelihood
 from jaxbayes.inference.learned.fit import require_suitable
 from jaxbayes.inference.marginal.covariates import Terms, encode
 from jaxbayes.inference.marginal.regression import LINEAR_MODELS
 from jaxbayes.likelihoods import Likelihood
-from jaxbayes.numerics.checks import enforce, non_negative
 from jaxbayes.numerics.newton import Optimizer
-from jaxbayes.numerics.precision import ArrayLike, as_array
-from jaxbayes.numerics.pytree import Node, is_traced, static
 
 Prior = type[Distribution | Layout] | Distribution | Layout | Callable[[Any], Distribution]
 
@@ -34,7 +34,7 @@ class Request(Node):
     """The prior, if it is an instance or a layout."""
     params: Any
     covariates: jax.Array | None
-    belief: Belief
+    belief: Hyperprior
     kind: Any = static()
     """The prior's class, or the function that gives it."""
     method: str = static()
@@ -50,7 +50,7 @@ class Request(Node):
         data: Likelihood,
         prior: Prior,
         method: str | None,
-        hyperprior: Hyperprior,
+        hyperprior: HyperpriorLike,
         covariates: Any,
         weights: ArrayLike | None,
         fixed: str | Sequence[str],
@@ -94,7 +94,7 @@ class Request(Node):
         """Whether the prior is a layout, or a mixture to reweight."""
         return isinstance(self.kind, type) and isinstance(self.given, Layout | Mixture)
 
-    def _require_ml_alone(self, hyperprior: Hyperprior) -> None:
+    def _require_ml_alone(self, hyperprior: HyperpriorLike) -> None:
         options = {
             "hyperprior": hyperprior is not None,
             "method": self.method != "ml",
@@ -106,7 +106,7 @@ class Request(Node):
         if name := next((name for name, is_given in options.items() if is_given), None):
             raise ValueError(f"{self.kind.__name__} is fitted by ml alone, and cannot take this {name}")
 
-    def _require_consistent(self, hyperprior: Hyperprior) -> None:
+    def _require_consistent(self, hyperprior: HyperpriorLike) -> None:
         named, repeats = isinstance(self.kind, type), isinstance(self.data, likelihoods.Location)
         if self.fixed and not (named and self.given is not None):
             raise ValueError("fixed needs a prior that is an instance, to take the values from")
@@ -143,13 +143,13 @@ def _is_everyday(data: Likelihood, kind: Any, fixed: tuple[str, ...]) -> bool:
     return set(fixed) <= {*kind.centre_names, *kind.dispersion_names}
 
 
-def _checked_belief(hyperprior: Hyperprior) -> Belief:
+def _checked_belief(hyperprior: HyperpriorLike) -> Hyperprior:
     if isinstance(hyperprior, Distribution) and not (hyperprior.batch_shape or hyperprior.event_shape):
-        return Belief(hyperprior, None, None)
+        return Hyperprior(hyperprior, None, None)
     if callable(hyperprior) and not isinstance(hyperprior, type):
-        return Belief(None, None, hyperprior)
+        return Hyperprior(None, None, hyperprior)
     if hyperprior is None or (isinstance(hyperprior, str) and hyperprior in NAMED_HYPERPRIORS):
-        return Belief(None, hyperprior or NAMED_HYPERPRIORS[0], None)
+        return Hyperprior(None, hyperprior or NAMED_HYPERPRIORS[0], None)
     raise ValueError(
         f"hyperprior must be {', '.join(NAMED_HYPERPRIORS)}, one distribution such as Cauchy(scale=5), "
         f"or a function, but got {hyperprior!r}"

@@ -9,6 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import likelihoods
+from jaxbayes.core.precision import compiled, derived
+from jaxbayes.core.records import Node, describe, integers, is_traced, map_numbers, static
+from jaxbayes.core.status import Status
 from jaxbayes.distributions import Distribution, MultivariateNormal, Normal
 from jaxbayes.inference.engines.choose import posterior_after_fit
 from jaxbayes.inference.engines.posterior import Posterior
@@ -16,10 +19,7 @@ from jaxbayes.inference.evidence import frequencies, log_likelihood
 from jaxbayes.inference.marginal.covariates import row_shape
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.linear import matmul
-from jaxbayes.numerics.precision import compiled, derived
-from jaxbayes.numerics.pytree import Node, describe, integers, is_traced, map_numbers, static
 from jaxbayes.numerics.special import LOG_2PI
-from jaxbayes.numerics.status import Status
 
 T = TypeVar("T")
 

@@ -4,11 +4,11 @@ import jax
 import numpy as np
 
 from jaxbayes import distributions, families
+from jaxbayes.core.precision import ArrayLike
+from jaxbayes.core.rules import Rule, amount
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import ExponentialLikelihood, Part
 from jaxbayes.likelihoods.condensed import condense_binomial
-from jaxbayes.numerics.checks import Rule, amount
-from jaxbayes.numerics.precision import ArrayLike
 from jaxbayes.numerics.special import log_beta_binomial, log_poisson
 
 

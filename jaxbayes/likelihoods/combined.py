@@ -10,6 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import families as builtin
+from jaxbayes.core.precision import ArrayLike, as_array, compiled, epsilon
+from jaxbayes.core.records import events, is_traced, map_numbers
+from jaxbayes.core.rules import InvalidValueError, Rule, amount, enforce, measurement
+from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.enriched import Enriched, mixing_rules, one_each, require_mixing, similar
 from jaxbayes.families import ExponentialFamily
@@ -20,12 +24,8 @@ from jaxbayes.likelihoods.negative_binomial import NegativeBinomial
 from jaxbayes.likelihoods.normal import Normal
 from jaxbayes.likelihoods.poisson import Poisson
 from jaxbayes.likelihoods.updating import SelfUpdating
-from jaxbayes.numerics.checks import InvalidValueError, Rule, amount, enforce, measurement
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import matvec
-from jaxbayes.numerics.precision import ArrayLike, as_array, compiled, epsilon
-from jaxbayes.numerics.pytree import events, is_traced, map_numbers
-from jaxbayes.numerics.status import Status, flag
 
 
 @compiled

@@ -6,14 +6,14 @@ These forms cancel as differences of `gammaln` do, so they serve only where coun
 from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import distributions
+from jaxbayes.core import xp
+from jaxbayes.core.layout import pad, padded_length, tally
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import Chart, ExponentialLikelihood, Part
 from jaxbayes.numerics.elementary import log, log1p_quotient
-from jaxbayes.numerics.rows import pad, padded_length, tally
 from jaxbayes.numerics.special import log_gamma_poisson, log_negative_binomial
 
 _LARGEST_MEAN_COUNT = 1e5
@@ -33,7 +33,7 @@ class CountFactors(ExponentialLikelihood):
         return self.count, self.size
 
     def log_marginal(self, hyper: Hyper) -> jax.Array:
-        share = jnp.where(self.side > 0, hyper.centre, jnp.where(self.side < 0, 1 - hyper.centre, 1))
+        share = xp.where(self.side > 0, hyper.centre, xp.where(self.side < 0, 1 - hyper.centre, 1))
         return log_gamma_poisson(self.count, self.size, share, hyper.dispersion)
 
 

@@ -1,15 +1,15 @@
 """Positive measurements: waiting times, claim sizes and sample variances."""
 
 import jax
-import jax.numpy as jnp
 
 from jaxbayes import distributions, families
+from jaxbayes.core import xp
+from jaxbayes.core.precision import ArrayLike
+from jaxbayes.core.rules import Rule, amount
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.gamma import log_power_limit
 from jaxbayes.likelihoods.condensed import NegativeBinomialMarginal
-from jaxbayes.numerics.checks import Rule, amount
 from jaxbayes.numerics.elementary import log, reciprocal
-from jaxbayes.numerics.precision import ArrayLike
 from jaxbayes.numerics.special import log_negative_binomial
 
 
@@ -24,10 +24,10 @@ class _GammaTotal(NegativeBinomialMarginal):
 
     def log_marginal(self, hyper: Hyper) -> jax.Array:
         total, shape = self.statistics()
-        density = log(shape / jnp.where(total == 0, 1, total)) + log_negative_binomial(
+        density = log(shape / xp.where(total == 0, 1, total)) + log_negative_binomial(
             *self.negative_binomial(hyper)
         )
-        return jnp.where(total == 0, log_power_limit(shape - 1, 1 / hyper.centre), density)
+        return xp.where(total == 0, log_power_limit(shape - 1, 1 / hyper.centre), density)
 
     def negative_binomial(self, hyper: Hyper) -> tuple[jax.Array, jax.Array, jax.Array]:
         total, shape = self.statistics()

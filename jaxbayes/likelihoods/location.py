@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import distributions
+from jaxbayes.core.precision import ArrayLike, as_array
+from jaxbayes.core.programs import jit
+from jaxbayes.core.records import map_numbers, on_host
+from jaxbayes.core.rules import Rule, measurement, positive
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.families.likelihood import Likelihood
 from jaxbayes.likelihoods.normal import Normal
-from jaxbayes.numerics.checks import Rule, measurement, positive
-from jaxbayes.numerics.precision import ArrayLike, as_array
-from jaxbayes.numerics.programs import jit
-from jaxbayes.numerics.pytree import map_numbers, on_host
 from jaxbayes.numerics.quadrature.factors import Warped
 from jaxbayes.numerics.quadrature.integrand import Factor
 from jaxbayes.numerics.special import LOG_2PI

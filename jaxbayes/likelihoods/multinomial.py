@@ -1,15 +1,15 @@
 """Counts over several categories."""
 
 import jax
-import jax.numpy as jnp
 
 from jaxbayes import distributions, families
+from jaxbayes.core import xp
+from jaxbayes.core.precision import ArrayLike
+from jaxbayes.core.records import events
+from jaxbayes.core.rules import Rule, amount
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import Chart, ExponentialLikelihood
 from jaxbayes.likelihoods.binomial import Binomial
-from jaxbayes.numerics.checks import Rule, amount
-from jaxbayes.numerics.precision import ArrayLike
-from jaxbayes.numerics.pytree import events
 from jaxbayes.numerics.special import log_gamma_poisson
 
 
@@ -47,10 +47,10 @@ class Multinomial(ExponentialLikelihood):
         return self.counts.sum(axis=-1) > 1
 
     def centre_at(self, chart: Chart, offset: jax.Array) -> jax.Array:
-        return chart.origin * jnp.exp(offset)
+        return chart.origin * xp.exp(offset)
 
     def balance(self, chart: Chart, offset: jax.Array) -> jax.Array:
-        return offset - jnp.log(self.centre_at(chart, offset).sum(axis=-1, keepdims=True))
+        return offset - xp.log(self.centre_at(chart, offset).sum(axis=-1, keepdims=True))
 
     def fit_terms(self, chart: Chart, offset: jax.Array, dispersion: jax.Array) -> jax.Array:
         return self._cells(self.hyper_at(chart, offset, dispersion))
@@ -58,5 +58,5 @@ class Multinomial(ExponentialLikelihood):
     def _cells(self, hyper: Hyper) -> jax.Array:
         """Each category's part of the log marginal, with an even share of the total's."""
         trials, dispersion = self.counts.sum(axis=-1, keepdims=True), hyper.dispersion[..., None]
-        whole = log_gamma_poisson(trials, trials, jnp.ones_like(dispersion), dispersion)
+        whole = log_gamma_poisson(trials, trials, xp.ones_like(dispersion), dispersion)
         return log_gamma_poisson(self.counts, trials, hyper.centre, dispersion) - whole / self.event_shape[0]

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import distributions
+from jaxbayes.core.layout import array_library
+from jaxbayes.core.precision import ArrayLike
+from jaxbayes.core.records import events
+from jaxbayes.core.rules import Rule, measurement
 from jaxbayes.distributions.multivariate_normal import covariance_rules, log_normal_vector, require_square
 from jaxbayes.families.likelihood import Likelihood
-from jaxbayes.numerics.checks import Rule, measurement
 from jaxbayes.numerics.covariance import identity_like, independent, inverse, nonsingular, outer
 from jaxbayes.numerics.linear import diagonal, matmul, matvec, restrict, solve_positive
-from jaxbayes.numerics.precision import ArrayLike
-from jaxbayes.numerics.pytree import events
-from jaxbayes.numerics.rows import array_library
 from jaxbayes.numerics.support import REAL
 
 

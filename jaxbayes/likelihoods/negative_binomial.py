@@ -3,11 +3,11 @@
 import jax
 
 from jaxbayes import distributions, families
+from jaxbayes.core.precision import ArrayLike
+from jaxbayes.core.rules import Rule, amount
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import ExponentialLikelihood
-from jaxbayes.numerics.checks import Rule, amount
 from jaxbayes.numerics.elementary import log1p, reciprocal
-from jaxbayes.numerics.precision import ArrayLike
 from jaxbayes.numerics.special import log_beta_binomial
 
 

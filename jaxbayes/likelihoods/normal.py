@@ -3,19 +3,20 @@
 from typing import ClassVar, Self
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from jaxbayes import distributions, families
+from jaxbayes.core import xp
+from jaxbayes.core.precision import ArrayLike
+from jaxbayes.core.rules import Rule, measurement
+from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.shifts import Shifts
 from jaxbayes.families.likelihood import Chart, ExponentialLikelihood
-from jaxbayes.numerics.checks import Rule, measurement
 from jaxbayes.numerics.elementary import log, reciprocal
-from jaxbayes.numerics.precision import ArrayLike
 from jaxbayes.numerics.quadrature.factors import Warped
 from jaxbayes.numerics.quadrature.integrand import Factor, lay_out
 from jaxbayes.numerics.special import LOG_2PI
-from jaxbayes.numerics.status import Status, flag
 from jaxbayes.numerics.support import REAL, Support
 
 
@@ -41,7 +42,7 @@ class Normal(ExponentialLikelihood):
 
     @property
     def absent(self) -> jax.Array:
-        return jnp.isnan(self.estimate) | ~(self.se**2 < jnp.inf)
+        return xp.isnan(self.estimate) | ~(self.se**2 < np.inf)
 
     @property
     def fittable(self) -> jax.Array:
@@ -53,11 +54,11 @@ class Normal(ExponentialLikelihood):
         return self.usable & ~self.fittable
 
     def with_noise_floor(self, variance: jax.Array | None) -> Self:
-        return self if variance is None else self.replace(se=jnp.where(self.se == 0, variance**0.5, self.se))
+        return self if variance is None else self.replace(se=xp.where(self.se == 0, variance**0.5, self.se))
 
     def factor(self, support: Support) -> Factor:
         noise = distributions.Normal.unchecked(
-            loc=jnp.where(self.fittable, self.estimate, jnp.nan), scale=jnp.where(self.fittable, self.se, 1)
+            loc=xp.where(self.fittable, self.estimate, np.nan), scale=xp.where(self.fittable, self.se, 1)
         )
         factor = Shifts(lay_out(noise), sign=-1)
         return factor if support == REAL else Warped(factor, support)
@@ -71,15 +72,15 @@ class Normal(ExponentialLikelihood):
 
     def log_marginal(self, hyper: Hyper) -> jax.Array:
         residual, variance = self.estimate - hyper.centre, self.se**2 + hyper.dispersion
-        density = _log_kernel(residual, jnp.where(variance == 0, 1, variance)) - LOG_2PI / 2
-        return jnp.where(variance == 0, jnp.where(residual == 0, jnp.inf, -jnp.inf), density)
+        density = _log_kernel(residual, xp.where(variance == 0, 1, variance)) - LOG_2PI / 2
+        return xp.where(variance == 0, xp.where(residual == 0, np.inf, -np.inf), density)
 
     def update(self, hyper: Hyper) -> Hyper:
         # Written with variances, not weights, so that it also holds where se is zero.
         credibility, shrinkage = self._shares(hyper)
         estimate = self.only(self.usable).estimate
         residual = estimate - hyper.centre
-        centre = jnp.where(
+        centre = xp.where(
             credibility < 0.5, hyper.centre + credibility * residual, estimate - shrinkage * residual
         )
         return Hyper(centre, shrinkage * hyper.dispersion)
@@ -91,11 +92,11 @@ class Normal(ExponentialLikelihood):
         return self._shares(hyper)[0]
 
     def centre_at(self, chart: Chart, offset: jax.Array) -> jax.Array:
-        return chart.origin + offset * jnp.sqrt(chart.unit)
+        return chart.origin + offset * xp.sqrt(chart.unit)
 
     def fit_terms(self, chart: Chart, offset: jax.Array, dispersion: jax.Array) -> jax.Array:
         # Taking the origin off first keeps the offset's digits when the data are far from zero.
-        residual = (self.estimate - chart.origin) * jax.lax.rsqrt(chart.unit) - offset
+        residual = (self.estimate - chart.origin) * xp.rsqrt(chart.unit) - offset
         return _log_kernel(residual, self._variance(chart, dispersion))
 
     def precision_terms(self, chart: Chart, dispersion: jax.Array) -> jax.Array:
@@ -110,9 +111,9 @@ class Normal(ExponentialLikelihood):
         usable = self.usable
         noise = self.only(usable).se ** 2
         total = noise + hyper.dispersion
-        inverse = 1 / jnp.where(total == 0, 1, total)
-        credibility = jnp.where(total == 0, 1, hyper.dispersion * inverse)
-        return jnp.where(usable, credibility, 0), jnp.where(usable, noise * inverse, 1)
+        inverse = 1 / xp.where(total == 0, 1, total)
+        credibility = xp.where(total == 0, 1, hyper.dispersion * inverse)
+        return xp.where(usable, credibility, 0), xp.where(usable, noise * inverse, 1)
 
 
 def _log_kernel(residual: jax.Array, variance: jax.Array) -> jax.Array:

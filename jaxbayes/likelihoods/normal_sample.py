@@ -5,17 +5,17 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
+from jaxbayes.core.layout import per_event
+from jaxbayes.core.precision import ArrayLike
+from jaxbayes.core.records import events
+from jaxbayes.core.rules import Rule, measurement
+from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import Distribution, NormalWishart
 from jaxbayes.likelihoods.updating import SelfUpdating
 from jaxbayes.numerics import covariance as cov
-from jaxbayes.numerics.checks import Rule, measurement
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import matmul
-from jaxbayes.numerics.precision import ArrayLike
-from jaxbayes.numerics.pytree import events
-from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.special import LOG_2PI
-from jaxbayes.numerics.status import Status, flag
 
 
 class NormalSample(SelfUpdating):

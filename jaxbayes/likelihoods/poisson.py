@@ -3,10 +3,10 @@
 import jax
 
 from jaxbayes import distributions, families
+from jaxbayes.core.precision import ArrayLike
+from jaxbayes.core.rules import Rule, amount
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.likelihoods.condensed import NegativeBinomialMarginal
-from jaxbayes.numerics.checks import Rule, amount
-from jaxbayes.numerics.precision import ArrayLike
 from jaxbayes.numerics.special import gamma_poisson, log_negative_binomial, log_poisson
 
 

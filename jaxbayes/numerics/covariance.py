@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core.precision import epsilon
 from jaxbayes.numerics import unrolled
 from jaxbayes.numerics.linear import UNROLLED_SIZE, diagonal, solve_positive
-from jaxbayes.numerics.precision import epsilon
 
 
 def product(left: jax.Array, right: jax.Array) -> jax.Array:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxbayes.numerics.rows import array_library
+from jaxbayes.core.layout import array_library
 
 _SEEDS = np.array([0x9E3779B9, 0x7F4A7C15], np.uint32)
 

@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.programs import is_quick
+from jaxbayes.core import xp
+from jaxbayes.core.precision import epsilon
+from jaxbayes.core.programs import is_unoptimised
 
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
 _MANTISSA_BITS = 52
@@ -49,12 +51,13 @@ def _atanh_excess(square: jax.Array) -> jax.Array:
 
 
 @jax.custom_jvp
-def reciprocal(x: jax.Array) -> jax.Array:
+def _reciprocal(x: jax.Array) -> jax.Array:
     """1 / x, with derivatives that cost no further division."""
     return 1 / x
 
 
-reciprocal.defjvps(lambda tangent, value, _: -(tangent * value) * value)
+_reciprocal.defjvps(lambda tangent, value, _: -(tangent * value) * value)
+reciprocal = xp.either(lambda x: np.divide(1, x), _reciprocal)
 
 
 def _power_of_two(exponent: jax.Array) -> jax.Array:
@@ -63,7 +66,7 @@ def _power_of_two(exponent: jax.Array) -> jax.Array:
 
 def _is_worth_own_log(x: jax.Array) -> bool:
     """Ours is some fifty operations, and a third of all the time to compile."""
-    return x.dtype == jnp.float64 and not is_quick()
+    return x.dtype == jnp.float64 and not is_unoptimised()
 
 
 def _log(x: jax.Array, less_one: jax.Array) -> jax.Array:
@@ -82,27 +85,29 @@ def _log(x: jax.Array, less_one: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 @jax.jit
-def log(x: jax.Array) -> jax.Array:
+def _jax_log(x: jax.Array) -> jax.Array:
     """The logarithm. Before JAX 0.12 the float64 one stops a whole CPU loop from vectorising."""
     return _log(x, x - 1) if _is_worth_own_log(x) else jnp.log(x)
 
 
-log.defjvps(lambda tangent, _, x: tangent * reciprocal(x))
+_jax_log.defjvps(lambda tangent, _, x: tangent * reciprocal(x))
+log = xp.either(np.log, _jax_log)
 
 
 @jax.custom_jvp
 @jax.jit
-def log1p(x: jax.Array) -> jax.Array:
+def _jax_log1p(x: jax.Array) -> jax.Array:
     """log(1 + x). Before JAX 0.12 the float64 one is off by up to 120 ulp."""
-    return _log(1 + x, x) if _is_worth_own_log(x) else jnp.log1p(x)
+    return _log(1 + x, x) if x.dtype == jnp.float64 else jnp.log1p(x)
 
 
-log1p.defjvps(lambda tangent, _, x: tangent * reciprocal(1 + x))
+_jax_log1p.defjvps(lambda tangent, _, x: tangent * reciprocal(1 + x))
+log1p = xp.either(np.log1p, _jax_log1p)
 
 
 @jax.custom_jvp
 @jax.jit
-def expm1(x: jax.Array) -> jax.Array:
+def _jax_expm1(x: jax.Array) -> jax.Array:
     """exp(x) - 1. JAX's takes a tanh as well as an exp, and four times as long."""
     near = abs(x) < 0.25
     terms = 12 if x.dtype == jnp.float64 else 7
@@ -110,7 +115,8 @@ def expm1(x: jax.Array) -> jax.Array:
     return jnp.where(near, series, jnp.exp(x) - 1)
 
 
-expm1.defjvps(lambda tangent, _, x: tangent * jnp.exp(x))
+_jax_expm1.defjvps(lambda tangent, _, x: tangent * jnp.exp(x))
+expm1 = xp.either(np.expm1, _jax_expm1)
 
 
 @share_derivatives
@@ -141,22 +147,23 @@ def log1p_quotient(x: jax.Array) -> jax.Array:
 
 
 @jax.custom_jvp
-def safe_sqrt(x: jax.Array) -> jax.Array:
+def _safe_sqrt(x: jax.Array) -> jax.Array:
     """A square root whose gradient is zero, not infinite, at zero."""
     return jnp.sqrt(x)
 
 
-safe_sqrt.defjvps(lambda tangent, root, _: tangent * ratio(0.5, root, 0))
+_safe_sqrt.defjvps(lambda tangent, root, _: tangent * ratio(0.5, root, 0))
+safe_sqrt = xp.either(np.sqrt, _safe_sqrt)
 
 
 def ratio(numerator: jax.Array | float, denominator: jax.Array, otherwise: float) -> jax.Array:
     """The quotient where the denominator is positive, with finite gradients elsewhere."""
     undefined = denominator <= 0
-    return jnp.where(undefined, otherwise, numerator / jnp.where(undefined, 1, denominator))
+    return xp.where(undefined, otherwise, numerator / xp.where(undefined, 1, denominator))
 
 
 @jax.custom_jvp
-def softplus(x: jax.Array) -> jax.Array:
+def _softplus(x: jax.Array) -> jax.Array:
     """log(1 + exp(x)), with derivatives that keep both tails. JAX's second one is 0 at 40."""
     return jnp.where(x > 0, x, 0) + log1p(jnp.exp(jnp.where(x > 0, -x, x)))
 
@@ -166,7 +173,8 @@ def _sigmoid(x: jax.Array) -> jax.Array:
     return jax.nn.sigmoid(x)
 
 
-softplus.defjvps(lambda tangent, _, x: tangent * _sigmoid(x))
+_softplus.defjvps(lambda tangent, _, x: tangent * _sigmoid(x))
+softplus = xp.either(lambda x: np.logaddexp(0, x), _softplus)
 _sigmoid.defjvps(lambda tangent, value, x: tangent * value * _sigmoid(-x))
 
 

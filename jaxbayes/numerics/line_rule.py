@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.pytree import select
+from jaxbayes.core.loops import select
+from jaxbayes.core.precision import epsilon
 from jaxbayes.numerics.roots import locate_root, with_slope
 
 T = TypeVar("T")

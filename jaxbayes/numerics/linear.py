@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import cho_solve
 
+from jaxbayes.core.layout import array_library
+from jaxbayes.core.precision import epsilon
 from jaxbayes.numerics import unrolled
-from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.rows import array_library
 
 # Up to this size, unrolled elimination beats a LAPACK call per matrix in a batch.
 UNROLLED_SIZE = 6

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from jaxbayes.core.loops import select
+from jaxbayes.core.precision import epsilon
 from jaxbayes.numerics.linear import diagonal, matvec, restrict, solve_convexified
-from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.pytree import select
 from jaxbayes.numerics.roots import with_slope
 
 Scalar = Callable[[jax.Array], jax.Array]

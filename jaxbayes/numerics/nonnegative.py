@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import cho_solve
 
+from jaxbayes.core.precision import epsilon
 from jaxbayes.numerics.linear import diagonal, matvec, restrict
-from jaxbayes.numerics.precision import epsilon
 
 _FEW = 60  # seldom are more free, and LAPACK factorises this many without waking threads
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxbayes.numerics.precision import epsilon
+from jaxbayes.core.precision import epsilon
 
 T = TypeVar("T")
 Elementwise = Callable[[jax.Array], jax.Array]

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxbayes.core.loops import select
+from jaxbayes.core.precision import epsilon
 from jaxbayes.numerics.elementary import log
 from jaxbayes.numerics.linear import diagonal, matmul
 from jaxbayes.numerics.nonnegative import bounded_step, solve_free
-from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.pytree import select
 from jaxbayes.numerics.tallies import Sample, Tally
 
 _MAX_PASSES = 200

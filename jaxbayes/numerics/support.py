@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+
+from jaxbayes.core import xp
 
 
 class Support(NamedTuple):
@@ -35,12 +36,12 @@ class Support(NamedTuple):
         """
         low, high = self
         if math.isinf(low):
-            return origin + offset if math.isinf(high) else high - (high - origin) * jnp.exp(-offset)
+            return origin + offset if math.isinf(high) else high - (high - origin) * xp.exp(-offset)
         if math.isinf(high):
-            return low + (origin - low) * jnp.exp(offset)
-        decay = jnp.exp(jnp.where(offset > 0, -offset, offset))
-        below = (origin - low) * jnp.where(offset > 0, 1, decay)
-        above = (high - origin) * jnp.where(offset > 0, decay, 1)
+            return low + (origin - low) * xp.exp(offset)
+        decay = xp.exp(xp.where(offset > 0, -offset, offset))
+        below = (origin - low) * xp.where(offset > 0, 1, decay)
+        above = (high - origin) * xp.where(offset > 0, decay, 1)
         return low + (high - low) * below / (below + above)
 
     def offset(self, origin: jax.Array | float, point: jax.Array) -> jax.Array:
@@ -50,7 +51,7 @@ class Support(NamedTuple):
         low, high = self
         above_low = 1 if math.isinf(low) else (point - low) / (origin - low)
         below_high = 1 if math.isinf(high) else (high - point) / (high - origin)
-        return jnp.log(above_low / below_high)
+        return xp.log(above_low / below_high)
 
     def from_line(self, coordinate: jax.Array) -> jax.Array:
         """The inverse of `to_line`."""
@@ -58,13 +59,13 @@ class Support(NamedTuple):
 
     def to_line(self, point: jax.Array) -> jax.Array:
         """A point's identity, log or logit; infinite at and beyond the ends."""
-        return self.offset(self.middle, jnp.clip(point, self.low, self.high))
+        return self.offset(self.middle, xp.clip(point, self.low, self.high))
 
     def log_stretch(self, point: jax.Array) -> jax.Array:
         """The log of the derivative of `move` in its offset, at the point it reached."""
-        gaps = [jnp.log(abs(point - end)) for end in self if math.isfinite(end)]
+        gaps = [xp.log(abs(point - end)) for end in self if math.isfinite(end)]
         length = math.log(self.high - self.low) if len(gaps) == 2 else 0
-        return sum(gaps, jnp.zeros_like(point)) - length
+        return sum(gaps, xp.zeros_like(point)) - length
 
 
 REAL = Support(-math.inf, math.inf)

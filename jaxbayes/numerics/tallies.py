@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbayes.numerics.blocks import block_size
-from jaxbayes.numerics.devices import Shares
+from jaxbayes.core.blocks import block_size
+from jaxbayes.core.devices import Shares
 
 R = TypeVar("R")
 

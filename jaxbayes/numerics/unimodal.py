@@ -13,9 +13,9 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import ndtri
 
+from jaxbayes.core.precision import epsilon
+from jaxbayes.core.programs import is_unoptimised
 from jaxbayes.numerics.elementary import log, log1p
-from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.programs import is_quick
 from jaxbayes.numerics.roots import Elementwise, find_root, with_slope
 
 T = TypeVar("T")
@@ -58,7 +58,7 @@ def integrate_outward(
 
     zero = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), jax.eval_shape(integrand, end))
     rule = tuple(jnp.asarray(part, end.dtype) for part in np.polynomial.legendre.leggauss(nodes))
-    is_heavy = end.size >= 2**14 and not is_quick()
+    is_heavy = end.size >= 2**14 and not is_unoptimised()
     return lax.scan(add, zero, rule, unroll=5 if is_heavy else 1)[0]
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbayes.numerics.status import Status
+from jaxbayes.core.status import Status
 
 
 class Fields(NamedTuple):

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core.precision import compiled
 from jaxbayes.inference.bayes.predictive import GridPredictive, LinePredictive
 from jaxbayes.inference.learned.extrapolation import Coverage
 from jaxbayes.inference.marginal.covariates import Basis, Term, column_names
 from jaxbayes.inference.marginal.regression_fit import WithCovariates
-from jaxbayes.numerics.precision import compiled
 from jaxbayes.saving.fields import Fields, header, plain
 from jaxbayes.saving.priors import prior_document, read_prior
 from jaxbayes.saving.restored import Line, SavedFit, SavedRegression

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxbayes import distributions as dist
+from jaxbayes.core.rules import InvalidValueError
 from jaxbayes.distributions.centred import Centred
-from jaxbayes.numerics.checks import InvalidValueError
 from jaxbayes.saving.fields import Fields, plain
 
 _CONJUGATE, _LOCATION = ("centre", "dispersion"), ("loc", "scale")

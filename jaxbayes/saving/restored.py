@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxbayes import likelihoods
+from jaxbayes.core.precision import compiled
+from jaxbayes.core.records import Node, describe, events, integers, static
+from jaxbayes.core.status import Status
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.bayes.recognition import posterior_counted_once
 from jaxbayes.inference.engines.choose import posterior_after_fit, require_likelihood
@@ -17,9 +20,6 @@ from jaxbayes.inference.result import Fit
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.linear import diagonal, matmul
-from jaxbayes.numerics.precision import compiled
-from jaxbayes.numerics.pytree import Node, describe, events, integers, static
-from jaxbayes.numerics.status import Status
 
 
 class Line(Node):

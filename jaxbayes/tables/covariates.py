@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from jaxbayes.numerics.rows import pad
+from jaxbayes.core.layout import pad
 from jaxbayes.tables.columns import ROW, Columns, numbered
 from jaxbayes.tables.pooling import Groups
 from jaxbayes.tables.settings import Structure

@@ -7,9 +7,9 @@ import numpy as np
 import polars as pl
 
 from jaxbayes import credibility
-from jaxbayes.numerics.checks import amount, enforce, finite, measurement
-from jaxbayes.numerics.rows import pad, padded_length, per_event
-from jaxbayes.numerics.status import Status
+from jaxbayes.core.layout import pad, padded_length, per_event
+from jaxbayes.core.rules import amount, enforce, finite, measurement
+from jaxbayes.core.status import Status
 from jaxbayes.saving import credibility as saved
 from jaxbayes.saving.fields import Fields
 from jaxbayes.tables.columns import Columns, numbered

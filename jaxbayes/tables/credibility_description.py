@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxbayes.numerics.status import Status
+from jaxbayes.core.status import Status
 from jaxbayes.tables.columns import Columns
 from jaxbayes.tables.result import Description, counted, numbers, uncertainty
 from jaxbayes.tables.settings import Settings

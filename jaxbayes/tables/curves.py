@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbayes import likelihoods
+from jaxbayes.core.layout import pad, padded_length
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.marginal.regression_fit import WithCovariates
 from jaxbayes.inference.result import Fit
-from jaxbayes.numerics.rows import pad, padded_length
 from jaxbayes.tables.result import counted
 
 POINTS = 160

@@ -12,7 +12,7 @@ from jaxbayes.tables import conversion, pandas_metadata, unused
 from jaxbayes.tables.cells import blank_rows
 from jaxbayes.tables.columns import Columns, Table
 from jaxbayes.tables.header import folded
-from jaxbayes.tables.kept import in_users_names
+from jaxbayes.tables.passthrough import in_users_names
 from jaxbayes.tables.settings import MODELS, Settings
 
 Restore = Callable[[pl.DataFrame, Columns], Any]

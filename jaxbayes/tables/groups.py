@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 
 from jaxbayes import likelihoods
-from jaxbayes.numerics.pytree import map_numbers
-from jaxbayes.numerics.rows import pad, padded_length
+from jaxbayes.core.layout import pad, padded_length
+from jaxbayes.core.records import map_numbers
 from jaxbayes.tables import covariates, pooling
 from jaxbayes.tables.columns import Columns, numbered
 from jaxbayes.tables.labels import index_rows

@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 
 from jaxbayes import likelihoods
+from jaxbayes.core.rules import InvalidValueError
 from jaxbayes.inference.marginal.multivariate import MAX_OUTCOMES
-from jaxbayes.numerics.checks import InvalidValueError
 from jaxbayes.tables.columns import Columns
 from jaxbayes.tables.labels import each_with, index_components, index_labels
 from jaxbayes.tables.pooling import MAX_CELLS, Groups, in_users_terms

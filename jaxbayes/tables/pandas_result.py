@@ -8,7 +8,7 @@ import polars as pl
 
 from jaxbayes.tables import pandas_index
 from jaxbayes.tables.columns import ROW, ROW_NAME, Columns
-from jaxbayes.tables.kept import users_names
+from jaxbayes.tables.passthrough import users_names
 
 
 class Source(NamedTuple):

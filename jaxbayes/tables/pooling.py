@@ -8,9 +8,9 @@ import numpy as np
 import polars as pl
 
 from jaxbayes import likelihoods
+from jaxbayes.core.rules import InvalidValueError
 from jaxbayes.distributions import StudentT
 from jaxbayes.inference.conjugate_fit import MAX_CATEGORIES
-from jaxbayes.numerics.checks import InvalidValueError
 from jaxbayes.tables.columns import Columns
 from jaxbayes.tables.labels import each_with, index_components, index_labels
 

@@ -11,16 +11,16 @@ import numpy as np
 import polars as pl
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core.devices import spread
+from jaxbayes.core.layout import pad
+from jaxbayes.core.precision import public
+from jaxbayes.core.programs import jit_with
+from jaxbayes.core.records import map_numbers
 from jaxbayes.inference.bayes.choose import CELLS_PER_ROW
 from jaxbayes.inference.bayes.posteriors import fitted_posterior, partly_fitted_posterior
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.fit import fit
 from jaxbayes.inference.result import Fit
-from jaxbayes.numerics.devices import spread
-from jaxbayes.numerics.precision import public
-from jaxbayes.numerics.programs import jit_with
-from jaxbayes.numerics.pytree import map_numbers
-from jaxbayes.numerics.rows import pad
 from jaxbayes.saving.fields import Fields, plain
 from jaxbayes.saving.fits import fit_document, read_fit
 from jaxbayes.tables import covariates, priors

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from jaxbayes import likelihoods
-from jaxbayes.numerics.checks import enforce, measurement
+from jaxbayes.core.rules import enforce, measurement
 from jaxbayes.tables.columns import Columns
 from jaxbayes.tables.labels import index_labels
 from jaxbayes.tables.pooling import MAX_CELLS, Groups, in_users_terms

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from jaxbayes.numerics.status import Status
+from jaxbayes.core.status import Status
 from jaxbayes.tables.columns import Columns
 from jaxbayes.tables.settings import Settings
 

@@ -18,7 +18,7 @@ from jaxbayes.tables import credibility, posteriors, recognition, slices, writin
 from jaxbayes.tables.columns import Columns, numbered
 from jaxbayes.tables.frames import adopt
 from jaxbayes.tables.history import past_rows, set_aside, without_departed
-from jaxbayes.tables.kept import with_kept
+from jaxbayes.tables.passthrough import with_kept
 from jaxbayes.tables.result import Analysis, Description, Scorer, counted, uncertainty, with_ranks
 from jaxbayes.tables.roles import assign_roles
 from jaxbayes.tables.settings import MODELS, SETTING_TYPES, Settings, means_none, require_types

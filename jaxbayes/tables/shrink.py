@@ -11,7 +11,7 @@ from jaxbayes.tables.claims import taken_by_name
 from jaxbayes.tables.columns import Table
 from jaxbayes.tables.frames import Restore, adopt, as_polars, with_declared_categories
 from jaxbayes.tables.groups import SUMMABLE, without_idle_df
-from jaxbayes.tables.kept import with_kept, with_new_rows
+from jaxbayes.tables.passthrough import with_kept, with_new_rows
 from jaxbayes.tables.result import with_ranks
 from jaxbayes.tables.roles import assign_roles
 from jaxbayes.tables.saved import SavedTableFit, table_document

@@ -6,12 +6,12 @@ from typing import Any
 
 import polars as pl
 
-from jaxbayes.numerics.status import Status
+from jaxbayes.core.status import Status
 from jaxbayes.saving.fields import Fields
+from jaxbayes.tables.batched_fits import fit_together
+from jaxbayes.tables.batched_saved_fits import apply_together
 from jaxbayes.tables.columns import ROW, Columns, group_keys
-from jaxbayes.tables.lanes import fit_together
 from jaxbayes.tables.result import Analysis, Description, Estimates, Scored, Scorer, counted, uncertainty
-from jaxbayes.tables.saved_lanes import apply_together
 from jaxbayes.tables.settings import Settings, suggestion
 from jaxbayes.tables.spelling import as_saved
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import polars as pl
 
-from jaxbayes.tables import history, kept, reading, recognition
+from jaxbayes.tables import history, passthrough, reading, recognition
 from jaxbayes.tables.agreement import with_scatter
 from jaxbayes.tables.claims import taken_by_name
 from jaxbayes.tables.columns import ROW, Columns
@@ -63,7 +63,7 @@ def results(
         for columns in _progress(batches, count, "Applying"):
             part = score(columns)
             tally.add_notes(part._replace(missing_rows=0) if tallied_early else part)
-            yield kept.with_kept(part.table, columns), columns
+            yield passthrough.with_kept(part.table, columns), columns
 
     if count > 1 and (grouped or settings.by is not None or settings.has_error_rates):
         parts = _progress(_in_order(scored(), _Bins(folder / "results")), count, "Writing")
@@ -71,7 +71,7 @@ def results(
         parts = (with_ranks(table) for table, _ in scored())
     for table in parts:
         tally.add_rows(table, first.names)
-        yield kept.in_users_names(table, first.names)
+        yield passthrough.in_users_names(table, first.names)
 
 
 def _with_roles(data: reading.Batches, settings: Settings, tally: Tally) -> Iterator[Columns]:
@@ -130,7 +130,7 @@ def _regrouped(
         frame = columns.frame
         if is_summable(columns, settings):  # so that one huge group is no burden
             tally.missing_rows += columns.count_incomplete(MODELS[settings.model].numbers)
-            kept.require_constant(columns)
+            passthrough.require_constant(columns)
             try:
                 frame = with_scatter(pool_slices(columns, settings)[1], columns)
             except ValueError:

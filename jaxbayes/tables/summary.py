@@ -7,9 +7,9 @@ from typing import Any
 
 import polars as pl
 
-from jaxbayes.numerics.status import Status
+from jaxbayes.core.status import Status
 from jaxbayes.tables.columns import ROW_NAME, group_keys
-from jaxbayes.tables.kept import in_users_names
+from jaxbayes.tables.passthrough import in_users_names
 from jaxbayes.tables.result import Description, Scored
 
 _SHOWN_ROWS, _SHORT_TABLE = 10, 20

@@ -9,24 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import likelihoods
+from jaxbayes.core.layout import flatten, pad, padded_length
+from jaxbayes.core.programs import jit
+from jaxbayes.core.records import is_traced, on_host
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.fit import accurate_grid, fit_bayes
 from jaxbayes.inference.bayes.grid import points_of
-from jaxbayes.inference.bayes.hierarchy import Belief, LocationHierarchy, ParametricHierarchy, mean_error
+from jaxbayes.inference.bayes.hierarchy import Hyperprior, LocationHierarchy, ParametricHierarchy, mean_error
 from jaxbayes.inference.bayes.ridge import Ridge, follow
 from jaxbayes.inference.bayes.surrogate import Surrogate, approximate
 from jaxbayes.inference.evidence import frequencies
 from jaxbayes.inference.marginal import shortcuts
-from jaxbayes.inference.marginal.dispersion import DispersionObjective, Held, Options, survey
+from jaxbayes.inference.marginal.dispersion import DispersionObjective, Fixed, Options, survey
 from jaxbayes.inference.marginal.location import LocationObjective
 from jaxbayes.inference.marginal.parametric import ParametricObjective
 from jaxbayes.inference.marginal.regression import RegressionObjective, search_regression
 from jaxbayes.inference.result import Fit
 from jaxbayes.numerics.newton import Expansion, Minimum
-from jaxbayes.numerics.programs import jit
-from jaxbayes.numerics.pytree import is_traced, on_host
-from jaxbayes.numerics.rows import flatten, pad, padded_length
 
 CELLS_PER_ROW = 64
 """A row is evaluated at so many nodes that padding a few rows to many would be felt."""
@@ -35,18 +35,18 @@ _WORTH_A_SURROGATE = 1024  # rows
 
 
 @jit
-def _hierarchy(objective: DispersionObjective, belief: Belief) -> ConjugateHierarchy:
+def _hierarchy(objective: DispersionObjective, belief: Hyperprior) -> ConjugateHierarchy:
     return ConjugateHierarchy.of(objective, belief)
 
 
 def fit_conjugate(
-    data: ExponentialLikelihood, weights: jax.Array | None, held: Held, options: Options, belief: Belief
+    data: ExponentialLikelihood, weights: jax.Array | None, held: Fixed, options: Options, belief: Hyperprior
 ) -> Fit:
     """For the centre and the dispersion of a conjugate prior, or one of them."""
     if data.event_shape and held.centre is None:
         raise ValueError("bayes cannot integrate over the mean of a vector; fix it, or fit with method='ml'")
     rows, count = flatten((data, weights), data.batch_shape), math.prod(data.batch_shape)
-    if count > _WORTH_A_SURROGATE and held == Held() and not is_traced((rows, belief)):
+    if count > _WORTH_A_SURROGATE and held == Fixed() and not is_traced((rows, belief)):
         objective, found, margin = shortcuts.maximise(*rows, held, options, None)
         near = (
             approximate(objective, np.asarray(found.point)) if _is_plain(objective, found, margin) else None
@@ -59,7 +59,10 @@ def fit_conjugate(
 
 
 def fit_regression(
-    data: likelihoods.Likelihood, weights: jax.Array | None, objective: RegressionObjective, belief: Belief
+    data: likelihoods.Likelihood,
+    weights: jax.Array | None,
+    objective: RegressionObjective,
+    belief: Hyperprior,
 ) -> Fit:
     """For coefficients and a spread."""
     model, near = _hierarchy(objective, belief), None
@@ -97,7 +100,7 @@ def _fit_by(
     return fit_bayes(data, weights, model)
 
 
-def fit_location(objective: LocationObjective, belief: Belief) -> Fit:
+def fit_location(objective: LocationObjective, belief: Hyperprior) -> Fit:
     """For a prior with a loc and a scale that needs quadrature."""
     if not objective.free or "noise_scale" in objective.free:
         raise ValueError(
@@ -116,7 +119,7 @@ def _typical_noise(objective: LocationObjective) -> jax.Array:
     return mean_error(jax.lax.rsqrt(precisions), counts)
 
 
-def fit_parametric(objective: ParametricObjective, belief: Belief) -> Fit:
+def fit_parametric(objective: ParametricObjective, belief: Hyperprior) -> Fit:
     """For the parameters of a user's function, or of any other distribution."""
     if (count := len(objective.box.lower)) > _MOST_HYPERPARAMETERS:
         raise ValueError(

@@ -9,8 +9,9 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core.precision import epsilon
 from jaxbayes.distributions import Distribution
-from jaxbayes.inference.bayes.hierarchy import Belief, Hierarchy, log_volume, mean_error
+from jaxbayes.inference.bayes.hierarchy import Hierarchy, Hyperprior, log_volume, mean_error
 from jaxbayes.inference.bayes.ridge import Ridge
 from jaxbayes.inference.bayes.surrogate import Surrogate
 from jaxbayes.inference.evidence import frequencies
@@ -19,7 +20,6 @@ from jaxbayes.inference.marginal.regression import LINEAR_MODELS, RegressionObje
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import log, ratio, softplus
 from jaxbayes.numerics.linear import matmul
-from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.support import REAL, UNIT
 
@@ -37,7 +37,7 @@ class ConjugateHierarchy(Hierarchy):
     """If given, what stands in for the objective."""
 
     @classmethod
-    def of(cls, objective: DispersionObjective, belief: Belief) -> "ConjugateHierarchy":
+    def of(cls, objective: DispersionObjective, belief: Hyperprior) -> "ConjugateHierarchy":
         """Find the scales of the default hyperprior."""
         counts, chart = frequencies(objective.data, objective.weights), objective.chart
         total, weight = objective.data.only(counts != 0).statistics()

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 
-from jaxbayes.distributions.blend import pick
-from jaxbayes.distributions.mixed import Mixed
-from jaxbayes.numerics.blocks import map_rows
-from jaxbayes.numerics.pytree import Node, events
-from jaxbayes.numerics.rows import align
+from jaxbayes.core.blocks import map_rows
+from jaxbayes.core.layout import align
+from jaxbayes.core.records import Node, events
+from jaxbayes.distributions.abstract_mixture import AbstractMixture
+from jaxbayes.distributions.mixture_block import pick
 
 if TYPE_CHECKING:
     from jaxbayes.inference.bayes.predictive import Predictive
 
 
 class _Block(Node):
-    rows: Mixed
+    rows: AbstractMixture
     nodes: "Predictive"
     """One for each draw."""
     uniforms: jax.Array = events(1)
@@ -30,7 +30,7 @@ class _Block(Node):
 
 
 def joint_draws(
-    rows: Mixed, prior: "Predictive", key: jax.Array, shape: tuple[int, ...], *, reweighted: bool
+    rows: AbstractMixture, prior: "Predictive", key: jax.Array, shape: tuple[int, ...], *, reweighted: bool
 ) -> jax.Array:
     """Draws from rows whose source is this prior, and whose data may have `reweighted` its nodes."""
     batch, keys = rows.batch_shape, jax.random.split(key, 4)

@@ -8,6 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import likelihoods
+from jaxbayes.core.layout import align
+from jaxbayes.core.programs import jit_with
+from jaxbayes.core.records import is_traced, map_numbers
+from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.grid import LEVELS, Grid, integrate, points_of
@@ -26,10 +30,6 @@ from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.marginal.regression import LINEAR_MODELS, RegressionObjective
 from jaxbayes.inference.marginal.regression_fit import WithCovariates, unpadded
 from jaxbayes.inference.result import Fit, nan_if_invalid, per_fit
-from jaxbayes.numerics.programs import jit_with
-from jaxbayes.numerics.pytree import is_traced, map_numbers
-from jaxbayes.numerics.rows import align
-from jaxbayes.numerics.status import Status, flag
 
 _IMPROPER = 1e-3
 _JITTER = 0.25  # in sds: half the spacing of the inner nodes

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
+from jaxbayes.core.records import Node, static
+from jaxbayes.core.status import Status
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.evidence import log_likelihood
 from jaxbayes.inference.marginal.location import LocationObjective
@@ -18,17 +20,15 @@ from jaxbayes.inference.marginal.objective import Objective
 from jaxbayes.inference.marginal.parametric import ParametricObjective
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import log, softplus
-from jaxbayes.numerics.pytree import Node, static
-from jaxbayes.numerics.status import Status
 
-Hyperprior: TypeAlias = str | Distribution | Callable[[Any], jax.Array] | None
+HyperpriorLike: TypeAlias = str | Distribution | Callable[[Any], jax.Array] | None
 NAMED_HYPERPRIORS = ("uniform-shrinkage", "flat")
 
 # Juárez and Steel's (2010) prior for Student's df, and one of the same form for an exponential power.
 _SHAPE_RATES = {"df": 0.1, "power": 1.0}
 
 
-class Belief(Node):
+class Hyperprior(Node):
     """A hyperprior. Exactly one of its fields is given."""
 
     on_spread: Distribution | None
@@ -41,7 +41,7 @@ class Hierarchy(Node):
     """A marginal likelihood with a hyperprior."""
 
     objective: Objective
-    belief: Belief
+    belief: Hyperprior
 
     @property
     def max_step(self) -> jax.Array:

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core.precision import epsilon
+from jaxbayes.core.records import Node, describe, events
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.bayes.grid import Grid
 from jaxbayes.inference.bayes.hierarchy import Hierarchy
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.polynomials import lagrange
-from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.pytree import Node, describe, events
 
 _SAFETY = 30  # times the estimate of a grid's error
 _STENCIL = 12

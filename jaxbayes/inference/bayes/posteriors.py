@@ -5,8 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxbayes.core.loops import select
 from jaxbayes.distributions import Distribution
-from jaxbayes.distributions.blend import Blend
+from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.bayes.draws import joint_draws
 from jaxbayes.inference.bayes.predictive import LinePredictive, Predictive
@@ -14,7 +15,6 @@ from jaxbayes.inference.engines.choose import posterior_after_fit
 from jaxbayes.inference.engines.mixture import MixturePosterior, component_marginals
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.likelihoods import Likelihood
-from jaxbayes.numerics.pytree import select
 
 
 class FittedPosterior(MixturePosterior):
@@ -24,11 +24,11 @@ class FittedPosterior(MixturePosterior):
     smooth_prior: LinePredictive | None
     """For draws, if the prior has been thinned: a sum over many rows would show its few nodes."""
 
-    def updates(self) -> tuple[Blend, Blend]:
+    def updates(self) -> tuple[MixtureBlock, MixtureBlock]:
         prior = self.prior.at_modes() if isinstance(self.prior, LinePredictive) else self.prior.blend()
         return self._component_posteriors(prior), prior
 
-    def blend(self) -> Blend:
+    def blend(self) -> MixtureBlock:
         if isinstance(self.prior, LinePredictive):
             return _updated(self.prior, self.data)
         return super().blend()
@@ -87,7 +87,7 @@ class PartlyFittedPosterior(MixturePosterior):
     counted: Likelihood
     fresh: Likelihood
 
-    def updates(self) -> tuple[Blend, Blend]:
+    def updates(self) -> tuple[MixtureBlock, MixtureBlock]:
         prior = self.prior.blend()
         if isinstance(self.prior, LinePredictive):
             prior = prior._replace(
@@ -98,7 +98,7 @@ class PartlyFittedPosterior(MixturePosterior):
         logs = posteriors.each(lambda part: part.log_marginal) - component_marginals(self.counted, prior)[0]
         return posteriors.reweighted(logs)[0], prior
 
-    def blend(self) -> Blend:
+    def blend(self) -> MixtureBlock:
         if not isinstance(self.prior, LinePredictive):
             return super().blend()
         after = self.replace(data=self.fresh)._component_posteriors(_updated(self.prior, self.counted))
@@ -130,6 +130,6 @@ def partly_fitted_posterior(
     return posterior_after_fit(data, prior, status, PartlyFittedPosterior, counted=counted, fresh=fresh)
 
 
-def _updated(prior: LinePredictive, counted: Likelihood) -> Blend:
+def _updated(prior: LinePredictive, counted: Likelihood) -> MixtureBlock:
     data: Any = jax.tree.map(lambda x: x[None], counted)
     return prior.updated(data.update)

@@ -8,24 +8,24 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxbayes.core.layout import per_event
+from jaxbayes.core.records import describe, events, map_numbers, static
+from jaxbayes.core.rules import Rule, finite
 from jaxbayes.distributions import Distribution, Mixture
-from jaxbayes.distributions.blend import Blend
+from jaxbayes.distributions.abstract_mixture import AbstractMixture
 from jaxbayes.distributions.centred import Hyper
-from jaxbayes.distributions.mixed import Mixed
+from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.distributions.multivariate_normal import square_root
 from jaxbayes.inference.bayes.draws import joint_draws
 from jaxbayes.inference.marginal.regression import hyper_on_line
-from jaxbayes.numerics.checks import Rule, finite
 from jaxbayes.numerics.elementary import log1p, ratio, safe_sqrt
 from jaxbayes.numerics.linear import matvec
-from jaxbayes.numerics.pytree import describe, events, map_numbers, static
-from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.support import REAL, Support
 
 Update = Callable[[Hyper], Hyper]
 
 
-class Predictive(Mixed):
+class Predictive(AbstractMixture):
     """The prior of a new group: a mixture over the posterior of the hyperparameters."""
 
     weights: jax.Array = events(1)
@@ -70,7 +70,7 @@ class Predictive(Mixed):
 
         return map_numbers(take, self)
 
-    def _sample_rows(self, rows: Mixed, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    def _sample_rows(self, rows: AbstractMixture, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return joint_draws(rows, self, key, shape, reweighted=rows is not self)
 
     def _excess_variance(self) -> jax.Array:
@@ -133,7 +133,7 @@ class LinePredictive(Predictive):
     def rules(self) -> list[Rule]:
         return [finite("weights", self.weights), finite("design", self.design)]
 
-    def blend(self) -> Blend:
+    def blend(self) -> MixtureBlock:
         return self.updated(lambda hyper: hyper)
 
     def for_rows(self, design: jax.Array) -> "LinePredictive":
@@ -141,11 +141,11 @@ class LinePredictive(Predictive):
         nodes = map_numbers(lambda x, ndim: x.reshape(x.shape[x.ndim - ndim :]), self.replace(design=None))
         return nodes.replace(design=design)
 
-    def at_modes(self) -> Blend:
+    def at_modes(self) -> MixtureBlock:
         """The nodes' priors, with the coefficients taken as known."""
         return self._blend(hyper_on_line(self.model.form, *self._nodes()[:2]))
 
-    def updated(self, update: Update) -> Blend:
+    def updated(self, update: Update) -> MixtureBlock:
         """The nodes' priors, updated and widened."""
         return self._blend(self._widened(update, *self._nodes()))
 
@@ -200,5 +200,5 @@ class LinePredictive(Predictive):
         errors = product("ri,rkij,rj->kr", design, self.covariances, design)
         return product("ri,rki->kr", design, self.coefficients), self.squared_spreads.T, errors
 
-    def _blend(self, hyper: Hyper) -> Blend:
-        return Blend(self.weights.T, (self.model.form.from_hyper(hyper),))
+    def _blend(self, hyper: Hyper) -> MixtureBlock:
+        return MixtureBlock(self.weights.T, (self.model.form.from_hyper(hyper),))

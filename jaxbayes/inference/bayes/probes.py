@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core.programs import jit
 from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.grid import Grid
 from jaxbayes.inference.evidence import frequencies
-from jaxbayes.numerics.programs import jit
 
 _WEIGHTS, _MOST_WEIGHTS = 5, 48
 _RESIDUALS = np.array([-1, -0.1, 0.1, 1])  # as shares of the largest

@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core.layout import align, flatten, per_event
+from jaxbayes.core.precision import compiled, public
+from jaxbayes.core.programs import jit_with
+from jaxbayes.core.records import is_traced
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.bayes.posteriors import fitted_posterior, partly_fitted_posterior
 from jaxbayes.inference.engines.choose import posterior_after_fit
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.digest import row_hashes
-from jaxbayes.numerics.precision import compiled, public
-from jaxbayes.numerics.programs import jit_with
-from jaxbayes.numerics.pytree import is_traced
-from jaxbayes.numerics.rows import align, flatten, per_event
 
 
 def digest_of(data: Likelihood, fit_ndim: int = 0) -> jax.Array:

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.polynomial.polynomial import polyder, polyval, polyvander
 
+from jaxbayes.core.records import Node
 from jaxbayes.inference.bayes.surrogate import DEPTH, TERMS, spread_range
 from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.newton import Expansion
-from jaxbayes.numerics.pytree import Node
 
 Expand = Callable[[np.ndarray], tuple[Expansion, jax.Array]]
 """Minus the function at a point, and the pull of the spread's hyperprior on the coefficients there."""

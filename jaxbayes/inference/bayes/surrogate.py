@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.polynomial import polynomial
 
+from jaxbayes.core.precision import epsilon
+from jaxbayes.core.programs import jit
+from jaxbayes.core.records import Node
 from jaxbayes.inference.marginal.dispersion import DispersionObjective
 from jaxbayes.numerics.newton import Expansion
-from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.programs import jit
-from jaxbayes.numerics.pytree import Node
 
 DEPTH = 32.0  # how far the log likelihood falls at the edges of the box
 _DEGREES = {4: 5, 12: 8, 28: 12}  # by the number of points beside the peak; each gives five derivatives

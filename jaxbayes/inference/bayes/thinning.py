@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbayes.core.precision import epsilon
+from jaxbayes.core.status import Status
 from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.grid import Grid
 from jaxbayes.inference.bayes.probes import Chart, Probes, masses_of
 from jaxbayes.numerics.polynomials import gauss_rule, interpolation, sparse_rule
-from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.status import Status
 
 _SPREAD_COUNTS, _CENTRE_COUNTS = (2, 4, 8, 16), (1, 3, 8)
 _WIDENED_SLACK = 20  # a single centre is right only to first order, but is several times as quick

@@ -7,8 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxbayes.core.layout import align
+from jaxbayes.core.precision import public
+from jaxbayes.core.records import is_traced
+from jaxbayes.core.status import warn_if_unreliable
 from jaxbayes.distributions import Conjugate, Distribution, Laplace, PointMass
-from jaxbayes.distributions.mixed import Mixed
+from jaxbayes.distributions.abstract_mixture import AbstractMixture
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.engines.conjugate import ConjugatePosterior, NormalVectorPosterior
 from jaxbayes.inference.engines.laplace import LaplacePosterior
@@ -19,10 +23,6 @@ from jaxbayes.inference.engines.quadrature import QuadraturePosterior
 from jaxbayes.inference.engines.updated import UpdatedPosterior
 from jaxbayes.likelihoods import Likelihood, Normal
 from jaxbayes.likelihoods.updating import SelfUpdating
-from jaxbayes.numerics.precision import public
-from jaxbayes.numerics.pytree import is_traced
-from jaxbayes.numerics.rows import align
-from jaxbayes.numerics.status import warn_if_unreliable
 
 
 def posterior(data: Likelihood, prior: Distribution) -> Posterior:
@@ -105,7 +105,7 @@ def _assemble(
     data: Likelihood, prior: Distribution, fit_ndim: int, kind: type[Posterior] | None
 ) -> Posterior:
     data = data.reduced()
-    if isinstance(prior, Mixed):
+    if isinstance(prior, AbstractMixture):
         kind = kind or MixturePosterior
     elif isinstance(prior, PointMass):
         kind = PointPosterior

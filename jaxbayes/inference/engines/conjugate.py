@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core.layout import per_event
+from jaxbayes.core.precision import derived
+from jaxbayes.core.records import map_numbers
+from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.numerics.linear import diagonal
-from jaxbayes.numerics.precision import derived
-from jaxbayes.numerics.pytree import map_numbers
-from jaxbayes.numerics.rows import per_event
-from jaxbayes.numerics.status import Status, flag
 from jaxbayes.numerics.tails import Sides
 
 

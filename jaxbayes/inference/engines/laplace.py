@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core.precision import compiled
 from jaxbayes.inference.engines.quadrature import QuadraturePosterior
 from jaxbayes.numerics.elementary import expm1, log
-from jaxbayes.numerics.precision import compiled
 from jaxbayes.numerics.quadrature.summaries import Moments
 from jaxbayes.numerics.tails import Sides, log_sum, log_tilted_tail, overshoot
 

@@ -7,19 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import distributions
+from jaxbayes.core.layout import per_event
+from jaxbayes.core.precision import compiled, derived
+from jaxbayes.core.records import Node, static
+from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import StudentT
-from jaxbayes.distributions.blend import Blend
-from jaxbayes.distributions.mixed import Capacity, Mixed
+from jaxbayes.distributions.abstract_mixture import AbstractMixture, Capacity
+from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.inference.engines.conjugate import NormalVectorPosterior
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.engines.student_component import StudentComponent
 from jaxbayes.inference.engines.vector_component import SmallVectorComponent, VectorComponent
 from jaxbayes.likelihoods import Likelihood, Location
 from jaxbayes.numerics.linear import UNROLLED_SIZE, diagonal, matvec, restrict
-from jaxbayes.numerics.precision import compiled, derived
-from jaxbayes.numerics.pytree import Node, static
-from jaxbayes.numerics.rows import per_event
-from jaxbayes.numerics.status import Status, flag
 
 
 class _Summary(Node):
@@ -33,10 +33,10 @@ class _Summary(Node):
         return 0 if name == "flags" else self.event_ndim
 
 
-class MixturePosterior(Mixed, Posterior):
+class MixturePosterior(AbstractMixture, Posterior):
     """The posterior under a mixture: a mixture of the components' posteriors (F3.1)."""
 
-    prior: Mixed
+    prior: AbstractMixture
     summary: _Summary
     """One pass gives these, so they are computed together, by `completed`."""
     capacity: Capacity | None = static()
@@ -78,10 +78,10 @@ class MixturePosterior(Mixed, Posterior):
         return True
 
     @property
-    def source(self) -> Mixed:
+    def source(self) -> AbstractMixture:
         return self.prior.source
 
-    def with_source(self, source: Mixed) -> "MixturePosterior":
+    def with_source(self, source: AbstractMixture) -> "MixturePosterior":
         return self.replace(prior=self.prior.with_source(source))
 
     def completed(self) -> "MixturePosterior":
@@ -99,17 +99,17 @@ class MixturePosterior(Mixed, Posterior):
         total, flags = self.by_block(marginal)
         return self._for_valid_rows(jnp.where(self.data.absent, 0, total)), flags
 
-    def updates(self) -> tuple[Blend, Blend]:
+    def updates(self) -> tuple[MixtureBlock, MixtureBlock]:
         """For flat rows, the components' posteriors with their new weights, and the prior."""
         prior = self.prior.blend()
         posteriors = self._component_posteriors(prior)
         return posteriors.reweighted(posteriors.each(lambda part: part.log_marginal))[0], prior
 
-    def blend(self) -> Blend:
+    def blend(self) -> MixtureBlock:
         posteriors = self.updates()[0]
         return posteriors._replace(parts=tuple(part.distribution for part in posteriors.parts))
 
-    def _component_posteriors(self, prior: Blend) -> Blend:
+    def _component_posteriors(self, prior: MixtureBlock) -> MixtureBlock:
         engines = _engines(self.data, prior)
         return engines._replace(parts=tuple(part.completed() for part in engines.parts))
 
@@ -176,7 +176,7 @@ class MixturePosterior(Mixed, Posterior):
         return self.summary.flags.astype(np.int32)
 
 
-def component_marginals(data: Likelihood, prior: Blend) -> tuple[jax.Array, jax.Array]:
+def component_marginals(data: Likelihood, prior: MixtureBlock) -> tuple[jax.Array, jax.Array]:
     """For flat rows, the log marginal under each component, and its flags."""
     results = prior._replace(parts=tuple(part.marginal_alone() for part in _engines(data, prior).parts))
     return results.each(lambda pair: pair[0]), results.each(
@@ -184,7 +184,7 @@ def component_marginals(data: Likelihood, prior: Blend) -> tuple[jax.Array, jax.
     )
 
 
-def _engines(data: Likelihood, prior: Blend) -> Blend:
+def _engines(data: Likelihood, prior: MixtureBlock) -> MixtureBlock:
     from jaxbayes.inference.engines.choose import uncomputed_posterior
 
     engines = (uncomputed_posterior(data, part, np.int32(0)) for part in prior.parts)
@@ -203,7 +203,7 @@ def _as_component(engine: Posterior) -> Posterior:
     return engine
 
 
-def _flags_that_matter(blend: Blend, flags: jax.Array) -> jax.Array:
+def _flags_that_matter(blend: MixtureBlock, flags: jax.Array) -> jax.Array:
     missed = (flags & Status.INACCURATE != 0) & (blend.weights > jnp.finfo(blend.weights.dtype).eps)
     return flag(missed.any(axis=0), Status.INACCURATE) | (flags[0] & np.int32(Status.EXACT))
 

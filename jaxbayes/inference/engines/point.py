@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxbayes import likelihoods
+from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import PointMass
 from jaxbayes.inference.engines.conjugate import ClosedFormPosterior
-from jaxbayes.numerics.status import Status, flag
 
 
 class PointPosterior(ClosedFormPosterior):

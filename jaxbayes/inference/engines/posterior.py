@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 
+from jaxbayes.core.precision import ArrayLike, compiled, derived
+from jaxbayes.core.records import describe, integers
+from jaxbayes.core.status import Status
 from jaxbayes.distributions import Distribution
 from jaxbayes.likelihoods import Likelihood
-from jaxbayes.numerics.precision import ArrayLike, compiled, derived
-from jaxbayes.numerics.pytree import describe, integers
-from jaxbayes.numerics.status import Status
 from jaxbayes.numerics.support import Support
 from jaxbayes.numerics.tails import log_sum, running_mean
 

@@ -9,17 +9,17 @@ import numpy as np
 from jax import lax
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core.layout import flatten, per_event
+from jaxbayes.core.precision import compiled, public
+from jaxbayes.core.programs import jit_with
+from jaxbayes.core.records import is_traced, map_numbers, on_host
+from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.engines.horseshoe_rule import horseshoe_rule
 from jaxbayes.inference.engines.posterior import Posterior
-from jaxbayes.numerics.precision import compiled, public
-from jaxbayes.numerics.programs import jit_with
-from jaxbayes.numerics.pytree import is_traced, map_numbers, on_host
 from jaxbayes.numerics.quadrature import summaries
 from jaxbayes.numerics.quadrature.integrand import Factor, Integrand
 from jaxbayes.numerics.quadrature.summaries import Moments
-from jaxbayes.numerics.rows import flatten, per_event
-from jaxbayes.numerics.status import Status, flag
 from jaxbayes.numerics.tails import Sides
 
 T = TypeVar("T")

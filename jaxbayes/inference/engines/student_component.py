@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core.blocks import map_rows
+from jaxbayes.core.status import Status, flag
 from jaxbayes.inference.engines.quadrature import QuadraturePosterior
-from jaxbayes.numerics.blocks import map_rows
 from jaxbayes.numerics.elementary import log, log1p, polynomial
 from jaxbayes.numerics.quadrature.summaries import Moments, tolerance
 from jaxbayes.numerics.special import stirling_error
-from jaxbayes.numerics.status import Status, flag
 from jaxbayes.numerics.tails import Sides, log_sum, normal_sides
 
 T = TypeVar("T")

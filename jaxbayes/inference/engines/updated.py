@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 
+from jaxbayes.core.layout import per_event
+from jaxbayes.core.precision import derived
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.engines.conjugate import ClosedFormPosterior
 from jaxbayes.likelihoods.updating import SelfUpdating
-from jaxbayes.numerics.precision import derived
-from jaxbayes.numerics.rows import per_event
 
 
 class UpdatedPosterior(ClosedFormPosterior):

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core.precision import epsilon
 from jaxbayes.inference.engines.conjugate import NormalVectorPosterior
 from jaxbayes.numerics import unrolled
 from jaxbayes.numerics.covariance import diagonal_matrix, independent
 from jaxbayes.numerics.elementary import log, safe_sqrt
 from jaxbayes.numerics.linear import diagonal, restrict
-from jaxbayes.numerics.precision import epsilon
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.tails import Sides
 

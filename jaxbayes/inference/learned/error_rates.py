@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core.layout import per_event
+from jaxbayes.core.precision import compiled
+from jaxbayes.core.programs import jit
 from jaxbayes.distributions import Mixture
-from jaxbayes.distributions.blend import Blend
+from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.inference.engines.mixture import MixturePosterior, component_marginals
 from jaxbayes.inference.learned.weights import Rows
 from jaxbayes.likelihoods import Likelihood, Normal
 from jaxbayes.numerics.covariance import outer
 from jaxbayes.numerics.elementary import ratio
-from jaxbayes.numerics.precision import compiled
-from jaxbayes.numerics.programs import jit
-from jaxbayes.numerics.rows import per_event
 
 _SHIFTS = 2 ** np.linspace(0.6, 2.6, 7)  # from the mode, in typical errors
 _SIGNIFICANT = 4.0  # chance gives up to 3, as many directions are tried
@@ -45,7 +45,7 @@ class LearnedPosterior(MixturePosterior):
         return self.by_block(rates)
 
 
-def _log_null_density(data: Likelihood, prior: Blend) -> jax.Array:
+def _log_null_density(data: Likelihood, prior: MixtureBlock) -> jax.Array:
     """log f(y | 0) for flat rows. For vectors, each outcome in turn is 0 and the others follow the prior."""
     if not data.event_shape:
         return data.log_prob(jnp.zeros(1, prior.weights.dtype))
@@ -77,7 +77,7 @@ def lacks_fit(rows: Rows, prior: Mixture) -> jax.Array:
 
     def terms(block: Rows, counts: jax.Array) -> jax.Array:
         counted = block.counts != 0
-        marginal = Blend(prior.weights[:, None], ()).reweighted(block.log_likelihoods(prior))[1]
+        marginal = MixtureBlock(prior.weights[:, None], ()).reweighted(block.log_likelihoods(prior))[1]
         logs = jax.vmap(block.data.log_prob)(values) - marginal
         excess = jnp.where(counted, jnp.expm1(jnp.minimum(logs, 20)), 0)
         excess = jnp.concatenate([excess, sum(jnp.split(excess, 2))])

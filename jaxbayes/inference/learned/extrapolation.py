@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core.records import Node
+from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import Mixture
-from jaxbayes.distributions.blend import Blend
+from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.inference.engines.choose import posterior_after_fit
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.learned.error_rates import LearnedPosterior
 from jaxbayes.inference.learned.grids import Estimates
 from jaxbayes.likelihoods import Likelihood
-from jaxbayes.numerics.pytree import Node
-from jaxbayes.numerics.status import Status, flag
 
 _SURPRISE = 1000.0
 _ERRORS = 5.0
@@ -38,13 +38,13 @@ class _NewRows(LearnedPosterior):
 
     coverage: Coverage
 
-    def updates(self) -> tuple[Blend, Blend]:
+    def updates(self) -> tuple[MixtureBlock, MixtureBlock]:
         return self._guarded()[:2]
 
     def _capacity(self) -> None:
         return None
 
-    def _guarded(self) -> tuple[Blend, Blend, jax.Array]:
+    def _guarded(self) -> tuple[MixtureBlock, MixtureBlock, jax.Array]:
         prior, rows = self.prior.blend(), jnp.maximum(self.coverage.rows, 1)
         posteriors = self._component_posteriors(prior)
         logs = posteriors.each(lambda part: part.log_marginal)

@@ -7,6 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import likelihoods
+from jaxbayes.core.layout import align
+from jaxbayes.core.precision import epsilon
+from jaxbayes.core.programs import jit
+from jaxbayes.core.records import is_traced
+from jaxbayes.core.rules import enforce, within
+from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import AdaptiveShrinkage, Mixture, Nonparametric, PointMass
 from jaxbayes.distributions.layouts import MAX_COMPONENTS, Layout, SpikeAndSlab
 from jaxbayes.families.likelihood import ExponentialLikelihood
@@ -20,12 +26,6 @@ from jaxbayes.inference.learned.slab import fit_slab
 from jaxbayes.inference.learned.weights import Rows, Solution, fit_weights, scale_mixture, with_best_mode
 from jaxbayes.inference.result import Fit, nan_if_invalid
 from jaxbayes.likelihoods import Likelihood
-from jaxbayes.numerics.checks import enforce, within
-from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.programs import jit
-from jaxbayes.numerics.pytree import is_traced
-from jaxbayes.numerics.rows import align
-from jaxbayes.numerics.status import Status, flag
 from jaxbayes.numerics.support import REAL
 
 

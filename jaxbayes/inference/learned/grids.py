@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core.devices import Shares
+from jaxbayes.core.layout import per_event
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import ExponentialLikelihood, Likelihood
 from jaxbayes.inference.marginal.log_moments import weighted_median
-from jaxbayes.numerics.devices import Shares
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import diagonal
-from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.tallies import Sample, stratified
 
 MAX_SCALES = 64

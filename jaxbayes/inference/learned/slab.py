@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxbayes.core.programs import jit_with
 from jaxbayes.distributions import Mixture, PointMass
-from jaxbayes.distributions.blend import Blend
 from jaxbayes.distributions.layouts import SpikeAndSlab
+from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.inference.learned.weights import Rows, Solution, solve
 from jaxbayes.numerics import newton
-from jaxbayes.numerics.programs import jit_with
 
 _SCANNED_SCALES = 12
 
@@ -31,7 +31,7 @@ def fit_slab(rows: Rows, layout: SpikeAndSlab, differentiable: bool) -> Solution
 
     def loss(block: Rows, counts: jax.Array, point: jax.Array, origin: jax.Array) -> jax.Array:
         mixture = prior(point, origin)
-        logs = Blend(mixture.weights[:, None], ()).reweighted(block.log_likelihoods(mixture))[1]
+        logs = MixtureBlock(mixture.weights[:, None], ()).reweighted(block.log_likelihoods(mixture))[1]
         return -jnp.sum(counts * logs) / size
 
     def total(point: jax.Array, rows: Rows, origin: jax.Array) -> jax.Array:

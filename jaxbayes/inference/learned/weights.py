@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxbayes import distributions
+from jaxbayes.core.layout import align, flatten
+from jaxbayes.core.programs import jit, jit_with
 from jaxbayes.distributions import AdaptiveShrinkage, Distribution, Mixture
 from jaxbayes.distributions.layouts import SpikeAndSlab
 from jaxbayes.inference.engines.mixture import component_marginals
@@ -17,9 +19,7 @@ from jaxbayes.inference.learned.grids import Estimates
 from jaxbayes.likelihoods import Likelihood, Normal
 from jaxbayes.numerics.elementary import log, ratio
 from jaxbayes.numerics.linear import diagonal, matmul
-from jaxbayes.numerics.programs import jit, jit_with
 from jaxbayes.numerics.roots import find_root, with_slope
-from jaxbayes.numerics.rows import align, flatten
 from jaxbayes.numerics.simplex import Problem, Weights
 from jaxbayes.numerics.tallies import Sample, Tally
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxbayes.core.layout import array_library
+from jaxbayes.core.precision import as_array, epsilon
+from jaxbayes.core.records import Node, events, is_traced, static
+from jaxbayes.core.rules import Rule, enforce
 from jaxbayes.distributions.multivariate_normal import square_root
-from jaxbayes.numerics.checks import Rule, enforce
 from jaxbayes.numerics.linear import matmul
-from jaxbayes.numerics.precision import as_array, epsilon
-from jaxbayes.numerics.pytree import Node, events, is_traced, static
-from jaxbayes.numerics.rows import array_library
 
 MAX_COEFFICIENTS = 200
 

@@ -14,20 +14,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxbayes import likelihoods
+from jaxbayes.core.blocks import sum_rows
+from jaxbayes.core.layout import per_event
+from jaxbayes.core.precision import epsilon
+from jaxbayes.core.programs import jit_with
+from jaxbayes.core.records import static
+from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import Conjugate, Distribution, Gamma
 from jaxbayes.distributions.centred import Hyper, to_mean
 from jaxbayes.families.likelihood import Chart, ExponentialLikelihood, Part
 from jaxbayes.inference.evidence import census, frequencies
 from jaxbayes.inference.marginal.objective import ScannedObjective
 from jaxbayes.numerics import newton
-from jaxbayes.numerics.blocks import sum_rows
 from jaxbayes.numerics.elementary import ratio
-from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.programs import jit_with
-from jaxbayes.numerics.pytree import static
 from jaxbayes.numerics.roots import with_slope
-from jaxbayes.numerics.rows import per_event
-from jaxbayes.numerics.status import Status, flag
 from jaxbayes.numerics.support import REAL
 
 Sums = tuple[jax.Array, ...]
@@ -46,7 +46,7 @@ class Options(NamedTuple):
     """Report the prior as a `Conjugate`, which rules out those with no finite mean."""
 
 
-class Held(NamedTuple):
+class Fixed(NamedTuple):
     """The hyperparameters that are not fitted: the paper's ψ₂."""
 
     centre: jax.Array | None = None
@@ -58,7 +58,7 @@ class DispersionObjective(ScannedObjective):
 
     data: ExponentialLikelihood
     chart: Chart
-    held: Held
+    held: Fixed
     condensed: list[Part]
     """If not empty, what to sum in place of the data."""
     options: Options = static()
@@ -208,7 +208,7 @@ def taylor(coefficients: tuple[Sums, ...], here: Sums) -> Callable[[jax.Array, j
 
 @jit_with("options")
 def survey(
-    data: ExponentialLikelihood, weights: jax.Array | None, held: Held, options: Options
+    data: ExponentialLikelihood, weights: jax.Array | None, held: Fixed, options: Options
 ) -> DispersionObjective:
     """Set up the objective for flat rows: start from the pooled mean, and find the data's scales."""
     size, invalid = census(data, weights)

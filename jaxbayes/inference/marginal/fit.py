@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxbayes import likelihoods
+from jaxbayes.core.layout import align
+from jaxbayes.core.programs import jit_with
+from jaxbayes.core.records import integers, is_traced
+from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.engines.choose import require_likelihood
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.marginal.objective import Objective
 from jaxbayes.inference.result import Fit, nan_if_invalid
 from jaxbayes.numerics import newton
-from jaxbayes.numerics.programs import jit_with
-from jaxbayes.numerics.pytree import integers, is_traced
-from jaxbayes.numerics.rows import align
-from jaxbayes.numerics.status import Status, flag
 
 
 class LikelihoodFit(Fit):

@@ -12,6 +12,12 @@ import numpy as np
 from jax import lax
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core.devices import running_total
+from jaxbayes.core.layout import array_library, flatten
+from jaxbayes.core.precision import epsilon
+from jaxbayes.core.programs import jit_with
+from jaxbayes.core.records import static
+from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.inference.engines.choose import require_quadrature
@@ -19,13 +25,7 @@ from jaxbayes.inference.evidence import census, frequencies, log_likelihood
 from jaxbayes.inference.marginal.objective import ScannedObjective
 from jaxbayes.inference.marginal.parametric import require_known
 from jaxbayes.numerics import newton
-from jaxbayes.numerics.devices import running_total
 from jaxbayes.numerics.elementary import safe_sqrt
-from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.programs import jit_with
-from jaxbayes.numerics.pytree import static
-from jaxbayes.numerics.rows import array_library, flatten
-from jaxbayes.numerics.status import Status, flag
 from jaxbayes.numerics.support import Support
 
 _SUMMARISED_ROWS = 255

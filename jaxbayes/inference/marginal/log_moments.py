@@ -6,17 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxbayes.core.loops import select
+from jaxbayes.core.programs import jit
+from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import InverseGamma
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.inference.evidence import census
 from jaxbayes.inference.result import Fit, nan_if_invalid
 from jaxbayes.likelihoods import Variance
 from jaxbayes.numerics.elementary import log, ratio
-from jaxbayes.numerics.programs import jit
-from jaxbayes.numerics.pytree import select
 from jaxbayes.numerics.roots import find_root, with_slope
 from jaxbayes.numerics.special import log_gamma_moments
-from jaxbayes.numerics.status import Status, flag
 
 _FLOOR = 1e-5  # of the median variance; it keeps the log of a zero finite
 

@@ -12,6 +12,11 @@ import numpy as np
 from jax import lax
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core.layout import flatten
+from jaxbayes.core.precision import epsilon
+from jaxbayes.core.programs import jit, jit_with
+from jaxbayes.core.records import is_traced
+from jaxbayes.core.status import Status, flag
 from jaxbayes.inference.evidence import census, frequencies
 from jaxbayes.inference.marginal.fit import LikelihoodFit, from_minimum
 from jaxbayes.inference.marginal.objective import Objective
@@ -21,11 +26,6 @@ from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import diagonal, matmul, matvec
-from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.programs import jit, jit_with
-from jaxbayes.numerics.pytree import is_traced
-from jaxbayes.numerics.rows import flatten
-from jaxbayes.numerics.status import Status, flag
 from jaxbayes.numerics.tallies import Tally
 
 MAX_OUTCOMES = 20

@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from jaxbayes.core.records import Node, integers
 from jaxbayes.distributions import Distribution
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.linear import matmul, restrict
-from jaxbayes.numerics.pytree import Node, integers
 
 
 class Objective(Node):

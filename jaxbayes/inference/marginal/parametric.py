@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
+from jaxbayes.core.records import static
+from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.evidence import census, log_likelihood
 from jaxbayes.inference.marginal.fit import from_minimum
@@ -16,8 +18,6 @@ from jaxbayes.inference.marginal.objective import Objective
 from jaxbayes.inference.result import Fit
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics import newton
-from jaxbayes.numerics.pytree import static
-from jaxbayes.numerics.status import Status, flag
 
 MAX_PARAMETERS = 512
 

@@ -13,6 +13,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core.layout import flatten, pad, padded_length
+from jaxbayes.core.precision import epsilon
+from jaxbayes.core.programs import jit, jit_with
+from jaxbayes.core.records import is_traced, on_host
+from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import ExponentialLikelihood
@@ -20,7 +25,7 @@ from jaxbayes.inference.evidence import census, frequencies
 from jaxbayes.inference.marginal.covariates import Basis, Terms, require_known_values
 from jaxbayes.inference.marginal.dispersion import (
     DispersionObjective,
-    Held,
+    Fixed,
     Options,
     Sums,
     derivatives,
@@ -32,11 +37,6 @@ from jaxbayes.inference.marginal.shortcuts import refine, spread_indices, take_r
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import expm1, log, log1p, safe_sqrt
 from jaxbayes.numerics.linear import matmul
-from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.programs import jit, jit_with
-from jaxbayes.numerics.pytree import is_traced, on_host
-from jaxbayes.numerics.rows import flatten, pad, padded_length
-from jaxbayes.numerics.status import Status, flag
 
 LINEAR_MODELS = (likelihoods.Normal, likelihoods.Poisson, likelihoods.Binomial)
 _SAMPLE = 2**13
@@ -145,7 +145,7 @@ def regression_objective(
     weights: jax.Array | None,
     matrix: jax.Array,
     terms: Terms,
-    held: Held | None,
+    held: Fixed | None,
     options: Options,
     cells_per_row: int = 1,
 ) -> RegressionObjective:

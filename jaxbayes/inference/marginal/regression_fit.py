@@ -7,6 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxbayes import likelihoods
+from jaxbayes.core.layout import align
+from jaxbayes.core.precision import compiled, public
+from jaxbayes.core.programs import jit
+from jaxbayes.core.records import describe, is_traced
 from jaxbayes.distributions import Distribution
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.engines.choose import posterior_after_fit, require_likelihood
@@ -23,10 +27,6 @@ from jaxbayes.inference.marginal.regression import (
 from jaxbayes.inference.result import Fit, nan_if_invalid, over_fits
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.linear import matmul
-from jaxbayes.numerics.precision import compiled, public
-from jaxbayes.numerics.programs import jit
-from jaxbayes.numerics.pytree import describe, is_traced
-from jaxbayes.numerics.rows import align
 
 
 class WithCovariates(Fit):

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxbayes.core.loops import select
+from jaxbayes.core.programs import jit_with
 from jaxbayes.inference.marginal.objective import ScannedObjective
 from jaxbayes.numerics.linear import matvec
 from jaxbayes.numerics.newton import Box, Expansion, Minimum, Optimizer, Run, Scalar, limit, newton_direction
-from jaxbayes.numerics.programs import jit_with
-from jaxbayes.numerics.pytree import select
 
 _SPACING = 0.8  # in u. Two maxima need precisions that differ by far more than this.
 _MOST_INTERVALS = 48

@@ -6,17 +6,17 @@ from typing import TypeVar
 import jax
 import numpy as np
 
+from jaxbayes.core.devices import mesh_of
+from jaxbayes.core.layout import pad, padded_length
+from jaxbayes.core.precision import ArrayLike
+from jaxbayes.core.programs import jit
+from jaxbayes.core.records import is_traced, on_host
 from jaxbayes.families.likelihood import ExponentialLikelihood, Part
 from jaxbayes.inference.evidence import census, frequencies
-from jaxbayes.inference.marginal.dispersion import DispersionObjective, Held, Options, survey
+from jaxbayes.inference.marginal.dispersion import DispersionObjective, Fixed, Options, survey
 from jaxbayes.inference.marginal.objective import ScannedObjective
 from jaxbayes.inference.marginal.search import search
-from jaxbayes.numerics.devices import mesh_of
 from jaxbayes.numerics.newton import Minimum, Optimizer
-from jaxbayes.numerics.precision import ArrayLike
-from jaxbayes.numerics.programs import jit
-from jaxbayes.numerics.pytree import is_traced, on_host
-from jaxbayes.numerics.rows import pad, padded_length
 
 T = TypeVar("T")
 Scanned = TypeVar("Scanned", bound=ScannedObjective)
@@ -29,7 +29,11 @@ Solution = tuple[DispersionObjective, Minimum, jax.Array | float]
 
 
 def maximise(
-    data: ExponentialLikelihood, weights: jax.Array | None, held: Held, options: Options, optimizer: Optimizer
+    data: ExponentialLikelihood,
+    weights: jax.Array | None,
+    held: Fixed,
+    options: Options,
+    optimizer: Optimizer,
 ) -> Solution:
     """The objective for flat rows, and its global minimum."""
     rows, condensed = data.batch_shape[0], []
@@ -69,7 +73,7 @@ def _from_sample(
     weights: jax.Array | None,
     condensed: list[Part],
     size: np.ndarray,
-    held: Held,
+    held: Fixed,
     options: Options,
 ) -> Solution | None:
     """Search a sample of the rows, and finish on all of them, if the sample leaves no doubt."""

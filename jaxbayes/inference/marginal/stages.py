@@ -10,6 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core.devices import mesh_of
+from jaxbayes.core.layout import flatten
+from jaxbayes.core.programs import jit
+from jaxbayes.core.records import is_traced
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.evidence import census, frequencies
 from jaxbayes.inference.marginal.fit import LikelihoodFit, from_minimum
@@ -18,11 +22,7 @@ from jaxbayes.inference.marginal.search import Search, search
 from jaxbayes.inference.marginal.shortcuts import confirms, is_decisive, spread_indices, take_rows
 from jaxbayes.inference.result import Fit, nan_if_invalid, per_fit
 from jaxbayes.likelihoods import Likelihood
-from jaxbayes.numerics.devices import mesh_of
 from jaxbayes.numerics.newton import Box, Expansion, Minimum, Optimizer
-from jaxbayes.numerics.programs import jit
-from jaxbayes.numerics.pytree import is_traced
-from jaxbayes.numerics.rows import flatten
 
 _SAMPLE, _CHUNK = 2**10, 2**16
 _NEARBY = 0.02  # within this distance, a Hessian still steers well

@@ -8,15 +8,16 @@ import numpy as np
 from jax import lax
 
 from jaxbayes import likelihoods
+from jaxbayes.core.loops import select
+from jaxbayes.core.precision import ArrayLike, as_array, public
+from jaxbayes.core.records import events, map_numbers
+from jaxbayes.core.rules import Checked, Rule, finite
+from jaxbayes.core.status import Status, flag, warn_if_unreliable
 from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.distributions.multivariate_normal import MultivariateNormal, covariance_rules
 from jaxbayes.inference.engines.choose import posterior
 from jaxbayes.inference.representations.projection import carry_back, project
-from jaxbayes.numerics.checks import Checked, Rule, finite
 from jaxbayes.numerics.covariance import symmetric
-from jaxbayes.numerics.precision import ArrayLike, as_array, public
-from jaxbayes.numerics.pytree import events, map_numbers, select
-from jaxbayes.numerics.status import Status, flag, warn_if_unreliable
 
 
 class Filtered(NamedTuple):

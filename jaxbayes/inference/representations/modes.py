@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxbayes.core.blocks import map_rows
+from jaxbayes.core.precision import compiled
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.engines.choose import require_likelihood, require_quadrature
 from jaxbayes.likelihoods import Likelihood
-from jaxbayes.numerics.blocks import map_rows
-from jaxbayes.numerics.precision import compiled
 from jaxbayes.numerics.quadrature.integrand import Factor, Integrand
 from jaxbayes.numerics.roots import Elementwise, find_root, locate_root, with_slope
 from jaxbayes.numerics.special import LOG_2PI

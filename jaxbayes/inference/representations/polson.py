@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core.blocks import map_rows
+from jaxbayes.core.layout import align, per_event
+from jaxbayes.core.precision import ArrayLike, compiled, derived, public
+from jaxbayes.core.records import Node, describe
+from jaxbayes.core.rules import Rule, enforce
 from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.inference.engines.choose import posterior
 from jaxbayes.inference.representations.modes import highest_point
 from jaxbayes.inference.representations.scores import keeps_digits, marginal_and_score, score
-from jaxbayes.numerics.blocks import map_rows
-from jaxbayes.numerics.checks import Rule, enforce
-from jaxbayes.numerics.precision import ArrayLike, compiled, derived, public
-from jaxbayes.numerics.pytree import Node, describe
 from jaxbayes.numerics.quadrature import summaries
 from jaxbayes.numerics.quadrature.integrand import Integrand
-from jaxbayes.numerics.rows import align, per_event
 from jaxbayes.numerics.support import REAL
 
 # The trapezoid rule in the log of the distance past |z|, which is squeezed on the left. It ends

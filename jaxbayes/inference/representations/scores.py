@@ -8,6 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core.layout import per_event
+from jaxbayes.core.loops import select
+from jaxbayes.core.precision import ArrayLike, compiled, epsilon, public
+from jaxbayes.core.records import batch_shape, is_traced
+from jaxbayes.core.status import Status
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.engines.choose import posterior, require_likelihood, uncomputed_posterior
 from jaxbayes.inference.engines.quadrature import QuadraturePosterior
@@ -15,11 +20,7 @@ from jaxbayes.inference.representations.projection import carry_back, project
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.covariance import identity_like, sandwich
 from jaxbayes.numerics.linear import diagonal, matvec
-from jaxbayes.numerics.precision import ArrayLike, compiled, epsilon, public
-from jaxbayes.numerics.pytree import batch_shape, is_traced, select
 from jaxbayes.numerics.roots import with_slope
-from jaxbayes.numerics.rows import per_event
-from jaxbayes.numerics.status import Status
 
 
 class Masreliez(NamedTuple):

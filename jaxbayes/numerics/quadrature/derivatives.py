@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
-from jaxbayes.numerics.pytree import is_traced
+from jaxbayes.core.records import is_traced
 from jaxbayes.numerics.quadrature.driver import FastRule, Integrals, Perturbed, run_rules
 from jaxbayes.numerics.quadrature.integrand import Integrand
 from jaxbayes.numerics.quadrature.trapezoid import trapezoid

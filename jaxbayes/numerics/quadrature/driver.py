@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxbayes.numerics.blocks import block_size
-from jaxbayes.numerics.devices import Shares
-from jaxbayes.numerics.programs import jit, jit_with
-from jaxbayes.numerics.pytree import is_traced
+from jaxbayes.core.blocks import block_size
+from jaxbayes.core.devices import Shares
+from jaxbayes.core.programs import jit, jit_with
+from jaxbayes.core.records import is_traced
 from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Measure, Sums, negligible
 from jaxbayes.numerics.quadrature.inversion import invert
 from jaxbayes.numerics.quadrature.sweep import sweep

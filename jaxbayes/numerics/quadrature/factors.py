@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxbayes.numerics.pytree import static
+from jaxbayes.core.records import static
 from jaxbayes.numerics.quadrature.integrand import Factor, Kinks, Landmarks, deviation
 from jaxbayes.numerics.support import REAL, Support
 

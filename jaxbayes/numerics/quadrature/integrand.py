@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxbayes.core.records import Node, static
 from jaxbayes.numerics.elementary import expm1
-from jaxbayes.numerics.pytree import Node, static
 from jaxbayes.numerics.support import POSITIVE, REAL, Support
 
 T = TypeVar("T")

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbayes.numerics.blocks import block_size, map_blocks
+from jaxbayes.core.blocks import block_size, map_blocks
+from jaxbayes.core.loops import select
+from jaxbayes.core.precision import epsilon
 from jaxbayes.numerics.elementary import log
-from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.pytree import select
 from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Sums
 from jaxbayes.numerics.quadrature.panels import PLACES, POWER, WEIGHTS, Panel
 from jaxbayes.numerics.quadrature.sweep import Trail, sweep_with_trail

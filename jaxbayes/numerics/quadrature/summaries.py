@@ -11,15 +11,15 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.scipy.special import logit
 
-from jaxbayes.numerics.blocks import map_rows
-from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.programs import jit
-from jaxbayes.numerics.pytree import batch_shape, map_numbers
+from jaxbayes.core.blocks import map_rows
+from jaxbayes.core.layout import align, flatten
+from jaxbayes.core.precision import epsilon
+from jaxbayes.core.programs import jit
+from jaxbayes.core.records import batch_shape, map_numbers
 from jaxbayes.numerics.quadrature.derivatives import integrate
 from jaxbayes.numerics.quadrature.driver import FastRule, Integrals
 from jaxbayes.numerics.quadrature.integrand import Factor, Integrand
 from jaxbayes.numerics.roots import with_slope
-from jaxbayes.numerics.rows import align, flatten
 
 T = TypeVar("T")
 Factors = tuple[Factor, ...]

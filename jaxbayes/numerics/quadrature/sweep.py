@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxbayes.core.loops import select
 from jaxbayes.numerics.elementary import ratio
-from jaxbayes.numerics.pytree import select
 from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Sums, deviation, negligible, sum_down
 from jaxbayes.numerics.quadrature.panels import Panel, next_panel, sum_and_last_terms
 

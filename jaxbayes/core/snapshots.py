@@ -30,8 +30,15 @@ def snapshot(array: Any, dtype: numpy.typing.DTypeLike | None = None) -> np.ndar
 
 def from_device(array: jax.Array) -> np.ndarray:
     """A result on the host. JAX's arrays are immutable, so `snapshot` need not copy it."""
-    host = np.asarray(array)
-    return host if host.size < _LARGE else _freeze(host)
+    return read_only(np.asarray(array))
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    """A result that nothing else can change, marked so that `snapshot` need not copy it."""
+    if array.size >= _LARGE:
+        return _freeze(array)
+    array.setflags(write=False)
+    return array
 
 
 def _freeze(array: np.ndarray) -> np.ndarray:

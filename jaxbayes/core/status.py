@@ -7,11 +7,11 @@ import warnings
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes.numerics.devices import mesh_of
-from jaxbayes.numerics.pytree import is_traced
+from jaxbayes.core import xp
+from jaxbayes.core.devices import mesh_of
+from jaxbayes.core.records import is_traced
 
 
 class Status(enum.IntFlag):
@@ -51,7 +51,7 @@ class NumericalWarning(RuntimeWarning):
 
 def flag(condition: jax.Array | bool, status: Status) -> jax.Array:
     """The bits of `status` where the condition holds, and zero elsewhere."""
-    return jnp.where(condition, np.int32(status), np.int32(0))
+    return xp.where(condition, np.int32(status), np.int32(0))
 
 
 def warn_if_unreliable(status: jax.Array) -> None:

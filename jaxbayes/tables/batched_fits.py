@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import polars as pl
 
-from jaxbayes.numerics.precision import public
-from jaxbayes.numerics.programs import jit_with
-from jaxbayes.numerics.pytree import map_numbers
-from jaxbayes.numerics.status import Status
+from jaxbayes.core.precision import public
+from jaxbayes.core.programs import jit_with
+from jaxbayes.core.records import map_numbers
+from jaxbayes.core.status import Status
 from jaxbayes.tables import covariates, posteriors
 from jaxbayes.tables.columns import Columns
 from jaxbayes.tables.groups import is_summable, pool_slices

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar, cast, dataclass_transform
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+
+from jaxbayes.core import xp
 
 T = TypeVar("T")
 
@@ -93,10 +94,13 @@ def _fields(cls: type) -> dict[str, dataclasses.Field[Any]]:
 
 
 @_per_class
+def _array_fields(cls: type) -> list[str]:
+    return [name for name, field in _fields(cls).items() if "static" not in field.metadata]
+
+
+@_per_class
 def _numeric_fields(cls: type) -> list[str]:
-    return [
-        name for name, field in _fields(cls).items() if not field.metadata.keys() & {"static", "integers"}
-    ]
+    return [name for name in _array_fields(cls) if "integers" not in _fields(cls)[name].metadata]
 
 
 def describe(title: str, values: dict[str, Any]) -> str:
@@ -111,21 +115,25 @@ def describe(title: str, values: dict[str, Any]) -> str:
     return f"{title}({', '.join(f'{name}={show(value)}' for name, value in values.items())})"
 
 
-def map_numbers(function: Callable[[Any, int], Any], tree: T, event_ndim: int = 0) -> T:
-    """Apply `function(array, event_ndim)` to each numeric array in a record, tuple or dict."""
+def map_numbers(
+    function: Callable[[Any, int], Any], tree: T, event_ndim: int = 0, *, integers: bool = False
+) -> T:
+    """Apply `function(array, event_ndim)` to each numeric array, and to `integers` fields if asked."""
     if isinstance(tree, Node):
         old, new = vars(tree), {name: vars(tree)[name] for name in _fields(type(tree))}
-        for name in _numeric_fields(type(tree)):
-            new[name] = map_numbers(function, old[name], event_ndim + tree.event_ndim_of(name))
+        for name in (_array_fields if integers else _numeric_fields)(type(tree)):
+            new[name] = map_numbers(
+                function, old[name], event_ndim + tree.event_ndim_of(name), integers=integers
+            )
         return tree.unchecked(**new)
     if isinstance(tree, tuple) and type(tree) is tuple:  # JAX's walk below outlasts a small computation
-        return cast(T, tuple([map_numbers(function, child, event_ndim) for child in tree]))
+        return cast(T, tuple([map_numbers(function, child, event_ndim, integers=integers) for child in tree]))
     if tree is None:
         return tree
     if isinstance(tree, _NUMBERS):
         return function(tree, event_ndim)
     return jax.tree.map(
-        lambda child: child if child is tree else map_numbers(function, child, event_ndim),
+        lambda child: child if child is tree else map_numbers(function, child, event_ndim, integers=integers),
         tree,
         is_leaf=lambda child: child is not tree and child is not None,
     )
@@ -146,9 +154,4 @@ def is_traced(tree: Any) -> bool:
 
 def on_host(tree: Any) -> bool:
     """Whether the tree is free of JAX arrays."""
-    return not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree))
-
-
-def select(condition: jax.Array, chosen: T, otherwise: T) -> T:
-    """`where` on each pair of leaves."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+    return not xp.any_jax(jax.tree.leaves(tree))

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing
 
-from jaxbayes.numerics.devices import with_automatic_axes
-from jaxbayes.numerics.programs import jit
-from jaxbayes.numerics.pytree import Node, is_traced, map_numbers
-from jaxbayes.numerics.snapshots import from_device, snapshot
+from jaxbayes.core.devices import with_automatic_axes
+from jaxbayes.core.programs import jit, with_dtype
+from jaxbayes.core.records import Node, is_traced, map_numbers
+from jaxbayes.core.snapshots import from_device, read_only, snapshot
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -67,9 +67,11 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
 
         dtype = _device_dtype(inputs)
         if dtype is not None:
-            return with_automatic_axes(run, map_numbers(lambda x, _: _to_device(x, dtype), inputs))
+            with np.errstate(all="ignore"):
+                result = with_automatic_axes(run, map_numbers(lambda x, _: _to_device(x, dtype), inputs))
+            return jax.tree.map(_from_host, with_dtype(result, dtype))
         # Stepping out of any enclosing trace makes it safe to switch on float64.
-        with jax.core.eval_context(), jax.enable_x64(True):
+        with jax.core.eval_context(), jax.enable_x64(True), np.errstate(all="ignore"):
             return jax.tree.map(_to_host, run(map_numbers(lambda x, _: _in_float64(x), inputs)))
 
     return call
@@ -134,7 +136,11 @@ def _in_float64(array: Any) -> Any:
     return array if not isinstance(array, _HOST) and _is_key(array) else snapshot(array, np.float64)
 
 
+def _from_host(array: Any) -> Any:
+    return jnp.asarray(array) if isinstance(array, np.ndarray | np.generic) else array
+
+
 def _to_host(array: Any) -> Any:
     if isinstance(array, np.ndarray):
-        return array[()]
+        return read_only(array)[()] if array.ndim else array[()]
     return from_device(array)[()] if isinstance(array, jax.Array) else array

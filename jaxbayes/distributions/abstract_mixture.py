@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxbayes.core.blocks import map_rows
+from jaxbayes.core.layout import per_event
+from jaxbayes.core.records import Node, events
 from jaxbayes.distributions.base import Distribution
-from jaxbayes.distributions.blend import Blend
-from jaxbayes.numerics.blocks import map_rows
-from jaxbayes.numerics.pytree import Node, events
-from jaxbayes.numerics.rows import per_event
+from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.numerics.tails import Sides
 
 R = TypeVar("R")
@@ -24,7 +24,7 @@ class Capacity(NamedTuple):
     points: int
 
 
-class Mixed(Distribution):
+class AbstractMixture(Distribution):
     """A distribution that is a weighted sum of others. A subclass says which, for a block of rows."""
 
     @property
@@ -42,7 +42,7 @@ class Mixed(Distribution):
         """The mixture that this one is, or is a posterior of."""
         return self
 
-    def with_source(self, source: "Mixed") -> "Mixed":
+    def with_source(self, source: "AbstractMixture") -> "AbstractMixture":
         """The same data, if any, under another mixture."""
         return source
 
@@ -50,7 +50,7 @@ class Mixed(Distribution):
         """A cheaper way to hold the components, if one is known."""
         return None
 
-    def blend(self) -> Blend:
+    def blend(self) -> MixtureBlock:
         """The weights and components of flat rows. An array that all rows share has one row."""
         raise NotImplementedError
 
@@ -64,7 +64,7 @@ class Mixed(Distribution):
         cells = math.prod(arguments[0].shape[-1:] if arguments and event_ndim else self.event_shape)
         return map_rows(evaluate, query, self.size * cells, keep_shared=True)
 
-    def _inputs(self) -> "Mixed":
+    def _inputs(self) -> "AbstractMixture":
         """The same, without what `blend` does not need."""
         return self
 
@@ -101,13 +101,13 @@ class Mixed(Distribution):
     def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return self.source._sample_rows(self, key, shape)
 
-    def _sample_rows(self, rows: "Mixed", key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    def _sample_rows(self, rows: "AbstractMixture", key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         """Draws from rows whose source this is. Each row picks its own component."""
         choice, value = jax.random.split(key)
         batch = rows.batch_shape
         uniforms = rows._uniform(choice, (*batch, math.prod(shape) // math.prod(batch + rows.event_shape)))
 
-        def draw(block: Mixed, uniforms: jax.Array) -> jax.Array:
+        def draw(block: AbstractMixture, uniforms: jax.Array) -> jax.Array:
             # A block does not know its place, so its own uniforms make its key.
             bits = jax.lax.bitcast_convert_type(uniforms, jnp.uint32).sum(dtype=jnp.uint32)
             return block.blend().sample(jax.random.fold_in(value, bits), uniforms.T).swapaxes(0, 1)
@@ -116,7 +116,7 @@ class Mixed(Distribution):
 
 
 class _Query(Node):
-    rows: Mixed
+    rows: AbstractMixture
     arguments: tuple[jax.Array, ...]
 
 

@@ -9,19 +9,19 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.special import ndtri
 
+from jaxbayes.core.layout import per_event
+from jaxbayes.core.precision import epsilon
+from jaxbayes.core.records import map_numbers
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.numerics.elementary import log
-from jaxbayes.numerics.precision import epsilon
-from jaxbayes.numerics.pytree import map_numbers
 from jaxbayes.numerics.roots import implicit_root, locate_root, with_slope
-from jaxbayes.numerics.rows import per_event
 from jaxbayes.numerics.support import Support
 from jaxbayes.numerics.tails import Sides, log_sum
 
 _FEW_COMPONENTS = 16
 
 
-class Blend(NamedTuple):
+class MixtureBlock(NamedTuple):
     """Weights that sum to one, and the components. Each part holds a run of components of one kind."""
 
     weights: jax.Array
@@ -41,7 +41,7 @@ class Blend(NamedTuple):
         weights = jnp.where(finite, weights, lax.stop_gradient(weights))
         return jnp.sum(weights * jnp.where((weights > 0) | finite, values, 0), axis=0)
 
-    def reweighted(self, log_factors: jax.Array) -> tuple["Blend", jax.Array]:
+    def reweighted(self, log_factors: jax.Array) -> tuple["MixtureBlock", jax.Array]:
         """The weights times the factors, normalised, and the log of what they summed to."""
         peak = lax.stop_gradient(jnp.max(jnp.where(self.weights > 0, log_factors, -jnp.inf), axis=0))
         # An infinite peak leaves the components that reach it.
@@ -54,7 +54,7 @@ class Blend(NamedTuple):
             regular, log_factors - peak, jnp.where(log_factors < peak, -jnp.inf, 0)
         )
         logs = jnp.where(self._logs() > -jnp.inf, logs - log(total), -jnp.inf)
-        return Blend(weights * (1 / total), self.parts, logs), peak + log(total)
+        return MixtureBlock(weights * (1 / total), self.parts, logs), peak + log(total)
 
     def moments(self) -> tuple[jax.Array, jax.Array]:
         """The mean, and the variance: that within components plus that between them."""

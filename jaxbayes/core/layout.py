@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes.numerics.devices import broadcast_beside
-from jaxbayes.numerics.pytree import map_numbers
+from jaxbayes.core.devices import broadcast_beside
+from jaxbayes.core.records import map_numbers
 
 T = TypeVar("T")
 

@@ -14,33 +14,36 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbayes.numerics.devices import Shares
-from jaxbayes.numerics.pytree import batch_shape
-from jaxbayes.numerics.rows import flatten, per_event
+from jaxbayes.core import xp
+from jaxbayes.core.devices import Shares
+from jaxbayes.core.layout import flatten, per_event
+from jaxbayes.core.programs import FEW_ROWS
+from jaxbayes.core.records import batch_shape, on_host
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-def block_size(rows: int, cells_per_row: int) -> int:
-    """How many rows to take at once."""
-    budget = 2**15 if jax.default_backend() == "cpu" else 2**25
-    return min(rows, 1 << max(0, (budget // cells_per_row).bit_length() - 1))
+def block_size(rows: int, cells: int, *, host: bool = False) -> int:
+    """How many rows of this many cells to take at once. Uncompiled code on the `host` takes few."""
+    budget = FEW_ROWS if host else 2**15 if jax.default_backend() == "cpu" else 2**25
+    return min(rows, 1 << max(0, (budget // cells).bit_length() - 1))
 
 
-def _cells_per_row(rows: Any) -> int:
-    return max(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(rows))
+def cells_per_row(rows: Any) -> int:
+    """The size of the widest of some flat rows' arrays."""
+    return max([1, *(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(rows))])
 
 
-def map_rows(function: Callable[[T], R], tree: T, cells_per_row: int = 1, *, keep_shared: bool = False) -> R:
+def map_rows(function: Callable[[T], R], tree: T, cells: int = 1, *, keep_shared: bool = False) -> R:
     """`function(tree)`, for a function that treats the rows of a record independently.
 
-    With `keep_shared`, an array that all rows share is passed with one row, and `cells_per_row`
-    counts a row's own cells too.
+    With `keep_shared`, an array that all rows share is passed with one row, and `cells`, the work
+    for each row, counts a row's own cells too.
     """
     shape = batch_shape(tree)
     rows, shares = flatten(tree, shape, keep_shared=keep_shared), Shares.of(tree, math.prod(shape))
-    size = block_size(shares.length, cells_per_row * (1 if keep_shared else _cells_per_row(rows)))
+    size = block_size(shares.length, cells * (1 if keep_shared else cells_per_row(rows)), host=on_host(rows))
     results = shares.map(lambda own: map_blocks(function, own, shares.length, size), rows)
     return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), results)
 
@@ -49,10 +52,18 @@ def map_blocks(function: Callable[[T], R], rows: T, count: int, size: int) -> R:
     """Apply a function to `count` flat rows, `size` at a time. Arrays of another length go whole."""
 
     def evaluate(block: T) -> R:
-        return jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape[1:])), function(block))
+        return jax.tree.map(lambda x: xp.broadcast_to(x, (size, *x.shape[1:])), function(block))
 
     if size == count:
         return evaluate(rows)
+    if on_host(rows):
+        first = evaluate(_cut(rows, count, 0, size))
+        if on_host(first):  # and so the function closes over no tracer
+            starts = range(size, count, size)
+            rest = (
+                map_blocks(function, _cut(rows, count, i, size), *[min(size, count - i)] * 2) for i in starts
+            )
+            return jax.tree.map(lambda *parts: np.concatenate(parts), first, *rest)
     leaves, structure = jax.tree.flatten(rows)
 
     def split(array: jax.Array) -> jax.Array:
@@ -64,6 +75,10 @@ def map_blocks(function: Callable[[T], R], rows: T, count: int, size: int) -> R:
         {i: split(x) for i, x in enumerate(leaves) if x.shape[:1] == (count,)},
     )
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], blocks)
+
+
+def _cut(rows: T, count: int, start: int, size: int) -> T:
+    return jax.tree.map(lambda x: x[start : start + size] if x.shape[:1] == (count,) else x, rows)
 
 
 def sum_rows(terms: Callable[[T], R], rows: T, *, short: bool) -> R:
@@ -79,7 +94,7 @@ def sum_rows(terms: Callable[[T], R], rows: T, *, short: bool) -> R:
 
 def _sum_blocks(terms: Callable[[T], R], rows: T, short: bool) -> R:
     count = len(jax.tree.leaves(rows)[0])
-    size = block_size(count, _cells_per_row(rows))
+    size = block_size(count, cells_per_row(rows))
     if size == count:
         return _sum(terms(rows), short)
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from jaxbayes.numerics.pytree import batch_shape, is_traced, map_numbers
+from jaxbayes.core.records import batch_shape, is_traced, map_numbers
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes.numerics.devices import mesh_of, with_automatic_axes
-from jaxbayes.numerics.precision import as_array
-from jaxbayes.numerics.pytree import Node, is_traced, map_numbers, on_host
+from jaxbayes.core import xp
+from jaxbayes.core.devices import mesh_of, with_automatic_axes
+from jaxbayes.core.precision import as_array
+from jaxbayes.core.records import Node, is_traced, map_numbers, on_host
 
 
 class InvalidValueError(ValueError):
@@ -74,17 +75,19 @@ def enforce(*rules: Rule) -> None:
     for rule in rules:
         if is_traced(rule.broken):
             continue
-        xp = jnp if mesh_of(rule.broken) else np  # sharded rows may be on other hosts
+        library = jnp if mesh_of(rule.broken) else np  # sharded rows may be on other hosts
         with jax.core.eval_context():
-            if xp.asarray(rule.broken).any():
-                place, value = with_automatic_axes(functools.partial(_first, xp), (rule.broken, rule.value))
+            if library.asarray(rule.broken).any():
+                place, value = with_automatic_axes(
+                    functools.partial(_first, library), (rule.broken, rule.value)
+                )
                 shape = np.broadcast_shapes(np.shape(rule.broken), np.shape(rule.value))
                 index = tuple(map(int, np.unravel_index(int(place), shape)))
                 raise InvalidValueError(rule.argument, rule.requirement, index, float(value))
 
 
-def _first(xp: Any, broken_and_value: tuple[Any, Any]) -> tuple[Any, Any]:
-    broken, value = (x.ravel() for x in xp.broadcast_arrays(*broken_and_value))
+def _first(library: Any, broken_and_value: tuple[Any, Any]) -> tuple[Any, Any]:
+    broken, value = (x.ravel() for x in library.broadcast_arrays(*broken_and_value))
     return broken.argmax(), value[broken.argmax()]
 
 
@@ -98,11 +101,11 @@ class Checked(Node):
     @property
     def invalid(self) -> jax.Array:
         """Which rows break a rule."""
-        invalid = jnp.zeros((), bool)
+        invalid: Any = np.False_
         for rule in self.rules():
             event = range(-min(self.event_ndim_of(rule.argument), np.ndim(rule.broken)), 0)
-            invalid |= jnp.any(rule.broken, axis=tuple(event))
-        return jnp.broadcast_to(invalid, self.batch_shape)
+            invalid = invalid | xp.any(rule.broken, axis=tuple(event))
+        return xp.broadcast_to(invalid, self.batch_shape)
 
     def _store(self, **arrays: Any) -> None:
         """Finish a constructor: keep the arrays as given, then check shapes and values."""

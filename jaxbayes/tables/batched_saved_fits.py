@@ -7,9 +7,9 @@ import jax
 import numpy as np
 import polars as pl
 
-from jaxbayes.numerics.precision import public
-from jaxbayes.numerics.programs import jit_with
-from jaxbayes.numerics.pytree import map_numbers
+from jaxbayes.core.precision import public
+from jaxbayes.core.programs import jit_with
+from jaxbayes.core.records import map_numbers
 from jaxbayes.saving.fields import Fields
 from jaxbayes.saving.fits import read_fit
 from jaxbayes.tables import covariates, posteriors

@@ -1,0 +1,1 @@
+"""Records, rules on inputs, status, precision, and how work is spread over rows and compiled."""

@@ -1,0 +1,55 @@
+"""`jax.numpy` for JAX arrays and tracers, and NumPy for host arrays, chosen at each call.
+
+Code that is written with it compiles nothing for host data, and is an ordinary JAX function under a
+trace. NumPy arrays have no `.at`, and `x += y` would change them in place, so such code uses neither.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+if TYPE_CHECKING:
+    from jax.numpy import *  # noqa: F403
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_HOST = frozenset({np.ndarray, np.float64, np.bool_, float, int, bool})  # quicker to test than a JAX array
+
+
+def any_jax(values: Iterable[Any]) -> bool:
+    """Whether a JAX array or a tracer is among the values, or in their lists and tuples."""
+    for value in values:
+        if type(value) not in _HOST and (
+            any_jax(value) if isinstance(value, list | tuple) else isinstance(value, jax.Array)
+        ):
+            return True
+    return False
+
+
+def either(on_host: Callable[..., Any], on_device: F) -> F:
+    """One function from its NumPy and JAX versions."""
+
+    @functools.wraps(on_device)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_jax = any_jax(args) or (kwargs and any_jax(kwargs.values()))
+        return (on_device if is_jax else on_host)(*args, **kwargs)
+
+    return cast(F, call)
+
+
+stop_gradient = either(lambda x: x, jax.lax.stop_gradient)
+rsqrt = either(lambda x: 1 / np.sqrt(x), jax.lax.rsqrt)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        home = (np, jnp) if hasattr(jnp, name) else (np.linalg, jnp.linalg)
+        on_host, on_device = (getattr(module, name) for module in home)
+        globals()[name] = either(on_host, on_device) if callable(on_host) else on_host
+        return globals()[name]
