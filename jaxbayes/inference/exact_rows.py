@@ -14,11 +14,11 @@ from jaxbayes.core.layout import flatten
 from jaxbayes.core.precision import epsilon
 from jaxbayes.core.programs import jit
 from jaxbayes.core.records import is_traced
-from jaxbayes.inference.marginal.log_moments import weighted_median
 from jaxbayes.inference.request import Request
 from jaxbayes.numerics.covariance import independent
 from jaxbayes.numerics.elementary import log, ratio
 from jaxbayes.numerics.linear import diagonal, matmul, solve_positive
+from jaxbayes.numerics.median import weighted_median
 
 _NORMAL = (distributions.Normal, distributions.Conjugate)
 

@@ -13,9 +13,9 @@ from jaxbayes.core.layout import per_event
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import ExponentialLikelihood, Likelihood
-from jaxbayes.inference.marginal.log_moments import weighted_median
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import diagonal
+from jaxbayes.numerics.median import weighted_median
 from jaxbayes.numerics.tallies import Sample, stratified
 
 MAX_SCALES = 64

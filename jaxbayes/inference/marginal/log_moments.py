@@ -15,6 +15,7 @@ from jaxbayes.inference.evidence import census
 from jaxbayes.inference.result import Fit, nan_if_invalid
 from jaxbayes.likelihoods import Variance
 from jaxbayes.numerics.elementary import log, ratio
+from jaxbayes.numerics.median import weighted_median
 from jaxbayes.numerics.roots import find_root, with_slope
 from jaxbayes.numerics.special import log_gamma_moments
 
@@ -89,21 +90,3 @@ def _estimate(data: Variance, counts: jax.Array) -> Hyper:
     )
     centre = jnp.exp(middle + log_gamma_moments(dispersion)[0])
     return select(spread, Hyper(centre, dispersion), Hyper(average(variance), jnp.zeros_like(size)))
-
-
-def weighted_median(values: jax.Array, counts: jax.Array) -> jax.Array:
-    """The weighted median of non-negative values, by bisecting their bits: a sort costs far more."""
-    width = 8 * values.dtype.itemsize
-    bits = lax.bitcast_convert_type(abs(lax.stop_gradient(values)), jnp.dtype(f"int{width}"))
-    half = counts.sum() / 2
-
-    def settle_bit(index: jax.Array, known: jax.Array) -> jax.Array:
-        trial = known | (jnp.ones_like(known) << (width - 2 - index).astype(known.dtype))
-        return jnp.where(jnp.sum(jnp.where(bits < trial, counts, 0)) < half, trial, known)
-
-    cut = lax.fori_loop(0, width - 1, settle_bit, jnp.zeros((), bits.dtype))
-    lower, upper = (
-        jnp.min(jnp.where(side & (counts > 0), values, jnp.inf)) for side in (bits >= cut, bits > cut)
-    )
-    tied = jnp.sum(jnp.where(bits <= cut, counts, 0)) > half
-    return jnp.where(half > 0, jnp.where(tied, lower, (lower + upper) / 2), 1)
