@@ -69,6 +69,11 @@ class Likelihood(Checked):
         values = self.only(self.usable)._log_prob(xp.asarray(parameter))
         return xp.where(self.invalid, np.nan, xp.where(self.absent, 0, values))
 
+    def rough(self) -> tuple[jax.Array, jax.Array]:
+        """Each usable row's own estimate and its standard error, which is infinite if there is none."""
+        zeros = xp.zeros_like(jax.tree.leaves(self)[0], shape=self.batch_shape + self.event_shape)
+        return zeros, zeros + np.inf
+
     def conjugate(self, prior: Distribution) -> Distribution | None:
         """The prior, ready for a closed-form update, or None if it is not conjugate."""
         return None
@@ -142,6 +147,14 @@ class ExponentialLikelihood(Likelihood):
         total, weight = self.statistics()
         missing = xp.isnan(total).any(axis=tuple(range(-len(self.event_shape), 0)))
         return missing | ~(weight > 0)
+
+    def rough(self) -> tuple[jax.Array, jax.Array]:
+        if self.event_shape:
+            return super().rough()
+        total, weight = self.statistics()
+        # A count of zero says about as much as a count of a half.
+        variance = self.unit_variance(total / weight)
+        return total / weight, xp.sqrt(xp.where(variance > 0, variance, 0.25 / weight) / weight)
 
     def conjugate(self, prior: Distribution) -> Distribution | None:
         if isinstance(prior, Conjugate) and prior.family is None:

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import distributions
+from jaxbayes.core import xp
 from jaxbayes.core.precision import ArrayLike, as_array
 from jaxbayes.core.programs import jit
-from jaxbayes.core.records import map_numbers, on_host
+from jaxbayes.core.records import map_numbers
 from jaxbayes.core.rules import Rule, measurement, positive
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.location_scale import LocationScale
@@ -44,7 +45,6 @@ class Location(Likelihood):
         noise = map_numbers(lambda x, _: _per_observation(x, np.shape(y)), noise)
         if scale is not None:
             scale = _per_observation(as_array(scale), np.shape(y))
-            xp = np if on_host((y, scale)) else jnp
             y = xp.where(scale < np.inf, y, np.nan)
             scale = xp.where(xp.isnan(y), 1, scale)
             noise = noise.replace(loc=noise.loc * scale, scale=noise.scale * scale)
@@ -59,6 +59,11 @@ class Location(Likelihood):
     @property
     def absent(self) -> jax.Array:
         return jnp.isnan(self.y).all(axis=-1)
+
+    def rough(self) -> tuple[jax.Array, jax.Array]:
+        values = self.y - self.noise.loc
+        median = values[..., 0] if values.shape[-1] == 1 else xp.nanmedian(values, axis=-1)
+        return median, xp.where(xp.isnan(values), 0, self.noise.scale**-2).sum(axis=-1) ** -0.5
 
     def with_noise_scale(self, scale: jax.Array | None) -> "Location":
         if scale is None:

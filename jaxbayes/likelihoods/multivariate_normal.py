@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import distributions
-from jaxbayes.core.layout import array_library
+from jaxbayes.core import xp
 from jaxbayes.core.precision import ArrayLike
 from jaxbayes.core.records import events
 from jaxbayes.core.rules import Rule, measurement
@@ -34,7 +34,7 @@ class MultivariateNormal(Likelihood):
         self._store(estimate=estimate, covariance=covariance)
 
     def rules(self) -> list[Rule]:
-        xp, seen = array_library(self.covariance), self.observed
+        seen = self.observed
         pairs = seen[..., :, None] & seen[..., None, :]
         unknown = pairs & ~xp.isfinite(self.covariance)
         return [
@@ -63,6 +63,12 @@ class MultivariateNormal(Likelihood):
 
     def only(self, keep: jax.Array) -> Self:
         return self.replace(estimate=jnp.where(keep[..., None], self.estimate, jnp.nan))
+
+    def rough(self) -> tuple[jax.Array, jax.Array]:
+        seen = self.observed
+        return xp.where(seen, self.estimate, 0), xp.sqrt(
+            xp.where(seen, self.covariance.diagonal(0, -2, -1), np.inf)
+        )
 
     def with_noise_floor(self, variance: jax.Array | None) -> Self:
         if variance is None:

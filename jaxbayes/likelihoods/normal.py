@@ -53,6 +53,9 @@ class Normal(ExponentialLikelihood):
         """Which rows have no noise."""
         return self.usable & ~self.fittable
 
+    def rough(self) -> tuple[jax.Array, jax.Array]:
+        return self.estimate, self.se
+
     def with_noise_floor(self, variance: jax.Array | None) -> Self:
         return self if variance is None else self.replace(se=xp.where(self.se == 0, variance**0.5, self.se))
 

@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes import distributions, likelihoods
+from jaxbayes import distributions
 from jaxbayes.core.devices import Shares
 from jaxbayes.core.layout import per_event
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import ExponentialLikelihood, Likelihood
 from jaxbayes.numerics.elementary import ratio
-from jaxbayes.numerics.linear import diagonal
 from jaxbayes.numerics.median import weighted_median
 from jaxbayes.numerics.tallies import Sample, stratified
 
@@ -31,25 +30,8 @@ class Estimates(NamedTuple):
     @classmethod
     def of(cls, data: Likelihood, keep: jax.Array) -> "Estimates":
         """Those of the rows to keep."""
-        data, keep = data.only(keep), per_event(keep, len(data.event_shape))
-        if isinstance(data, likelihoods.Normal):
-            centre, width = data.estimate, data.se
-        elif isinstance(data, likelihoods.MultivariateNormal):
-            keep &= data.observed
-            centre, width = data.estimate, jnp.sqrt(jnp.where(keep, diagonal(data.covariance), 1))
-        elif isinstance(data, likelihoods.Location):
-            values = data.y - data.noise.loc
-            centre = values[..., 0] if values.shape[-1] == 1 else jnp.nanmedian(values, axis=-1)
-            width = jnp.where(jnp.isnan(values), 0, data.noise.scale**-2).sum(axis=-1) ** -0.5
-        elif isinstance(data, ExponentialLikelihood) and not data.event_shape:
-            total, weight = data.statistics()
-            centre = total / weight
-            # A count of zero says about as much as a count of a half.
-            variance = data.unit_variance(centre)
-            width = jnp.sqrt(jnp.where(variance > 0, variance, 0.25 / weight) / weight)
-        else:
-            centre = width = jnp.zeros(data.batch_shape + data.event_shape, jax.tree.leaves(data)[0].dtype)
-            keep = jnp.zeros_like(keep)
+        centre, width = data.only(keep).rough()
+        keep = per_event(keep, len(data.event_shape))
         return cls(jnp.where(keep, centre, 0), jnp.where(keep, width, jnp.inf))
 
     @property
