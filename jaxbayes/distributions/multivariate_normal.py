@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes.core.layout import array_library
-from jaxbayes.core.precision import ArrayLike, as_array, epsilon
+from jaxbayes.core.precision import ArrayLike, as_array
 from jaxbayes.core.records import events
 from jaxbayes.core.rules import Rule, finite
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.distributions.normal import Normal
-from jaxbayes.numerics.elementary import ratio, safe_sqrt
+from jaxbayes.numerics.covariance import square_root
+from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.linear import UNROLLED_SIZE, diagonal, matvec, solve_positive
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.tails import Sides
@@ -101,16 +102,3 @@ def covariance_rules(covariance: Any, argument: str = "covariance") -> list[Rule
         Rule(argument, "be symmetric", covariance, abs(correlation - correlation.mT) > slack),
         Rule(argument, "have no negative eigenvalue", smallest, smallest < -slack),
     ]
-
-
-def square_root(covariance: jax.Array) -> jax.Array:
-    """A Cholesky factor that tolerates a singular matrix, by leaving out exhausted directions."""
-    size = covariance.shape[-1]
-    negligible = size * epsilon(covariance) * diagonal(covariance)
-
-    def next_column(rest: jax.Array, k: jax.Array) -> tuple[jax.Array, jax.Array]:
-        pivot = jnp.where(rest[..., k, k] > negligible[..., k], rest[..., k, k], 0)
-        column = ratio(rest[..., k], safe_sqrt(pivot)[..., None], 0)
-        return rest - column[..., None] * column[..., None, :], column
-
-    return jnp.moveaxis(jax.lax.scan(next_column, covariance, jnp.arange(size))[1], 0, -1)

@@ -1,13 +1,15 @@
 """Batches of small covariance matrices, which may be singular."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core import loops, xp
 from jaxbayes.core.precision import epsilon
 from jaxbayes.numerics import unrolled
+from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import UNROLLED_SIZE, diagonal, solve_positive
 
 
@@ -34,7 +36,7 @@ def outer(vector: jax.Array) -> jax.Array:
 
 def identity_like(matrix: jax.Array) -> jax.Array:
     """One identity matrix of the same size and dtype."""
-    return jnp.eye(matrix.shape[-1], dtype=matrix.dtype)
+    return cast(jax.Array, np.eye(matrix.shape[-1], dtype=matrix.dtype))
 
 
 def diagonal_matrix(vector: jax.Array) -> jax.Array:
@@ -59,8 +61,8 @@ def nonsingular(matrix: jax.Array) -> jax.Array:
 
     Such a component carries no information of its own, so conditioning gives the same answer.
     """
-    variances = jax.lax.stop_gradient(diagonal(matrix))
-    extra = jnp.where(independent(matrix), 0, jnp.where(variances > 0, variances, 1))
+    variances = xp.stop_gradient(diagonal(matrix))
+    extra = xp.where(independent(matrix), 0, xp.where(variances > 0, variances, 1))
     return matrix + diagonal_matrix(extra)
 
 
@@ -69,21 +71,37 @@ def inverse(matrix: jax.Array) -> jax.Array:
     return solve_positive(matrix, identity_like(matrix))[0]
 
 
+def square_root(matrix: jax.Array, tolerance: float | None = None) -> jax.Array:
+    """A Cholesky factor, with a column of zeros for each component that the earlier ones determine.
+
+    They do so if they leave less than `tolerance` of its variance, which by default is rounding.
+    """
+    size = matrix.shape[-1]
+    floors = (tolerance or size * epsilon(matrix)) * diagonal(matrix)
+
+    def add_column(k: Any, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        rest, root = state
+        pivot, after = rest[..., k, k], np.arange(size, dtype=np.int32) - k
+        column = ratio(rest[..., k], safe_sqrt(xp.where(pivot > floors[..., k], pivot, 0))[..., None], 0)
+        column = xp.where(after < 0, 0, column)
+        return rest - outer(column), xp.where(after == 0, column[..., None], root)
+
+    return loops.fori_loop(size, add_column, (matrix, xp.zeros_like(matrix)))[1]
+
+
+def whitening(root: jax.Array) -> jax.Array:
+    """The inverse of a Cholesky factor. As an upper triangle it needs no pivoting, so units do not matter."""
+    return xp.either(np.linalg.inv, jnp.linalg.inv)(root.mT).mT
+
+
 def independent(matrix: jax.Array) -> jax.Array:
     """Which components are not linear in the earlier ones."""
-    matrix, size = jax.lax.stop_gradient(matrix), matrix.shape[-1]
-    floors = epsilon(matrix) ** 0.8 * diagonal(matrix)
-    if size <= UNROLLED_SIZE:
-        rows = unrolled.entries(matrix)
-        unrolled.eliminate(rows, lambda k, pivot: jnp.where(pivot > floors[..., k], 1 / pivot, 0))
-        return jnp.stack([rows[k][k] for k in range(size)], axis=-1) > floors
-
-    def eliminate(rest: jax.Array, k: jax.Array) -> tuple[jax.Array, jax.Array]:
-        pivot = rest[..., k, k]
-        usable = pivot > floors[..., k]
-        return rest - outer(rest[..., k]) * jnp.where(usable, 1 / pivot, 0)[..., None, None], usable
-
-    return jnp.moveaxis(jax.lax.scan(eliminate, matrix, jnp.arange(size))[1], 0, -1)
+    matrix, size, tolerance = xp.stop_gradient(matrix), matrix.shape[-1], epsilon(matrix) ** 0.8
+    if size > UNROLLED_SIZE:
+        return diagonal(square_root(matrix, tolerance)) > 0
+    rows, floors = unrolled.entries(matrix), tolerance * diagonal(matrix)
+    unrolled.eliminate(rows, lambda k, pivot: xp.where(pivot > floors[..., k], 1 / pivot, 0))
+    return xp.stack([rows[k][k] for k in range(size)], axis=-1) > floors
 
 
 def positive_part(matrix: jax.Array, scale: jax.Array) -> jax.Array:

@@ -18,9 +18,9 @@ from jax import lax
 from jaxbayes.core.blocks import block_size, map_blocks
 from jaxbayes.core.precision import epsilon
 from jaxbayes.core.programs import jit, jit_with
-from jaxbayes.distributions.multivariate_normal import square_root
 from jaxbayes.inference.bayes.hierarchy import Hierarchy
 from jaxbayes.numerics import line_rule, newton
+from jaxbayes.numerics.covariance import square_root
 from jaxbayes.numerics.linear import matmul, solve_positive
 from jaxbayes.numerics.special import LOG_2PI
 

@@ -15,9 +15,9 @@ from jaxbayes.distributions import Distribution, Mixture
 from jaxbayes.distributions.abstract_mixture import AbstractMixture
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.mixture_block import MixtureBlock
-from jaxbayes.distributions.multivariate_normal import square_root
 from jaxbayes.inference.bayes.draws import joint_draws
 from jaxbayes.inference.marginal.regression import hyper_on_line
+from jaxbayes.numerics.covariance import square_root
 from jaxbayes.numerics.elementary import log1p, ratio, safe_sqrt
 from jaxbayes.numerics.linear import matvec
 from jaxbayes.numerics.support import REAL, Support

@@ -5,15 +5,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxbayes.core.layout import array_library
+from jaxbayes.core import xp
 from jaxbayes.core.precision import as_array, epsilon
 from jaxbayes.core.records import Node, events, is_traced, static
 from jaxbayes.core.rules import Rule, enforce
-from jaxbayes.distributions.multivariate_normal import square_root
+from jaxbayes.numerics.covariance import identity_like, outer, square_root, whitening
+from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import matmul
 
 MAX_COEFFICIENTS = 200
@@ -61,7 +60,6 @@ def encode(covariates: Any, shape: tuple[int, ...], known: Terms | None = None) 
         if unknown := [level for level in seen.tolist() if level not in levels]:
             raise ValueError(f"covariate {name} has the level {unknown[0]!r}, which the fit has not seen")
         blocks.append((seen[:, None] == np.array(levels[1:], str))[codes.reshape(shape)])
-    xp = jnp if any(isinstance(block, jax.Array) for block in blocks) else np
     return xp.concatenate(blocks, axis=-1), terms
 
 
@@ -130,7 +128,7 @@ def _levels(values: Any) -> tuple[str, ...] | None:
 
 def require_known_values(matrix: Any, terms: Terms, needed: Any) -> None:
     """Raise if a row that needs its covariates lacks one."""
-    if not is_traced((matrix, needed)) and not array_library(matrix).isfinite(matrix).all():
+    if not is_traced((matrix, needed)) and not xp.isfinite(matrix).all():
         for j, name in enumerate(column_names(terms)):
             values = np.asarray(matrix[..., j])
             enforce(Rule(f"covariate {name}", "be finite", values, ~np.isfinite(values) & np.asarray(needed)))
@@ -150,19 +148,19 @@ class Basis(Node):
     terms: Terms = static()
 
     @classmethod
-    def of(cls, matrix: jax.Array, counts: jax.Array, terms: Terms) -> "Basis":
-        """For flat rows that count this often."""
-        matrix, counts = lax.stop_gradient((jnp.where(counts[:, None] > 0, matrix, 0), counts))
-        shares = (counts / jnp.maximum(counts.sum(), epsilon(counts)))[:, None]
-        centre = jnp.sum(shares * matrix, axis=0)
-        centre += jnp.sum(shares * (matrix - centre), axis=0)
-        covariance = matmul(((matrix - centre) * shares).T, matrix - centre)
-        root = square_root(covariance)
-        new = jnp.diagonal(root) ** 2 > epsilon(root) ** 0.8 * jnp.diagonal(covariance)
-        new &= jnp.diagonal(root) > 100 * epsilon(root) * abs(centre)
-        identity = jnp.eye(len(centre), dtype=centre.dtype)
-        inverse = jax.scipy.linalg.solve_triangular(jnp.where(new, root, identity), identity, lower=True)
-        return cls(centre, jnp.where(new, inverse.T, 0), terms)
+    def of(cls, matrix: jax.Array, counts: jax.Array, terms: Terms = (), *, centred: bool = True) -> "Basis":
+        """For flat rows that count this often. Unless `centred`, the covariates keep their origin."""
+        matrix, counts = xp.stop_gradient((matrix, counts))
+        shares = ratio(counts, counts.sum(), 0)
+        matrix = xp.where(counts[:, None] > 0, matrix, 0)
+        rough = matmul(shares, matrix) * centred
+        matrix = matrix - rough
+        rest = matmul(shares, matrix) * centred  # what rounding left of the mean
+        matrix = matrix * xp.sqrt(shares)[:, None]
+        root = square_root(matmul(matrix.T, matrix) - outer(rest), epsilon(shares) ** 0.8)
+        new = root.diagonal() > 100 * epsilon(root) * abs(rough)
+        rotation = whitening(xp.where(new, root, identity_like(root))).T
+        return cls(rough + rest, xp.where(new, rotation, 0), terms)
 
     @property
     def redundant(self) -> jax.Array:
@@ -177,14 +175,12 @@ class Basis(Node):
     def design(self, matrix: jax.Array) -> jax.Array:
         """The columns for these covariates."""
         slopes = matmul(matrix - self.centre, self.rotation)
-        return jnp.concatenate([jnp.ones((*slopes.shape[:-1], 1), slopes.dtype), slopes], axis=-1)
+        return xp.concatenate([xp.ones_like(slopes, shape=(*slopes.shape[:-1], 1)), slopes], axis=-1)
 
     def to_covariates(self, coefficients: jax.Array) -> jax.Array:
         """The columns' coefficients, on the last axis, as the intercept and the covariates' slopes."""
         slopes = matmul(coefficients[..., 1:], self.rotation.T)
-        return jnp.concatenate(
-            [coefficients[..., :1] - matmul(slopes, self.centre[:, None]), slopes], axis=-1
-        )
+        return xp.concatenate([coefficients[..., :1] - matmul(slopes, self.centre[:, None]), slopes], axis=-1)
 
     def require_independent(self, matrix: jax.Array, counts: jax.Array) -> None:
         """Raise, with their names, if covariates are collinear over the flat rows that count."""
