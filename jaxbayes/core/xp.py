@@ -4,7 +4,6 @@ Code that is written with it compiles nothing for host data, and is an ordinary 
 trace. NumPy arrays have no `.at`, and `x += y` would change them in place, so such code uses neither.
 """
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -14,6 +13,7 @@ import numpy as np
 
 if TYPE_CHECKING:
     from jax.numpy import *  # noqa: F403
+    from jax.numpy.linalg import cholesky, eigh, eigvalsh, inv, slogdet, solve  # noqa: F401
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,11 +33,11 @@ def any_jax(values: Iterable[Any]) -> bool:
 def either(on_host: Callable[..., Any], on_device: F) -> F:
     """One function from its NumPy and JAX versions."""
 
-    @functools.wraps(on_device)
     def call(*args: Any, **kwargs: Any) -> Any:
         is_jax = any_jax(args) or (kwargs and any_jax(kwargs.values()))
         return (on_device if is_jax else on_host)(*args, **kwargs)
 
+    call.__doc__ = on_device.__doc__
     return cast(F, call)
 
 

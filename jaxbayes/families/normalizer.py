@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +11,11 @@ import numpy as np
 from jax import lax
 
 from jaxbayes.core.precision import ArrayLike, compiled
+from jaxbayes.core.programs import jit
 from jaxbayes.core.records import Node, static
 from jaxbayes.numerics.linear import matvec
 from jaxbayes.numerics.newton import Box, Expansion, expand, minimise
-from jaxbayes.numerics.roots import find_root
+from jaxbayes.numerics.roots import find_root, with_slope
 from jaxbayes.numerics.support import REAL, Support
 
 Function = Callable[[jax.Array], jax.Array]
@@ -114,13 +116,17 @@ class LogNormalizer(Node):
 
 @functools.cache
 def _variance_coefficients(family: LogNormalizer) -> tuple[float, ...]:
-    def at(eta: jax.Array) -> jax.Array:
-        mean, (value, slope, bend) = family.mean(eta), (family.variance_derivative(k)(eta) for k in range(3))
-        return jnp.stack([value - mean * (slope - mean * bend / 2), slope - mean * bend, bend / 2])
-
+    """The parabola through three pairs of a mean A′ and a variance A″."""
     with jax.core.eval_context(), jax.enable_x64(True):
-        # Rounded, so that a variance that should vanish at an end of the support does.
-        return tuple(np.asarray(jax.jit(at)(np.float64(family.domain.middle))).round(12).tolist())
+        offsets: Any = np.arange(-1.0, 2)
+        means, variances = _mean_and_variance(family, family.domain.move(family.domain.middle, offsets))
+    # Rounded, so that a variance that should vanish at an end of the support does.
+    return tuple((np.linalg.solve(np.vander(means, increasing=True), variances).round(10) + 0.0).tolist())
+
+
+@jit
+def _mean_and_variance(family: LogNormalizer, eta: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return with_slope(lambda x: with_slope(family.value)(x)[1])(eta)
 
 
 @functools.cache

@@ -32,7 +32,8 @@ def polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
 def share_derivatives(function: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
     """An elementwise function whose derivatives are traced once and serve every direction.
 
-    Otherwise each entry of a Hessian gets its own copy of the differentiated code to compile.
+    Otherwise each entry of a Hessian gets its own copy of the differentiated code to compile. The function
+    is written with `xp`, and takes host arrays uncompiled.
     """
     shared = jax.custom_jvp(jax.jit(function))
 
@@ -41,7 +42,7 @@ def share_derivatives(function: Callable[[jax.Array], jax.Array]) -> Callable[[j
         return share_derivatives(lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1])
 
     shared.defjvps(lambda tangent, _, x: tangent * derivative()(x))
-    return shared
+    return xp.either(function, shared)
 
 
 def _atanh_excess(square: jax.Array) -> jax.Array:
@@ -132,9 +133,9 @@ def log1p_remainder(x: jax.Array, one_plus_x: jax.Array) -> jax.Array:
     The caller supplies 1 + x as well, since forming it here would lose it when it is tiny.
     """
     near = abs(x) < 0.29
-    inverse = reciprocal(jnp.where(near, 1, x))
-    return jnp.where(
-        near, _small_log1p_remainder(jnp.where(near, x, 0)), (1 - log(one_plus_x) * inverse) * inverse
+    inverse = reciprocal(xp.where(near, 1, x))
+    return xp.where(
+        near, _small_log1p_remainder(xp.where(near, x, 0)), (1 - log(one_plus_x) * inverse) * inverse
     )
 
 
@@ -142,8 +143,8 @@ def log1p_remainder(x: jax.Array, one_plus_x: jax.Array) -> jax.Array:
 def log1p_quotient(x: jax.Array) -> jax.Array:
     """log(1 + x) / x, which is smooth through zero."""
     near = abs(x) < epsilon(x) ** 0.2
-    series = polynomial([(-1) ** k / (k + 1) for k in range(7)], jnp.where(near, x, 0))
-    return jnp.where(near, series, log1p(x) * reciprocal(jnp.where(near, 1, x)))
+    series = polynomial([(-1) ** k / (k + 1) for k in range(7)], xp.where(near, x, 0))
+    return xp.where(near, series, log1p(x) * reciprocal(xp.where(near, 1, x)))
 
 
 @jax.custom_jvp

@@ -1,11 +1,16 @@
-"""Small symmetric linear systems, and the credibility algebra built on them."""
+"""Small symmetric linear systems."""
+
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy.linalg import cho_solve
 
-from jaxbayes.core.layout import array_library
+from jaxbayes.core import xp
+from jaxbayes.core.loops import while_loop
 from jaxbayes.core.precision import epsilon
 from jaxbayes.numerics import unrolled
 
@@ -13,32 +18,29 @@ from jaxbayes.numerics import unrolled
 UNROLLED_SIZE = 6
 
 
-def matmul(left: jax.Array, right: jax.Array) -> jax.Array:
-    """A matrix product at full precision, which is not the default on accelerators."""
-    return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)
+matmul = xp.either(np.matmul, functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST))
+"""A matrix product at full precision, which is not the default on accelerators."""
 
 
 def matvec(matrix: jax.Array, vector: jax.Array) -> jax.Array:
     """A batched matrix-vector product."""
-    return jnp.sum(matrix * vector[..., None, :], axis=-1)
+    return xp.sum(matrix * vector[..., None, :], axis=-1)
 
 
 def diagonal(matrix: jax.Array) -> jax.Array:
     """The diagonal of each matrix in a batch."""
-    return jnp.diagonal(matrix, axis1=-2, axis2=-1)
+    return xp.diagonal(matrix, axis1=-2, axis2=-1)
 
 
 def determinant_sign(matrix: jax.Array) -> jax.Array:
-    """For a rule on inputs: it broadcasts against the matrices, and leaves host data on the host."""
-    xp = array_library(matrix)
-    known = xp.where(xp.isfinite(matrix), matrix, 0)
-    return xp.linalg.slogdet(lax.stop_gradient(known) if xp is jnp else known)[0][..., None, None]
+    """For a rule on inputs: it broadcasts against the matrices."""
+    return xp.slogdet(xp.stop_gradient(xp.where(xp.isfinite(matrix), matrix, 0)))[0][..., None, None]
 
 
 def restrict(matrix: jax.Array, keep: jax.Array) -> jax.Array:
     """The matrix with the rows and columns that are not kept replaced by the identity's."""
-    identity = jnp.eye(matrix.shape[-1], dtype=matrix.dtype)
-    return jnp.where(keep[..., :, None] & keep[..., None, :], matrix, identity)
+    identity = np.eye(matrix.shape[-1], dtype=matrix.dtype)
+    return xp.where(keep[..., :, None] & keep[..., None, :], matrix, identity)
 
 
 def solve_positive(matrix: jax.Array, right: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -46,31 +48,54 @@ def solve_positive(matrix: jax.Array, right: jax.Array) -> tuple[jax.Array, jax.
     if matrix.shape[-1] <= UNROLLED_SIZE:
         rows = unrolled.entries(matrix[..., None, :, :])
         solution, inverses = unrolled.solve(rows, [right[..., i, :] for i in range(len(rows))])
-        logs = -sum(map(jnp.log, inverses[1:]), jnp.log(inverses[0]))
-        return jnp.stack(jnp.broadcast_arrays(*solution), axis=-2), logs[..., 0]
+        logs = -sum(map(xp.log, inverses[1:]), xp.log(inverses[0]))
+        return xp.stack(xp.broadcast_arrays(*solution), axis=-2), logs[..., 0]
+    return _solve_by_cholesky(matrix, right)
+
+
+def solve_convexified(matrix: jax.Array, vector: jax.Array) -> jax.Array:
+    """Solve a batch of symmetric systems, first making each matrix positive definite if it is not."""
+    size = abs(diagonal(matrix))
+    scale = xp.rsqrt(xp.where(size > 0, size, 1))
+    matrix, vector = matrix * scale[..., None, :] * scale[..., None], vector * scale
+    if vector.shape[-1] <= UNROLLED_SIZE:
+        tiny = epsilon(matrix)
+        solution, _ = unrolled.solve(
+            unrolled.entries(matrix),
+            [vector[..., i] for i in range(vector.shape[-1])],
+            lambda _, pivot: 1 / xp.maximum(abs(pivot), tiny),
+        )
+        return scale * xp.stack(solution, axis=-1)
+
+    def shifted(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        shift, found = state
+        ridge = shift * np.eye(vector.shape[-1], dtype=matrix.dtype)
+        trial = _solve_by_cholesky(matrix + ridge, vector[..., None])[0][..., 0]
+        return xp.maximum(10 * shift, 1e-3), xp.where(xp.isnan(found), trial, found)
+
+    unsolved = xp.zeros_like(vector, shape=()), xp.full_like(vector, np.nan)
+    return scale * while_loop(lambda s: xp.isnan(s[1]).any() & (s[0] < 1e6), shifted, unsolved)[1]
+
+
+def _solve_on_device(matrix: jax.Array, right: jax.Array) -> tuple[jax.Array, jax.Array]:
     factor = jnp.linalg.cholesky(matrix)
     batch = jnp.broadcast_shapes(matrix.shape[:-2], right.shape[:-2])
     factors, rights = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in (factor, right))
     return cho_solve((factors, True), rights), 2 * jnp.log(diagonal(factor)).sum(axis=-1)
 
 
-def solve_convexified(matrix: jax.Array, vector: jax.Array) -> jax.Array:
-    """Solve one symmetric system, first making the matrix positive definite if it is not."""
-    size = abs(diagonal(matrix))
-    scale = lax.rsqrt(jnp.where(size > 0, size, 1))
-    matrix, vector = matrix * scale * scale[:, None], vector * scale
-    if len(vector) <= UNROLLED_SIZE:
-        solution, _ = unrolled.solve(
-            unrolled.entries(matrix),
-            list(vector),
-            lambda _, pivot: 1 / jnp.maximum(abs(pivot), epsilon(pivot)),
+def _solve_on_host(matrix: Any, right: Any) -> tuple[Any, Any]:
+    """NumPy raises for a whole batch, where JAX gives NaN for each matrix that is not positive definite."""
+    try:
+        return np.linalg.solve(matrix, right), 2 * np.log(np.linalg.cholesky(matrix).diagonal(0, -2, -1)).sum(
+            axis=-1
         )
-        return scale * jnp.stack(solution)
+    except np.linalg.LinAlgError:
+        if matrix.ndim == 2:
+            return np.full_like(right, np.nan), matrix.dtype.type(np.nan)
+        rights = np.broadcast_to(right, matrix.shape[:-2] + right.shape[-2:])
+        solutions, logs = zip(*map(_solve_on_host, matrix, rights), strict=True)
+        return np.array(solutions), np.array(logs)
 
-    def shifted(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        shift = state[0]
-        factor = jnp.linalg.cholesky(matrix + shift * jnp.eye(len(vector), dtype=matrix.dtype))
-        return jnp.maximum(10 * shift, 1e-3), cho_solve((factor, True), vector)
 
-    unsolved = jnp.zeros((), matrix.dtype), jnp.full_like(vector, jnp.nan)
-    return scale * lax.while_loop(lambda s: jnp.isnan(s[1]).any() & (s[0] < 1e6), shifted, unsolved)[1]
+_solve_by_cholesky = xp.either(_solve_on_host, _solve_on_device)

@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from jaxbayes.core import xp
+from jaxbayes.core.kernels import kernel
 from jaxbayes.numerics.elementary import log, log1p_remainder, polynomial, reciprocal, share_derivatives
 
 LOG_2PI = math.log(2 * math.pi)
@@ -26,13 +28,13 @@ def stirling_error(inverse: jax.Array) -> jax.Array:
     shift = 9 if inverse.dtype == jnp.float64 else 3
     small = inverse > 1 / shift
     # Below the series' range, Γ(x) = Γ(x + shift) / (x (x + 1) ... (x + shift - 1)).
-    safe = jnp.where(small, inverse, 1)
+    safe = xp.where(small, inverse, 1)
     x = reciprocal(safe)
     step = reciprocal(x + shift)
     product = math.prod(((x + k) * step for k in range(2, shift)), start=(x + 1) * step)
     recurrence = (x + 0.5) * log(1 + shift * safe) - log(product) - shift
-    argument = jnp.where(small, step, inverse)
-    return argument * polynomial(_STIRLING, argument * argument) + jnp.where(small, recurrence, 0)
+    argument = xp.where(small, step, inverse)
+    return argument * polynomial(_STIRLING, argument * argument) + xp.where(small, recurrence, 0)
 
 
 def log_gamma_moments(inverse_shape: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -48,7 +50,7 @@ def log_gamma_moments(inverse_shape: jax.Array) -> tuple[jax.Array, jax.Array]:
     return value, inverse_shape - inverse_shape**2 * slope
 
 
-@jax.jit
+@kernel
 def log_poisson(count: jax.Array, mean: jax.Array) -> jax.Array:
     """The log Poisson probability, for any real count >= 0."""
     inverse = reciprocal(count + 1)
@@ -61,7 +63,7 @@ def log_poisson(count: jax.Array, mean: jax.Array) -> jax.Array:
     return jnp.where(mean == 0, jnp.where(count > 0, -jnp.inf, -mean), value)
 
 
-@jax.jit
+@kernel
 def log_negative_binomial(count: jax.Array, mean: jax.Array, inverse_shape: jax.Array) -> jax.Array:
     """The log probability of a Poisson count whose mean is gamma with the given mean and shape.
 
@@ -111,7 +113,7 @@ def _envelope(primals: tuple[jax.Array, ...], tangents: tuple[Any, ...]) -> tupl
 
 def gamma_poisson(exposure: jax.Array, mean: jax.Array, dispersion: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The mean and inverse shape of a count whose rate is gamma, with rate parameter 1 / dispersion."""
-    return exposure * mean, dispersion * reciprocal(jnp.where(mean == 0, 1, mean))
+    return exposure * mean, dispersion * reciprocal(xp.where(mean == 0, 1, mean))
 
 
 def log_gamma_poisson(
@@ -125,13 +127,14 @@ def log_gamma_poisson(
     return log_negative_binomial(count, *gamma_poisson(exposure, mean, dispersion))
 
 
+@kernel
 def log_beta_binomial(
     successes: jax.Array, failures: jax.Array, shares: tuple[jax.Array, jax.Array], dispersion: jax.Array
 ) -> jax.Array:
     """The log beta-binomial probability. `shares` are the mean and its complement."""
     trials = successes + failures
     counts = jnp.stack(jnp.broadcast_arrays(successes, failures, trials))
-    means = jnp.stack([*shares, jnp.ones_like(shares[0])])
+    means = jnp.stack(jnp.broadcast_arrays(*shares, jnp.ones_like(shares[0])))
     # A loop, so that the three factors compile as one.
     factors = jax.lax.map(
         lambda pair: log_gamma_poisson(pair[0], trials, pair[1], dispersion), (counts, means)
