@@ -16,7 +16,7 @@ import numpy.typing
 
 from jaxbayes.core.devices import with_automatic_axes
 from jaxbayes.core.programs import jit, with_dtype
-from jaxbayes.core.records import Node, is_traced, map_numbers
+from jaxbayes.core.records import Node, is_traced, map_numbers, on_host
 from jaxbayes.core.snapshots import from_device, read_only, snapshot
 
 P = ParamSpec("P")
@@ -82,11 +82,22 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
     return public(jit(function))
 
 
-class derived(Generic[T]):  # noqa: N801 - reads like `property`
-    """A compiled property that is computed on first use and then kept."""
+def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
+    """`public`, for a body that is written with `xp`. It is under `jax.jit` only for JAX arrays."""
+    jitted = jax.jit(function)
 
-    def __init__(self, function: Callable[[Any], T]) -> None:
-        self._compute = compiled(function)
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return (function if on_host((args, kwargs)) else jitted)(*args, **kwargs)
+
+    return public(call)
+
+
+class derived(Generic[T]):  # noqa: N801 - reads like `property`
+    """A property that is computed on first use, through a boundary such as `compiled`, and then kept."""
+
+    def __init__(self, function: Callable[[Any], T], boundary: Callable[[Any], Any] = compiled) -> None:
+        self._compute: Callable[[Any], T] = boundary(function)
         self._name = function.__name__
         self.__doc__ = inspect.getdoc(function)
 
@@ -101,6 +112,11 @@ class derived(Generic[T]):  # noqa: N801 - reads like `property`
         if not is_traced(value):
             vars(node)[self._name] = value
         return value
+
+
+def cached(function: Callable[[Any], T]) -> derived[T]:
+    """A `derived` property that is `uncompiled`."""
+    return derived(function, uncompiled)
 
 
 def epsilon(like: jax.Array) -> float:

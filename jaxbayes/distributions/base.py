@@ -5,11 +5,14 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxbayes.core import xp
 from jaxbayes.core.layout import per_event
-from jaxbayes.core.precision import ArrayLike, as_array, compiled, derived, public
-from jaxbayes.core.records import describe, is_traced
+from jaxbayes.core.precision import ArrayLike, as_array, public
+from jaxbayes.core.records import describe, is_traced, on_host
 from jaxbayes.core.rules import Checked, enforce, positive, within
+from jaxbayes.core.summaries import row_method, row_property
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.quadrature.integrand import Factor
 from jaxbayes.numerics.support import REAL, UNIT, Support
@@ -22,7 +25,8 @@ class Distribution(Checked):
     """A batch of distributions: a prior, a noise model or a posterior.
 
     For vectors, `variance`, `cdf`, `quantile` and `interval` describe each component.
-    Subclasses write the methods with a leading underscore, which receive JAX arrays.
+    Subclasses write the methods with a leading underscore. These receive JAX arrays, unless the class
+    `uses_xp`.
     """
 
     parameter_ranges: ClassVar[dict[str, Support]] = {}
@@ -42,15 +46,15 @@ class Distribution(Checked):
         """The shape of one value."""
         return ()
 
-    @compiled
+    @row_method
     def log_prob(self, value: ArrayLike) -> jax.Array:
         """The log density."""
-        return jnp.where(self.invalid, jnp.nan, self._log_prob(jnp.asarray(value)))
+        return xp.where(self.invalid, np.nan, self._log_prob(xp.asarray(value)))
 
-    @compiled
+    @row_method
     def cdf(self, value: ArrayLike) -> jax.Array:
         """The probability of a value at most this large."""
-        return self._unless_invalid(self._cdf(jnp.asarray(value)))
+        return self._unless_invalid(self._cdf(xp.asarray(value)))
 
     def quantile(self, probability: ArrayLike) -> jax.Array:
         """The inverse of `cdf`. Probabilities broadcast against the batch."""
@@ -67,17 +71,17 @@ class Distribution(Checked):
         key, draws = key_and_shape(key, shape)
         return public(functools.partial(_sample, draws=draws))(self, key)
 
-    @derived
+    @row_property
     def mean(self) -> jax.Array:
         """The mean: infinite or NaN where there is none."""
         return self._unless_invalid(self._mean())
 
-    @derived
+    @row_property
     def variance(self) -> jax.Array:
         """The variance: infinite or NaN where there is none."""
         return self._unless_invalid(self._variance())
 
-    @derived
+    @row_property
     def sd(self) -> jax.Array:
         """The standard deviation."""
         return safe_sqrt(self.variance)
@@ -102,7 +106,7 @@ class Distribution(Checked):
         return describe(type(self).__name__, shown) if shown else super().__repr__()
 
     def _unless_invalid(self, values: jax.Array) -> jax.Array:
-        return jnp.where(per_event(self.invalid, len(self.event_shape)), jnp.nan, values)
+        return xp.where(per_event(self.invalid, len(self.event_shape)), np.nan, values)
 
     def _log_prob(self, value: jax.Array) -> jax.Array:
         raise self._lacks("log_prob")
@@ -120,6 +124,8 @@ class Distribution(Checked):
 
     def _quantiles(self, probabilities: jax.Array) -> jax.Array:
         """`_quantile` at each entry of the first axis, which an override may share work across."""
+        if on_host((self, probabilities)):
+            return self._quantile(probabilities)
         # Without the checkpoint, the loop would strip the rule that a root's second derivative needs.
         return jax.lax.map(jax.checkpoint(lambda p: self._quantile(p)), probabilities)
 
@@ -144,7 +150,7 @@ class Distribution(Checked):
 
     def _uniform(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         dtype = jax.tree.leaves(self)[0].dtype
-        return jax.random.uniform(key, shape, dtype, minval=jnp.finfo(dtype).epsneg / 2)
+        return jax.random.uniform(key, shape, dtype, minval=np.finfo(dtype).epsneg / 2)
 
     def _mean(self) -> jax.Array:
         raise self._lacks("mean")
@@ -170,31 +176,31 @@ def positive_arguments(**arguments: ArrayLike) -> list[Any]:
     return list(arrays.values())
 
 
-@compiled
+@row_method
 def _quantile(distribution: Distribution, probability: jax.Array) -> jax.Array:
     return _with_ends(distribution, probability, distribution._quantile(_inside(probability)))
 
 
-@compiled
+@row_method
 def _interval(distribution: Distribution, level: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each probability has the axes of the batch, so that their stack broadcasts against it."""
     tail = (
         (1 - level)
         / 2
-        * jnp.ones((1,) * len(distribution.batch_shape + distribution.event_shape), level.dtype)
+        * np.ones((1,) * len(distribution.batch_shape + distribution.event_shape), level.dtype)
     )
-    low, high = distribution._quantiles(_inside(jnp.stack([tail, 1 - tail])))
+    low, high = distribution._quantiles(_inside(xp.stack([tail, 1 - tail])))
     return _with_ends(distribution, tail, low), _with_ends(distribution, 1 - tail, high)
 
 
 def _inside(probability: jax.Array) -> jax.Array:
-    return jnp.where((probability > 0) & (probability < 1), probability, 0.5)
+    return xp.where((probability > 0) & (probability < 1), probability, 0.5)
 
 
 def _with_ends(distribution: Distribution, probability: jax.Array, values: jax.Array) -> jax.Array:
     low, high = distribution._ends()
-    ends = jnp.where(probability == 0, low, jnp.where(probability == 1, high, jnp.nan))
-    return distribution._unless_invalid(jnp.where((probability > 0) & (probability < 1), values, ends))
+    ends = xp.where(probability == 0, low, xp.where(probability == 1, high, np.nan))
+    return distribution._unless_invalid(xp.where((probability > 0) & (probability < 1), values, ends))
 
 
 @functools.partial(jax.jit, static_argnames="draws")

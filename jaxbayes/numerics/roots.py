@@ -1,13 +1,16 @@
 """Elementwise root finding."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jaxbayes.core import xp
+from jaxbayes.core.loops import while_loop
 from jaxbayes.core.precision import epsilon
+from jaxbayes.core.records import on_host
 
 T = TypeVar("T")
 Elementwise = Callable[[jax.Array], jax.Array]
@@ -22,12 +25,12 @@ class _Search(NamedTuple):
     high: jax.Array
     reach: jax.Array
     done: jax.Array
-    steps: jax.Array
+    steps: Any
 
 
 def with_slope(function: Callable[[jax.Array], T]) -> Callable[[jax.Array], tuple[T, T]]:
-    """An elementwise function together with its derivative."""
-    return lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))
+    """An elementwise function together with its derivative, by JAX. Host data need a kernel around it."""
+    return lambda x: jax.jvp(function, (x,), (xp.ones_like(x),))
 
 
 def locate_root(
@@ -47,28 +50,28 @@ def locate_root(
 
     def advance(search: _Search) -> _Search:
         x = search.point
-        value, slope = lax.stop_gradient(function(x))
-        below = jnp.where(jnp.isnan(value), x < start, value < 0)
-        low, high = jnp.where(below, x, search.low), jnp.where(below, search.high, x)
-        newton = jnp.where(value == 0, 0, abs(value) / slope)
+        value, slope = xp.stop_gradient(function(x))
+        below = xp.where(xp.isnan(value), x < start, value < 0)
+        low, high = xp.where(below, x, search.low), xp.where(below, search.high, x)
+        newton = xp.where(value == 0, 0, abs(value) / slope)
         trusted = (value == 0) | ((slope > 0) & (newton <= search.reach) & (newton < high - low))
-        length = jnp.where(trusted, newton, jnp.minimum(search.reach, (high - low) / 2))
+        length = xp.where(trusted, newton, xp.minimum(search.reach, (high - low) / 2))
         resolution = 4 * epsilon(start) * abs(x)
         done = (trusted & (length <= last_step)) | ~(length > resolution)
         return _Search(
-            point=jnp.where(search.done, x, x + jnp.where(below, length, -length)),
+            point=xp.where(search.done, x, x + xp.where(below, length, -length)),
             low=low,
             high=high,
-            reach=jnp.where(trusted, search.reach, 2 * search.reach),
+            reach=xp.where(trusted, search.reach, 2 * search.reach),
             done=search.done | done,
             steps=search.steps + 1,
         )
 
-    start, scale = jnp.broadcast_arrays(*lax.stop_gradient((start, jnp.asarray(scale, start.dtype))))
+    start, scale = xp.broadcast_arrays(*xp.stop_gradient((start, xp.asarray(scale, start.dtype))))
     last_step = epsilon(start) ** (0.85 / order) * scale if tolerance is None else tolerance
-    far = jnp.full_like(start, jnp.inf)
-    first = _Search(start, -far, far, scale, jnp.isnan(start), jnp.zeros((), jnp.int32))
-    return lax.while_loop(lambda s: ~s.done.all() & (s.steps < _MAX_STEPS), advance, first).point
+    far = xp.full_like(start, np.inf)
+    first = _Search(start, -far, far, scale, xp.isnan(start), np.int32(0))
+    return while_loop(lambda s: ~s.done.all() & (s.steps < _MAX_STEPS), advance, first).point
 
 
 def find_root(function: WithSlope, start: jax.Array, scale: jax.Array | float, order: float = 2) -> jax.Array:
@@ -78,6 +81,8 @@ def find_root(function: WithSlope, start: jax.Array, scale: jax.Array | float, o
 
 def implicit_root(function: Elementwise, start: jax.Array, locate: Elementwise = lambda x: x) -> jax.Array:
     """The root that `locate` finds from the start, or the start itself, with its derivatives."""
+    if on_host(start) and on_host(root := locate(start)):  # and so the function closes over no tracer
+        return root
     return lax.custom_root(
-        function, start, lambda _, x: locate(x), lambda linear, y: y / linear(jnp.ones_like(y))
+        function, start, lambda _, x: locate(x), lambda linear, y: y / linear(xp.ones_like(y))
     )

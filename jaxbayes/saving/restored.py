@@ -10,11 +10,11 @@ from jaxbayes.core.precision import compiled
 from jaxbayes.core.records import Node, describe, events, integers, static
 from jaxbayes.core.status import Status
 from jaxbayes.distributions import Distribution
+from jaxbayes.inference.bayes.predictive import hyper_on_line
 from jaxbayes.inference.bayes.recognition import posterior_counted_once
 from jaxbayes.inference.engines.choose import posterior_after_fit, require_likelihood
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.learned.extrapolation import Coverage, posterior_of_new_rows
-from jaxbayes.inference.marginal.regression import hyper_on_line
 from jaxbayes.inference.marginal.regression_fit import WithCovariates
 from jaxbayes.inference.result import Fit
 from jaxbayes.numerics import covariance as cov

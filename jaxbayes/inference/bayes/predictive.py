@@ -11,18 +11,23 @@ from jax import lax
 from jaxbayes.core.layout import per_event
 from jaxbayes.core.records import describe, events, map_numbers, static
 from jaxbayes.core.rules import Rule, finite
-from jaxbayes.distributions import Distribution, Mixture
+from jaxbayes.distributions import Distribution, Gamma, Mixture
 from jaxbayes.distributions.abstract_mixture import AbstractMixture
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.inference.bayes.draws import joint_draws
-from jaxbayes.inference.marginal.regression import hyper_on_line
 from jaxbayes.numerics.covariance import square_root
 from jaxbayes.numerics.elementary import log1p, ratio, safe_sqrt
 from jaxbayes.numerics.linear import matvec
 from jaxbayes.numerics.support import REAL, Support
 
 Update = Callable[[Hyper], Hyper]
+
+
+def hyper_on_line(form: Any, predictor: jax.Array, squared_spread: jax.Array) -> Hyper:
+    """The prior whose mean has this value, log or logit. A gamma's spread is relative to its mean."""
+    centre = form.support.from_line(predictor)
+    return Hyper(centre, squared_spread * centre if form is Gamma else squared_spread)
 
 
 class Predictive(AbstractMixture):

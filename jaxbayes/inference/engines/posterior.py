@@ -1,11 +1,13 @@
 """What every posterior offers, whichever engine computes it."""
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxbayes.core.precision import ArrayLike, compiled, derived
+from jaxbayes.core import xp
+from jaxbayes.core.precision import ArrayLike, cached
 from jaxbayes.core.records import describe, integers
 from jaxbayes.core.status import Status
+from jaxbayes.core.summaries import row_method, row_property
 from jaxbayes.distributions import Distribution
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.support import Support
@@ -22,52 +24,52 @@ class Posterior(Distribution):
     prior: Distribution
     fit_status: jax.Array = integers()
 
-    @derived
+    @row_property
     def log_marginal(self) -> jax.Array:
         """The log density of each row's data, with the parameter integrated out."""
-        return jnp.where(self.invalid, jnp.nan, jnp.where(self.data.absent, 0, self._log_marginal()))
+        return xp.where(self.invalid, np.nan, xp.where(self.data.absent, 0, self._log_marginal()))
 
-    @derived
+    @row_property
     def credibility(self) -> jax.Array:
         """The weight that the mean gives to the row's own data, or NaN if it is not linear in them."""
-        return jnp.where(self.invalid, jnp.nan, self._credibility())
+        return xp.where(self.invalid, np.nan, self._credibility())
 
-    @derived
+    @row_property
     def prior_mean(self) -> jax.Array:
         """What each row is shrunk towards."""
-        return self._unless_invalid(jnp.broadcast_to(self.prior.mean, self.batch_shape + self.event_shape))
+        return self._unless_invalid(xp.broadcast_to(self.prior.mean, self.batch_shape + self.event_shape))
 
-    @derived
+    @row_property
     def status(self) -> jax.Array:
         """Each row's `Status` flags, including those of the fit that gave the prior."""
         return self._with_flags(self._status())
 
-    @compiled
+    @row_method
     def exceeds(self, threshold: ArrayLike) -> jax.Array:
         """The probability of a value above the threshold."""
-        return self._unless_invalid(jnp.minimum(jnp.exp(self._sides(jnp.asarray(threshold)).above), 1))
+        return self._unless_invalid(xp.minimum(xp.exp(self._sides(xp.asarray(threshold)).above), 1))
 
-    @derived
+    @row_property
     def lfdr(self) -> jax.Array:
         """The local false discovery rate: the probability of exactly zero."""
-        return jnp.exp(self.log_error_rates()[0])
+        return xp.exp(self.log_error_rates()[0])
 
-    @derived
+    @row_property
     def log_lfsr(self) -> jax.Array:
         """The log of `lfsr`, which still ranks the rows where that underflows."""
         return self.log_error_rates()[1]
 
-    @derived
+    @row_property
     def lfsr(self) -> jax.Array:
         """The local false sign rate: the probability that the likelier sign is wrong, as it is at zero."""
-        return jnp.exp(self.log_lfsr)
+        return xp.exp(self.log_lfsr)
 
-    @derived
+    @cached
     def s_value(self) -> jax.Array:
         """The expected share of wrong signs among all the values whose `lfsr` is at most this one's."""
         return running_mean(self.lfsr)
 
-    @derived
+    @cached
     def q_value(self) -> jax.Array:
         """The expected share of zeros among all the values whose `lfdr` is at most this one's."""
         return running_mean(self.lfdr)
@@ -76,12 +78,12 @@ class Posterior(Distribution):
         """`credibility` and `prior_mean`, which may cost less together."""
         return self.credibility, self.prior_mean
 
-    @compiled
+    @row_method
     def log_error_rates(self) -> tuple[jax.Array, jax.Array]:
         """The logs of `lfdr` and `lfsr`, which cost no more together."""
-        below, at, above = self._sides(jnp.zeros((), jax.tree.leaves(self.data)[0].dtype))
-        wrong = log_sum(jnp.stack(jnp.broadcast_arrays(at, jnp.minimum(below, above))))
-        return self._unless_invalid(jnp.minimum(at, 0)), self._unless_invalid(jnp.minimum(wrong, 0))
+        below, at, above = self._sides(xp.zeros((), jax.tree.leaves(self.data)[0].dtype))
+        wrong = log_sum(xp.stack(xp.broadcast_arrays(at, xp.minimum(below, above))))
+        return self._unless_invalid(xp.minimum(at, 0)), self._unless_invalid(xp.minimum(wrong, 0))
 
     def completed(self) -> "Posterior":
         """The same, with whatever its summaries share computed."""
@@ -91,7 +93,7 @@ class Posterior(Distribution):
         """`log_marginal` and the flags that concern it, which may cost less than the moments too."""
         return self.log_marginal, self.status if self.approximate else self.fit_status
 
-    @compiled
+    @row_method
     def predictive_moments(self, noise: Distribution) -> tuple[jax.Array, jax.Array]:
         """The mean and variance of a further observation that has this noise added (X7)."""
         return self.mean + noise.mean, self.variance + noise.variance
@@ -128,15 +130,15 @@ class Posterior(Distribution):
         return describe("Posterior", {"mean": self.mean, "sd": self.sd, "status": self.status})
 
     def _with_flags(self, flags: jax.Array) -> jax.Array:
-        return jnp.where(
-            self.invalid, jnp.int32(Status.INVALID), self.fit_status | self.data.row_status() | flags
+        return xp.where(
+            self.invalid, np.int32(Status.INVALID), self.fit_status | self.data.row_status() | flags
         )
 
     def _log_marginal(self) -> jax.Array:
         raise NotImplementedError
 
     def _credibility(self) -> jax.Array:
-        return jnp.array(jnp.nan)
+        return xp.full((), np.nan, jax.tree.leaves(self.data)[0].dtype)
 
     def _status(self) -> jax.Array:
         raise NotImplementedError

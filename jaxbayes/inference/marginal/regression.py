@@ -21,6 +21,7 @@ from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import ExponentialLikelihood
+from jaxbayes.inference.bayes.predictive import hyper_on_line
 from jaxbayes.inference.evidence import census, frequencies
 from jaxbayes.inference.marginal.covariates import Basis, Terms, require_known_values
 from jaxbayes.inference.marginal.dispersion import (
@@ -40,12 +41,6 @@ from jaxbayes.numerics.linear import matmul
 
 LINEAR_MODELS = (likelihoods.Normal, likelihoods.Poisson, likelihoods.Binomial)
 _SAMPLE = 2**13
-
-
-def hyper_on_line(form: Any, predictor: jax.Array, squared_spread: jax.Array) -> Hyper:
-    """The prior whose mean has this value, log or logit. A gamma's spread is relative to its mean."""
-    centre = form.support.from_line(predictor)
-    return Hyper(centre, squared_spread * centre if form is distributions.Gamma else squared_spread)
 
 
 def pseudo_counts(data: ExponentialLikelihood, predictor: jax.Array) -> jax.Array:

@@ -1,0 +1,85 @@
+"""The public boundary of methods that treat the rows of a record independently.
+
+On host data such a method runs in NumPy if the rows are few and every class in the record `uses_xp`.
+Otherwise it is a `kernel`. Either way, no row count compiles anything of its own.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
+
+import jax
+
+from jaxbayes.core.kernels import kernel
+from jaxbayes.core.precision import derived, public
+from jaxbayes.core.programs import FEW_ROWS
+from jaxbayes.core.records import Node, batch_shape, on_host, static
+from jaxbayes.core.rules import Checked
+
+P = ParamSpec("P")
+T = TypeVar("T")
+C = TypeVar("C", bound=type)
+
+_USING_XP: set[type] = set()
+
+
+def uses_xp(cls: C) -> C:
+    """Declare that a distribution's or a likelihood's methods compile nothing but kernels on host arrays.
+
+    Subclasses do not inherit this, so a user's may use `jax.numpy`. A class whose `calls_kernels` is true
+    runs in Python for any number of host rows, and must reach its parts through this boundary.
+    """
+    _USING_XP.add(cls)
+    return cls
+
+
+def by_rows(function: Callable[P, T]) -> Callable[P, T]:
+    """A function of a record and of values of its event shape, whose results have a row for each of theirs.
+
+    This leaves the precision rule to the caller.
+    """
+
+    def on_values(record: Any, *values: _Values) -> T:
+        return function(record, *(x.values for x in values))  # type: ignore[call-arg]
+
+    on_values.__name__ = function.__name__
+    compiled = kernel(on_values)
+
+    @functools.wraps(function)
+    def call(record: Any, *args: Any, **kwargs: Any) -> T:
+        values = [_Values(x, len(record.event_shape)) for x in (*args, *kwargs.values())]
+        return (on_values if _runs_in_python(record, values) else compiled)(record, *values)
+
+    return cast(Callable[P, T], call)
+
+
+def row_method(function: Callable[P, T]) -> Callable[P, T]:
+    """`by_rows`, with the precision rule."""
+    return public(by_rows(function))
+
+
+def row_property(function: Callable[[Any], T]) -> derived[T]:
+    """A `row_method` without arguments, which is computed on first use and then kept."""
+    return derived(function, row_method)
+
+
+class _Values(Node):
+    values: Any
+    event_ndim: int = static()
+
+    def event_ndim_of(self, name: str) -> int:
+        return 0 if isinstance(self.values, Node) else self.event_ndim
+
+
+def _runs_in_python(record: Any, values: list[_Values]) -> bool:
+    if not on_host((record, values)):
+        return False
+    if type(record) in _USING_XP and getattr(record, "calls_kernels", False):
+        return True
+    return _all_use_xp((record, values)) and math.prod(batch_shape((record, *values))) <= FEW_ROWS
+
+
+def _all_use_xp(tree: Any) -> bool:
+    parts = jax.tree.leaves(tree, is_leaf=lambda x: x is not tree and isinstance(x, Checked))
+    return all(type(x) in _USING_XP and _all_use_xp(x) for x in parts if isinstance(x, Checked))
