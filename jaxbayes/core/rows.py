@@ -1,7 +1,7 @@
 """The rows of a fit. Only this file knows how many they are, and where."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
 
 import jax
@@ -10,11 +10,11 @@ import numpy as np
 from jax import lax
 
 from jaxbayes.core import xp
-from jaxbayes.core.blocks import block_size, cells_per_row
+from jaxbayes.core.blocks import block_size, cells_per_row, map_blocks
 from jaxbayes.core.devices import Shares
 from jaxbayes.core.kernels import fill
 from jaxbayes.core.programs import FEW_ROWS, Program, to_host, with_dtype
-from jaxbayes.core.records import Node, on_host
+from jaxbayes.core.records import Node, on_host, static
 
 R = TypeVar("R")
 
@@ -25,14 +25,18 @@ Kernel = Callable[..., R]
 class Rows(Node):
     """Flat rows, and how often each counts.
 
-    A kernel takes few host rows at once and uncompiled, and many in blocks of one size. Rows on a device
-    or under a trace go through one loop over blocks. The results are on the host, unless they are traced.
+    A kernel takes few host rows uncompiled, and many in compiled blocks of one size. Rows on a device or
+    under a trace go through one loop over blocks. Sums and maxima are on the host, unless they are traced.
     """
 
     columns: Any
     """Arrays and records with the rows first. An array that all rows share may have one row."""
     counts: jax.Array
     """Zero for a row that takes no part, whose values must be harmless."""
+    cells: int = static(1)
+    """How many values a kernel works on for each row, such as nodes or components. More shorten a block."""
+    compiled: bool = static(True)
+    """False keeps the kernels of many host rows in NumPy, where parameters of any shape compile nothing."""
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -44,41 +48,80 @@ class Rows(Node):
 
     def sum(self, kernel: Kernel[R], *parameters: Any) -> R:
         """The kernel's results, added over the blocks."""
-        return self._reduce(kernel, "sum", with_dtype(parameters, self.dtype))
+        return self._reduce(kernel, "add", with_dtype(parameters, self.dtype))
 
     def max(self, kernel: Kernel[R], *parameters: Any) -> R:
         """The greatest of the kernel's results over the blocks."""
-        return self._reduce(kernel, "max", with_dtype(parameters, self.dtype))
+        return self._reduce(kernel, "maximum", with_dtype(parameters, self.dtype))
 
-    def sample(self, size: int) -> Self:
-        """Host rows that stand for these: one from each of equal stretches, where no period can follow."""
-        stretch = len(self) / size
-        chosen = ((np.arange(size) + np.random.default_rng(0).random(size)) * stretch).astype(np.intp)
+    def map(self, kernel: Kernel[R], *parameters: Any) -> R:
+        """The results of a kernel that has one for each row. They stay where the rows are."""
+        parameters = with_dtype(parameters, self.dtype)
+        if not on_host((self, parameters)):
+            return _map_on_device(self, kernel, parameters)
+        results = self._on_host(kernel, parameters)
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(self)], *results)
+
+    def sample(self, size: int, interest: jax.Array | None = None) -> Self:
+        """Rows that stand for these, on the host unless they are traced.
+
+        One is drawn from each of equal stretches, so that no period can follow them. Given each row's
+        `interest`, the stretches are half as many, and each also keeps its row of most interest.
+        """
+        random = np.random.default_rng(0)
+        if interest is None:
+            multiples: Any = len(self) / size
+            chosen: Any = ((np.arange(size) + random.random(size)) * multiples).astype(np.intp)
+        else:
+            stretches = size // 2
+            length = len(self) // stretches
+            top = interest[: stretches * length].reshape(stretches, length).argmax(axis=1)
+            other = (top + random.integers(1, length, stretches, np.int32)) % length
+            chosen = (xp.stack([top, other]) + length * np.arange(stretches, dtype=np.int32)[None]).ravel()
+            multiples = np.repeat([1, length - 1], stretches)
         sample = to_host(jax.tree.map(lambda x: x if len(x) == 1 else x[chosen], self))
-        return sample.replace(counts=sample.counts * self.dtype.type(stretch))
+        return sample.replace(counts=sample.counts * np.asarray(multiples, self.dtype))
 
     def _reduce(self, kernel: Kernel[R], how: str, parameters: Any) -> R:
         if not on_host((self, parameters)):
-            return to_host(_on_device(self, kernel, how, parameters))
-        if len(self) <= FEW_ROWS:
-            return with_dtype(kernel(self.columns, self.counts, *parameters), self.dtype)
+            return to_host(_reduce_on_device(self, kernel, how, parameters))
+        results = self._on_host(kernel, parameters)
+        return functools.reduce(lambda a, b: jax.tree.map(getattr(np, how), a, b), results)
+
+    def _on_host(self, kernel: Kernel[R], parameters: Any) -> Iterable[R]:
+        """Each block's results."""
+        if len(self) <= FEW_ROWS or not self.compiled:
+            return (with_dtype(kernel(*block, *parameters), self.dtype) for block in self._views)
         calls = ((*block, *parameters) for block in self._blocks)
-        results = _program(kernel).run(calls, optimised=True)
-        return jax.tree.map(lambda *parts: getattr(np, how)(np.array(parts), axis=0), *results)
+        return jax.tree.map(np.asarray, _program(kernel).run(calls, optimised=True))
+
+    @functools.cached_property
+    def _views(self) -> list[tuple[Any, Any]]:
+        """Blocks for NumPy. Those of few rows have too few cells for a kernel within to count as large."""
+        size = block_size(FEW_ROWS, self.cells, host=True) * (1 if len(self) <= FEW_ROWS else 4)
+        return [self._cut(start, size) for start in range(0, max(len(self), 1), size)]
 
     @functools.cached_property
     def _blocks(self) -> list[tuple[Any, Any]]:
-        """Of many host rows. They move to the device once, for all passes."""
-        count, size = len(self), block_size(2**22, cells_per_row(self.columns))
-
-        def blocks() -> Iterator[tuple[Any, Any]]:
-            for start in range(0, count, size):
-                own = slice(start, start + size)
-                counts = np.pad(self.counts[own], (0, max(start + size - count, 0)))
-                yield jax.tree.map(lambda x: fill(x[own], size) if len(x) > 1 else x, self.columns), counts  # noqa: B023
-
+        """Blocks for a program. They move to the device once, for all passes."""
+        size = block_size(2**22, self._cells)
+        blocks = [self._cut(start, size) for start in range(0, len(self), size)]
+        columns, counts = blocks[-1]
+        blocks[-1] = (
+            jax.tree.map(lambda x, whole: fill(x, size) if len(whole) > 1 else x, columns, self.columns),
+            np.pad(counts, (0, size - len(counts))),
+        )
         with jax.core.eval_context():
-            return jax.device_put(list(blocks()))
+            return jax.device_put(blocks)
+
+    def _cut(self, start: int, size: int) -> tuple[Any, Any]:
+        return jax.tree.map(
+            lambda x: x[start : start + size] if len(x) > 1 else x, (self.columns, self.counts)
+        )
+
+    @property
+    def _cells(self) -> int:
+        return max(self.cells, cells_per_row(self.columns))
 
 
 @functools.cache
@@ -86,30 +129,46 @@ def _program(kernel: Kernel[Any]) -> Program:
     return Program(kernel)
 
 
-@functools.partial(jax.jit, static_argnames=("kernel", "how"))
-def _on_device(rows: Rows, kernel: Kernel[R], how: str, parameters: Any) -> R:
+@functools.partial(jax.jit, static_argnames="kernel")
+def _map_on_device(rows: Rows, kernel: Kernel[R], parameters: Any) -> R:
     shares = Shares.of(rows, len(rows))
-    size = block_size(shares.length, cells_per_row(rows.columns))
-    leaves, structure = jax.tree.flatten(rows.columns)
-    shared = {i: x for i, x in enumerate(leaves) if len(x) != len(rows)}
+    size = block_size(shares.length, rows._cells)
+    evaluate = jax.checkpoint(lambda block: with_dtype(kernel(*block, *parameters), rows.dtype))
+    return shares.map(lambda own: map_blocks(evaluate, own, shares.length, size), (rows.columns, rows.counts))
 
-    def evaluate(own: dict[int, jax.Array], counts: jax.Array) -> R:
-        columns = jax.tree.unflatten(structure, [(shared | own)[i] for i in range(len(leaves))])
-        return with_dtype(kernel(columns, counts, *parameters), rows.dtype)
 
-    def split(array: jax.Array, mode: str) -> jax.Array:
-        padding = [(0, -len(array) % size)] + [(0, 0)] * (array.ndim - 1)
-        return jnp.pad(array, padding, mode=mode).reshape(-1, size, *array.shape[1:])
+@functools.partial(jax.jit, static_argnames=("kernel", "how"))
+def _reduce_on_device(rows: Rows, kernel: Kernel[R], how: str, parameters: Any) -> R:
+    shares = Shares.of(rows, len(rows))
+    count, size = shares.length, block_size(shares.length, rows._cells)
 
-    def of_share(share: tuple[dict[int, jax.Array], jax.Array]) -> R:
-        own, counts = share
-        if len(counts) == size:
-            return jax.tree.map(lambda x: x[None], evaluate(own, counts))
-        blocks = {i: split(x, "edge") for i, x in own.items()}, split(counts, "constant")
-        return lax.map(jax.checkpoint(lambda block: evaluate(*block)), blocks)
+    def of_share(share: Rows) -> R:
+        if size == count:
+            return with_dtype(kernel(share.columns, share.counts, *parameters), rows.dtype)
 
-    results = shares.map(of_share, ({i: x for i, x in enumerate(leaves) if i not in shared}, rows.counts))
-    return jax.tree.map(lambda x: getattr(xp, how)(x, axis=0), results)
+        @jax.checkpoint
+        @jax.jit  # so that it is traced once
+        def of_block(first: jax.Array) -> R:
+            # Padding would copy the rows. So the last block ends at the last row, and counts no row twice.
+            start = jnp.minimum(first, count - size)
+            block = jax.tree.map(
+                lambda x: lax.dynamic_slice_in_dim(x, start, size) if len(x) > 1 else x, share
+            )
+            counts = jnp.where(start + jnp.arange(size, dtype=first.dtype) >= first, block.counts, 0)
+            return with_dtype(kernel(block.columns, counts, *parameters), rows.dtype)
+
+        def advance(total: R, first: jax.Array) -> tuple[R, None]:
+            combine = getattr(jnp, how)
+            return jax.tree.map(
+                lambda a, b: jnp.where(first == 0, b, combine(a, b)), total, of_block(first)
+            ), None
+
+        firsts = jnp.arange(0, count, size, dtype=np.int32)
+        empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_block, firsts[0]))
+        return lax.scan(advance, empty, firsts)[0]
+
+    results = shares.map(lambda share: jax.tree.map(lambda x: jnp.asarray(x)[None], of_share(share)), rows)
+    return jax.tree.map(lambda x: x.sum(axis=0) if how == "add" else x.max(axis=0), results)
 
 
 def distinct(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
