@@ -32,12 +32,20 @@ def make(count, **options):
 
 @pytest.mark.parametrize("place", [lambda f: f, jax.jit], ids=["host", "traced"])
 @pytest.mark.parametrize(
-    ("count", "options"),
-    [(50, {}), (50, {"cells": 2**11}), (2**15 + 1, {}), (70_001, {"compiled": False})],
+    ("count", "cells", "compiled"),
+    [
+        (1, 1, True),
+        (50, 1, None),
+        (50, 2**11, None),
+        (600, 1, True),
+        (2**15 + 1, 1, None),
+        (70_001, 1, False),
+    ],
 )
-def test_blocks_count_each_row_once(place, count, options):
-    rows, shifts = make(count, **options), np.arange(3.0)
-    found = place(lambda rows: (rows.sum(moments, 0.5), rows.max(peak), rows.map(shifted, shifts)))(rows)
+def test_blocks_count_each_row_once(place, count, cells, compiled):
+    rows, shifts = make(count, cells=cells), np.arange(3.0)
+    calls = (Rows.sum, moments, 0.5), (Rows.max, peak), (Rows.map, shifted, shifts)
+    found = place(lambda rows: [method(rows, *rest, compiled=compiled) for method, *rest in calls])(rows)
     block = rows.columns, rows.counts
     expected = moments(*block, 0.5), peak(*block), shifted(*block, shifts)
     for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):

@@ -20,7 +20,7 @@ from jaxbayes.core.records import batch_shape, map_numbers, on_host
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_SMALL_BLOCK = 512
+SMALL_BLOCK = 512
 _IN_FLIGHT = 16  # blocks whose results wait to be copied out
 
 
@@ -88,7 +88,7 @@ def _in_blocks(program: Program, args: Any, named: dict[str, Any]) -> Any:
 
     leaves, tree = jax.tree.flatten(map_numbers(flat, args, integers=True))
     cells = cells_per_row([leaf.array for leaf in leaves if isinstance(leaf, _Split)])
-    size = block_size(2**22 if is_large else _SMALL_BLOCK, cells)
+    size = block_size(2**22 if is_large else SMALL_BLOCK, cells)
     structure = _Structure((tree, size))
 
     def calls(starts: range) -> Iterator[tuple[Any, ...]]:

@@ -12,7 +12,7 @@ from jax import lax
 from jaxbayes.core import xp
 from jaxbayes.core.blocks import block_size, cells_per_row, map_blocks
 from jaxbayes.core.devices import Shares
-from jaxbayes.core.kernels import fill
+from jaxbayes.core.kernels import SMALL_BLOCK, fill
 from jaxbayes.core.programs import FEW_ROWS, Program, to_host, with_dtype
 from jaxbayes.core.records import Node, on_host, static
 
@@ -25,8 +25,9 @@ Kernel = Callable[..., R]
 class Rows(Node):
     """Flat rows, and how often each counts.
 
-    A kernel takes few host rows uncompiled, and many in compiled blocks of one size. Rows on a device or
-    under a trace go through one loop over blocks. Sums and maxima are on the host, unless they are traced.
+    By default a kernel takes few host rows in NumPy, and many in compiled blocks of one size. One that takes
+    derivatives needs `compiled=True`, and one whose parameters vary in shape `compiled=False`. Rows on a
+    device or under a trace go through one loop over blocks. Sums and maxima are on the host, unless traced.
     """
 
     columns: Any
@@ -35,8 +36,6 @@ class Rows(Node):
     """Zero for a row that takes no part, whose values must be harmless."""
     cells: int = static(1)
     """How many values a kernel works on for each row, such as nodes or components. More shorten a block."""
-    compiled: bool = static(True)
-    """False keeps the kernels of many host rows in NumPy, where parameters of any shape compile nothing."""
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -46,20 +45,20 @@ class Rows(Node):
         """That of the arithmetic."""
         return self.counts.dtype
 
-    def sum(self, kernel: Kernel[R], *parameters: Any) -> R:
+    def sum(self, kernel: Kernel[R], *parameters: Any, compiled: bool | None = None) -> R:
         """The kernel's results, added over the blocks."""
-        return self._reduce(kernel, "add", with_dtype(parameters, self.dtype))
+        return self._reduce(kernel, "add", with_dtype(parameters, self.dtype), compiled)
 
-    def max(self, kernel: Kernel[R], *parameters: Any) -> R:
+    def max(self, kernel: Kernel[R], *parameters: Any, compiled: bool | None = None) -> R:
         """The greatest of the kernel's results over the blocks."""
-        return self._reduce(kernel, "maximum", with_dtype(parameters, self.dtype))
+        return self._reduce(kernel, "maximum", with_dtype(parameters, self.dtype), compiled)
 
-    def map(self, kernel: Kernel[R], *parameters: Any) -> R:
+    def map(self, kernel: Kernel[R], *parameters: Any, compiled: bool | None = None) -> R:
         """The results of a kernel that has one for each row. They stay where the rows are."""
         parameters = with_dtype(parameters, self.dtype)
         if not on_host((self, parameters)):
             return _map_on_device(self, kernel, parameters)
-        results = self._on_host(kernel, parameters)
+        results = self._on_host(kernel, parameters, compiled)
         return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(self)], *results)
 
     def sample(self, size: int, interest: jax.Array | None = None) -> Self:
@@ -82,18 +81,19 @@ class Rows(Node):
         sample = to_host(jax.tree.map(lambda x: x if len(x) == 1 else x[chosen], self))
         return sample.replace(counts=sample.counts * np.asarray(multiples, self.dtype))
 
-    def _reduce(self, kernel: Kernel[R], how: str, parameters: Any) -> R:
+    def _reduce(self, kernel: Kernel[R], how: str, parameters: Any, compiled: bool | None) -> R:
         if not on_host((self, parameters)):
             return to_host(_reduce_on_device(self, kernel, how, parameters))
-        results = self._on_host(kernel, parameters)
+        results = self._on_host(kernel, parameters, compiled)
         return functools.reduce(lambda a, b: jax.tree.map(getattr(np, how), a, b), results)
 
-    def _on_host(self, kernel: Kernel[R], parameters: Any) -> Iterable[R]:
+    def _on_host(self, kernel: Kernel[R], parameters: Any, compiled: bool | None) -> Iterable[R]:
         """Each block's results."""
-        if len(self) <= FEW_ROWS or not self.compiled:
+        is_large = len(self) > FEW_ROWS
+        if not (is_large if compiled is None else compiled):
             return (with_dtype(kernel(*block, *parameters), self.dtype) for block in self._views)
         calls = ((*block, *parameters) for block in self._blocks)
-        return jax.tree.map(np.asarray, _program(kernel).run(calls, optimised=True))
+        return jax.tree.map(np.asarray, _program(kernel).run(calls, optimised=is_large))
 
     @functools.cached_property
     def _views(self) -> list[tuple[Any, Any]]:
@@ -104,15 +104,13 @@ class Rows(Node):
     @functools.cached_property
     def _blocks(self) -> list[tuple[Any, Any]]:
         """Blocks for a program. They move to the device once, for all passes."""
-        size = block_size(2**22, self._cells)
-        blocks = [self._cut(start, size) for start in range(0, len(self), size)]
-        columns, counts = blocks[-1]
-        blocks[-1] = (
-            jax.tree.map(lambda x, whole: fill(x, size) if len(whole) > 1 else x, columns, self.columns),
-            np.pad(counts, (0, size - len(counts))),
+        size = block_size(2**22 if len(self) > FEW_ROWS else SMALL_BLOCK, self._cells)
+        *blocks, (columns, counts) = (self._cut(start, size) for start in range(0, len(self), size))
+        columns = jax.tree.map(
+            lambda x, whole: fill(x, size) if len(whole) == len(self) else x, columns, self.columns
         )
         with jax.core.eval_context():
-            return jax.device_put(blocks)
+            return jax.device_put([*blocks, (columns, np.pad(counts, (0, size - len(counts))))])
 
     def _cut(self, start: int, size: int) -> tuple[Any, Any]:
         return jax.tree.map(
