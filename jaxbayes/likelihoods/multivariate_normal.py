@@ -3,7 +3,6 @@
 from typing import Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import distributions
@@ -11,10 +10,11 @@ from jaxbayes.core import xp
 from jaxbayes.core.precision import ArrayLike
 from jaxbayes.core.records import events
 from jaxbayes.core.rules import Rule, measurement
-from jaxbayes.distributions.multivariate_normal import covariance_rules, log_normal_vector, require_square
+from jaxbayes.distributions.multivariate_normal import covariance_rules, require_square
 from jaxbayes.families.likelihood import Likelihood
-from jaxbayes.numerics.covariance import identity_like, independent, inverse, nonsingular, outer
-from jaxbayes.numerics.linear import diagonal, matmul, matvec, restrict, solve_positive
+from jaxbayes.numerics.covariance import identity_like, independent
+from jaxbayes.numerics.gaussian import condition
+from jaxbayes.numerics.linear import diagonal, matvec, restrict
 from jaxbayes.numerics.support import REAL
 
 
@@ -62,7 +62,7 @@ class MultivariateNormal(Likelihood):
         return self.usable & independent(restrict(self.covariance, self.observed)).all(axis=-1)
 
     def only(self, keep: jax.Array) -> Self:
-        return self.replace(estimate=jnp.where(keep[..., None], self.estimate, jnp.nan))
+        return self.replace(estimate=xp.where(keep[..., None], self.estimate, np.nan))
 
     def rough(self) -> tuple[jax.Array, jax.Array]:
         seen = self.observed
@@ -73,7 +73,7 @@ class MultivariateNormal(Likelihood):
     def with_noise_floor(self, variance: jax.Array | None) -> Self:
         if variance is None:
             return self
-        added = jnp.where(diagonal(self.covariance) == 0, variance, 0)
+        added = xp.where(diagonal(self.covariance) == 0, variance, 0)
         return self.replace(covariance=self.covariance + added[..., None] * identity_like(added))
 
     def conjugate(self, prior: distributions.Distribution) -> distributions.Distribution | None:
@@ -83,40 +83,18 @@ class MultivariateNormal(Likelihood):
             return distributions.MultivariateNormal(prior.mean, covariance)
         return prior if isinstance(prior, distributions.MultivariateNormal) else None
 
+    def update(self, loc: jax.Array, covariance: jax.Array, *, definite: bool = False) -> condition:
+        """The posterior under a normal prior. An outcome without noise keeps its estimate."""
+        return condition(loc, covariance, self.estimate, self.covariance, self.observed, definite=definite)
+
     def log_marginal(self, loc: jax.Array, covariance: jax.Array) -> jax.Array:
         """The log density of each row's observed outcomes under a normal prior."""
-        return log_normal_vector(self._residual(loc), self._total(covariance), self.observed.sum(axis=-1))
+        return self.update(loc, covariance, definite=True).log_density
 
     def precision(self, loc: jax.Array, covariance: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each row's inverse marginal covariance, padded with zeros, and its product with the residual."""
-        precision = jnp.where(outer(self.observed), inverse(self._total(covariance)), 0)
-        return precision, matvec(precision, self._residual(loc))
-
-    def credibility(self, covariance: jax.Array) -> jax.Array:
-        """Z = D (E + D)⁻¹ (F2.8), with zero columns for the outcomes that were not observed."""
-        cross = jnp.where(self.observed[..., None], covariance, 0)
-        credibility = solve_positive(nonsingular(self._total(covariance)), cross)[0].mT
-        # An outcome without noise keeps its estimate, even where a singular prior rules that out.
-        exact = self.observed & (diagonal(self.covariance) == 0)
-        return jnp.where(exact[..., None], identity_like(credibility), credibility)
-
-    def update(self, loc: jax.Array, covariance: jax.Array) -> distributions.MultivariateNormal:
-        """The posterior."""
-        credibility = self.credibility(covariance)
-        shrinkage = jnp.eye(self.event_shape[0], dtype=loc.dtype) - credibility
-        noise = restrict(self.covariance, self.observed)
-        # Joseph's form stays positive semidefinite however vague the prior is.
-        remaining = matmul(matmul(shrinkage, covariance), shrinkage.mT) + matmul(
-            matmul(credibility, noise), credibility.mT
-        )
-        mean = loc + matvec(credibility, self._residual(loc))
-        return distributions.MultivariateNormal.unchecked(loc=mean, covariance=(remaining + remaining.mT) / 2)
-
-    def _residual(self, loc: jax.Array) -> jax.Array:
-        return jnp.where(self.observed, self.estimate - loc, 0)
-
-    def _total(self, covariance: jax.Array) -> jax.Array:
-        return restrict(self.covariance + covariance, self.observed)
+        precision = self.update(loc, covariance, definite=True).precision
+        return precision, matvec(precision, xp.where(self.observed, self.estimate - loc, 0))
 
     def _log_prob(self, parameter: jax.Array) -> jax.Array:
-        return self.log_marginal(parameter, jnp.zeros_like(self.covariance))
+        return self.log_marginal(parameter, xp.zeros_like(self.covariance))

@@ -8,13 +8,16 @@ import numpy as np
 
 from jaxbayes.core import loops, xp
 from jaxbayes.core.precision import epsilon
+from jaxbayes.core.records import on_host
 from jaxbayes.numerics import unrolled
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
-from jaxbayes.numerics.linear import UNROLLED_SIZE, diagonal, solve_positive
+from jaxbayes.numerics.linear import UNROLLED_SIZE, diagonal, matmul, solve_positive
 
 
 def product(left: jax.Array, right: jax.Array) -> jax.Array:
-    """A matrix product that fuses with its neighbours, which suits many tiny matrices."""
+    """A matrix product. XLA fuses one of many tiny matrices with its neighbours."""
+    if left.shape[-1] > UNROLLED_SIZE or on_host((left, right)):
+        return matmul(left, right)
     terms = [left[..., :, k, None] * right[..., None, k, :] for k in range(left.shape[-1])]
     return sum(terms[1:], terms[0])
 
@@ -56,13 +59,14 @@ def triangle(matrix: jax.Array) -> jax.Array:
     return matrix[(..., *np.tril_indices(matrix.shape[-1]))]
 
 
-def nonsingular(matrix: jax.Array) -> jax.Array:
+def nonsingular(matrix: jax.Array, keep: Any = False) -> jax.Array:
     """A semidefinite matrix made definite, by more variance in each component that others determine.
 
     Such a component carries no information of its own, so conditioning gives the same answer.
+    The components to `keep` stay as they are.
     """
     variances = xp.stop_gradient(diagonal(matrix))
-    extra = xp.where(independent(matrix), 0, xp.where(variances > 0, variances, 1))
+    extra = xp.where(independent(matrix) | keep, 0, xp.where(variances > 0, variances, 1))
     return matrix + diagonal_matrix(extra)
 
 
@@ -90,8 +94,12 @@ def square_root(matrix: jax.Array, tolerance: float | None = None) -> jax.Array:
 
 
 def whitening(root: jax.Array) -> jax.Array:
-    """The inverse of a Cholesky factor. As an upper triangle it needs no pivoting, so units do not matter."""
-    return xp.either(np.linalg.inv, jnp.linalg.inv)(root.mT).mT
+    """The inverse of a Cholesky factor, with the identity's column for each one of zeros.
+
+    As an upper triangle it needs no pivoting, so the components' units do not matter.
+    """
+    filled = xp.where(diagonal(root)[..., None, :] == 0, identity_like(root), root)
+    return xp.inv(filled.mT).mT
 
 
 def independent(matrix: jax.Array) -> jax.Array:
@@ -109,20 +117,30 @@ def positive_part(matrix: jax.Array, scale: jax.Array) -> jax.Array:
 
     Unlike clipping the matrix's own eigenvalues, this does not depend on the components' units.
     """
-    root = jnp.linalg.cholesky(nonsingular(scale))
-    return sandwich(root, _clip_eigenvalues(sandwich(jnp.linalg.inv(root), matrix)))
+    root = square_root(nonsingular(scale))
+    clip = xp.either(_clip_eigenvalues.fun, _clip_eigenvalues)
+    return sandwich(root, clip(sandwich(whitening(root), matrix)))
 
 
 def relative_eigenvalues(matrix: jax.Array, scale: jax.Array) -> jax.Array:
     """The eigenvalues of scale⁻¹ matrix, in ascending order. They have no gradient."""
-    matrix, scale = jax.lax.stop_gradient((matrix, scale))
-    return jnp.linalg.eigvalsh(sandwich(jnp.linalg.inv(jnp.linalg.cholesky(nonsingular(scale))), matrix))
+    matrix, scale = xp.stop_gradient((matrix, scale))
+    return eigh(sandwich(whitening(square_root(nonsingular(scale))), matrix))[0]
+
+
+def _eigh_on_host(matrix: Any) -> tuple[Any, Any]:
+    """NumPy raises where JAX gives NaN."""
+    return np.linalg.eigh(matrix) if np.isfinite(matrix).all() else (matrix[0] * np.nan, matrix * np.nan)
+
+
+eigh = xp.either(_eigh_on_host, jnp.linalg.eigh)
+"""The eigenvalues and eigenvectors of one symmetric matrix."""
 
 
 @jax.custom_jvp
 def _clip_eigenvalues(matrix: jax.Array) -> jax.Array:
-    values, vectors = jnp.linalg.eigh(matrix)
-    return sandwich(vectors, diagonal_matrix(jnp.maximum(values, 0)))
+    values, vectors = eigh(matrix)
+    return sandwich(vectors, diagonal_matrix(xp.maximum(values, 0)))
 
 
 @_clip_eigenvalues.defjvp

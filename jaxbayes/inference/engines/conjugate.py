@@ -95,8 +95,8 @@ class NormalVectorPosterior(ClosedFormPosterior):
     @derived
     def credibility(self) -> jax.Array:
         """The matrix Z (F2.8)."""
-        data, _, covariance = self._valid()
-        return jnp.where(per_event(self.invalid, 2), jnp.nan, data.credibility(covariance))
+        data, *prior = self._valid()
+        return jnp.where(per_event(self.invalid, 2), jnp.nan, data.update(*prior).gain)
 
     def _valid(self) -> tuple[likelihoods.MultivariateNormal, jax.Array, jax.Array]:
         prior = map_numbers(lambda x, ndim: jnp.where(per_event(self.prior.invalid, ndim), 0, x), self.prior)
@@ -104,7 +104,8 @@ class NormalVectorPosterior(ClosedFormPosterior):
 
     def _updated(self) -> Distribution:
         data, *prior = self._valid()
-        return data.update(*prior)
+        update = data.update(*prior)
+        return distributions.MultivariateNormal.unchecked(loc=update.mean, covariance=update.covariance)
 
     def _mean(self) -> jax.Array:
         return self._updated()._mean()

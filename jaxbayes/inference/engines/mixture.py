@@ -17,9 +17,9 @@ from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.inference.engines.conjugate import NormalVectorPosterior
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.engines.student_component import StudentComponent
-from jaxbayes.inference.engines.vector_component import SmallVectorComponent, VectorComponent
+from jaxbayes.inference.engines.vector_component import VectorComponent
 from jaxbayes.likelihoods import Likelihood, Location
-from jaxbayes.numerics.linear import UNROLLED_SIZE, diagonal, matvec, restrict
+from jaxbayes.numerics.linear import diagonal, matvec, restrict
 
 
 class _Summary(Node):
@@ -194,8 +194,7 @@ def _engines(data: Likelihood, prior: MixtureBlock) -> MixtureBlock:
 def _as_component(engine: Posterior) -> Posterior:
     """The engine, or a version of it that suits a mixture better."""
     if type(engine) is NormalVectorPosterior:
-        small = engine.event_shape[0] <= UNROLLED_SIZE
-        return (SmallVectorComponent if small else VectorComponent).unchecked(**vars(engine))
+        return VectorComponent.unchecked(**vars(engine))
     data = engine.data
     single = isinstance(data, Location) and type(data.noise) is StudentT and data.y.shape[-1] == 1
     if single and type(engine.prior) is distributions.Normal:

@@ -11,7 +11,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.precision import as_array, epsilon
 from jaxbayes.core.records import Node, events, is_traced, static
 from jaxbayes.core.rules import Rule, enforce
-from jaxbayes.numerics.covariance import identity_like, outer, square_root, whitening
+from jaxbayes.numerics.covariance import outer, square_root, whitening
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import matmul
 
@@ -159,7 +159,7 @@ class Basis(Node):
         matrix = matrix * xp.sqrt(shares)[:, None]
         root = square_root(matmul(matrix.T, matrix) - outer(rest), epsilon(shares) ** 0.8)
         new = root.diagonal() > 100 * epsilon(root) * abs(rough)
-        rotation = whitening(xp.where(new, root, identity_like(root))).T
+        rotation = whitening(xp.where(new, root, 0)).T
         return cls(rough + rest, xp.where(new, rotation, 0), terms)
 
     @property

@@ -2,14 +2,16 @@
 
 import jax
 
+from jaxbayes.core import xp
 from jaxbayes.distributions import MultivariateNormal
-from jaxbayes.numerics.covariance import identity_like, nonsingular, symmetric
-from jaxbayes.numerics.linear import matmul, matvec, solve_positive
+from jaxbayes.numerics.covariance import sandwich
+from jaxbayes.numerics.gaussian import condition
+from jaxbayes.numerics.linear import matvec
 
 
 def project(prior: MultivariateNormal, design: jax.Array) -> MultivariateNormal:
     """The distribution of H θ."""
-    return prior.replace(loc=matvec(design, prior.loc), covariance=_sandwich(design, prior.covariance))
+    return prior.replace(loc=matvec(design, prior.loc), covariance=sandwich(design, prior.covariance))
 
 
 def carry_back(
@@ -19,15 +21,5 @@ def carry_back(
 
     This is X3 as a sum of two covariances, so that rounding cannot make it indefinite.
     """
-    image = project(prior, design)
-    gain = solve_positive(nonsingular(image.covariance), matmul(design, prior.covariance))[0].mT
-    unseen = identity_like(prior.covariance) - matmul(gain, design)
-    return prior.replace(
-        loc=prior.loc + matvec(gain, mean - image.loc),
-        covariance=_sandwich(unseen, prior.covariance) + _sandwich(gain, covariance),
-    )
-
-
-def _sandwich(bread: jax.Array, filling: jax.Array) -> jax.Array:
-    """Not unrolled, since a state can be long."""
-    return symmetric(matmul(matmul(bread, filling), bread.mT))
+    update = condition(prior.loc, prior.covariance, mean, xp.zeros_like(covariance), design=design)
+    return prior.replace(loc=update.mean, covariance=update.error(prior.covariance, covariance))
