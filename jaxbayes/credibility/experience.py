@@ -1,22 +1,24 @@
 """Weighted observations of groups: the input of every estimator of structure parameters."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from jaxbayes.core import xp
+from jaxbayes.core.kernels import rowwise
 from jaxbayes.core.layout import per_event
-from jaxbayes.core.loops import select
-from jaxbayes.core.precision import ArrayLike, as_array, epsilon
-from jaxbayes.core.programs import jit
-from jaxbayes.core.records import Node, is_traced, map_numbers, static
+from jaxbayes.core.precision import ArrayLike, epsilon
+from jaxbayes.core.records import Node, is_traced, map_numbers, on_host, static
 from jaxbayes.core.rules import Rule, amount, enforce, measurement
 from jaxbayes.core.status import Status, warn_if_unreliable
+from jaxbayes.credibility.boundary import borrow, cond, jit_on_device, on_borrowed, require_broadcast
 from jaxbayes.credibility.grouping import Grouping, group_rows
 from jaxbayes.numerics.elementary import ratio
+from jaxbayes.numerics.linear import matmul
+
+T = TypeVar("T")
 
 _HEAD_ROWS = 64
 
@@ -56,7 +58,7 @@ class Experience(Node):
         vectors: bool = False,
     ) -> Self:
         """Check the shapes of a user's arrays."""
-        value, weight = as_array(value), as_array(weight)
+        value, weight = borrow(value), borrow(weight)
         if 0 in np.shape(value):
             raise ValueError("there are no rows")
         grouping = group_rows(group, groups)
@@ -69,11 +71,16 @@ class Experience(Node):
         if grouping.index is not None and grouping.index.shape != shape:
             raise ValueError(f"group has {len(grouping.index)} rows, but value has {shape[0]}")
         require_broadcast("weight", np.shape(weight), shape)
-        design = None if covariates is None else as_array(covariates)
+        design = None if covariates is None else borrow(covariates)
         if design is not None:
             design = design[:, None] if np.ndim(design) == 1 else design
             require_broadcast("covariates, less their last axis,", np.shape(design)[:-1], shape)
         return cls(value, weight, design, grouping, vectors)
+
+    def event_ndim_of(self, name: str) -> int:
+        """For a kernel, a row of a panel is a group."""
+        own = {"value": self.vectors, "covariates": True}.get(name, False)
+        return own + (self.grouping.index is None)
 
     @property
     def group_count(self) -> int:
@@ -95,80 +102,76 @@ class Experience(Node):
         rules = [measurement("value", self.value), amount("weight", self.weight)]
         return rules if self.covariates is None else [*rules, measurement("covariates", self.covariates)]
 
-    def report(self, status: jax.Array) -> None:
-        """Raise or warn, if a concrete status calls for it."""
-        if not is_traced(status) and np.any(np.asarray(status) & Status.INVALID):
+    def estimate(self, estimator: Callable[..., T], *others: Any, **options: Any) -> T:
+        """`estimator(self, *others)` by the precision rule. It raises or warns if its status calls for it."""
+        result: Any = on_borrowed(estimator, self, *others, **options)
+        if not is_traced(result.status) and np.any(np.asarray(result.status) & Status.INVALID):
             with jax.core.eval_context():
                 enforce(*map_numbers(lambda x, _: np.asarray(x), self).rules())
-        warn_if_unreliable(status)
+        warn_if_unreliable(result.status)
+        return result
 
     def cleaned(self) -> tuple[Self, jax.Array]:
         """The same with zeros in the rows without information, and 1, 0 or NaN to count each row."""
+        rules = self.rules()
+        if on_host(self) and self.weight.min() > 0 and all(np.isfinite(rule.value.sum()) for rule in rules):
+            shapes = {"weight": self.row_shape, "covariates": (*self.row_shape, self.covariate_count)}
+            whole = {x.argument: np.broadcast_to(x.value, shapes[x.argument]) for x in rules[1:]}
+            return self.replace(**whole), xp.broadcast_to(1.0, self.row_shape)
         has_axis = {"value": self.vectors, "weight": False, "covariates": True}
 
         def by_row(mask: jax.Array, name: str) -> jax.Array:
             return mask.any(axis=-1) if has_axis[name] else mask
 
-        broken, absent = jnp.zeros(self.row_shape, bool), ~(self.weight > 0)
-        for rule in self.rules():
-            broken |= by_row(rule.broken, rule.argument)
-            absent |= by_row(jnp.isnan(rule.value), rule.argument)
+        broken, absent = xp.zeros_like(self.value, bool, shape=self.row_shape), ~(self.weight > 0)
+        for rule in rules:
+            broken = broken | by_row(rule.broken, rule.argument)
+            absent = absent | by_row(xp.isnan(rule.value), rule.argument)
         zeroed = {
-            rule.argument: jnp.where(per_event(absent | broken, has_axis[rule.argument]), 0, rule.value)
-            for rule in self.rules()
+            rule.argument: xp.where(per_event(absent | broken, has_axis[rule.argument]), 0, rule.value)
+            for rule in rules
         }
-        return self.replace(**zeroed), jnp.where(broken, jnp.nan, (~absent).astype(self.value.dtype))
+        return self.replace(**zeroed), xp.where(broken, np.nan, (~absent).astype(self.value.dtype))
 
     def origin(self) -> jax.Array:
         """The value of a heavy row. Subtracting it is exact for values close to it."""
-        axes = range(len(self.row_shape))
+        axes = tuple(range(len(self.row_shape)))
 
         def heaviest(length: int | None) -> tuple[jax.Array, jax.Array]:
-            weight = jnp.broadcast_to(self.weight, self.row_shape)[:length]
+            weight = xp.broadcast_to(self.weight, self.row_shape)[:length]
             head = self.replace(value=self.value[:length], weight=weight, covariates=None)
-            rows, _ = lax.stop_gradient(head).cleaned()
-            pairs = tuple(jnp.broadcast_arrays(per_event(rows.weight, self.vectors), rows.value))
-            zero = np.zeros((), rows.value.dtype)
-            return lax.reduce(pairs, (zero, zero), lambda a, b: select(a[0] >= b[0], a, b), axes)
+            rows, _ = jax.tree.map(xp.stop_gradient, head).cleaned()
+            is_heaviest = per_event(rows.weight == rows.weight.max(), self.vectors)
+            return rows.weight.max(), xp.where(is_heaviest, rows.value, -np.inf).max(axis=axes)
 
         weight, value = heaviest(_HEAD_ROWS)
-        return lax.cond(weight.max() > 0, lambda: value, lambda: heaviest(None)[1])
+        return cond(weight > 0, lambda: value, lambda: heaviest(None)[1])
 
-    @jit
+    @jit_on_device()
     def averages(self) -> Averages:
         """Each group's weighted mean, for scalar values. The rows are read once, if that is accurate."""
-        origin = self.origin()
-
-        def sums(centre: jax.Array | float) -> Sequence[jax.Array]:
-            rows, counted = self.cleaned()
-            residual = rows.value - origin - centre
-            weighted = rows.weight * residual
-            # An impossible row's NaN rides in the squares, which saves an array.
-            squares = weighted * residual * counted
-            return self.grouping.totals(rows.weight, weighted, squares, (rows.weight > 0).astype(jnp.int32))
-
-        weight, total, squares, count = sums(0.0)
+        origin, is_panel = self.origin(), self.grouping.index is None
+        weight, total, squares, count = (_panel_sums if is_panel else _sums)(self, origin)
         mean, around_origin = ratio(total, weight, 0), squares.sum()
-        within = around_origin - jnp.sum(total * mean)
+        within = around_origin - matmul(total, mean)
 
         def second_pass() -> jax.Array:
-            _, excess, squares, _ = sums(self.grouping.spread(mean))
-            return jnp.sum(jnp.where(count > 1, jnp.maximum(squares - ratio(excess**2, weight, 0), 0), 0))
+            _, excess, squares, _ = (_panel_sums if is_panel else _sums)(self, origin + mean)
+            return xp.sum(xp.where(count > 1, xp.maximum(squares - ratio(excess**2, weight, 0), 0), 0))
 
         cancels = within < epsilon(within) ** 0.2 * around_origin
-        within = jnp.where(self.grouping.stray, jnp.nan, lax.cond(cancels, second_pass, lambda: within))
-        return Averages(origin, mean, weight, count, jnp.isnan(squares) | self.grouping.stray, within)
+        within = xp.where(self.grouping.stray, np.nan, cond(cancels, second_pass, lambda: within))
+        return Averages(origin, mean, weight, count, xp.isnan(squares) | self.grouping.stray, within)
 
 
-def require_broadcast(argument: str, shape: tuple[int, ...], target: tuple[int, ...]) -> None:
-    """Raise unless an array of this shape broadcasts to the target."""
-    if len(shape) > len(target) or any(
-        n not in (1, m) for n, m in zip(shape[::-1], target[::-1], strict=False)
-    ):
-        raise ValueError(f"{argument} must broadcast to shape {target}, but has shape {shape}")
+def _sums(rows: Experience, centre: jax.Array) -> Sequence[jax.Array]:
+    """Each group's Σw, Σw r, Σw r² and count, where r is the distance from its centre or a common one."""
+    rows, counted = rows.cleaned()
+    residual = rows.value - (rows.grouping.spread(centre) if centre.ndim else centre)
+    weighted = rows.weight * residual
+    # An impossible row's NaN rides in the squares, which saves an array.
+    squares = weighted * residual * counted
+    return rows.grouping.totals(rows.weight, weighted, squares, (rows.weight > 0).astype(np.int32))
 
 
-def require_choice(argument: str, value: Any, choices: tuple[Any, ...]) -> None:
-    """Raise unless the value is one of the choices."""
-    if value not in choices:
-        raise ValueError(f"{argument} must be one of {', '.join(map(str, choices))}, but got {value!r}")
+_panel_sums = rowwise(_sums)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxbayes.core import xp
 from jaxbayes.core.records import Node, integers, is_traced, static
 from jaxbayes.core.rules import Rule, enforce
 from jaxbayes.core.snapshots import snapshot
@@ -32,6 +33,15 @@ def _sum_tangents(primals: Any, tangents: Any) -> tuple[Any, Any]:
     )
 
 
+def _sum_by_index(term: np.ndarray, index: np.ndarray, count: int) -> np.ndarray:
+    columns = [np.bincount(index, column, count) for column in term.reshape(len(term), -1).T]
+    return np.stack(columns, axis=-1).reshape(count, *term.shape[1:]).astype(term.dtype, copy=False)
+
+
+_segment_sum = xp.either(_sum_by_index, jax.ops.segment_sum)
+_panel_sums = xp.either(lambda terms: [np.einsum("gt...->g...", term) for term in terms], _sum_periods)
+
+
 class Grouping(Node):
     """Members belong together by an `index` below `count`, or else by lying along one `axis`."""
 
@@ -42,10 +52,10 @@ class Grouping(Node):
     def totals(self, *terms: jax.Array) -> Sequence[jax.Array]:
         """Each of the members' terms, which have one shape, summed by group."""
         if self.index is not None:
-            return [jax.ops.segment_sum(term, self.index, self.count) for term in terms]
+            return [_segment_sum(term, self.index, self.count) for term in terms]
         if self.axis == 0:
             return [term.sum(axis=0, keepdims=True) for term in terms]
-        return _sum_periods(terms)
+        return _panel_sums(terms)
 
     def total(self, term: jax.Array) -> jax.Array:
         """One term summed by group."""
@@ -54,14 +64,14 @@ class Grouping(Node):
     def spread(self, values: jax.Array) -> jax.Array:
         """Each group's value, shaped to broadcast against its members."""
         if self.index is not None:
-            return jnp.take(values, self.index, axis=0, mode="clip")
+            return xp.take(values, self.index, axis=0, mode="clip")
         return values[:, None] if self.axis else values
 
     @property
-    def stray(self) -> jax.Array:
-        """Whether any member's index is out of range."""
-        if self.index is None:
-            return jnp.array(False)
+    def stray(self) -> Any:
+        """Whether any member's index is out of range. A concrete one has been checked."""
+        if self.index is None or not is_traced(self.index):
+            return np.False_
         return (self.index.min() < 0) | (self.index.max() >= self.count)
 
 
@@ -98,29 +108,23 @@ def integer_labels(argument: str, labels: Any) -> Any:
             f"{argument} must be a vector of integers, but has shape {array.shape} and type {array.dtype}; "
             "for other labels use jaxbayes.shrink, or numpy.unique(labels, return_inverse=True)"
         )
-    return array if isinstance(array, jax.Array) else snapshot(array)
+    return array if isinstance(array, jax.Array) else snapshot(array, np.intp)
 
 
 def number_nodes(nest: Sequence[Any]) -> tuple[Any, ...]:
-    """For each level, a number for each group's node. A label counts only within its own parent."""
-    xp = jnp if any(isinstance(x, jax.Array) for x in nest) else np
+    """For each level, the first group in each group's node. A label counts only within its own parent."""
     levels: list[Any] = []
     for labels in nest:
         keys = [labels, *levels[-1:]]
         order = xp.lexsort(keys)
-        changes = sum(xp.diff(key[order], prepend=key[order[:1]]) != 0 for key in map(xp.asarray, keys))
-        levels.append(xp.cumsum(changes > 0)[xp.argsort(order)])
+        ordered = [xp.take(key, order) for key in keys]
+        nodes = xp.cumsum(xp.stack([key != xp.roll(key, 1) for key in ordered]).any(axis=0))
+        levels.append(order[xp.searchsorted(nodes, nodes)][xp.argsort(order)])
     return tuple(levels)
 
 
 def match_nodes(known: Sequence[Any], new: Sequence[Any]) -> tuple[Any, ...]:
     """For each level, a known group in the same node as each new group, or -1 if there is none."""
-    if not known:
-        return ()
-    xp = jnp if any(isinstance(x, jax.Array) for x in (*known, *new)) else np
-    count, matches = len(known[0]), []
-    for nodes in number_nodes([xp.concatenate(pair) for pair in zip(known, new, strict=True)]):
-        order = xp.argsort(nodes[:count])
-        found = order[xp.minimum(xp.searchsorted(nodes[order], nodes[count:]), count - 1)]
-        matches.append(xp.where(nodes[found] == nodes[count:], found, -1))
-    return tuple(matches)
+    count = len(known[0]) if known else 0
+    levels = number_nodes([xp.concatenate(pair) for pair in zip(known, new, strict=True)])
+    return tuple(xp.where(first[count:] < count, first[count:], -1) for first in levels)

@@ -1,22 +1,19 @@
 """Credibility for scalar means: Jewell's hierarchy, and the models that are special cases of it."""
 
-import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxbayes.core.precision import ArrayLike, as_array, public
-from jaxbayes.core.programs import jit, jit_with
+from jaxbayes.core import xp
+from jaxbayes.core.precision import ArrayLike, as_array, uncompiled
 from jaxbayes.core.records import Node, describe, integers, static
 from jaxbayes.core.rules import Rule, enforce, finite, measurement, non_negative
 from jaxbayes.core.status import Status, flag
 from jaxbayes.credibility.between import METHODS, Between, Level
-from jaxbayes.credibility.experience import Averages, Experience, require_broadcast, require_choice
+from jaxbayes.credibility.boundary import cond, jit_on_device, require_broadcast, require_choice
+from jaxbayes.credibility.experience import Averages, Experience
 from jaxbayes.credibility.grouping import ALL, Grouping, integer_labels, match_nodes, number_nodes
 from jaxbayes.credibility.premiums import Premiums, settled, void_invalid
 from jaxbayes.numerics.elementary import ratio
@@ -79,9 +76,7 @@ class CredibilityFit(Node):
         if (tariff is None) != (self.tariff is None):
             raise ValueError("give a tariff if, and only if, the fit had one")
         given = _checked_tariff(tariff, rows.group_count)
-        premiums = public(_apply)(self, rows, _Indices(match_nodes(self.nest, labels)), given)
-        rows.report(premiums.flags)
-        return premiums
+        return rows.estimate(_apply, self, _Indices(match_nodes(self.nest, labels)), given)
 
     def __repr__(self) -> str:
         names = ("collective_mean", "within", "variances", "method", "status")
@@ -119,10 +114,8 @@ def hierarchical(
     if within is not None:
         require_broadcast("within", np.shape(within), ())
         enforce(non_negative("within", as_array(within)))
-    fit = public(functools.partial(_fit, method=method))(
-        rows, _Indices(number_nodes(labels)), _checked_tariff(tariff, rows.group_count), within
-    )
-    rows.report(fit.status)
+    given = _checked_tariff(tariff, rows.group_count), within
+    fit = rows.estimate(_fit, _Indices(number_nodes(labels)), *given, method=method)
     return fit.replace(nest=labels)
 
 
@@ -172,7 +165,7 @@ def james_stein(
         raise ValueError(f"estimate must be a vector of {least} or more, but has shape {np.shape(estimate)}")
     require_broadcast("variance", np.shape(variance), np.shape(estimate))
     enforce(*_stein_rules(estimate, variance))
-    return public(_james_stein)(estimate, variance, _checked_tariff(target, np.size(estimate), "target"))
+    return _james_stein(estimate, variance, _checked_tariff(target, np.size(estimate), "target"))
 
 
 def _checked_nest(nest: Sequence[ArrayLike], groups: int) -> tuple[Any, ...]:
@@ -197,18 +190,18 @@ def _stein_rules(estimate: Any, variance: Any) -> list[Rule]:
     return [measurement("estimate", estimate), Rule("variance", "be non-negative", variance, variance < 0)]
 
 
-@jit
+@uncompiled
 def _james_stein(estimate: jax.Array, variance: jax.Array, target: jax.Array | None) -> CredibilityFit:
     first, second = _stein_rules(estimate, variance)
-    broken, present = first.broken | second.broken, jnp.isfinite(estimate) & (variance < jnp.inf)
-    value = jnp.where(present, estimate, 0)
-    weight = ratio(1, jnp.where(present, variance, 0), 0)
-    origin = lax.stop_gradient(value[weight.argmax()])
-    squares = jnp.where(broken.any(), jnp.nan, jnp.zeros_like(origin))
-    averages = Averages(origin, value - origin, weight, present.astype(jnp.int32), broken, squares)
-    fit = _fit_averages(averages, (), target, jnp.ones_like(value[0]), "iterative", lost_df=2)
+    broken, present = first.broken | second.broken, xp.isfinite(estimate) & (variance < np.inf)
+    value = xp.where(present, estimate, 0)
+    weight = ratio(1, xp.where(present, variance, 0), 0)
+    origin = xp.stop_gradient(value[weight.argmax()])
+    squares = xp.where(broken.any(), np.nan, xp.zeros_like(origin))
+    averages = Averages(origin, value - origin, weight, present.astype(np.int32), broken, squares)
+    fit = _fit_averages(averages, (), target, xp.ones_like(value[0]), "iterative", lost_df=2)
     exact = present & (variance == 0)
-    premiums = fit.posterior().replace(average=value, weight=jnp.where(exact, jnp.inf, weight))
+    premiums = fit.posterior().replace(average=value, weight=xp.where(exact, np.inf, weight))
     return fit.replace(levels=(premiums,), method="james-stein")
 
 
@@ -219,7 +212,7 @@ def _fit(
     return _fit_averages(rows.averages(), nodes.levels, tariff, within, method)
 
 
-@jit_with("method", "lost_df")
+@jit_on_device("method", "lost_df")
 def _fit_averages(
     averages: Averages,
     nodes: tuple[jax.Array, ...],
@@ -228,21 +221,24 @@ def _fit_averages(
     method: str,
     lost_df: int = 0,
 ) -> CredibilityFit:
-    """Work upwards for the variances, then downwards for the premiums. Every level has one slot per group."""
+    """Work upwards for the variances, then downwards for the premiums.
+
+    Every level has one slot per group, and a node has that of its first group.
+    """
     origin, value = averages.origin[None], averages.mean
     if tariff is not None:
-        origin, value = jnp.atleast_1d(tariff), (averages.origin - tariff) + value
-    parents = _parents(nodes, len(value))
-    df = jnp.maximum(averages.rows - 1, 0).sum(dtype=jnp.int32).astype(value.dtype)
-    invalid = jnp.isnan(averages.squares) | ~jnp.isfinite(origin).all()
+        origin, value = xp.atleast_1d(tariff), (averages.origin - tariff) + value
+    parents = [ALL, *(Grouping(index, len(value)) for index in nodes)]
+    df = xp.maximum(averages.rows - 1, 0).sum(dtype=np.int32).astype(value.dtype)
+    invalid = xp.isnan(averages.squares) | ~xp.isfinite(origin).all()
     level = Level(value, averages.weight, df, parents[-1], tariff is not None and not nodes)
     if known_within is None:
         # Without a repeated row, noise cannot be told from real differences. Call it all noise.
         separable = df > 0
-        within = lax.cond(separable, lambda: ratio(averages.squares, df, 0), level.scatter)
+        within = cond(separable, lambda: ratio(averages.squares, df, 0), level.scatter)
     else:
-        separable, within = jnp.array(True), known_within
-        invalid |= non_negative("within", within).broken
+        separable, within = xp.asarray(True), known_within
+        invalid = invalid | non_negative("within", within).broken
 
     climbed: list[tuple[Level, Between, jax.Array]] = []
     weight, noise, exposure = averages.weight, within, averages.weight
@@ -250,11 +246,11 @@ def _fit_averages(
         level = Level(value, weight, noise, grouping, tariff is not None and grouping.index is None)
         between = level.between(method, lost_df)
         if not climbed:
-            between = jax.tree.map(lambda x: jnp.where(separable, x, jnp.zeros_like(x)), between)
+            between = jax.tree.map(lambda x: xp.where(separable, x, xp.zeros_like(x)), between)
         climbed.insert(0, (level, between, exposure))
         (value, weight, noise), exposure = level.upwards(between.variance), grouping.total(exposure)
 
-    estimates = jax.tree.map(lambda *x: jnp.stack(x), *(between for _, between, _ in climbed))
+    estimates = jax.tree.map(lambda *x: xp.stack(x), *(between for _, between, _ in climbed))
     status = settled(
         flag(invalid, Status.INVALID)
         | flag(exposure[0] == 0, Status.NO_DATA)
@@ -265,8 +261,8 @@ def _fit_averages(
         mean, mse = value, ratio(noise, weight, 0)
         collective = origin[0] + mean[0]
     else:
-        mean = mse = jnp.zeros_like(value)
-        collective = ratio(jnp.sum(averages.weight * origin), exposure[0], 0)
+        mean = mse = xp.zeros_like(value)
+        collective = ratio(xp.sum(averages.weight * origin), exposure[0], 0)
     structure = void_invalid(status, (collective, mse[0], within, estimates.variance, estimates.untruncated))
 
     levels = []
@@ -275,8 +271,8 @@ def _fit_averages(
         own = level.value, exposure, noise
         inherited = level.parents.spread(mean), level.parents.spread(mse)
         premiums = Premiums(*own, *inherited, between.variance[None], status[None])
-        mean, mse = premiums.mean, premiums.mse
         if members is not None:
+            mean, mse = premiums.mean, premiums.mse
             premiums = jax.tree.map(lambda x, members=members: x[members] if len(x) > 1 else x, premiums)
         levels.append(
             premiums.replace(average=origin + premiums.average, complement=origin + premiums.complement)
@@ -284,26 +280,20 @@ def _fit_averages(
     return CredibilityFit(*structure, tuple(levels), None if tariff is None else origin, (), status, method)
 
 
-def _parents(nodes: tuple[jax.Array, ...], groups: int) -> list[Grouping]:
-    """For each level, top first, how its nodes form those of the level above."""
-    inner = [jnp.zeros_like(up).at[down].set(up) for up, down in itertools.pairwise(nodes)]
-    return [ALL, *(Grouping(index, groups) for index in (*inner, *nodes[-1:]))]
-
-
-@jit
-def _apply(fit: CredibilityFit, rows: Experience, matches: _Indices, tariff: jax.Array | None) -> Premiums:
+@jit_on_device()
+def _apply(rows: Experience, fit: CredibilityFit, matches: _Indices, tariff: jax.Array | None) -> Premiums:
     averages = rows.averages()
-    mean = fit.collective_mean[None] if tariff is None else jnp.atleast_1d(tariff)
-    mse, between = fit.collective_mse[None], jnp.zeros_like(fit.within)[None]
+    mean = fit.collective_mean[None] if tariff is None else xp.atleast_1d(tariff)
+    mse, between = fit.collective_mse[None], xp.zeros_like(fit.within)[None]
     for depth, match in enumerate(matches.levels):
         level, known = fit.levels[depth], match >= 0
         premium = level.mean[match]
         if tariff is not None and fit.tariff is not None:
             premium = tariff + (level.mean - fit.tariff)[match]
-        mean, mse = jnp.where(known, premium, mean), jnp.where(known, level.mse[match], mse)
+        mean, mse = xp.where(known, premium, mean), xp.where(known, level.mse[match], mse)
         # The unknown effect of an unseen parent is one more way in which the group can differ.
-        between = jnp.where(known, 0, between + fit.variances[depth])
-    invalid = averages.invalid | ~jnp.isfinite(mean)
+        between = xp.where(known, 0, between + fit.variances[depth])
+    invalid = averages.invalid | ~xp.isfinite(mean)
     noise = fit.within[None]
     flags = fit.status | flag(invalid, Status.INVALID)
     return Premiums(

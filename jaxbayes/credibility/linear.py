@@ -4,28 +4,27 @@
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core import xp
+from jaxbayes.core.blocks import map_rows
+from jaxbayes.core.kernels import rowwise
 from jaxbayes.core.layout import per_event
-from jaxbayes.core.precision import ArrayLike, as_array, compiled, public
+from jaxbayes.core.precision import ArrayLike, as_array, public, uncompiled
 from jaxbayes.core.records import events, is_traced, map_numbers
 from jaxbayes.core.rules import Checked, Rule, amount, enforce, finite, measurement, non_negative
 from jaxbayes.core.status import Status, flag
+from jaxbayes.credibility.boundary import borrow, jit_on_device, on_borrowed
 from jaxbayes.credibility.premiums import Premiums
 from jaxbayes.distributions.multivariate_normal import covariance_rules
 from jaxbayes.numerics import covariance as cov
-from jaxbayes.numerics import unrolled
-from jaxbayes.numerics.linear import UNROLLED_SIZE, matvec, restrict, solve_positive
-from jaxbayes.numerics.slices import map_slices
-
-_BLOCK_ROWS = 2**14
+from jaxbayes.numerics.elementary import ratio
+from jaxbayes.numerics.gaussian import condition
+from jaxbayes.numerics.linear import restrict, solve_positive
 
 
 class LinearEstimate(NamedTuple):
@@ -82,14 +81,14 @@ def time_constant(within: ArrayLike, between: ArrayLike) -> jax.Array:
     return _Problem.of(within, between, 1.0).solve(_Problem.time_constant)
 
 
-@compiled
+@uncompiled
 def within_of_average(joint: ArrayLike) -> jax.Array:
     """E* = E[Var(x̄ | θ)] for dependent observations, to pass as `within` with n = 1 (F2.11 to F2.13).
 
     `joint[..., s, i, t, j]` is the expected conditional covariance of component i of observation
     s with component j of observation t.
     """
-    blocks = jnp.asarray(joint)
+    blocks = xp.asarray(joint)
     if blocks.ndim < 4 or blocks.shape[-4:-2] != blocks.shape[-2:]:
         raise ValueError(f"joint must have shape (..., n, p, n, p), but has shape {blocks.shape}")
     return blocks.mean(axis=(-4, -2))
@@ -105,15 +104,16 @@ def _scalar_rules(average: Any, mean: Any, within: Any, between: Any, n: Any) ->
     ]
 
 
-@compiled
+@public
+@rowwise
 def _ericson(*arrays: jax.Array) -> LinearEstimate:
-    average, mean, within, between, n = jnp.broadcast_arrays(*arrays)
-    invalid = functools.reduce(jnp.logical_or, (rule.broken for rule in _scalar_rules(*arrays)))
-    seen = jnp.isfinite(average) & (n > 0) & (within < jnp.inf)
-    average, within, n = (jnp.where(seen, x, 0) for x in (average, within, n))
-    weight = jnp.where(seen & (within == 0) & (between == 0), jnp.inf, n)
+    average, mean, within, between, n = xp.broadcast_arrays(*arrays)
+    invalid = functools.reduce(xp.logical_or, (rule.broken for rule in _scalar_rules(*arrays)))
+    seen = xp.isfinite(average) & (n > 0) & (within < np.inf)
+    average, within, n = (xp.where(seen, x, 0) for x in (average, within, n))
+    weight = xp.where(seen & (within == 0) & (between == 0), np.inf, n)
     flags = flag(invalid, Status.INVALID)
-    premiums = Premiums(average, weight, within, mean, jnp.zeros_like(mean), between, flags)
+    premiums = Premiums(average, weight, within, mean, xp.zeros_like(mean), between, flags)
     return LinearEstimate(premiums.mean, premiums.credibility, premiums.mse)
 
 
@@ -128,10 +128,10 @@ class _Problem(Checked):
 
     @classmethod
     def of(cls, within: Any, between: Any, n: Any, average: Any = None, mean: Any = None) -> Self:
-        within, between = as_array(within), as_array(between)
+        within, between = borrow(within), borrow(between)
         size = np.shape(within)[-1] if np.ndim(within) else 0
-        average, mean = (np.zeros(size) if x is None else as_array(x) for x in (average, mean))
-        problem = cls(within, between, as_array(n), average, mean)
+        average, mean = (np.zeros(size) if x is None else borrow(x) for x in (average, mean))
+        problem = cls(within, between, borrow(n), average, mean)
         for name in ("within", "between", "average", "mean"):
             ndim, shape = problem.event_ndim_of(name), np.shape(getattr(problem, name))
             if not size or shape[-ndim:] != (size,) * ndim:
@@ -157,7 +157,7 @@ class _Problem(Checked):
         ]
 
     def solve(self, answer: Callable[[Any], jax.Array]) -> jax.Array:
-        result, suspect = public(functools.partial(_solve, answer=answer))(self)
+        result, suspect = on_borrowed(_solve, self, answer=answer)
         if not is_traced(suspect) and suspect:
             host = map_numbers(lambda x, _: np.asarray(x), self)
             enforce(*host.rules(), finite("within", host.within))  # its NaN needs no mask to spread
@@ -166,32 +166,14 @@ class _Problem(Checked):
         return result
 
     def estimate(self) -> jax.Array:
-        size, n = self.mean.shape[-1], self._count()[..., 0, 0]
-        if size > UNROLLED_SIZE:
-            known = jnp.isfinite(self.average) & (n > 0)[..., None]
-            gaps = jnp.where(known, self.average - self.mean, 0)[..., None]
-            return self.mean + n[..., None] * matvec(
-                self.between, solve_positive(restrict(self._total(), known), gaps)[0][..., 0]
-            )
-        each = range(size)
-        seen = [jnp.isfinite(self.average[..., i]) & (n > 0) for i in each]
-        within, between = unrolled.entries(self.within), unrolled.entries(self.between)
-        total = [
-            [jnp.where(seen[i] & seen[j], within[i][j] + n * between[i][j], i == j) for j in each]
-            for i in each
-        ]
-        solved, _ = unrolled.solve(
-            total, [jnp.where(seen[i], self.average[..., i] - self.mean[..., i], 0) for i in each]
-        )
-        return self.mean + sum((n * solved[j])[..., None] * self.between[..., j] for j in each)
+        return self._update().mean
 
     def credibility(self) -> jax.Array:
-        return solve_positive(self._total(), self._count() * self.between)[0].mT
+        return self._update().gain
 
     def error(self) -> jax.Array:
-        # D (E + nD)⁻¹ E subtracts nothing, so it keeps its digits where Z is nearly I.
-        error = cov.symmetric(cov.product(self.between, solve_positive(self._total(), self.within)[0]))
-        return jnp.where(self._count() > 0, error, self.between)
+        n = self.n[..., None, None]
+        return xp.where(n > 0, ratio(self._update().covariance, n, 0), self.between)
 
     def prediction_error(self) -> jax.Array:
         return self.within + self.error()
@@ -199,31 +181,29 @@ class _Problem(Checked):
     def time_constant(self) -> jax.Array:
         invertible = cov.independent(self.between).all(axis=-1, keepdims=True)
         solved = solve_positive(restrict(self.between, invertible), self.within)[0].mT
-        return jnp.where(invertible[..., None], solved, jnp.nan)
+        return xp.where(invertible[..., None], solved, np.nan)
 
-    def _count(self) -> jax.Array:
-        return jnp.where(self.n > 0, self.n, 0)[..., None, None]
+    def _update(self) -> condition:
+        """With both covariances n times as large, which spares a division."""
+        informs = self.n > 0
+        prior = xp.where(informs, self.n, 0)[..., None, None] * self.between
+        seen = xp.isfinite(self.average) & informs[..., None]
+        return condition(self.mean, prior, self.average, self.within, seen, definite=True)
 
-    def _total(self) -> jax.Array:
-        total = self.within + self._count() * self.between
-        return jnp.where(self._count() > 0, total, cov.identity_like(total))
 
-
-@functools.partial(jax.jit, static_argnames="answer")
-def _solve(problem: _Problem, answer: Callable[[_Problem], jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """The answer, with NaN in invalid rows, and whether any row is not finite."""
-    shape = problem.batch_shape
-
-    def flat(array: jax.Array, ndim: int) -> jax.Array:
-        event = array.shape[array.ndim - ndim :]
-        if array.size == math.prod(event):
-            return array.reshape(1, *event)
-        return jnp.broadcast_to(array, shape + event).reshape(-1, *event)
-
+def _answers(problem: _Problem, answer: Callable[[_Problem], jax.Array]) -> jax.Array:
     def block(rows: _Problem) -> jax.Array:
         result = answer(rows)
-        return jnp.where(per_event(rows.invalid, result.ndim - 1), jnp.nan, result)
+        return xp.where(per_event(rows.invalid, result.ndim - 1), np.nan, result)
 
-    result = map_slices(block, map_numbers(flat, problem), _BLOCK_ROWS)
-    chex.assert_axis_dimension(result, 0, math.prod(shape))
-    return result.reshape(shape + result.shape[1:]), ~jnp.isfinite(result.sum())
+    return map_rows(block, problem, keep_shared=True)
+
+
+_by_rows = rowwise(_answers, ("answer",))
+
+
+@jit_on_device("answer")
+def _solve(problem: _Problem, answer: Callable[[_Problem], jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """The answer, with NaN in invalid rows, and whether any row is not finite."""
+    result = _by_rows(problem, answer=answer)
+    return result, ~xp.isfinite(result.sum())

@@ -1,16 +1,18 @@
 """The three moments that linear Bayes needs, derived from a family and a prior (F2.3 to F2.5)."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import ndtr
 
-from jaxbayes.core.layout import array_library, per_event
+from jaxbayes.core import xp
+from jaxbayes.core.kernels import kernel
+from jaxbayes.core.layout import per_event
 from jaxbayes.core.precision import epsilon, public
+from jaxbayes.credibility.boundary import jit_on_device
 from jaxbayes.distributions import Conjugate, Distribution, Enriched
 from jaxbayes.families import ExponentialFamily
 from jaxbayes.numerics import covariance as cov
@@ -28,7 +30,6 @@ class Moments(NamedTuple):
 
     def drop(self, component: int = -1) -> "Moments":
         """The moments of a vector without one component, such as a multinomial's redundant category."""
-        xp = array_library(self.mean)
         within, between = (xp.delete(xp.delete(x, component, -1), component, -2) for x in self[1:])
         return Moments(xp.delete(self.mean, component, -1), within, between)
 
@@ -55,17 +56,17 @@ def moments(family: ExponentialFamily | Sequence[ExponentialFamily], prior: Dist
     return public(functools.partial(_vector if family.event_ndim else _scalar, family=family))(prior)
 
 
-@functools.partial(jax.jit, static_argnames="families")
+@jit_on_device("families")
 def _enriched(prior: Enriched, families: tuple[ExponentialFamily, ...]) -> Moments:
     parts = [_scalar(component, family) for component, family in zip(prior.components, families, strict=True)]
-    mean, within, between = (jnp.stack(jnp.broadcast_arrays(*x), axis=-1) for x in zip(*parts, strict=True))
+    mean, within, between = (xp.stack(xp.broadcast_arrays(*x), axis=-1) for x in zip(*parts, strict=True))
     return Moments(
         matvec(prior.matrix, mean),
         *(cov.sandwich(prior.matrix, cov.diagonal_matrix(x)) for x in (within, between)),
     )
 
 
-@functools.partial(jax.jit, static_argnames="family")
+@jit_on_device("family")
 def _scalar(prior: Distribution, family: ExponentialFamily) -> Moments:
     if isinstance(prior, Conjugate) and prior.family is None:
         prior = prior.replace(family=family)
@@ -74,7 +75,7 @@ def _scalar(prior: Distribution, family: ExponentialFamily) -> Moments:
             f"the prior must be scalar and lie in {family.support}, where the family's mean lies"
         )
     constant, linear, quadratic = family.variance_coefficients
-    mean, between = jnp.broadcast_arrays(prior.mean, prior.variance)
+    mean, between = xp.broadcast_arrays(prior.mean, prior.variance)
 
     def polynomial(m: jax.Array) -> jax.Array:
         return constant + m * (linear + quadratic * m) if quadratic else constant + linear * m
@@ -83,14 +84,15 @@ def _scalar(prior: Distribution, family: ExponentialFamily) -> Moments:
     if not _is_quadratic(family):
         # The trapezoid rule in the normal score of the prior's quantile, as far out as it has digits.
         reach = float(np.sqrt(-2 * np.log(20 * epsilon(mean))))
-        scores = per_event(jnp.linspace(-reach, reach, _NODES, dtype=mean.dtype), mean.ndim)
-        values = prior.quantile(ndtr(scores))
+        scores = np.linspace(-reach, reach, _NODES).reshape(-1, *[1] * mean.ndim)
+        masses = np.exp(-(scores**2) / 2) / np.exp(-(scores**2) / 2).sum()
+        values = prior.quantile((np.vectorize(math.erfc)(-scores / 2**0.5) / 2).astype(mean.dtype))
         excess = family.variance(family.natural(values)) - polynomial(values)
-        within += jnp.sum(jax.nn.softmax(-(scores**2) / 2, axis=0) * excess, axis=0)
+        within = within + xp.sum(masses.astype(mean.dtype) * excess, axis=0)
     return Moments(mean, within, between)
 
 
-@functools.partial(jax.jit, static_argnames="family")
+@functools.partial(kernel, static=("family",))
 def _vector(prior: Distribution, family: ExponentialFamily) -> Moments:
     if isinstance(prior, Conjugate):
         form = prior.family or family
@@ -105,7 +107,7 @@ def _vector(prior: Distribution, family: ExponentialFamily) -> Moments:
     eta = family.natural(mean)
     bend = family.batched(family.variance_derivative(2), 4)(eta)
     return Moments(
-        mean, family.variance(eta) + jnp.sum(bend * between[..., None, None, :, :], (-2, -1)) / 2, between
+        mean, family.variance(eta) + xp.sum(bend * between[..., None, None, :, :], (-2, -1)) / 2, between
     )
 
 

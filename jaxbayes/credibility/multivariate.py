@@ -1,16 +1,15 @@
 """Bühlmann-Straub for several outcomes at once, with a full credibility matrix."""
 
-import functools
-
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxbayes.core.precision import ArrayLike, public
-from jaxbayes.core.programs import jit, jit_with
+from jaxbayes.core import xp
+from jaxbayes.core.precision import ArrayLike
 from jaxbayes.credibility.between import METHODS
-from jaxbayes.credibility.experience import Experience, require_choice
+from jaxbayes.credibility.boundary import cond, jit_on_device, require_choice
+from jaxbayes.credibility.experience import Experience
 from jaxbayes.credibility.premiums import VectorPremiums, void_invalid
-from jaxbayes.credibility.vector import Estimates, Structure, VectorFit, finished, require_size
+from jaxbayes.credibility.vector import OwnEstimates, Parameters, VectorFit, finished, require_size
 from jaxbayes.numerics.covariance import identity_like
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import matmul
@@ -31,9 +30,7 @@ class MultivariateFit(VectorFit):
         rows = Experience.of(value, weight, group, groups, vectors=True)
         if (given := rows.value.shape[-1]) != (fitted := self.between.shape[-1]):
             raise ValueError(f"the fit has {fitted} outcomes, but value has {given}")
-        premiums = public(_apply)(self, rows)
-        rows.report(premiums.status)
-        return premiums
+        return rows.estimate(_apply, self)
 
 
 def multivariate_buhlmann_straub(
@@ -52,12 +49,10 @@ def multivariate_buhlmann_straub(
     require_choice("method", method, METHODS)
     rows = Experience.of(value, weight, group, groups, vectors=True)
     require_size(rows.value.shape[-1], "outcomes")
-    fit = public(functools.partial(_fit, method=method))(rows)
-    rows.report(fit.status)
-    return fit
+    return rows.estimate(_fit, method=method)
 
 
-@jit_with("method")
+@jit_on_device("method")
 def _fit(rows: Experience, method: str) -> MultivariateFit:
     origin, size = rows.origin(), rows.value.shape[-1]
     rows, counted = rows.cleaned()
@@ -68,11 +63,13 @@ def _fit(rows: Experience, method: str) -> MultivariateFit:
         residual = (rows.value - centre).reshape(-1, size)
         return ratio(matmul(residual.T * rows.weight.ravel(), residual), df, 0)
 
-    df = jnp.maximum(count - 1, 0).sum()
+    df = xp.maximum(count - 1, 0).sum()
     overall = ratio(matmul(weight, mean), weight.sum(), 0)
     # Without a repeated row, noise cannot be told from real differences. Call it all noise.
-    within = jnp.where(
-        df > 0, covariance(rows.grouping.spread(mean), df), covariance(overall, count.sum() - 1)
+    within = cond(
+        df > 0,
+        lambda: covariance(rows.grouping.spread(mean), df),
+        lambda: covariance(overall, count.sum() - 1),
     )
     estimates = _estimates(weight, mean, count, within)
     structure, status = estimates.conclude(within, estimates.spread(weight, method), df > 0)
@@ -81,13 +78,13 @@ def _fit(rows: Experience, method: str) -> MultivariateFit:
     return MultivariateFit(*structure, premiums, status, method)
 
 
-@jit
-def _apply(fit: MultivariateFit, rows: Experience) -> VectorPremiums:
+@jit_on_device()
+def _apply(rows: Experience, fit: MultivariateFit) -> VectorPremiums:
     rows, counted = rows.cleaned()
     origin = fit.collective_mean
     estimates = _estimates(*_averages(rows.replace(value=rows.value - origin), counted), fit.within)
-    structure = Structure(
-        jnp.zeros_like(origin), fit.collective_mse, fit.within, fit.between, fit.untruncated
+    structure = Parameters(
+        xp.zeros_like(origin), fit.collective_mse, fit.within, fit.between, fit.untruncated
     )
     return _shifted(estimates.premiums(structure, fit.status), origin)
 
@@ -95,13 +92,13 @@ def _apply(fit: MultivariateFit, rows: Experience) -> VectorPremiums:
 def _averages(rows: Experience, counted: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     weight, count = rows.grouping.totals(rows.weight, counted)
     mean = ratio(rows.grouping.total(rows.weight[..., None] * rows.value), weight[:, None], 0)
-    return weight, mean, jnp.where(rows.grouping.stray, jnp.nan, count)
+    return weight, mean, xp.where(rows.grouping.stray, np.nan, count)
 
 
-def _estimates(weight: jax.Array, mean: jax.Array, count: jax.Array, within: jax.Array) -> Estimates:
+def _estimates(weight: jax.Array, mean: jax.Array, count: jax.Array, within: jax.Array) -> OwnEstimates:
     noise = ratio(within, weight[:, None, None], 0)
-    reach = jnp.where(weight[:, None, None] > 0, identity_like(within), 0)
-    return Estimates(mean, reach, noise, noise, weight, jnp.isnan(count))
+    reach = xp.where(weight[:, None, None] > 0, identity_like(within), 0)
+    return OwnEstimates(mean, reach, noise, noise, weight, xp.isnan(count))
 
 
 def _shifted(premiums: VectorPremiums, origin: jax.Array) -> VectorPremiums:

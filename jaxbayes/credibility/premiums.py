@@ -1,18 +1,25 @@
 """Credibility estimates of groups, with their errors."""
 
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
+from jaxbayes.core import xp
+from jaxbayes.core.kernels import rowwise
 from jaxbayes.core.layout import per_event
-from jaxbayes.core.precision import derived
+from jaxbayes.core.precision import cached, derived, public
 from jaxbayes.core.records import Node, describe, integers, map_numbers
 from jaxbayes.core.status import Status, flag
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import diagonal
 
 T = TypeVar("T")
+
+
+def _summary(function: Callable[[Any], T]) -> derived[T]:
+    return derived(function, lambda method: public(rowwise(method)))
 
 
 class Premiums(Node):
@@ -30,47 +37,47 @@ class Premiums(Node):
     between: jax.Array
     flags: jax.Array = integers()
 
-    @derived
+    @_summary
     def raw(self) -> jax.Array:
         """The group's own estimate, or NaN if it has none."""
-        return self._checked(jnp.where(self.weight > 0, self.average, jnp.nan))
+        return self._checked(xp.where(self.weight > 0, self.average, np.nan))
 
-    @derived
+    @_summary
     def prior_mean(self) -> jax.Array:
         """The parent's premium, the collective mean or the tariff."""
-        return self._checked(jnp.broadcast_to(self.complement, self.weight.shape))
+        return self._checked(xp.broadcast_to(self.complement, self.weight.shape))
 
-    @derived
+    @_summary
     def credibility(self) -> jax.Array:
         """The weight Z that the premium gives to the group's own data."""
         return self._checked(self._shares()[0])
 
-    @derived
+    @_summary
     def mean(self) -> jax.Array:
         """The premium."""
         (credibility, shrinkage), gap = self._shares(), self.average - self.complement
         from_prior, from_data = self.complement + credibility * gap, self.average - shrinkage * gap
-        return self._checked(jnp.where(credibility < 0.5, from_prior, from_data))
+        return self._checked(xp.where(credibility < 0.5, from_prior, from_data))
 
-    @derived
+    @_summary
     def mse_known_mean(self) -> jax.Array:
         """The mean squared error if the prior mean were exact."""
         return self._checked(self._shares()[1] * self.between)
 
-    @derived
+    @_summary
     def mse(self) -> jax.Array:
         """The mean squared error, including that of the prior mean. The variances count as known."""
         return self.mse_known_mean + self._shares()[1] ** 2 * self.complement_mse
 
-    @derived
+    @_summary
     def sd(self) -> jax.Array:
         """The root of `mse`."""
         return safe_sqrt(self.mse)
 
-    @derived
+    @_summary
     def status(self) -> jax.Array:
         """Each group's `Status` flags, including those of the fit."""
-        own = flag(self.weight == 0, Status.NO_DATA) | flag(self.weight == jnp.inf, Status.EXACT)
+        own = flag(self.weight == 0, Status.NO_DATA) | flag(self.weight == np.inf, Status.EXACT)
         return settled(self.flags | own)
 
     def __repr__(self) -> str:
@@ -78,14 +85,14 @@ class Premiums(Node):
 
     def _shares(self) -> tuple[jax.Array, jax.Array]:
         """Z and 1 - Z, each to full precision."""
-        exact = self.weight == jnp.inf
-        signal = jnp.where(exact, 0, self.weight) * self.between
+        exact = self.weight == np.inf
+        signal = xp.where(exact, 0, self.weight) * self.between
         inverse = ratio(1, signal + self.noise, 0)
-        shrinkage = jnp.where(signal + self.noise > 0, self.noise * inverse, 1)
-        return jnp.where(exact, 1, signal * inverse), jnp.where(exact, 0, shrinkage)
+        shrinkage = xp.where(signal + self.noise > 0, self.noise * inverse, 1)
+        return xp.where(exact, 1, signal * inverse), xp.where(exact, 0, shrinkage)
 
     def _checked(self, values: jax.Array) -> jax.Array:
-        return jnp.where(self.flags & Status.INVALID, jnp.nan, values)
+        return xp.where(self.flags & Status.INVALID, np.nan, values)
 
 
 class VectorPremiums(Node):
@@ -103,10 +110,10 @@ class VectorPremiums(Node):
     """Its error matrix, including the error of the collective mean."""
     status: jax.Array = integers()
 
-    @derived
+    @cached
     def sd(self) -> jax.Array:
         """The root mean squared error of each component."""
-        return safe_sqrt(jnp.maximum(diagonal(self.mse), 0))
+        return safe_sqrt(xp.maximum(diagonal(self.mse), 0))
 
     def __repr__(self) -> str:
         return describe("VectorPremiums", {"mean": self.mean, "sd": self.sd, "status": self.status})
@@ -114,10 +121,10 @@ class VectorPremiums(Node):
 
 def settled(status: jax.Array) -> jax.Array:
     """An invalid result has no other flag."""
-    return jnp.where(status & Status.INVALID, jnp.int32(Status.INVALID), status)
+    return xp.where(status & Status.INVALID, np.int32(Status.INVALID), status)
 
 
 def void_invalid(status: jax.Array, tree: T) -> T:
     """NaN in each array wherever the status, which covers its leading axes, is invalid."""
     invalid = status & Status.INVALID
-    return map_numbers(lambda x, _: jnp.where(per_event(invalid, x.ndim - invalid.ndim), jnp.nan, x), tree)
+    return map_numbers(lambda x, _: xp.where(per_event(invalid, x.ndim - invalid.ndim), np.nan, x), tree)

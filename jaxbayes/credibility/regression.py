@@ -1,21 +1,20 @@
 """Hachemeister's regression credibility: each group has its own line, drawn from a collective."""
 
-import functools
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxbayes.core.precision import ArrayLike, as_array, public
-from jaxbayes.core.programs import jit, jit_with
+from jaxbayes.core import xp
+from jaxbayes.core.precision import ArrayLike, as_array, uncompiled
 from jaxbayes.core.records import Node, static
 from jaxbayes.credibility.between import METHODS, Level
-from jaxbayes.credibility.experience import Experience, require_choice
+from jaxbayes.credibility.boundary import cond, jit_on_device, require_choice
+from jaxbayes.credibility.experience import Experience
 from jaxbayes.credibility.grouping import ALL
 from jaxbayes.credibility.premiums import VectorPremiums, void_invalid
-from jaxbayes.credibility.vector import Estimates, Spread, Structure, VectorFit, finished, require_size
+from jaxbayes.credibility.vector import OwnEstimates, Parameters, Spread, VectorFit, finished, require_size
+from jaxbayes.inference.marginal.covariates import Basis
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import diagonal, matmul, matvec, restrict
@@ -23,53 +22,43 @@ from jaxbayes.numerics.linear import diagonal, matmul, matvec, restrict
 INTERCEPTS = ("origin", "barycentre", None)
 
 
-class Basis(Node):
-    """The design made orthonormal over all rows, in which the work is done whatever the units."""
+class Coordinates(Node):
+    """Those in which the work is done whatever the units: an orthonormal design, and shifted values."""
 
-    barycentre: jax.Array
+    basis: Basis
     level: jax.Array
     """What is taken off every value."""
-    whitening: jax.Array
     intercept: str | None = static()
 
     @classmethod
-    def of(cls, rows: Experience, intercept: str | None) -> "Basis":
-        """The basis for cleaned rows."""
+    def of(cls, rows: Experience, intercept: str | None) -> "Coordinates":
+        """For cleaned rows. A redundant covariate stays as it is, for each group to leave out."""
         assert rows.covariates is not None
-        share = ratio(rows.weight, rows.weight.sum(), 0).ravel()
-        covariates = rows.covariates.reshape(len(share), -1)
-        heaviest = share.argmax()
-        level, first = lax.stop_gradient((rows.value.ravel()[heaviest], covariates[heaviest]))
-        barycentre = first + matmul(share, covariates - first)
-        if intercept is None:
-            level, barycentre = jnp.zeros_like(level), jnp.zeros_like(barycentre)
-        design = _with_intercept(covariates - barycentre, intercept)
-        gram = matmul(design.T * share, design)
-        if intercept is not None:
-            gram = restrict(gram, jnp.arange(len(gram)) > 0)  # centring made it so, but for rounding
-        return cls(barycentre, level, jnp.linalg.inv(jnp.linalg.cholesky(cov.nonsingular(gram))), intercept)
+        weight, centred = rows.weight.ravel(), intercept is not None
+        basis = Basis.of(rows.covariates.reshape(len(weight), -1), weight, centred=centred)
+        rotation = xp.where(cov.diagonal_matrix(basis.redundant), 1, basis.rotation)
+        return cls(basis.replace(rotation=rotation), rows.origin() * centred, intercept)
 
     def design(self, covariates: jax.Array) -> jax.Array:
         """Rows of the orthonormal design."""
-        return matvec(self.whitening, _with_intercept(covariates - self.barycentre, self.intercept))
+        return self.basis.design(covariates)[..., int(self.intercept is None) :]
 
     @property
     def to_user(self) -> jax.Array:
-        """The matrix that turns coefficients in this basis into those of the user's covariates."""
-        matrix = self.whitening.T
-        if self.intercept != "origin":
-            return matrix
-        return matrix.at[0].add(-matmul(self.barycentre, matrix[1:]))
+        """The matrix that turns working coefficients into those of the user's covariates."""
+        centre, skip = self.basis.centre * (self.intercept == "origin"), int(self.intercept is None)
+        identity = xp.eye(len(centre) + 1, dtype=centre.dtype)
+        return self.basis.replace(centre=centre).to_covariates(identity).T[skip:, skip:]
 
     def coefficients(self, working: jax.Array) -> jax.Array:
         """Coefficients in the user's terms."""
-        return matvec(self.to_user, working).at[..., 0].add(self.level)
+        return matmul(working, self.to_user.T) + self.level * cov.identity_like(working)[0]
 
     def premiums(self, working: VectorPremiums) -> VectorPremiums:
         """Premiums in the user's terms."""
         matrix = self.to_user
         lines = {name: self.coefficients(getattr(working, name)) for name in ("raw", "prior_mean", "mean")}
-        credibility = cov.product(cov.product(matrix, working.credibility), jnp.linalg.inv(matrix))
+        credibility = cov.product(cov.product(matrix, working.credibility), cov.whitening(matrix.T).T)
         return finished(
             working.replace(**lines, credibility=credibility, mse=cov.sandwich(matrix, working.mse))
         )
@@ -87,14 +76,14 @@ class Prediction(NamedTuple):
 class RegressionFit(VectorFit):
     """What `hachemeister` returns. Coefficients are the intercept, then a slope for each covariate."""
 
-    basis: Basis
-    working: Structure
-    """The structure parameters in the basis."""
+    coordinates: Coordinates
+    working: Parameters
+    """The structure parameters in those coordinates."""
 
     @property
     def barycentre(self) -> jax.Array:
         """The weighted mean of the covariates over all rows."""
-        return self.basis.barycentre
+        return self.coordinates.basis.centre
 
     def predict(self, covariates: ArrayLike, premiums: VectorPremiums | None = None) -> Prediction:
         """The fitted groups' lines, or those of `premiums`, at covariates of shape (*points, covariates)."""
@@ -105,7 +94,7 @@ class RegressionFit(VectorFit):
             raise ValueError(
                 f"the last axis must hold {count} covariates, but the shape is {np.shape(points)}"
             )
-        return public(_predict)(self.basis, self.premiums if premiums is None else premiums, points)
+        return _predict(self.coordinates, self.premiums if premiums is None else premiums, points)
 
     def apply(
         self,
@@ -120,9 +109,7 @@ class RegressionFit(VectorFit):
         rows = Experience.of(value, weight, group, groups, covariates=covariates)
         if (given := rows.covariate_count) != (fitted := self.barycentre.shape[-1]):
             raise ValueError(f"the fit has {fitted} covariates, but these rows have {given}")
-        premiums = public(_apply)(self, rows)
-        rows.report(premiums.status)
-        return premiums
+        return rows.estimate(_apply, self)
 
 
 def hachemeister(
@@ -159,13 +146,11 @@ def hachemeister(
     if not rows.covariate_count:
         raise ValueError("covariates must hold at least one covariate on their last axis")
     require_size(rows.covariate_count + (intercept is not None), "coefficients")
-    fit = public(functools.partial(_fit, method=method, intercept=intercept))(rows)
-    rows.report(fit.status)
-    return fit
+    return rows.estimate(_fit, method=method, intercept=intercept)
 
 
 class _Lines(NamedTuple):
-    """Each group's weighted least squares, in the basis."""
+    """Each group's weighted least squares, in working coordinates."""
 
     coefficients: jax.Array
     information: jax.Array
@@ -177,82 +162,79 @@ class _Lines(NamedTuple):
     rows: jax.Array
 
     @classmethod
-    def of(cls, rows: Experience, counted: jax.Array, basis: Basis) -> "_Lines":
+    def of(cls, rows: Experience, counted: jax.Array, coordinates: Coordinates) -> "_Lines":
         assert rows.covariates is not None
-        design, value, grouping = basis.design(rows.covariates), rows.value - basis.level, rows.grouping
+        design, value, grouping = (
+            coordinates.design(rows.covariates),
+            rows.value - coordinates.level,
+            rows.grouping,
+        )
         weighted = rows.weight[..., None] * design
         information = grouping.total(weighted[..., :, None] * design[..., None, :])
         known = cov.independent(information)
-        inverse = jnp.where(cov.outer(known), cov.inverse(restrict(information, known)), 0)
+        inverse = xp.where(cov.outer(known), cov.inverse(restrict(information, known)), 0)
         coefficients = matvec(inverse, grouping.total(weighted * value[..., None]))
-        residual = value - jnp.sum(design * grouping.spread(coefficients), axis=-1)
+        residual = value - xp.sum(design * grouping.spread(coefficients), axis=-1)
         squares, weight, count = grouping.totals(rows.weight * residual**2, rows.weight, counted)
-        count = jnp.where(grouping.stray, jnp.nan, count)
+        count = xp.where(grouping.stray, np.nan, count)
         return cls(coefficients, information, inverse, known, squares, weight, count)
 
-    def estimates(self, within: jax.Array, intercept: str | None) -> Estimates:
+    def estimates(self, within: jax.Array, intercept: str | None) -> OwnEstimates:
         complete = self.known.all(axis=-1)[:, None, None]
-        reach = jnp.where(
+        reach = xp.where(
             complete, cov.identity_like(self.inverse), cov.product(self.inverse, self.information)
         )
         noise = assumed = within * self.inverse
         if intercept == "barycentre":
-            assumed = jnp.where(
+            assumed = xp.where(
                 complete, cov.diagonal_matrix(ratio(within, diagonal(self.information), 0)), noise
             )
-        return Estimates(self.coefficients, reach, noise, assumed, self.weight, jnp.isnan(self.rows))
+        return OwnEstimates(self.coefficients, reach, noise, assumed, self.weight, xp.isnan(self.rows))
 
 
-@jit_with("method", "intercept")
+@jit_on_device("method", "intercept")
 def _fit(rows: Experience, method: str, intercept: str | None) -> RegressionFit:
     rows, counted = rows.cleaned()
-    basis = Basis.of(rows, intercept)
-    lines = _Lines.of(rows, counted, basis)
+    coordinates = Coordinates.of(rows, intercept)
+    lines = _Lines.of(rows, counted, coordinates)
     df = lines.rows - lines.known.sum(axis=-1).astype(counted.dtype)
     separable = (df > 0).any()
     # Hachemeister averages the groups' residual variances, and does not pool them.
     averaged = ratio(ratio(lines.squares, df, 0).sum(), (df > 0).sum().astype(df.dtype), 0)
-    scatter = Level((rows.value - basis.level).ravel(), rows.weight.ravel(), averaged, ALL).scatter()
-    within = jnp.where(separable, averaged, scatter)
+    single = Level((rows.value - coordinates.level).ravel(), rows.weight.ravel(), averaged, ALL)
+    within = cond(separable, lambda: averaged, single.scatter)
 
     estimates = lines.estimates(within, intercept)
     if intercept == "barycentre":
-        weights = jnp.where(estimates.complete[:, None], diagonal(lines.information), 0)
-        each = jax.vmap(lambda x, w: Level(x, w, within, ALL).between(method), 1)(lines.coefficients, weights)
-        spread = Spread(
-            cov.diagonal_matrix(each.variance), cov.diagonal_matrix(each.untruncated), jnp.array(True)
-        )
+        weights = xp.where(estimates.complete[:, None], diagonal(lines.information), 0)
+        pairs = zip(lines.coefficients.T, weights.T, strict=True)
+        each = [Level(value, weight, within, ALL).between(method) for value, weight in pairs]
+        between, untruncated, _ = (cov.diagonal_matrix(xp.stack(x)) for x in zip(*each, strict=True))
+        spread = Spread(between, untruncated, np.True_)
     else:
         spread = estimates.spread(ratio(1, diagonal(lines.inverse).sum(axis=-1), 0), method)
     working, status = estimates.conclude(within, spread, separable)
     mse, between, untruncated = (
-        cov.sandwich(basis.to_user, x) for x in (working.mse, working.between, working.untruncated)
+        cov.sandwich(coordinates.to_user, x) for x in (working.mse, working.between, working.untruncated)
     )
     structure = void_invalid(
-        status, Structure(basis.coefficients(working.mean), mse, within, between, untruncated)
+        status, Parameters(coordinates.coefficients(working.mean), mse, within, between, untruncated)
     )
-    premiums = basis.premiums(estimates.premiums(working, status))
-    return RegressionFit(*structure, premiums, status, method, basis, working)
+    premiums = coordinates.premiums(estimates.premiums(working, status))
+    return RegressionFit(*structure, premiums, status, method, coordinates, working)
 
 
-@jit
-def _apply(fit: RegressionFit, rows: Experience) -> VectorPremiums:
-    estimates = _Lines.of(*rows.cleaned(), fit.basis).estimates(fit.within, fit.basis.intercept)
-    return fit.basis.premiums(estimates.premiums(fit.working, fit.status))
+@jit_on_device()
+def _apply(rows: Experience, fit: RegressionFit) -> VectorPremiums:
+    estimates = _Lines.of(*rows.cleaned(), fit.coordinates).estimates(fit.within, fit.coordinates.intercept)
+    return fit.coordinates.premiums(estimates.premiums(fit.working, fit.status))
 
 
-@jit
-def _predict(basis: Basis, premiums: VectorPremiums, points: jax.Array) -> Prediction:
-    flat = points.reshape(-1, points.shape[-1])
-    design = _with_intercept(
-        flat - basis.barycentre if basis.intercept == "barycentre" else flat, basis.intercept
-    )
+@uncompiled
+def _predict(coordinates: Coordinates, premiums: VectorPremiums, points: jax.Array) -> Prediction:
+    centre = coordinates.basis.centre * (coordinates.intercept == "barycentre")
+    plain = coordinates.replace(basis=Basis(centre, cov.identity_like(centre), ()))
+    design = plain.design(points.reshape(-1, points.shape[-1]))
     lines = [matmul(x, design.T) for x in (premiums.raw, premiums.prior_mean, premiums.mean)]
-    sd = safe_sqrt(jnp.maximum(jnp.sum(matmul(premiums.mse, design.T) * design.T, axis=-2), 0))
+    sd = safe_sqrt(xp.maximum(xp.sum(matmul(premiums.mse, design.T) * design.T, axis=-2), 0))
     return Prediction(*(x.reshape(len(x), *points.shape[:-1]) for x in (*lines, sd)))
-
-
-def _with_intercept(covariates: jax.Array, intercept: str | None) -> jax.Array:
-    if intercept is None:
-        return covariates
-    return jnp.concatenate([jnp.ones_like(covariates[..., :1]), covariates], axis=-1)

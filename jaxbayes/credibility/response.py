@@ -1,20 +1,24 @@
 """Linear Bayes for exponential response models (X9), which is an approximation."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core import loops, xp
+from jaxbayes.core.blocks import block_size, map_blocks
 from jaxbayes.core.precision import ArrayLike, as_array, public
+from jaxbayes.core.records import on_host
 from jaxbayes.core.rules import Rule, amount, enforce, finite, measurement
-from jaxbayes.credibility.experience import require_broadcast
+from jaxbayes.core.status import Status, flag
+from jaxbayes.credibility.boundary import jit_on_device, require_broadcast
+from jaxbayes.credibility.premiums import void_invalid
 from jaxbayes.distributions import MultivariateNormal
 from jaxbayes.families import ExponentialFamily
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
-from jaxbayes.numerics.linear import diagonal, matmul, restrict, solve_positive
+from jaxbayes.numerics.linear import diagonal, matmul, matvec, restrict, solve_positive
 from jaxbayes.numerics.support import REAL
 
 MAX_RESPONSES = 5000
@@ -79,7 +83,7 @@ def _too_wide(spread: jax.Array) -> Rule:
     return Rule("the prior sd of design times β", f"be at most {limit:g}", spread, spread > limit)
 
 
-@functools.partial(jax.jit, static_argnames="family")
+@jit_on_device("family")
 def _estimate(
     total: jax.Array,
     design: jax.Array,
@@ -89,8 +93,8 @@ def _estimate(
 ) -> tuple[ResponseEstimate, jax.Array]:
     cross = matmul(design, prior.covariance)
     joint = matmul(cross, design.T)
-    centre, spread = matmul(design, prior.loc), safe_sqrt(jnp.maximum(diagonal(joint), 0))
-    nodes, masses, hermite = (jnp.asarray(x, design.dtype) for x in _hermite_rule())
+    centre, spread = matmul(design, prior.loc), safe_sqrt(xp.maximum(diagonal(joint), 0))
+    nodes, masses, hermite = (x.astype(design.dtype) for x in _hermite_rule())
     eta = centre[:, None] + spread[:, None] * nodes
     means, within = family.mean(eta), matmul(family.variance(eta), masses)
     mean = matmul(means, masses)
@@ -98,28 +102,31 @@ def _estimate(
     # Mehler's formula gives the covariance of two functions of correlated normals from their
     # Hermite coefficients, which avoids a double integral for each pair of responses.
     coefficients = matmul(means - mean[:, None], hermite.T)
-    correlation = ratio(joint, cov.outer(spread), 0)
-    between, _ = jax.lax.scan(
-        lambda rest, c: (correlation * (cov.outer(c) + rest), None),
-        jnp.zeros_like(joint),
-        coefficients.T[::-1],
-    )
+    highest_first = xp.flip(coefficients.T, axis=0)
+
+    def series(rows: tuple[jax.Array, jax.Array]) -> jax.Array:
+        correlation, own = rows
+
+        def add_term(k: Any, rest: jax.Array) -> jax.Array:
+            return correlation * (own[:, k, None] * highest_first[k] + rest)
+
+        return loops.fori_loop(_TERMS, add_term, xp.zeros_like(correlation))
+
+    count, pairs = len(joint), (ratio(joint, cov.outer(spread), 0), highest_first.T)
+    between = map_blocks(series, pairs, count, block_size(count, count, host=on_host(joint)))
     slope = within[:, None] * cross  # Cov(μ, β), by Stein's lemma
 
-    def one_data_set(total: jax.Array, weight: jax.Array) -> ResponseEstimate:
-        invalid = jnp.array(
-            [rule.broken.any() for rule in (*_rules(total, design, weight), _too_wide(spread))]
-        )
-        seen = jnp.isfinite(total) & (weight > 0)
-        total, weight = jnp.where(seen, total, 0), jnp.where(seen, weight, 1)
-        system = restrict(between + cov.diagonal_matrix(within / weight), seen)
-        gain = solve_positive(system, jnp.where(seen[:, None], slope, 0))[0].T
-        estimate = prior.loc + matmul(gain, total / weight - mean)
-        result = ResponseEstimate(estimate, cov.symmetric(prior.covariance - matmul(gain, slope)))
-        return jax.tree.map(lambda x: jnp.where(invalid.any() | prior.invalid, jnp.nan, x), result)
-
-    each = jnp.vectorize(lambda *x: tuple(one_data_set(*x)), signature="(n),(n)->(p),(p,p)")
-    return ResponseEstimate(*each(total, jnp.broadcast_to(weight, total.shape))), spread
+    total, weight = xp.broadcast_arrays(total, weight)
+    *of_rows, of_design = _rules(total, design, weight)
+    invalid = (of_rows[0].broken | of_rows[1].broken | _too_wide(spread).broken).any(axis=-1)
+    invalid = invalid | of_design.broken.any() | prior.invalid
+    seen = xp.isfinite(total) & (weight > 0)
+    total, weight = xp.where(seen, total, 0), xp.where(seen, weight, 1)
+    system = restrict(between + cov.diagonal_matrix(within / weight), seen)
+    gain = solve_positive(system, xp.where(seen[..., None], slope, 0))[0].mT
+    estimate = prior.loc + matvec(gain, total / weight - mean)
+    mse = cov.symmetric(prior.covariance - matmul(gain, slope))
+    return ResponseEstimate(*void_invalid(flag(invalid, Status.INVALID), (estimate, mse))), spread
 
 
 @functools.cache

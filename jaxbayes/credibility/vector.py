@@ -1,19 +1,22 @@
 """The estimator for vectors, which regression and the multivariate model share."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jaxbayes.core import loops, xp
 from jaxbayes.core.precision import epsilon
-from jaxbayes.core.records import Node, describe, integers, static
+from jaxbayes.core.records import Node, describe, integers, on_host, static
 from jaxbayes.core.status import Status, flag
 from jaxbayes.credibility.between import others_share
 from jaxbayes.credibility.grouping import ALL
 from jaxbayes.credibility.premiums import VectorPremiums, settled, void_invalid
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import ratio
+from jaxbayes.numerics.gaussian import condition
 from jaxbayes.numerics.linear import diagonal, matmul, matvec, restrict, solve_positive
 
 MAX_COMPONENTS = 12
@@ -21,7 +24,7 @@ _MAX_STEPS = 200
 _DOUBLINGS = 30
 
 
-class Structure(NamedTuple):
+class Parameters(NamedTuple):
     """The collective mean with its error matrix, and the covariances."""
 
     mean: jax.Array
@@ -36,10 +39,10 @@ class Spread(NamedTuple):
 
     between: jax.Array
     untruncated: jax.Array
-    converged: jax.Array
+    converged: Any
 
 
-class Estimates(NamedTuple):
+class OwnEstimates(NamedTuple):
     """Each group's own estimate of `reach` times its vector, with error covariance `noise`.
 
     The reach is the identity if the group's rows determine its whole vector. Otherwise it has a
@@ -66,32 +69,33 @@ class Estimates(NamedTuple):
 
     def spread(self, weight: jax.Array, method: str) -> Spread:
         """The covariance between groups. The moment estimate counts each group by `weight`."""
-        weight = jnp.where(self.complete, weight, 0)
+        weight = xp.where(self.complete, weight, 0)
         sizes = weight * others_share(weight, ALL)
         residual = self.value - matmul(weight, self.value) * ratio(1, weight.sum(), 0)
         total = ratio(matmul(residual.T * weight, residual), sizes.sum(), 0)
-        untruncated = total - ratio(jnp.sum(sizes[:, None, None] * self.noise, axis=0), sizes.sum(), 0)
+        untruncated = total - ratio(xp.sum(sizes[:, None, None] * self.noise, axis=0), sizes.sum(), 0)
         truncated = cov.positive_part(untruncated, 2 * total - untruncated)
         if method != "iterative":
-            return Spread(truncated, untruncated, jnp.array(True))
+            return Spread(truncated, untruncated, np.True_)
         # With a few unlike groups the iteration can wander for ever, and its last step means nothing.
         limit, converged = _fixed_point(self)
-        return Spread(jnp.where(converged, limit, truncated), untruncated, converged)
+        return Spread(xp.where(converged, limit, truncated), untruncated, converged)
 
     def conclude(
         self, within: jax.Array, spread: Spread, separable: jax.Array
-    ) -> tuple[Structure, jax.Array]:
+    ) -> tuple[Parameters, jax.Array]:
         """The structure parameters and the fit's status."""
         identified = separable & (self.complete.sum() > 1)
-        between, untruncated = (jnp.where(identified, x, 0) for x in spread[:2])
-        weights = solve_positive(self._total(between), self.reach)[0].mT
+        between, untruncated = (xp.where(identified, x, 0) for x in spread[:2])
+        image = cov.sandwich(self.reach, between)
+        weights = solve_positive(cov.nonsingular(restrict(image + self.assumed, self.known)), self.reach)[
+            0
+        ].mT
         pooling = cov.inverse(cov.nonsingular(cov.product(weights, self.reach).sum(axis=0)))
         mean = matvec(pooling, matvec(weights, self.value).sum(axis=0))
         # This is `pooling` itself, unless the assumed noise differs from the real one.
-        mse = cov.sandwich(
-            pooling, cov.sandwich(weights, cov.sandwich(self.reach, between) + self.noise).sum(axis=0)
-        )
-        typical = pooling * jnp.maximum(self.complete.sum(), 1).astype(mse.dtype)
+        mse = cov.sandwich(pooling, cov.sandwich(weights, image + self.noise).sum(axis=0))
+        typical = pooling * xp.maximum(self.complete.sum(), 1).astype(mse.dtype)
         singular = cov.relative_eigenvalues(between, typical)[0] < epsilon(mse) ** 0.5
         status = settled(
             flag(self.invalid.any(), Status.INVALID)
@@ -100,29 +104,25 @@ class Estimates(NamedTuple):
             | flag(singular, Status.BOUNDARY)
             | flag(identified & ~spread.converged, Status.NOT_CONVERGED)
         )
-        return Structure(mean, mse, within, between, untruncated), status
+        return Parameters(mean, mse, within, between, untruncated), status
 
-    def premiums(self, structure: Structure, status: jax.Array) -> VectorPremiums:
+    def premiums(self, structure: Parameters, status: jax.Array) -> VectorPremiums:
         """Each group's credibility estimate (F2.7)."""
-        cross = cov.product(self.reach, structure.between)
-        gain = solve_positive(self._total(structure.between), cross)[0].mT
-        credibility = cov.product(gain, self.reach)
-        shrinkage = cov.identity_like(gain) - credibility
+        update = condition(
+            structure.mean, structure.between, self.value, self.assumed, self.known, design=self.reach
+        )
         absent = self.weight == 0
         own = flag(absent, Status.NO_DATA) | flag(~absent & ~self.complete, Status.LEFT_OUT)
         flags = settled(status | own | flag(self.invalid, Status.INVALID))
         return VectorPremiums(
             raw=self.value,
             weight=self.weight,
-            prior_mean=jnp.broadcast_to(structure.mean, self.value.shape),
-            credibility=credibility,
-            mean=structure.mean + matvec(gain, self.value - matvec(self.reach, structure.mean)),
-            mse=cov.sandwich(shrinkage, structure.between + structure.mse) + cov.sandwich(gain, self.noise),
+            prior_mean=xp.broadcast_to(structure.mean, self.value.shape),
+            credibility=cov.product(update.gain, self.reach),
+            mean=update.mean,
+            mse=update.error(structure.between + structure.mse, self.noise),
             status=flags,
         )
-
-    def _total(self, between: jax.Array) -> jax.Array:
-        return cov.nonsingular(restrict(cov.sandwich(self.reach, between) + self.assumed, self.known))
 
 
 class VectorFit(Node):
@@ -151,7 +151,7 @@ class VectorFit(Node):
 def finished(premiums: VectorPremiums) -> VectorPremiums:
     """The premiums with NaN for what a group's rows leave open, and for invalid groups."""
     lacking = premiums.status & (Status.NO_DATA | Status.LEFT_OUT)
-    raw = jnp.where(lacking[:, None], jnp.nan, premiums.raw)
+    raw = xp.where(lacking[:, None], np.nan, premiums.raw)
     return void_invalid(premiums.status, premiums.replace(raw=raw))
 
 
@@ -161,68 +161,94 @@ def require_size(count: int, what: str) -> None:
         raise ValueError(f"there must be 1 to {MAX_COMPONENTS} {what}, but there are {count}")
 
 
-def _update(estimates: Estimates, between: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Hachemeister's pseudo-estimator, and the groups' average precision."""
-    complete = estimates.complete
-    count = complete.sum().astype(between.dtype)
-    precision = jnp.where(complete[:, None, None], cov.inverse(cov.nonsingular(between + estimates.noise)), 0)
-    total = cov.nonsingular(precision.sum(axis=0))
-    residual = estimates.value - matvec(cov.inverse(total), matvec(precision, estimates.value).sum(axis=0))
-    squares = matmul(matvec(precision, residual).T, residual)
-    return cov.symmetric(matmul(between, squares)) * ratio(1, count - 1, 0), total / jnp.maximum(count, 1)
+class _Iteration(NamedTuple):
+    """Hachemeister's pseudo-estimator B S / (n - 1) at a covariance B, where S = Σ Pᵢ rᵢ rᵢᵀ."""
+
+    between: jax.Array
+    precisions: jax.Array
+    """Pᵢ: of each group's own estimate, or zero if that is not complete."""
+    residuals: jax.Array
+    """rᵢ: from the mean that the precisions weight."""
+    total: jax.Array
+    groups: jax.Array
+
+    @classmethod
+    def at(cls, between: jax.Array, estimates: OwnEstimates) -> "_Iteration":
+        complete = estimates.complete
+        precisions = cov.inverse(cov.nonsingular(between + estimates.noise))
+        precisions = xp.where(complete[:, None, None], precisions, 0)
+        total = cov.nonsingular(precisions.sum(axis=0))
+        mean = matvec(cov.inverse(total), matvec(precisions, estimates.value).sum(axis=0))
+        return cls(between, precisions, estimates.value - mean, total, complete.sum().astype(between.dtype))
+
+    def change(self) -> jax.Array:
+        """The triangle of what one step adds to B."""
+        squares = matmul(matvec(self.precisions, self.residuals).T, self.residuals)
+        return self._triangle(matmul(self.between, squares)) - cov.triangle(self.between)
+
+    def slopes(self) -> jax.Array:
+        """The Jacobian of the next triangle in this one, from dPᵢ = -Pᵢ dB Pᵢ."""
+        size, pulls = len(self.between), matvec(self.precisions, self.residuals)
+        directions = cov.from_triangle(cov.identity_like(cov.triangle(self.between)), size)
+        flat, precisions = directions.reshape(-1, size**2), self.precisions.reshape(-1, size**2).T
+        pairs = (pulls[:, :, None] * self.residuals[:, None, :]).reshape(-1, size**2)
+        direct = matmul(flat, matmul(precisions, pairs).reshape(size, size**2, size))
+        moves = matmul(matmul(flat, matmul(precisions, pulls).reshape(size, -1).T), cov.inverse(self.total))
+        through_mean = matmul(moves, matmul(precisions, self.residuals).reshape(size, size, size))
+        squares, changes = matmul(pulls.T, self.residuals), xp.swapaxes(through_mean - direct, 0, 1)
+        return self._triangle(matmul(directions, squares) + matmul(self.between, changes)).T
+
+    def _triangle(self, products: jax.Array) -> jax.Array:
+        return cov.triangle(cov.symmetric(products)) * ratio(1, self.groups - 1, 0)
 
 
-def _centred(estimates: Estimates) -> tuple[Estimates, jax.Array]:
-    """The estimates around their plain mean, which saves digits, and their sample covariance."""
-    value = lax.stop_gradient(estimates.value)
-    counted = estimates.complete[:, None].astype(value.dtype)
-    centre = ratio((counted * value).sum(axis=0), counted.sum(), 0)
-    residual = counted * (value - centre)
-    sample = ratio(matmul(residual.T, residual), counted.sum() - 1, 0)
-    return estimates._replace(value=estimates.value - centre), sample
-
-
-def _fixed_point(estimates: Estimates) -> tuple[jax.Array, jax.Array]:
-    """The limit of the pseudo-estimator from the sample covariance, and whether it was reached.
-
-    Towards a singular limit the plain iteration can need millions of steps. Each step here sums
-    as many steps of its linearisation as stay nearby. That is Newton's method close to a stable
-    limit, and unlike Newton's method it leaves an unstable one, such as zero.
-    """
-    estimates, start = _centred(estimates)
-    frozen, size, eps = lax.stop_gradient(estimates), len(start), epsilon(start)
-
-    def advance(state: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:
-        between, _, steps = state
-        (updated, precision), linear = jax.linearize(lambda x: _update(frozen, x), between)
-        basis = cov.from_triangle(jnp.eye(len(cov.triangle(between)), dtype=between.dtype), size)
-        slopes = lax.map(lambda direction: cov.triangle(linear(direction)[0]), basis).T
-
-        def length(step: jax.Array) -> jax.Array:
-            relative = matmul(precision, cov.from_triangle(step, size))
-            return jnp.sqrt(abs(jnp.sum(relative * relative.T)))
-
-        def double(_: int, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            step, power = sums
-            longer = step + matvec(power, step)
-            nearby = length(longer) < 0.5
-            return jnp.where(nearby, longer, step), jnp.where(nearby, matmul(power, power), 0)
-
-        plain = cov.triangle(updated - between)
-        step, _ = lax.fori_loop(0, _DOUBLINGS, double, (plain, slopes))
-        moved = between + cov.from_triangle(step, size)
-        # Reflected, not clipped: a direction that reached zero could never grow again.
-        moved = 2 * cov.positive_part(moved, cov.inverse(precision)) - moved
-        done = (length(step) < eps**0.6) | ((length(step) < eps**0.3) & (length(plain) < eps**0.8))
-        return jnp.where(done & (length(cov.triangle(moved)) < eps**0.6), 0, moved), done, steps + 1
-
-    first = start, jnp.array(False), jnp.int32(0)
-    limit, converged, _ = lax.while_loop(lambda s: ~s[1] & (s[2] < _MAX_STEPS), advance, first)
-
+def _fixed_point(estimates: OwnEstimates) -> tuple[jax.Array, jax.Array]:
+    """The limit of the pseudo-estimator from the sample covariance, and whether it was reached."""
+    # Centring on the plain mean saves digits.
+    counted = estimates.complete[:, None].astype(estimates.value.dtype)
+    centre = xp.stop_gradient(ratio((counted * estimates.value).sum(axis=0), counted.sum(), 0))
+    estimates = estimates._replace(value=estimates.value - centre)
+    frozen = xp.stop_gradient(estimates)
+    start = ratio(matmul((counted * frozen.value).T, frozen.value), counted.sum() - 1, 0)
+    limit, converged, _ = loops.while_loop(
+        lambda state: ~state[1] & (state[2] < _MAX_STEPS),
+        lambda state: (*_advance(_Iteration.at(state[0], frozen)), state[2] + 1),
+        (start, xp.zeros_like(start, bool, shape=()), np.int32(0)),
+    )
+    if on_host(limit):
+        return limit, converged
     entries = lax.custom_root(
-        lambda x: cov.triangle(_update(estimates, cov.from_triangle(x, size))[0]) - x,
+        lambda x: _Iteration.at(cov.from_triangle(x, len(start)), estimates).change(),
         cov.triangle(limit),
         lambda _, x: x,
-        lambda linear, y: jnp.linalg.solve(jax.jacfwd(linear)(jnp.zeros(y.shape, y.dtype)), y),
+        lambda linear, y: xp.solve(jax.jacfwd(linear)(jnp.zeros(y.shape, y.dtype)), y),
     )
-    return cov.from_triangle(entries, size), converged
+    return cov.from_triangle(entries, len(start)), converged
+
+
+def _advance(here: _Iteration) -> tuple[jax.Array, jax.Array]:
+    """The next covariance, and whether it is the limit.
+
+    Towards a singular limit the plain iteration can need millions of steps. This sums as many steps of
+    its linearisation as stay nearby. That is Newton's method close to a stable limit, and unlike
+    Newton's method it leaves an unstable one, such as zero.
+    """
+    precision, size, eps = here.total / xp.maximum(here.groups, 1), len(here.between), epsilon(here.between)
+
+    def length(step: jax.Array) -> jax.Array:
+        relative = matmul(precision, cov.from_triangle(step, size))
+        return xp.sqrt(abs(xp.sum(relative * relative.T)))
+
+    def double(sums: tuple[jax.Array, jax.Array, Any]) -> tuple[jax.Array, jax.Array, Any]:
+        step, power, doublings = sums
+        nearby = length(longer := step + matvec(power, step)) < 0.5
+        return xp.where(nearby, longer, step), xp.where(nearby, matmul(power, power), 0), doublings + 1
+
+    plain = here.change()
+    first = plain, here.slopes(), np.int32(0)
+    step = loops.while_loop(lambda sums: sums[1].any() & (sums[2] < _DOUBLINGS), double, first)[0]
+    moved = here.between + cov.from_triangle(step, size)
+    # Reflected, not clipped: a direction that reached zero could never grow again.
+    moved = 2 * cov.positive_part(moved, cov.inverse(precision)) - moved
+    done = (length(step) < eps**0.6) | ((length(step) < eps**0.3) & (length(plain) < eps**0.8))
+    return xp.where(done & (length(cov.triangle(moved)) < eps**0.6), 0, moved), done

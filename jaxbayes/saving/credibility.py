@@ -6,8 +6,9 @@ import numpy as np
 
 from jaxbayes.credibility import CredibilityFit, Premiums, RegressionFit
 from jaxbayes.credibility.grouping import match_nodes
-from jaxbayes.credibility.regression import Basis
-from jaxbayes.credibility.vector import Structure
+from jaxbayes.credibility.regression import Coordinates
+from jaxbayes.credibility.vector import Parameters
+from jaxbayes.inference.marginal.covariates import Basis
 from jaxbayes.saving.fields import Fields, header, plain
 
 _ROUNDING, _SLACK = 1e-10, 1e-5
@@ -32,7 +33,7 @@ def hierarchy_document(fit: CredibilityFit, labels: list[list[str]]) -> dict[str
     }
 
 
-class Hierarchy(NamedTuple):
+class SavedHierarchy(NamedTuple):
     """A saved hierarchy. Its fit has one group, without data, under each of the lowest parents."""
 
     fit: CredibilityFit
@@ -41,7 +42,7 @@ class Hierarchy(NamedTuple):
     credibilities: list[np.ndarray]
 
     @classmethod
-    def read(cls, document: Fields, depth: int, has_tariff: bool) -> "Hierarchy":
+    def read(cls, document: Fields, depth: int, has_tariff: bool) -> "SavedHierarchy":
         """The inverse of `hierarchy_document`."""
         parents, status = document.field("parents").entries(), document.field("status").status()
         paths = [[x.of_type(str) for x in parent.field("labels").entries()] for parent in parents]
@@ -88,10 +89,13 @@ class Hierarchy(NamedTuple):
 
 def regression_document(fit: RegressionFit) -> dict[str, Any]:
     """In the orthonormal design, which keeps every digit whatever the covariates' units."""
+    basis = fit.coordinates.basis
+    whitening = np.eye(len(basis.centre) + 1)
+    whitening[1:, 1:] = basis.rotation.T
     return header(fit) | {
-        "barycentre": plain(fit.basis.barycentre),
-        "value_origin": plain(fit.basis.level),
-        "whitening": plain(fit.basis.whitening),
+        "barycentre": plain(basis.centre),
+        "value_origin": plain(fit.coordinates.level),
+        "whitening": plain(whitening),
         "collective_mean": plain(fit.working.mean),
         "collective_mse": plain(fit.working.mse),
         "within": plain(fit.within),
@@ -108,16 +112,20 @@ def read_regression(document: Fields, covariates: int, intercept: str) -> Regres
     error = 1e-3 * spread if within < _ROUNDING * spread else _ROUNDING * largest
     mse = document.field("collective_mse").covariances(square, _SLACK, error)
     whitening = document.field("whitening").numbers(square)
-    if np.any(whitening.diagonal() <= 0) or np.linalg.slogdet(whitening).sign <= 0:
+    if np.any(whitening.diagonal() <= 0):
         raise document.field("whitening").complain("invertible, with a positive diagonal")
-    centres = document.field("barycentre").numbers((covariates,)), document.field("value_origin").numbers(())
+    shaped = np.tril(whitening)
+    shaped[:, 0] = np.eye(len(shaped))[0]
+    if np.any(abs(whitening - shaped) > _SLACK * abs(whitening).max(axis=1, keepdims=True)):
+        raise document.field("whitening").complain("lower triangular, with the identity's first column")
+    basis = Basis(document.field("barycentre").numbers((covariates,)), shaped[1:, 1:].T, ())
     return RegressionFit.unchecked(
         **dict.fromkeys(("collective_mean", "collective_mse", "between", "untruncated", "premiums")),
         within=within,
         status=document.field("status").status(),
         method=document.field("method").of_type(str),
-        basis=Basis(*centres, whitening, intercept),
-        working=Structure(
+        coordinates=Coordinates(basis, document.field("value_origin").numbers(()), intercept),
+        working=Parameters(
             document.field("collective_mean").numbers(square[:1]), mse, within, between, between
         ),
     )

@@ -2,12 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import polars as pl
 
 from jaxbayes import credibility
-from jaxbayes.core.layout import pad, padded_length, per_event
+from jaxbayes.core.layout import per_event
 from jaxbayes.core.rules import amount, enforce, finite, measurement
 from jaxbayes.core.status import Status
 from jaxbayes.saving import credibility as saved
@@ -43,14 +42,14 @@ class _Portfolio(NamedTuple):
         return self.labels.height
 
     def arguments(self) -> dict[str, Any]:
-        """What every estimator takes. Empty rows and groups let similar tables share compiled code."""
-        frame, length = self.columns.frame, padded_length(len(self.group))
-        weight = frame["weight"].to_numpy() if "weight" in frame.columns else np.ones(frame.height)
+        """What every estimator takes."""
+        frame = self.columns.frame
+        weight = frame["weight"].to_numpy() if "weight" in frame.columns else 1.0
         return {
-            "value": pad(frame["value"].to_numpy(), length),
-            "weight": pad(weight, length),
-            "group": pad(self.group, length, 0),
-            "groups": padded_length(self.size),
+            "value": frame["value"].to_numpy(),
+            "weight": weight,
+            "group": self.group,
+            "groups": self.size,
         }
 
     def with_tariff(self) -> dict[str, Any]:
@@ -58,22 +57,14 @@ class _Portfolio(NamedTuple):
             return self.arguments()
         self.columns.require_constant("tariff")
         tariff = self.columns.frame["tariff"].to_numpy()[self.first_rows]
-        return self.arguments() | {"tariff": self.per_group(tariff)}
+        return self.arguments() | {"tariff": tariff}
 
     def with_covariates(self, structure: Structure) -> dict[str, Any]:
         design = self.columns.frame.select(numbered("covariate", structure.covariates)).to_numpy()
-        return self.arguments() | {"covariates": pad(design, padded_length(len(design)))}
+        return self.arguments() | {"covariates": design}
 
     def parents(self, structure: Structure) -> list[pl.Series]:
         return [self.labels[role] for role in numbered("nest", structure.nest)]
-
-    def per_group(self, values: np.ndarray) -> np.ndarray:
-        return pad(values, padded_length(self.size), 0)
-
-    def trimmed(self, fit: Any) -> Any:
-        """The fit without the empty groups."""
-        padded = (padded_length(self.size),)
-        return jax.tree.map(lambda x: x[: self.size] if np.shape(x)[:1] == padded else x, fit)
 
 
 def analyse(columns: Columns, settings: Settings) -> Analysis:
@@ -93,17 +84,17 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
             )
         return Analysis(
             _tabulate_lines(portfolio, lines, lines.posterior(), settings),
-            portfolio.trimmed(lines),
+            lines,
             lambda: describe_regression(lines, columns, portfolio.size, settings),
             lambda: saved.regression_document(lines),
         )
-    nest = [portfolio.per_group(index_labels(labels)[1]) for labels in portfolio.parents(structure)]
+    nest = [index_labels(labels)[1] for labels in portfolio.parents(structure)]
     fit = credibility.hierarchical(**portfolio.with_tariff(), nest=nest, method=settings.method)
     require_information(fit.status)
     levels = [(level.credibility, level.mean) for level in fit.levels[:-1]]
     return Analysis(
         _tabulate_premiums(portfolio, fit.posterior(), levels, settings),
-        portfolio.trimmed(fit),
+        fit,
         lambda: describe_hierarchy(fit, columns, portfolio.size, settings),
         lambda: saved.hierarchy_document(
             fit, [x.cast(pl.String).to_list() for x in portfolio.parents(structure)]
@@ -125,7 +116,7 @@ def scorer(document: Fields, settings: Settings) -> Scorer:
 
         return score_lines
     has_tariff = not means_none(settings.columns.get("tariff"))
-    hierarchy = saved.Hierarchy.read(document, len(structure.nest), has_tariff)
+    hierarchy = saved.SavedHierarchy.read(document, len(structure.nest), has_tariff)
 
     def score(columns: Columns) -> Scored:
         portfolio = _portfolio(columns, settings)
@@ -134,7 +125,7 @@ def scorer(document: Fields, settings: Settings) -> Scorer:
             structure.nest, portfolio.parents(structure), hierarchy.codes, strict=True
         ):
             parents = as_saved(labels, codes).replace_strict(codes, default=-1, return_dtype=pl.Int32)
-            nest.append(portfolio.per_group(parents.to_numpy()))
+            nest.append(parents.to_numpy())
             if (unseen := labels.filter(parents < 0).cast(pl.String).first()) is not None:
                 hint = suggestion(str(unseen), codes)
                 notes.append(
