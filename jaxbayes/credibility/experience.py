@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from jaxbayes.core import xp
-from jaxbayes.core.kernels import rowwise
-from jaxbayes.core.layout import per_event
+from jaxbayes.core.blocks import map_blocks
+from jaxbayes.core.layout import flatten, per_event
+from jaxbayes.core.loops import select
 from jaxbayes.core.precision import ArrayLike, epsilon
 from jaxbayes.core.records import Node, is_traced, map_numbers, on_host, static
 from jaxbayes.core.rules import Rule, amount, enforce, measurement
@@ -16,11 +17,11 @@ from jaxbayes.core.status import Status, warn_if_unreliable
 from jaxbayes.credibility.boundary import borrow, cond, jit_on_device, on_borrowed, require_broadcast
 from jaxbayes.credibility.grouping import Grouping, group_rows
 from jaxbayes.numerics.elementary import ratio
-from jaxbayes.numerics.linear import matmul
 
 T = TypeVar("T")
 
 _HEAD_ROWS = 64
+_BLOCK_CELLS = 2**17
 
 
 class Averages(NamedTuple):
@@ -78,7 +79,7 @@ class Experience(Node):
         return cls(value, weight, design, grouping, vectors)
 
     def event_ndim_of(self, name: str) -> int:
-        """For a kernel, a row of a panel is a group."""
+        """A row of a panel is a group."""
         own = {"value": self.vectors, "covariates": True}.get(name, False)
         return own + (self.grouping.index is None)
 
@@ -114,10 +115,6 @@ class Experience(Node):
     def cleaned(self) -> tuple[Self, jax.Array]:
         """The same with zeros in the rows without information, and 1, 0 or NaN to count each row."""
         rules = self.rules()
-        if on_host(self) and self.weight.min() > 0 and all(np.isfinite(rule.value.sum()) for rule in rules):
-            shapes = {"weight": self.row_shape, "covariates": (*self.row_shape, self.covariate_count)}
-            whole = {x.argument: np.broadcast_to(x.value, shapes[x.argument]) for x in rules[1:]}
-            return self.replace(**whole), xp.broadcast_to(1.0, self.row_shape)
         has_axis = {"value": self.vectors, "weight": False, "covariates": True}
 
         def by_row(mask: jax.Array, name: str) -> jax.Array:
@@ -141,37 +138,63 @@ class Experience(Node):
             weight = xp.broadcast_to(self.weight, self.row_shape)[:length]
             head = self.replace(value=self.value[:length], weight=weight, covariates=None)
             rows, _ = jax.tree.map(xp.stop_gradient, head).cleaned()
-            is_heaviest = per_event(rows.weight == rows.weight.max(), self.vectors)
-            return rows.weight.max(), xp.where(is_heaviest, rows.value, -np.inf).max(axis=axes)
+            key, value = xp.broadcast_arrays(per_event(rows.weight, self.vectors), rows.value)
+            return _greatest_pair(key, value, axes)
 
         weight, value = heaviest(_HEAD_ROWS)
-        return cond(weight > 0, lambda: value, lambda: heaviest(None)[1])
+        return cond(weight.max() > 0, lambda: value, lambda: heaviest(None)[1])
 
     @jit_on_device()
     def averages(self) -> Averages:
         """Each group's weighted mean, for scalar values. The rows are read once, if that is accurate."""
-        origin, is_panel = self.origin(), self.grouping.index is None
-        weight, total, squares, count = (_panel_sums if is_panel else _sums)(self, origin)
+        origin = self.origin()
+        weight, total, squares, count = self._sums(origin)
         mean, around_origin = ratio(total, weight, 0), squares.sum()
-        within = around_origin - matmul(total, mean)
+        within = around_origin - xp.sum(total * mean)
 
         def second_pass() -> jax.Array:
-            _, excess, squares, _ = (_panel_sums if is_panel else _sums)(self, origin + mean)
+            _, excess, squares, _ = self._sums(origin + mean)
             return xp.sum(xp.where(count > 1, xp.maximum(squares - ratio(excess**2, weight, 0), 0), 0))
 
         cancels = within < epsilon(within) ** 0.2 * around_origin
         within = xp.where(self.grouping.stray, np.nan, cond(cancels, second_pass, lambda: within))
         return Averages(origin, mean, weight, count, xp.isnan(squares) | self.grouping.stray, within)
 
+    def _sums(self, centre: jax.Array) -> Sequence[jax.Array]:
+        """NumPy takes a panel in blocks that stay in cache."""
+        if self.grouping.index is not None or not on_host(self):
+            return _sums(self, centre)
+        count, periods = self.row_shape
+        rows, size = flatten((self, centre), (count,)), min(count, 1 + _BLOCK_CELLS // periods)
+        return map_blocks(lambda block: _sums(*block), rows, count, size)
+
+
+def _greatest_on_host(key: Any, value: Any, axes: tuple[int, ...]) -> tuple[Any, Any]:
+    place = np.unravel_index(key.argmax(), key.shape)[: len(axes)]
+    return key[place], value[place]
+
+
+def _greatest_on_device(
+    key: jax.Array, value: jax.Array, axes: tuple[int, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """The greatest key and its value. Indexing would store the rows, and gather them if they are sharded."""
+    zero = np.zeros((), value.dtype)
+    return jax.lax.reduce((key, value), (zero, zero), lambda a, b: select(a[0] >= b[0], a, b), axes)
+
+
+_greatest_pair = xp.either(_greatest_on_host, _greatest_on_device)
+
 
 def _sums(rows: Experience, centre: jax.Array) -> Sequence[jax.Array]:
     """Each group's Σw, Σw r, Σw r² and count, where r is the distance from its centre or a common one."""
-    rows, counted = rows.cleaned()
+    # Masks are most of NumPy's work.
+    plain = on_host(rows) and rows.weight.min() > 0 and np.isfinite(rows.weight.max() + rows.value.sum())
+    rows, counted = (rows, None) if plain else rows.cleaned()
     residual = rows.value - (rows.grouping.spread(centre) if centre.ndim else centre)
-    weighted = rows.weight * residual
+    weighted = (weight := xp.broadcast_to(rows.weight, rows.row_shape)) * residual
+    if counted is None:
+        return *rows.grouping.totals(weight, weighted, weighted * residual), rows.grouping.sizes(weight.shape)
     # An impossible row's NaN rides in the squares, which saves an array.
-    squares = weighted * residual * counted
-    return rows.grouping.totals(rows.weight, weighted, squares, (rows.weight > 0).astype(np.int32))
-
-
-_panel_sums = rowwise(_sums)
+    return rows.grouping.totals(
+        weight, weighted, weighted * residual * counted, (weight > 0).astype(np.int32)
+    )

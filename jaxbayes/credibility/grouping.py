@@ -38,8 +38,13 @@ def _sum_by_index(term: np.ndarray, index: np.ndarray, count: int) -> np.ndarray
     return np.stack(columns, axis=-1).reshape(count, *term.shape[1:]).astype(term.dtype, copy=False)
 
 
+def _sum_columns(term: np.ndarray) -> np.ndarray:
+    """NumPy's own sum is slow along a short axis."""
+    return term @ np.ones(term.shape[1], term.dtype) if term.ndim == 2 else np.einsum("gt...->g...", term)
+
+
 _segment_sum = xp.either(_sum_by_index, jax.ops.segment_sum)
-_panel_sums = xp.either(lambda terms: [np.einsum("gt...->g...", term) for term in terms], _sum_periods)
+_panel_sums = xp.either(lambda terms: list(map(_sum_columns, terms)), _sum_periods)
 
 
 class Grouping(Node):
@@ -60,6 +65,14 @@ class Grouping(Node):
     def total(self, term: jax.Array) -> jax.Array:
         """One term summed by group."""
         return self.totals(term)[0]
+
+    def sizes(self, shape: tuple[int, ...]) -> Any:
+        """How many of the host's rows, which have this shape, each group has."""
+        return (
+            np.full(shape[0], shape[1])
+            if self.index is None
+            else np.bincount(self.index, minlength=self.count)
+        )
 
     def spread(self, values: jax.Array) -> jax.Array:
         """Each group's value, shaped to broadcast against its members."""

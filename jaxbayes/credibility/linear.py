@@ -4,6 +4,7 @@
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -11,11 +12,11 @@ import jax
 import numpy as np
 
 from jaxbayes.core import xp
-from jaxbayes.core.blocks import map_rows
+from jaxbayes.core.blocks import block_size, map_blocks
 from jaxbayes.core.kernels import rowwise
-from jaxbayes.core.layout import per_event
+from jaxbayes.core.layout import flatten, per_event
 from jaxbayes.core.precision import ArrayLike, as_array, public, uncompiled
-from jaxbayes.core.records import events, is_traced, map_numbers
+from jaxbayes.core.records import events, is_traced, map_numbers, on_host
 from jaxbayes.core.rules import Checked, Rule, amount, enforce, finite, measurement, non_negative
 from jaxbayes.core.status import Status, flag
 from jaxbayes.credibility.boundary import borrow, jit_on_device, on_borrowed
@@ -192,11 +193,22 @@ class _Problem(Checked):
 
 
 def _answers(problem: _Problem, answer: Callable[[_Problem], jax.Array]) -> jax.Array:
-    def block(rows: _Problem) -> jax.Array:
-        result = answer(rows)
-        return xp.where(per_event(rows.invalid, result.ndim - 1), np.nan, result)
+    shape = problem.batch_shape
+    rows, count = flatten(problem, shape, keep_shared=True), math.prod(shape)
 
-    return map_rows(block, problem, keep_shared=True)
+    def of_rows(own: _Problem) -> jax.Array:
+        result = answer(own)
+        return xp.where(per_event(own.invalid, result.ndim - 1), np.nan, result)
+
+    def of_block(numbers: jax.Array) -> jax.Array:
+        return of_rows(jax.tree.map(lambda x: x if len(x) == 1 else x[numbers], rows))
+
+    # Blocks are of the rows' numbers, as a padded copy of the rows would double the cost.
+    size = count if on_host(rows) else block_size(count, 2)
+    result = (
+        of_rows(rows) if size == count else map_blocks(of_block, jax.lax.iota(np.uint32, count), count, size)
+    )
+    return result.reshape(shape + result.shape[1:])
 
 
 _by_rows = rowwise(_answers, ("answer",))

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.kernels import kernel
-from jaxbayes.core.layout import per_event
 from jaxbayes.core.precision import epsilon, public
 from jaxbayes.credibility.boundary import jit_on_device
 from jaxbayes.distributions import Conjugate, Distribution, Enriched

@@ -60,10 +60,7 @@ class condition:  # noqa: N801 - reads like a function
     @functools.cached_property
     def mean(self) -> jax.Array:
         """m + K (y - H m)."""
-        shift = self._last(_dot(self._cross, self._solve(self._residual)[0]), 1)
-        if self.design is not None:
-            return self.loc + shift
-        return xp.where(self._last(self._precise, 1), self.value, self.loc) + shift
+        return self._start + self._last(_dot(self._cross, self._solve(self._residual)), 1)
 
     @functools.cached_property
     def gain(self) -> jax.Array:
@@ -85,11 +82,18 @@ class condition:  # noqa: N801 - reads like a function
         return xp.where(np.eye(self.size, dtype=bool), xp.maximum(after, 0), after)
 
     @functools.cached_property
-    def variance(self) -> jax.Array:
-        """The diagonal of `covariance`, without a design."""
-        noise, prior = (self._first(diagonal(x), 1) for x in (self.noise, self.image))
-        before = xp.where(self._precise, noise, prior)
-        return self._last(xp.maximum(before - _dot(self._cross, self._solved_cross), 0), 1)
+    def moments(self) -> tuple[jax.Array, jax.Array]:
+        """`mean` and the diagonal of `covariance`, which cost less together. There must be no design."""
+        if self.size > UNROLLED_SIZE:
+            return self.mean, diagonal(self.covariance)
+        precise, noise, image, each = self._precise, self._noise, self._image, range(self.size)
+        cross = [[self._cross_at(i, j) for i in each] for j in each]
+        (residual, *cross), inverses = self._whiten([self._residual, *cross])
+        gains = [[x * inverse for x, inverse in zip(column, inverses, strict=True)] for column in cross]
+        variances = [xp.where(precise[j], noise[j, j], image[j, j]) - _dot(gains[j], cross[j]) for j in each]
+        return self._start + _vector([_dot(gain, residual) for gain in gains]), xp.maximum(
+            _vector(variances), 0
+        )
 
     def error(self, covariance: jax.Array, noise: jax.Array) -> jax.Array:
         """The error matrix of `mean` if P and R are really these, by Joseph's sum of two covariances."""
@@ -100,15 +104,23 @@ class condition:  # noqa: N801 - reads like a function
     @functools.cached_property
     def log_density(self) -> jax.Array:
         """Of the components of y that were seen."""
-        solved, log_determinant = self._solve(self._residual)
+        if self.size > UNROLLED_SIZE:
+            solved, log_determinant = self._solve_large(self._residual)
+            squares = _dot(self._residual, solved)
+        else:
+            (residual,), inverses = self._whiten([self._residual])
+            squares = _dot([x**2 for x in residual], inverses)
+            # In single precision a product of pivots would overflow.
+            factors = [functools.reduce(operator.mul, inverses)] if squares.dtype == np.float64 else inverses
+            log_determinant = -functools.reduce(operator.add, map(log, factors))
         count = self.seen.sum(axis=-1).astype(log_determinant.dtype)
-        return -(_dot(self._residual, solved) + log_determinant + count * LOG_2PI) / 2
+        return -(squares + log_determinant + count * LOG_2PI) / 2
 
     @functools.cached_property
     def precision(self) -> jax.Array:
         """T⁻¹, with zeros for the components that were not seen."""
         identity = self._first(cov.diagonal_matrix(self.seen.astype(self.noise.dtype)), 2)
-        return self._last(xp.stack(xp.broadcast_arrays(*self._solve(list(identity))[0])), 2)
+        return self._last(xp.stack(xp.broadcast_arrays(*self._solve(list(identity)))), 2)
 
     @functools.cached_property
     def _precise(self) -> jax.Array:
@@ -119,18 +131,26 @@ class condition:  # noqa: N801 - reads like a function
         noise, prior = (self._first(diagonal(x), 1) for x in (self.noise, self.image))
         return self._seen & (noise <= prior)
 
+    @property
+    def _start(self) -> jax.Array:
+        if self.design is not None:
+            return self.loc
+        return xp.where(self._last(self._precise, 1), self.value, self.loc)
+
     @functools.cached_property
     def _cross(self) -> list[jax.Array]:
         """For each component of y, its covariance with what is estimated."""
-        if self.design is not None:
-            rows = list(self._first(cov.product(self.design, self.prior), 2))
-        else:
-            rows = [xp.where(self._precise, -a, b) for a, b in zip(self._noise, self._image, strict=True)]
+        if self.design is None:
+            return [self._cross_at(i, slice(None)) for i in range(self.size)]
+        rows = self._first(cov.product(self.design, self.prior), 2)
         return [xp.where(seen, row, 0) for seen, row in zip(self._seen, rows, strict=True)]
+
+    def _cross_at(self, i: int, j: int | slice) -> jax.Array:
+        return xp.where(self._seen[i], xp.where(self._precise[j], -self._noise[i, j], self._image[i, j]), 0)
 
     @functools.cached_property
     def _solved_cross(self) -> list[jax.Array]:
-        return list(xp.broadcast_arrays(*self._solve(self._cross)[0]))
+        return list(xp.broadcast_arrays(*self._solve(self._cross)))
 
     @functools.cached_property
     def _residual(self) -> list[jax.Array]:
@@ -142,25 +162,33 @@ class condition:  # noqa: N801 - reads like a function
     _noise = functools.cached_property(lambda self: self._first(self.noise, 2))
     _image = functools.cached_property(lambda self: self._first(self.image, 2))
 
-    def _solve(self, right: Sequence[jax.Array]) -> tuple[list[jax.Array], jax.Array]:
-        """T⁻¹ right and log det T. Each row of `right` has the batch last, and may have an axis before."""
+    def _solve(self, right: Sequence[jax.Array]) -> list[jax.Array]:
+        """T⁻¹ right. Each row of `right` has the batch last, and may have an axis before it."""
         if self.size > UNROLLED_SIZE:
-            return self._solve_large(right)
+            return self._solve_large(right)[0]
+        return unrolled.solve(self._total, right, self._invert)[0]
+
+    def _whiten(self, columns: unrolled.Entries) -> tuple[unrolled.Entries, list[jax.Array]]:
+        """L⁻¹ times each column, and the diagonal of D⁻¹, where T = L D Lᵀ. This is half of a solution."""
+        rows = [[*row, *(column[i] for column in columns)] for i, row in enumerate(self._total)]
+        inverses = unrolled.eliminate(rows, self._invert)
+        return [[row[self.size + j] for row in rows] for j in range(len(columns))], inverses
+
+    @functools.cached_property
+    def _total(self) -> unrolled.Entries:
+        """T, with the identity's entries for the components that were not seen."""
         seen, noise, image, each = self._seen, self._noise, self._image, range(self.size)
-        total = [
+        return [
             [xp.where(seen[i] & seen[j], noise[i, j] + image[i, j], float(i == j)) for j in each]
             for i in each
         ]
 
-        def invert(k: int, pivot: jax.Array) -> jax.Array:
-            scale, eps = total[k][k], epsilon(pivot)
-            usable = self._noisy[..., k] | (pivot > eps**0.8 * scale)
-            return ratio(1, xp.where(usable, xp.maximum(pivot, self.size * eps * scale), 0), 0)
-
-        solution, inverses = unrolled.solve(total, right, None if self.definite else invert)
-        # In single precision a product of pivots would overflow.
-        factors = [functools.reduce(operator.mul, inverses)] if inverses[0].dtype == np.float64 else inverses
-        return solution, -functools.reduce(operator.add, map(log, factors))
+    def _invert(self, k: int, pivot: jax.Array) -> jax.Array:
+        if self.definite:
+            return 1 / pivot
+        scale, eps = self._total[k][k], epsilon(pivot)
+        usable = self._noisy[..., k] | (pivot > eps**0.8 * scale)
+        return ratio(1, xp.where(usable, xp.maximum(pivot, self.size * eps * scale), 0), 0)
 
     def _solve_large(self, right: Sequence[jax.Array]) -> tuple[list[jax.Array], jax.Array]:
         total = restrict(self.image + self.noise, self.seen)
@@ -187,6 +215,11 @@ class condition:  # noqa: N801 - reads like a function
 
     def _last(self, array: jax.Array, ndim: int) -> jax.Array:
         return xp.moveaxis(array, tuple(range(ndim)), tuple(range(-ndim, 0)))
+
+
+def _vector(entries: list[jax.Array]) -> jax.Array:
+    """The division makes XLA compute each entry in a loop of its own, which vectorises."""
+    return xp.stack(xp.broadcast_arrays(*(x / (1 + 0 * x) for x in entries)), axis=-1)
 
 
 def _dot(left: Sequence[jax.Array], right: Sequence[jax.Array]) -> jax.Array:

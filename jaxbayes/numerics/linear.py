@@ -24,7 +24,9 @@ matmul = xp.either(np.matmul, functools.partial(jnp.matmul, precision=lax.Precis
 
 def matvec(matrix: jax.Array, vector: jax.Array) -> jax.Array:
     """A batched matrix-vector product."""
-    return xp.sum(matrix * vector[..., None, :], axis=-1)
+    if xp.any_jax((matrix, vector)):
+        return jnp.sum(matrix * vector[..., None, :], axis=-1)
+    return np.einsum("...ij,...j->...i", matrix, vector)  # NumPy's sum is slow along a short axis
 
 
 def diagonal(matrix: jax.Array) -> jax.Array:

@@ -45,10 +45,10 @@ class VectorComponent(NormalVectorPosterior):
         return self._regular().log_density
 
     def _mean(self) -> jax.Array:
-        return xp.where(self._exact(), self.data.estimate, self._regular().mean)
+        return xp.where(self._exact(), self.data.estimate, self._regular().moments[0])
 
     def _variance(self) -> jax.Array:
-        return xp.where(self._exact(), 0, self._regular().variance)
+        return xp.where(self._exact(), 0, self._regular().moments[1])
 
     def _exact(self) -> jax.Array:
         return self.data.observed & (diagonal(self.data.covariance) == 0)
