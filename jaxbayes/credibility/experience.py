@@ -166,7 +166,7 @@ class Experience(Node):
             return _sums(self, centre)
         count, periods = self.row_shape
         rows, size = flatten((self, centre), (count,)), min(count, 1 + _BLOCK_CELLS // periods)
-        return map_blocks(lambda block: _sums(*block), rows, count, size)
+        return map_blocks(lambda block: tuple(_sums(*block)), rows, count, size)
 
 
 def _greatest_on_host(key: Any, value: Any, axes: tuple[int, ...]) -> tuple[Any, Any]:

@@ -3,13 +3,13 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes.core.layout import array_library
+from jaxbayes.core import xp
 from jaxbayes.core.precision import ArrayLike, as_array
-from jaxbayes.core.records import events
+from jaxbayes.core.records import events, on_host
 from jaxbayes.core.rules import Rule, finite
+from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.distributions.normal import Normal
 from jaxbayes.numerics.covariance import square_root
@@ -20,6 +20,7 @@ from jaxbayes.numerics.tails import Sides
 from jaxbayes.numerics.unrolled import is_no_covariance
 
 
+@uses_xp
 class MultivariateNormal(Distribution):
     """A normal vector. The covariance may be singular, except in `log_prob`."""
 
@@ -45,7 +46,7 @@ class MultivariateNormal(Distribution):
         return {"loc": self.loc, "covariance": self.covariance}
 
     def _marginals(self) -> Normal:
-        return Normal.unchecked(loc=self.loc, scale=safe_sqrt(jnp.maximum(self._variance(), 0)))
+        return Normal.unchecked(loc=self.loc, scale=safe_sqrt(xp.maximum(self._variance(), 0)))
 
     def _log_prob(self, value: jax.Array) -> jax.Array:
         return log_normal_vector(value - self.loc, self.covariance, self.event_shape[0])
@@ -72,7 +73,7 @@ class MultivariateNormal(Distribution):
 def log_normal_vector(residual: jax.Array, covariance: jax.Array, dimension: jax.Array | int) -> jax.Array:
     """The log density of a normal vector with mean zero."""
     solved, log_determinant = solve_positive(covariance, residual[..., None])
-    return -(jnp.sum(residual * solved[..., 0], axis=-1) + log_determinant + dimension * LOG_2PI) / 2
+    return -(xp.sum(residual * solved[..., 0], axis=-1) + log_determinant + dimension * LOG_2PI) / 2
 
 
 def require_square(vector: Any, covariance: Any) -> None:
@@ -85,13 +86,13 @@ def require_square(vector: Any, covariance: Any) -> None:
 def covariance_rules(covariance: Any, argument: str = "covariance") -> list[Rule]:
     """A covariance is symmetric and positive semidefinite, up to rounding. NaN is let through."""
     slack, size = 1e-4 if covariance.dtype == np.float32 else 1e-7, covariance.shape[-1]
-    xp = array_library(covariance)
-    fixed: Any = jax.lax.stop_gradient(covariance) if xp is jnp else np.asarray(covariance, float)
+    is_host = on_host(covariance)
+    fixed: Any = np.asarray(covariance, float) if is_host else xp.stop_gradient(covariance)
     if size <= UNROLLED_SIZE:
         # Pivots cost far less than eigenvalues, which only an error's message needs.
         with np.errstate(all="ignore"):
             broken = is_no_covariance(fixed, slack)[..., None, None]
-        if xp is jnp or not broken.any():
+        if not is_host or not broken.any():
             return [Rule(argument, "be symmetric and positive semidefinite", covariance, broken)]
     variances = xp.diagonal(fixed, axis1=-2, axis2=-1)[..., None]
     scale = xp.where((variances > 0) & (variances < np.inf), variances, 1) ** 0.5

@@ -10,6 +10,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.precision import ArrayLike
 from jaxbayes.core.records import events
 from jaxbayes.core.rules import Rule, measurement
+from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.multivariate_normal import covariance_rules, require_square
 from jaxbayes.families.likelihood import Likelihood
 from jaxbayes.numerics.covariance import identity_like, independent
@@ -18,6 +19,7 @@ from jaxbayes.numerics.linear import diagonal, matvec, restrict
 from jaxbayes.numerics.support import REAL
 
 
+@uses_xp
 class MultivariateNormal(Likelihood):
     """estimate ~ N(mean, covariance), with outcomes on the last axis. The parameter is the mean.
 

@@ -8,16 +8,21 @@ import numpy as np
 from jax import lax
 
 from jaxbayes import likelihoods
+from jaxbayes.core import xp
+from jaxbayes.core.kernels import fill
 from jaxbayes.core.loops import select
 from jaxbayes.core.precision import ArrayLike, as_array, public
-from jaxbayes.core.records import events, map_numbers
+from jaxbayes.core.programs import to_host
+from jaxbayes.core.records import events, map_numbers, on_host
 from jaxbayes.core.rules import Checked, Rule, finite
 from jaxbayes.core.status import Status, flag, warn_if_unreliable
 from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.distributions.multivariate_normal import MultivariateNormal, covariance_rules
 from jaxbayes.inference.engines.choose import posterior
-from jaxbayes.inference.representations.projection import carry_back, project
+from jaxbayes.inference.representations.projection import masreliez_update, project
 from jaxbayes.numerics.covariance import symmetric
+
+_STRETCH = 256  # times
 
 
 class Filtered(NamedTuple):
@@ -112,16 +117,34 @@ def _check_and_run(
             )
     data = likelihoods.Location(y[..., None], map_numbers(lambda x, _: x[..., None], noise))
     design = design if y.ndim == 2 else design[..., None, :]
-    return _run(
-        data, initial, _System(transition=transition, process_covariance=process_covariance, design=design)
-    )
+    system = _System(transition=transition, process_covariance=process_covariance, design=design)
+    data = jax.tree.map(lambda x: xp.broadcast_to(x, (*y.shape, 1)).reshape(len(y), -1, 1), data)
+    if on_host((data, initial, system)):
+        return _run_in_stretches(data, initial, system)
+    return _run(data, initial, system, _invalid(initial, system))
+
+
+def _run_in_stretches(data: likelihoods.Location, state: MultivariateNormal, system: _System) -> Filtered:
+    """One program then serves host series of every length."""
+    parts, invalid = [], state.invalid | system.invalid.any()
+    for start in range(0, len(data.y), _STRETCH):
+
+        def cut(array: Any, start: int = start) -> Any:
+            return fill(array[start : start + _STRETCH], _STRETCH) if array.ndim == 3 else array
+
+        parts.append(to_host(_run(jax.tree.map(cut, data), state, jax.tree.map(cut, system), invalid)))
+        state = state.replace(loc=parts[-1].mean[-1], covariance=parts[-1].covariance[-1])
+    return jax.tree.map(lambda *x: np.concatenate(x)[: len(data.y)], *parts)
 
 
 @jax.jit
-def _run(data: likelihoods.Location, initial: MultivariateNormal, system: _System) -> Filtered:
+def _invalid(initial: MultivariateNormal, system: _System) -> jax.Array:
+    return system.invalid | initial.invalid
+
+
+@jax.jit
+def _run(data: likelihoods.Location, initial: MultivariateNormal, system: _System, invalid: Any) -> Filtered:
     times = len(data.y)
-    data = jax.tree.map(lambda x: jnp.broadcast_to(x, data.y.shape).reshape(times, -1, 1), data)
-    invalid = jnp.broadcast_to(system.invalid | initial.invalid, times)
 
     def step(
         state: MultivariateNormal, now: tuple[jax.Array, jax.Array, likelihoods.Location]
@@ -141,14 +164,12 @@ def _run(data: likelihoods.Location, initial: MultivariateNormal, system: _Syste
             state.loc, state.covariance, logs.sum(), trouble | flag(sensors.absent.all(), Status.NO_DATA)
         )
 
-    return lax.scan(step, initial, (jnp.arange(times), invalid, data))[1]
+    return lax.scan(step, initial, (jnp.arange(times), jnp.broadcast_to(invalid, times), data))[1]
 
 
 def _observe(
     state: MultivariateNormal, sensor: tuple[likelihoods.Location, jax.Array]
 ) -> tuple[MultivariateNormal, Any]:
-    data, design = sensor[0], sensor[1][None]
-    seen = posterior(data, project(state, design)._marginals())
-    updated = carry_back(state, design, seen.mean, seen.variance[None])
-    skipped = data.absent & ~seen.invalid[0]
-    return select(skipped, state, updated), (seen.log_marginal[0], seen.status[0])
+    """The posterior engine takes the derivatives of the log marginal in a tilt, which never cancel."""
+    updated, seen = masreliez_update(sensor[0], state, sensor[1], posterior)
+    return select(sensor[0].absent & ~seen.invalid, state, updated), (seen.log_marginal, seen.status)

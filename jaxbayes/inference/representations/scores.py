@@ -8,15 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core import xp
+from jaxbayes.core.kernels import kernel
 from jaxbayes.core.layout import per_event
 from jaxbayes.core.loops import select
-from jaxbayes.core.precision import ArrayLike, compiled, epsilon, public
+from jaxbayes.core.precision import ArrayLike, epsilon, public
 from jaxbayes.core.records import batch_shape, is_traced
 from jaxbayes.core.status import Status
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.engines.choose import posterior, require_likelihood, uncomputed_posterior
 from jaxbayes.inference.engines.quadrature import QuadraturePosterior
-from jaxbayes.inference.representations.projection import carry_back, project
+from jaxbayes.inference.representations.projection import masreliez_update
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.covariance import identity_like, sandwich
 from jaxbayes.numerics.linear import diagonal, matvec
@@ -31,7 +33,8 @@ class Masreliez(NamedTuple):
     """For a vector, the covariance matrix."""
 
 
-@compiled
+@public
+@kernel
 def score(data: Likelihood, prior: Distribution) -> jax.Array:
     """h′: the slope of each row's log marginal as all its observations shift together.
 
@@ -68,7 +71,7 @@ def masreliez(data: Likelihood, prior: Distribution, design: ArrayLike | None = 
     """
     require_likelihood(data)
     if design is not None:
-        return _through_design(data, prior, jnp.asarray(design))
+        return _through_design(data, prior, xp.asarray(design))
     if not isinstance(_base(prior), distributions.Normal | distributions.MultivariateNormal):
         name = type(_base(prior)).__name__
         raise ValueError(f"masreliez needs a normal prior, but got {name}; for scale mixtures use polson")
@@ -81,8 +84,8 @@ def masreliez(data: Likelihood, prior: Distribution, design: ArrayLike | None = 
     spread = cast(Any, exact.distribution).covariance if data.event_shape else exact.variance
     ndim = len(data.event_shape)
     return Masreliez(
-        jnp.where(per_event(sound, ndim), found.mean, exact.mean),
-        jnp.where(per_event(sound, 2 * ndim), found.variance, spread),
+        xp.where(per_event(sound, ndim), found.mean, exact.mean),
+        xp.where(per_event(sound, 2 * ndim), found.variance, spread),
     )
 
 
@@ -91,7 +94,7 @@ def keeps_digits(weight: jax.Array, shift: jax.Array, variance: jax.Array) -> ja
     return weight + shift**2 <= epsilon(variance) ** -0.2 * variance
 
 
-@jax.jit
+@kernel
 def _by_score(data: Likelihood, prior: Distribution) -> tuple[Masreliez, jax.Array]:
     base = _base(prior)
     loc = jnp.broadcast_to(base.loc, batch_shape((data, prior)) + prior.event_shape)
@@ -120,23 +123,13 @@ def _through_design(data: Likelihood, prior: Distribution, design: jax.Array) ->
         raise ValueError(
             f"the design does not map {prior.event_shape[0]} parameters to data of shape {data.event_shape}"
         )
-    if data.event_shape:
-        mean, covariance = masreliez(data, jax.jit(project)(prior, design))
-    else:
-        design = design[..., None, :]
-        mean, variance = masreliez(data, _scalar_image(prior, design))
-        mean, covariance = per_event(mean, 1), per_event(variance, 2)
-    found = jax.jit(carry_back)(prior, design, mean, covariance)
+    valid = prior.replace(loc=xp.where(prior.invalid[..., None], np.nan, prior.loc))
+    found, _ = masreliez_update(data, valid, design, masreliez)
     return Masreliez(found.loc, found.covariance)
 
 
-@jax.jit
-def _scalar_image(prior: distributions.MultivariateNormal, design: jax.Array) -> Distribution:
-    image = project(prior, design)._marginals()
-    return jax.tree.map(lambda x: jnp.where(prior.invalid, jnp.nan, x[..., 0]), image)
-
-
-@compiled
+@public
+@kernel
 def influence(data: Likelihood, prior: Distribution) -> jax.Array:
     """The derivative of each row's posterior mean in each of its observations.
 
