@@ -14,7 +14,8 @@ import jaxbayes as jb
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
 from jaxbayes.core.precision import compiled
-from jaxbayes.numerics.quadrature.integrand import Integrand
+from jaxbayes.inference.engines.scale_mixture import ScaleMixturePosterior
+from jaxbayes.numerics.quadrature.integrand import Derivatives, Integrand
 from jaxbayes.numerics.quadrature.trapezoid import trapezoid
 from jaxbayes.numerics.support import REAL
 
@@ -33,9 +34,12 @@ def test_every_pair(noise, prior):
     cases = [p for p in PROBLEMS if (p["noise"]["family"], p["prior"]["family"]) == (noise, prior)]
     rng = np.random.default_rng(PAIRS.index((noise, prior)))
     seeded = [random_problem(rng, noise, prior) for _ in range(8 - len(cases))]
-    posterior = jb.posterior(*as_batch(cases + seeded, width=200))
-    assert (errors(posterior, [*map(expected, cases), *map(solve, seeded)]) < LIMITS).all()
-    assert not posterior.status.any()
+    problems, answers = cases + seeded, [*map(expected, cases), *map(solve, seeded)]
+    for width in 200, 32, 1:  # long rows are compiled, short ones are not, and single ones may be mixtures
+        if rows := [i for i, problem in enumerate(problems) if len(problem["y"]) <= width]:
+            posterior = jb.posterior(*as_batch([problems[i] for i in rows], width))
+            assert (errors(posterior, [answers[i] for i in rows]) < LIMITS).all()
+            assert not posterior.status.any()
 
 
 def test_the_slow_reference_agrees_with_the_cases():
@@ -76,7 +80,7 @@ def test_what_the_trapezoid_rule_accepts_is_right(noise, prior, width):
     @compiled
     def both_grids(data, prior):
         integrand = Integrand((prior.factor(), data.factor(REAL)), order=2)
-        sums = jax.lax.map(lambda k: trapezoid(integrand, lambda measure, f: measure(f), k), np.arange(2))
+        sums = jax.lax.map(lambda k: trapezoid(integrand, Derivatives(), k), np.arange(2))
         mass, first, second = sums.values.swapaxes(0, 1)
         origin, unit = sums.origin[:, 0], sums.unit[:, 0]
         return (
@@ -93,16 +97,34 @@ def test_what_the_trapezoid_rule_accepts_is_right(noise, prior, width):
     assert (abs(variance / exact_variance - 1) < 1e-7)[accepted].all()
 
 
-def test_the_horseshoe_rule():
+@pytest.mark.parametrize(
+    ("noise", "prior"),
+    [("normal", "horseshoe"), ("normal", "student_t"), ("normal", "cauchy"), ("student_t", "normal")],
+)
+def test_the_scale_mixture_rule_errs_by_no_more_than_it_reports(noise, prior):
     rng = np.random.default_rng(0)
-    problems = [random_problem(rng, "normal", "horseshoe", 2) for _ in range(64)]
-    posterior = jb.posterior(*as_batch(5 * problems))  # enough rows for the fast rule
-    assert (errors(posterior, 5 * [*map(solve, problems)]) < LIMITS).all()
-    assert not posterior.status.any()
+    problems = [random_problem(rng, noise, prior, 1) for _ in range(64)]
+    for problem, df in zip(problems, itertools.cycle([0.5, 1.2, 2.0, 4.0, 9.0, 40.0, 1000.0])):
+        for part in problem["noise"], problem["prior"]:
+            part.update({"df": df} if "df" in part else {})
+    answers = [*map(solve, problems)]
+    # Rows that are taken together all get the nodes that the hardest needs.
+    for rows in slice(None), *(slice(i, i + 1) for i in range(len(problems))):
+        posterior = jb.posterior(*as_batch(problems[rows]))
+        assert type(posterior) is ScaleMixturePosterior
+        assert (errors(posterior, answers[rows]) < posterior.error).all()
+        assert not posterior.status.any()
 
 
-def test_easy_and_hard_rows_keep_their_places_over_blocks_and_chunks(monkeypatch):
-    monkeypatch.setattr("jaxbayes.inference.engines.quadrature._CHUNK_CELLS", 2**18)
+def test_the_scale_mixture_rule_reaches_the_normal_and_flags_what_it_cannot_reach():
+    with pytest.warns(jb.NumericalWarning, match="inaccurate"):
+        posterior = jb.posterior(likelihoods.Normal([0.3, 900, 1e8], 1), dist.StudentT(np.inf, 0, 1))
+    np.testing.assert_allclose([posterior.mean[:2], posterior.variance[:2]], [[0.15, 450], [0.5, 0.5]], 1e-9)
+    assert (posterior.status & jb.Status.INACCURATE != 0).tolist() == [False, False, True]
+    assert np.isnan(posterior.mean[2])
+
+
+def test_easy_and_hard_rows_keep_their_places_over_blocks():
     rng = np.random.default_rng(0)
     y = rng.standard_t(2, (40_001, 7)) + rng.normal(0, 3, (40_001, 1))
     y[::3, :3] += 10 ** rng.uniform(0, 3, (13_334, 1))
@@ -110,7 +132,7 @@ def test_easy_and_hard_rows_keep_their_places_over_blocks_and_chunks(monkeypatch
     posterior = jb.posterior(likelihoods.Location(y, dist.StudentT(2)), dist.Normal(0.0, scale))
     assert not posterior.status.any()
     noise = {"family": "student_t", "scale": 1.0, "df": 2.0}
-    for row in [*range(0, len(y), 1000), 19_999, 20_001]:
+    for row in [*range(0, len(y), 1000), 32_767, 32_768]:
         answer = solve(
             {"y": y[row], "noise": noise, "prior": {"family": "normal", "loc": 0, "scale": scale[row]}}
         )

@@ -114,6 +114,10 @@ ESTIMATORS = {
     "posterior-interval": known(poisson, dist.Gamma(2.0, 1.0), lambda rows: rows.interval(0.9)),
     "posterior-vectors": known(vectors, dist.MultivariateNormal([0, 0], [[2, 1], [1, 2]])),
     "posterior-quadrature": known(location, STUDENT),
+    "posterior-scale-mixture": known(normal, STUDENT),
+    "posterior-student-noise": known(
+        lambda y, size: location(y[:, :1], size[:, :1]), STANDARD, lambda rows: (rows.mean, rows.cdf(0.5))
+    ),
     "posterior-mixture": known(normal, dist.Mixture([0.3, 0.7], dist.Normal(0.0, [0.0, 3.0]))),
     "posterior-lfsr": known(normal, dist.Mixture([0.3, 0.7], dist.Normal(0.0, [0.0, 3.0])), lambda r: r.lfsr),
     "log_marginal": lambda *table: jb.log_marginal(binomial(*table), dist.Beta(2.0, 5.0)),

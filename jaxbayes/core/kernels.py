@@ -24,7 +24,17 @@ SMALL_BLOCK = 512
 _IN_FLIGHT = 16  # blocks whose results wait to be copied out
 
 
-def kernel(function: Callable[P, T], static: tuple[str, ...] = ()) -> Callable[P, T]:
+Blocks = Callable[[int, int], tuple[int, bool]]
+"""From the number of rows and the cells in each: the size of a block, and whether to optimise its code."""
+
+
+def _two_sizes(count: int, cells: int) -> tuple[int, bool]:
+    return block_size(2**22 if count > FEW_ROWS else SMALL_BLOCK, cells), count > FEW_ROWS
+
+
+def kernel(
+    function: Callable[P, T], static: tuple[str, ...] = (), blocks: Blocks = _two_sizes
+) -> Callable[P, T]:
     """Always compile the function, because it is costly or takes derivatives.
 
     Its positional arguments are arrays and records whose rows broadcast together. Each result has a row
@@ -45,7 +55,7 @@ def kernel(function: Callable[P, T], static: tuple[str, ...] = ()) -> Callable[P
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         if not on_host((args, kwargs)):
             return jitted(*args, **kwargs)
-        return _in_blocks(program, args, kwargs)
+        return _in_blocks(program, args, kwargs, blocks)
 
     return call
 
@@ -72,7 +82,7 @@ class _Structure(tuple[Any, int]):
     size = property(lambda self: self[1])
 
 
-def _in_blocks(program: Program, args: Any, named: dict[str, Any]) -> Any:
+def _in_blocks(program: Program, args: Any, named: dict[str, Any], blocks: Blocks) -> Any:
     shape = batch_shape(args)
     count = math.prod(shape)
     is_large = count > FEW_ROWS
@@ -88,7 +98,7 @@ def _in_blocks(program: Program, args: Any, named: dict[str, Any]) -> Any:
 
     leaves, tree = jax.tree.flatten(map_numbers(flat, args, integers=True))
     cells = cells_per_row([leaf.array for leaf in leaves if isinstance(leaf, _Split)])
-    size = block_size(2**22 if is_large else SMALL_BLOCK, cells)
+    size, optimised = blocks(count, cells)
     structure = _Structure((tree, size))
 
     def calls(starts: range) -> Iterator[tuple[Any, ...]]:
@@ -98,7 +108,7 @@ def _in_blocks(program: Program, args: Any, named: dict[str, Any]) -> Any:
     starts, wholes = range(0, max(count, 1), size), None
     for first in range(0, len(starts), _IN_FLIGHT):
         some = starts[first : first + _IN_FLIGHT]
-        for start, found in zip(some, program.run(calls(some), optimised=is_large, **named), strict=True):
+        for start, found in zip(some, program.run(calls(some), optimised=optimised, **named), strict=True):
             parts, layout = jax.tree.flatten(found)
             wholes = wholes or [np.empty((count, *x.shape[1:]), x.dtype) for x in parts]
             for whole, part in zip(wholes, parts, strict=True):

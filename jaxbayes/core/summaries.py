@@ -77,9 +77,10 @@ def _runs_in_python(record: Any, values: list[_Values]) -> bool:
         return False
     if type(record) in _USING_XP and getattr(record, "calls_kernels", False):
         return True
-    return _all_use_xp((record, values)) and math.prod(batch_shape((record, *values))) <= FEW_ROWS
+    return all_use_xp((record, values)) and math.prod(batch_shape((record, *values))) <= FEW_ROWS
 
 
-def _all_use_xp(tree: Any) -> bool:
+def all_use_xp(tree: Any) -> bool:
+    """Whether every distribution and likelihood within the tree `uses_xp`."""
     parts = jax.tree.leaves(tree, is_leaf=lambda x: x is not tree and isinstance(x, Checked))
-    return all(type(x) in _USING_XP and _all_use_xp(x) for x in parts if isinstance(x, Checked))
+    return all(type(x) in _USING_XP and all_use_xp(x) for x in parts if isinstance(x, Checked))

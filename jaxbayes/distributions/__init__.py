@@ -10,6 +10,7 @@ from jaxbayes.distributions.exponential_tails import ExponentialPower, Laplace, 
 from jaxbayes.distributions.gamma import Gamma, InverseGamma
 from jaxbayes.distributions.horseshoe import Horseshoe
 from jaxbayes.distributions.layouts import AdaptiveShrinkage, Nonparametric, PointLaplace, PointNormal
+from jaxbayes.distributions.location_scale import LocationScale, shape
 from jaxbayes.distributions.mixture import Mixture
 from jaxbayes.distributions.multivariate_normal import MultivariateNormal
 from jaxbayes.distributions.normal import Normal
@@ -33,6 +34,7 @@ __all__ = [
     "Horseshoe",
     "InverseGamma",
     "Laplace",
+    "LocationScale",
     "Logistic",
     "Mixture",
     "MultivariateNormal",
@@ -45,4 +47,5 @@ __all__ = [
     "ScaleMixture",
     "StudentT",
     "Transformed",
+    "shape",
 ]

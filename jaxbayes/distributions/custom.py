@@ -1,80 +1,22 @@
 """A user's own location-scale density, given directly or as a mixture of normals."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import ClassVar
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxbayes.core.layout import align
 from jaxbayes.core.precision import ArrayLike, epsilon
 from jaxbayes.core.records import static
-from jaxbayes.distributions.location_scale import LocationScale
-from jaxbayes.numerics.quadrature import summaries
-from jaxbayes.numerics.quadrature.integrand import Integrand
-from jaxbayes.numerics.roots import with_slope
+from jaxbayes.distributions.location_scale import LocationScale, LogDensity
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.support import Support
 
-LogDensity = Callable[[jax.Array], jax.Array]
-
-_LOWEST_REFERENCE = -1e30  # stands in for the log of a density of zero
 _FINE_NODES = 192
 
 
-class _Measured(LocationScale):
-    """A density whose tails, kinks and moments are measured, since they are not known."""
-
-    trusted: ClassVar[bool] = False
-    singular: ClassVar[bool] = True
-
-    def _tail_exponent(self) -> jax.Array:
-        far = 1e7 if self.loc.dtype == jnp.float64 else 1e3
-        logs = lax.stop_gradient(self._log_standard(far * jnp.array([[-1, 1], [-10, 10]], self.loc.dtype)))
-        exponents = jnp.where(logs[1] > -jnp.inf, (logs[0] - logs[1]) / math.log(10), jnp.inf)
-        return jnp.round(exponents.min(), 3)
-
-    def _log_reference(self, origin: jax.Array) -> jax.Array:
-        value = super()._log_reference(origin)
-        return jnp.where(value > -jnp.inf, value, _LOWEST_REFERENCE)
-
-    def _kink_weight(self, kink: float, shift: jax.Array) -> jax.Array:
-        """NaN, which refuses the derivative, at a jump or where the slope is unbounded."""
-        gap = epsilon(shift) ** 0.6 * (1 + abs(kink))
-        logs, slopes = with_slope(self._log_standard)(kink + gap * jnp.array([-1, 1, -8, 8], shift.dtype))
-        bend = slopes[1] - slopes[0]
-        bend = jnp.where(abs(slopes[3] - slopes[2] - bend) < 1e-2 * (1 + abs(bend)), bend, jnp.nan)
-        jump = jnp.where(abs(logs[1] - logs[0]) < 1e3 * gap, 0, jnp.nan)
-        return _weight(shift, *lax.stop_gradient((jump.astype(shift.dtype), bend)))
-
-    def _moments(self) -> summaries.Moments:
-        return summaries.moments(Integrand((align(self._standard(), 1).factor(),), order=2))
-
-    def _standard_mean(self) -> jax.Array:
-        return self._moments().mean[0]
-
-    def _standard_variance(self) -> jax.Array:
-        return self._moments().variance[0]
-
-
-# jump * shift + bend * shift² / 2 at shift = 0, such that a NaN reaches only the derivative it belongs to.
-@jax.custom_jvp
-def _weight(shift: jax.Array, jump: jax.Array, bend: jax.Array) -> jax.Array:
-    return jnp.zeros_like(shift)
-
-
-@jax.custom_jvp
-def _weight_slope(shift: jax.Array, jump: jax.Array, bend: jax.Array) -> jax.Array:
-    return jnp.full_like(shift, jump)
-
-
-_weight.defjvps(lambda tangent, _, *point: tangent * _weight_slope(*point), None, None)
-_weight_slope.defjvps(lambda tangent, _, shift, jump, bend: tangent * bend, None, None)
-
-
-class Custom(_Measured):
+class Custom(LocationScale):
     """A prior or a noise model with any density.
 
     Args:
@@ -107,14 +49,8 @@ class Custom(_Measured):
     def _log_standard(self, z: jax.Array) -> jax.Array:
         return self.log_density(z).astype(z.dtype)
 
-    def _off_pole(self, z: jax.Array) -> jax.Array:
-        for kink in self.kinks:  # to whichever side has more density, in case the kink ends the support
-            sides = kink + 1e-6 * jnp.array([-1, 1], z.dtype)
-            z = jnp.where(abs(z - kink) < 1e-6, sides[jnp.argmax(self._log_standard(sides))], z)
-        return z
 
-
-class ScaleMixture(_Measured):
+class ScaleMixture(LocationScale):
     """z given τ is N(0, τ²), and τ has any smooth density.
 
     Args:

@@ -4,20 +4,19 @@ import math
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
-from jax.scipy.special import gammaln, logit
+from jax.scipy.special import gammaln
 
+from jaxbayes.core import xp
 from jaxbayes.core.precision import ArrayLike
-from jaxbayes.core.rules import Rule, positive
+from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.gamma import draw_log_gamma
-from jaxbayes.distributions.location_scale import LocationScale
+from jaxbayes.distributions.location_scale import Symmetric, gamma_hyperprior, shape
 from jaxbayes.numerics.elementary import expm1, log, log1p
-from jaxbayes.numerics.support import POSITIVE, REAL
 
 
 def _magnitude(z: jax.Array) -> jax.Array:
     """|z|, with the slope of its right half at zero, so that smooth functions of it differentiate."""
-    return jnp.where(z < 0, -z, z)
+    return xp.where(z < 0, -z, z)
 
 
 def _magnitude_gain(z: jax.Array, origin: jax.Array, step: jax.Array) -> jax.Array:
@@ -26,7 +25,8 @@ def _magnitude_gain(z: jax.Array, origin: jax.Array, step: jax.Array) -> jax.Arr
     return side * step + (side - first_side) * origin
 
 
-class Laplace(LocationScale, init=False):
+@uses_xp
+class Laplace(Symmetric, init=False):
     """The density exp(-|z|) / 2."""
 
     kinks = (0.0,)
@@ -45,56 +45,54 @@ class Laplace(LocationScale, init=False):
         return -(shift**2)
 
     def _standard_cdf(self, z: jax.Array) -> jax.Array:
-        tail = jnp.exp(self._log_standard(z))
-        return jnp.where(z < 0, tail, 1 - tail)
+        tail = xp.exp(self._log_standard(z))
+        return xp.where(z < 0, tail, 1 - tail)
 
     def _standard_quantile(self, probability: jax.Array) -> jax.Array:
-        return jnp.where(probability < 0.5, jnp.log(2 * probability), -jnp.log(2 * (1 - probability)))
+        return xp.where(probability < 0.5, xp.log(2 * probability), -xp.log(2 * (1 - probability)))
 
     def _standard_variance(self) -> float:
         return 2.0
 
 
-class Logistic(LocationScale, init=False):
+@uses_xp
+class Logistic(Symmetric, init=False):
     """The density exp(-z) / (1 + exp(-z))²."""
 
     def _log_standard(self, z: jax.Array) -> jax.Array:
-        return -_magnitude(z) - 2 * log1p(jnp.exp(-_magnitude(z)))
+        return -_magnitude(z) - 2 * log1p(xp.exp(-_magnitude(z)))
 
     def _log_ratio(self, z: jax.Array, origin: jax.Array, step: jax.Array) -> jax.Array:
-        rounding = (1 + jnp.exp(-_magnitude(z))) * (1 / (1 + jnp.exp(-_magnitude(origin))))
+        rounding = (1 + xp.exp(-_magnitude(z))) * (1 / (1 + xp.exp(-_magnitude(origin))))
         return -_magnitude_gain(z, origin, step) - 2 * log(rounding)
 
     def _outline(self) -> tuple[float, float]:
         return 1.55, 1 / 7
 
     def _standard_cdf(self, z: jax.Array) -> jax.Array:
-        return jax.nn.sigmoid(z)
+        tail = xp.exp(-_magnitude(z))
+        return xp.where(z < 0, tail, 1) / (1 + tail)
 
     def _standard_quantile(self, probability: jax.Array) -> jax.Array:
-        return logit(probability)
+        return log(probability / (1 - probability))
 
     def _standard_variance(self) -> float:
         return math.pi**2 / 3
 
 
-class ExponentialPower(LocationScale):
+class ExponentialPower(Symmetric):
     """The density proportional to exp(-|z| ** power). Up to a power of 2 it is a normal scale mixture."""
 
-    power: jax.Array
+    power: jax.Array = shape(1.5, (0.25, 10.0), reciprocal=True, hyperprior=gamma_hyperprior(1.0))
 
-    parameter_ranges: ClassVar = {"power": POSITIVE, "loc": REAL, "scale": POSITIVE}
     kinks = (0.0,)
     singular: ClassVar[bool] = True
 
     def __init__(self, power: ArrayLike, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> None:
         self._store(power=power, loc=loc, scale=scale)
 
-    def rules(self) -> list[Rule]:
-        return [*super().rules(), positive("power", self.power)]
-
     def _raised(self, z: jax.Array) -> jax.Array:
-        return jnp.where(z == 0, 0, jnp.exp(self.power * log(jnp.where(z == 0, 1, _magnitude(z)))))
+        return xp.where(z == 0, 0, xp.exp(self.power * log(xp.where(z == 0, 1, _magnitude(z)))))
 
     def _log_standard(self, z: jax.Array) -> jax.Array:
         return -self._raised(z)
@@ -107,16 +105,16 @@ class ExponentialPower(LocationScale):
 
     def _log_ratio(self, z: jax.Array, origin: jax.Array, step: jax.Array) -> jax.Array:
         near = abs(step) < abs(origin) / 2
-        growth = expm1(self.power * log1p(jnp.where(near, step, 0) / jnp.where(near, origin, 1)))
-        return -jnp.where(near, self._raised(origin) * growth, self._raised(z) - self._raised(origin))
+        growth = expm1(self.power * log1p(xp.where(near, step, 0) / xp.where(near, origin, 1)))
+        return -xp.where(near, self._raised(origin) * growth, self._raised(z) - self._raised(origin))
 
     def _outline(self) -> tuple[jax.Array, jax.Array]:
-        return jnp.clip(1.4 / self.power, 0.5, 2), jnp.clip(2 - self.power, 0, 1) / 3
+        return xp.clip(1.4 / self.power, 0.5, 2), xp.clip(2 - self.power, 0, 1) / 3
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         first, second = jax.random.split(key)
-        log_size = (draw_log_gamma(second, 1 / self.power, shape) - jnp.log(self.power)) / self.power
-        return jax.random.rademacher(first, shape, self.loc.dtype) * jnp.exp(log_size)
+        log_size = (draw_log_gamma(second, 1 / self.power, shape) - xp.log(self.power)) / self.power
+        return jax.random.rademacher(first, shape, self.loc.dtype) * xp.exp(log_size)
 
     def _standard_variance(self) -> Any:
-        return jnp.exp(gammaln(3 / self.power) - gammaln(1 / self.power))
+        return xp.exp(gammaln(3 / self.power) - gammaln(1 / self.power))

@@ -4,11 +4,13 @@ import math
 from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes.distributions.location_scale import LocationScale
+from jaxbayes.core import xp
+from jaxbayes.core.summaries import uses_xp
+from jaxbayes.distributions.location_scale import Symmetric
 from jaxbayes.numerics.elementary import log, polynomial, share_derivatives
+from jaxbayes.numerics.quadrature.scale_mixture import HalfCauchyScale, Mixing
 
 _SERIES_UP_TO = 4.0
 _SERIES = [(-1) ** k / ((k + 1) * math.factorial(k + 1)) for k in range(30)]
@@ -28,17 +30,22 @@ _NUMERATOR, _DENOMINATOR = _gauss_laguerre_fraction(20)
 def _log_density(z: jax.Array) -> jax.Array:
     x = z * z / 2
     near = x < _SERIES_UP_TO
-    small, inverse = jnp.where(near, x, 1), 1 / jnp.where(near, _SERIES_UP_TO, x)
+    small, inverse = xp.where(near, x, 1), 1 / xp.where(near, _SERIES_UP_TO, x)
     integral = small * polynomial(_SERIES, small) - np.euler_gamma - log(small)
     scaled = inverse * polynomial(_NUMERATOR, inverse) / polynomial(_DENOMINATOR, inverse)
-    return log(jnp.where(near, integral, scaled)) + jnp.where(near, x, 0) - math.log(2 * math.pi**3) / 2
+    return log(xp.where(near, integral, scaled)) + xp.where(near, x, 0) - math.log(2 * math.pi**3) / 2
 
 
-class Horseshoe(LocationScale, init=False):
+@uses_xp
+class Horseshoe(Symmetric, init=False):
     """The density exp(z² / 2) E₁(z² / 2) / √(2π³), with a logarithmic pole and Cauchy tails."""
 
     kinks = (0.0,)
     singular: ClassVar[bool] = True
+    linear_in_scale: ClassVar[bool] = True
+
+    def mixing(self) -> Mixing:
+        return HalfCauchyScale()
 
     def _log_standard(self, z: jax.Array) -> jax.Array:
         return _log_density(z)

@@ -3,19 +3,20 @@
 from typing import Any, ClassVar, Self
 
 import jax
-from jax.scipy.special import ndtr, ndtri
 
 from jaxbayes.core.rules import Rule, finite
+from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.base import Names
 from jaxbayes.distributions.centred import Hyper
-from jaxbayes.distributions.location_scale import LocationScale
+from jaxbayes.distributions.location_scale import Symmetric
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.support import REAL
-from jaxbayes.numerics.tails import Sides, normal_sides
+from jaxbayes.numerics.tails import Sides, ndtr, ndtri, normal_sides
 
 
-class Normal(LocationScale, init=False):
+@uses_xp
+class Normal(Symmetric, init=False):
     """The normal distribution. As a conjugate prior, its dispersion is scale²."""
 
     support = REAL

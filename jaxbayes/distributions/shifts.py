@@ -1,18 +1,14 @@
 """A location-scale density as a factor for quadrature: centred on a prior's mean, or on each observation."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
+from jaxbayes.core import xp
 from jaxbayes.core.records import static
 from jaxbayes.numerics.elementary import log
 from jaxbayes.numerics.quadrature.integrand import Factor, Kinks, Landmarks
-from jaxbayes.numerics.roots import with_slope
-
-if TYPE_CHECKING:
-    from jaxbayes.distributions.location_scale import LocationScale
 
 _FEW = 32
 
@@ -20,8 +16,8 @@ _FEW = 32
 class Shifts(Factor):
     """The product over terms of density(sign * (θ - loc) / scale). A NaN loc marks an absent term."""
 
-    density: "LocationScale"
-    """Its arrays are (terms, rows), and broadcast."""
+    density: Any
+    """A `LocationScale`, whose arrays are (terms, rows), and broadcast."""
     sign: int = static()
     """1 for a prior. -1 for noise, where the observation is the loc."""
 
@@ -39,30 +35,30 @@ class Shifts(Factor):
 
     def landmarks(self) -> Landmarks:
         width, inverse_df = self.density._outline()
-        width = jnp.where(self._present, width * self.density.scale, jnp.inf)
+        width = xp.where(self._present, width * self.density.scale, np.inf)
         modes = self.density.modes
-        inverse_df = jnp.tile(jnp.broadcast_to(inverse_df, width.shape), (len(modes), 1)).astype(width.dtype)
-        return Landmarks(self._at(modes), jnp.tile(width, (len(modes), 1)), inverse_df)
+        inverse_df = xp.tile(inverse_df + xp.zeros_like(width), (len(modes), 1))
+        return Landmarks(self._at(modes), xp.tile(width, (len(modes), 1)), inverse_df)
 
     def kinks(self) -> Kinks | None:
         if not (kinks := self.density.kinks):
             return None
         return Kinks(
-            jnp.where(jnp.tile(self._present, (len(kinks), 1)), self._at(kinks), jnp.nan),
+            xp.where(xp.tile(self._present, (len(kinks), 1)), self._at(kinks), np.nan),
             self.density.singular,
         )
 
     def tail_exponent(self) -> jax.Array:
-        exponents = jnp.where(self._present, self.density._tail_exponent(), 0)
-        return exponents.sum(axis=0, keepdims=True, dtype=self._loc.dtype)
+        exponents = xp.where(self._present, self.density._tail_exponent(), xp.zeros_like(self.density.loc))
+        return exponents.sum(axis=0, keepdims=True)
 
     def log_normaliser(self) -> jax.Array:
         logs = self.density._log_normaliser() - log(self.density.scale)
-        return jnp.where(self._present, logs, 0).sum(axis=0, keepdims=True)
+        return xp.where(self._present, logs, 0).sum(axis=0, keepdims=True)
 
     def log_reference(self, origin: jax.Array) -> jax.Array:
         logs = self.density._log_reference((origin - self._loc) * self._stretch)
-        return jnp.where(self._present, logs, 0).sum(axis=0, keepdims=True)
+        return xp.where(self._present, logs, 0).sum(axis=0, keepdims=True)
 
     def log_ratio(self, origin: jax.Array, base: jax.Array, offset: jax.Array) -> jax.Array:
         stretch, near = self._stretch[:, None], ((origin - self._loc) + base)[:, None]
@@ -70,65 +66,66 @@ class Shifts(Factor):
         return self._sum(origin, z, (base + offset)[None] * stretch)
 
     def log_ratio_between_kinks(self, origin: jax.Array, base: jax.Array, offset: jax.Array) -> jax.Array:
-        if not self.density.piecewise_linear:
+        if not self.density.piecewise_linear or len(self.density.loc) == 1:
             return self.log_ratio(origin, base, offset)
-        middle = (offset[:1] + offset[-1:]) / 2
-        value, slope = with_slope(lambda x: self.log_ratio(origin, base, x))(middle)
-        return value + slope * (offset - middle)
+        first, last = (self.log_ratio(origin, base, end) for end in (offset[:1], offset[-1:]))
+        span = offset[-1:] - offset[:1]
+        return first + (last - first) * ((offset - offset[:1]) / xp.where(span == 0, 1, span))
 
     def ceiling(self, origin: jax.Array, edge: jax.Array, direction: jax.Array) -> jax.Array:
         stretch = self._stretch[:, None]
         at_origin, step = (origin - self._loc)[:, None] * stretch, edge[None] * stretch
         if self.density.piecewise_linear:  # being concave, the sum keeps falling once it falls
-            value, slope = with_slope(lambda x: self.log_ratio(origin, jnp.zeros_like(origin), x))(edge)
-            return jnp.where(
-                slope * direction < 0, value, self._sum(origin, jnp.zeros_like(at_origin), -at_origin)
-            )
-        onward = jnp.broadcast_to(direction, edge.shape)[None] * self.sign
+            value = self.log_ratio(origin, xp.zeros_like(origin), edge)
+            return xp.where(value < 0, value, self._sum(origin, xp.zeros_like(at_origin), -at_origin))
+        onward = direction[None] * self.sign
         # Each term is highest at the edge or at a mode beyond it.
-        best = jnp.stack(
-            [jnp.where((mode - at_origin - step) * onward > 0, mode, jnp.nan) for mode in self.density.modes]
+        best = xp.stack(
+            [
+                xp.where((mode - at_origin - step) * onward > 0, xp.full_like(step, mode), np.nan)
+                for mode in self.density.modes
+            ]
         )
-        z = jnp.where(jnp.isnan(best), at_origin + step, best)
+        z = xp.where(xp.isnan(best), at_origin + step, best)
         if len(z) > 1:
             heights = self._per_node()._log_standard(z)
-            best, z = (jnp.take_along_axis(x, jnp.argmax(heights, axis=0)[None], axis=0) for x in (best, z))
+            best, z = (xp.take_along_axis(x, xp.argmax(heights, axis=0)[None], axis=0) for x in (best, z))
         return self._sum(
-            origin, self.density._off_pole(z[0]), jnp.where(jnp.isnan(best[0]), step, z[0] - at_origin)
+            origin, self.density._off_pole(z[0]), xp.where(xp.isnan(best[0]), step, z[0] - at_origin)
         )
 
     def kink_terms(self, origin: jax.Array) -> tuple[jax.Array, jax.Array] | None:
         kinks = tuple(kink for kink in self.density.kinks if kink or self.anchor is None)
         if not kinks:
             return None
-        present = jnp.tile(self._present, (len(kinks), 1))
-        position = jnp.where(present, self._at(kinks) - origin, 0)
-        shift = position - lax.stop_gradient(position)
+        present = xp.tile(self._present, (len(kinks), 1))
+        position = xp.where(present, self._at(kinks) - origin, 0)
+        shift = position - xp.stop_gradient(position)
         weights = [
             self.density._kink_weight(kink, part / self.density.scale) * self.density.scale
-            for kink, part in zip(kinks, jnp.split(shift, len(kinks), axis=0), strict=True)
+            for kink, part in zip(kinks, xp.split(shift, len(kinks), axis=0), strict=True)
         ]
-        return lax.stop_gradient(position), jnp.where(present, jnp.concatenate(weights, axis=0), 0)
+        return xp.stop_gradient(position), xp.where(present, xp.concatenate(weights, axis=0), 0)
 
     @property
     def _present(self) -> jax.Array:
-        return ~jnp.isnan(self.density.loc)
+        return ~xp.isnan(self.density.loc)
 
     @property
     def _loc(self) -> jax.Array:
-        return jnp.where(self._present, self.density.loc, 0)
+        return xp.where(self._present, self.density.loc, 0)
 
     @property
     def _stretch(self) -> jax.Array:
         """The standardised distance per unit of θ: zero in an absent term, which then never changes."""
-        return jnp.where(self._present, self.sign, 0) / self.density.scale
+        return xp.where(self._present, self.sign / self.density.scale, 0)
 
     def _at(self, standard: tuple[float, ...]) -> jax.Array:
-        return jnp.concatenate(
+        return xp.concatenate(
             [self._loc + self.sign * z * self.density.scale if z else self._loc for z in standard], axis=0
         )
 
-    def _per_node(self) -> "LocationScale":
+    def _per_node(self) -> Any:
         return jax.tree.map(lambda x: x[:, None], self.density)
 
     def _sum(self, origin: jax.Array, z: jax.Array, step: jax.Array) -> jax.Array:

@@ -3,15 +3,15 @@
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import distributions
 from jaxbayes.core import xp
+from jaxbayes.core.kernels import rowwise
 from jaxbayes.core.precision import ArrayLike, as_array
-from jaxbayes.core.programs import jit
 from jaxbayes.core.records import map_numbers
 from jaxbayes.core.rules import Rule, measurement, positive
+from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.families.likelihood import Likelihood
@@ -22,6 +22,7 @@ from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.support import REAL, Support
 
 
+@uses_xp
 class Location(Likelihood):
     """y = θ + noise, with a group's observations on the last axis and NaN for absent ones.
 
@@ -58,7 +59,7 @@ class Location(Likelihood):
 
     @property
     def absent(self) -> jax.Array:
-        return jnp.isnan(self.y).all(axis=-1)
+        return xp.isnan(self.y).all(axis=-1)
 
     def rough(self) -> tuple[jax.Array, jax.Array]:
         values = self.y - self.noise.loc
@@ -79,22 +80,20 @@ class Location(Likelihood):
         return _reduce(self)
 
     def factor(self, support: Support) -> Factor:
-        points = jnp.where(self.usable[:, None], self.y - self.noise.loc, jnp.nan)
-        factor = self.only(self.usable).noise.replace(loc=points).as_shifts(sign=-1)
+        points = xp.where(self.usable[:, None], self.y - self.noise.loc, np.nan)
+        factor = self.noise.harmless().replace(loc=points).as_shifts(sign=-1)
         return factor if support == REAL else Warped(factor, support)
 
     def only(self, keep: jax.Array) -> "Location":
-        # Parameters that all rows share stay shared, which spares memory and many logarithms.
-        noise = map_numbers(lambda x, _: jnp.where((x > 0) & (x < jnp.inf), x, 1), self.noise)
-        loc = jnp.where(jnp.isfinite(self.noise.loc), self.noise.loc, 0)
-        return self.replace(y=jnp.where(keep[..., None], self.y, 0), noise=noise.replace(loc=loc))
+        return self.replace(y=xp.where(keep[..., None], self.y, 0), noise=self.noise.harmless())
 
     def _log_prob(self, parameter: jax.Array) -> jax.Array:
-        present = ~jnp.isnan(self.y)
-        logs = self.noise._log_prob(jnp.where(present, self.y, 0) - parameter[..., None])
-        return jnp.where(present, logs, 0).sum(axis=-1)
+        present = ~xp.isnan(self.y)
+        logs = self.noise._log_prob(xp.where(present, self.y, 0) - parameter[..., None])
+        return xp.where(present, logs, 0).sum(axis=-1)
 
 
+@uses_xp
 class SampleMean(Normal):
     """The mean of normal observations, which remembers how likely their scatter was."""
 
@@ -102,24 +101,24 @@ class SampleMean(Normal):
 
     @property
     def log_constant(self) -> jax.Array:
-        return jnp.where(self.usable, self.log_scatter, 0)
+        return xp.where(self.usable, self.log_scatter, 0)
 
     def log_marginal(self, hyper: Hyper) -> jax.Array:
         return super().log_marginal(hyper) + self.log_scatter
 
 
-@jit
+@rowwise
 def _reduce(data: Location) -> SampleMean:
     valid = data.only(data.usable)
-    present = ~jnp.isnan(valid.y)
+    present = ~xp.isnan(valid.y)
     values, weights = (
-        jnp.where(present, valid.y, 0) - valid.noise.loc,
-        jnp.where(present, valid.noise.scale**-2, 0),
+        xp.where(present, valid.y, 0) - valid.noise.loc,
+        xp.where(present, valid.noise.scale**-2, 0),
     )
     precision = weights.sum(axis=-1)
     mean = (weights * values).sum(axis=-1) / precision
-    log_scatter = valid._log_prob(mean) + (LOG_2PI - jnp.log(precision)) / 2
-    se = jnp.where(data.invalid, -1, jnp.where(data.absent, jnp.inf, precision**-0.5))
+    log_scatter = valid._log_prob(mean) + (LOG_2PI - xp.log(precision)) / 2
+    se = xp.where(data.invalid, -1, xp.where(data.absent, np.inf, precision**-0.5))
     return SampleMean.unchecked(estimate=mean, se=se, log_scatter=log_scatter)
 
 

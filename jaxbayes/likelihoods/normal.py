@@ -10,6 +10,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.precision import ArrayLike
 from jaxbayes.core.rules import Rule, measurement
 from jaxbayes.core.status import Status, flag
+from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.shifts import Shifts
 from jaxbayes.families.likelihood import Chart, ExponentialLikelihood
@@ -20,6 +21,7 @@ from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.support import REAL, Support
 
 
+@uses_xp
 class Normal(ExponentialLikelihood):
     """estimate ~ N(mean, se²). The parameter is the mean.
 

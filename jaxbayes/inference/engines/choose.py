@@ -20,6 +20,7 @@ from jaxbayes.inference.engines.mixture import MixturePosterior
 from jaxbayes.inference.engines.point import PointPosterior
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.engines.quadrature import QuadraturePosterior
+from jaxbayes.inference.engines.scale_mixture import ScaleMixturePosterior
 from jaxbayes.inference.engines.updated import UpdatedPosterior
 from jaxbayes.likelihoods import Likelihood, Normal
 from jaxbayes.likelihoods.updating import SelfUpdating
@@ -114,9 +115,9 @@ def _assemble(
         kind, prior = ConjugatePosterior if isinstance(data, ExponentialLikelihood) else vector, conjugate
     else:
         require_quadrature(data, prior)
-        kind = (
-            LaplacePosterior if isinstance(data, Normal) and type(prior) is Laplace else QuadraturePosterior
-        )
+        kind = ScaleMixturePosterior if ScaleMixturePosterior.suits(data, prior) else QuadraturePosterior
+        if isinstance(data, Normal) and type(prior) is Laplace:
+            kind = LaplacePosterior
     if prior.event_shape != data.event_shape:
         raise ValueError(
             f"a row of data has shape {data.event_shape}, but the prior's has {prior.event_shape}"

@@ -6,19 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes import distributions
 from jaxbayes.core.layout import per_event
 from jaxbayes.core.precision import compiled, derived
 from jaxbayes.core.records import Node, static
 from jaxbayes.core.status import Status, flag
-from jaxbayes.distributions import StudentT
 from jaxbayes.distributions.abstract_mixture import AbstractMixture, Capacity
 from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.inference.engines.conjugate import NormalVectorPosterior
 from jaxbayes.inference.engines.posterior import Posterior
-from jaxbayes.inference.engines.student_component import StudentComponent
 from jaxbayes.inference.engines.vector_component import VectorComponent
-from jaxbayes.likelihoods import Likelihood, Location
+from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.linear import diagonal, matvec, restrict
 
 
@@ -195,10 +192,6 @@ def _as_component(engine: Posterior) -> Posterior:
     """The engine, or a version of it that suits a mixture better."""
     if type(engine) is NormalVectorPosterior:
         return VectorComponent.unchecked(**vars(engine))
-    data = engine.data
-    single = isinstance(data, Location) and type(data.noise) is StudentT and data.y.shape[-1] == 1
-    if single and type(engine.prior) is distributions.Normal:
-        return StudentComponent.unchecked(**vars(engine))
     return engine
 
 

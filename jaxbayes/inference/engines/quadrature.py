@@ -1,30 +1,35 @@
 """The quadrature engine: any scalar likelihood with any scalar prior density."""
 
+import functools
+import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxbayes import distributions, likelihoods
+from jaxbayes import likelihoods
+from jaxbayes.core import xp
+from jaxbayes.core.blocks import block_size
+from jaxbayes.core.kernels import kernel
 from jaxbayes.core.layout import flatten, per_event
-from jaxbayes.core.precision import compiled, public
-from jaxbayes.core.programs import jit_with
-from jaxbayes.core.records import is_traced, map_numbers, on_host
+from jaxbayes.core.precision import public
+from jaxbayes.core.programs import FEW_ROWS
+from jaxbayes.core.records import batch_shape, map_numbers, on_host
 from jaxbayes.core.status import Status, flag
+from jaxbayes.core.summaries import all_use_xp, uses_xp
 from jaxbayes.distributions import Distribution
-from jaxbayes.inference.engines.horseshoe_rule import horseshoe_rule
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.numerics.quadrature import summaries
+from jaxbayes.numerics.quadrature.driver import SWEEP_ONLY
 from jaxbayes.numerics.quadrature.integrand import Factor, Integrand
-from jaxbayes.numerics.quadrature.summaries import Moments
+from jaxbayes.numerics.quadrature.summaries import Integral
+from jaxbayes.numerics.support import REAL, Support
 from jaxbayes.numerics.tails import Sides
 
 T = TypeVar("T")
 
-_CHUNK_CELLS = 2**20
+_LONG_ROW = 32  # observations; each may be a kink, and in NumPy each panel costs a millisecond
 
 
 class _Pinned(NamedTuple):
@@ -39,11 +44,17 @@ class _Pinned(NamedTuple):
         return self.by_prior | self.by_data
 
 
+@uses_xp
 class QuadraturePosterior(Posterior):
-    """A posterior that is known through integrals of the prior times the likelihood."""
+    """A posterior that is known through integrals of the prior times the likelihood.
 
-    moments: Moments
+    A subclass for a special pair overrides `_integral` and `_log_sides`.
+    """
+
+    moments: Integral
     """One integration gives them all, so they are computed together, by `completed`."""
+
+    calls_kernels: ClassVar[bool] = True
 
     @property
     def approximate(self) -> bool:
@@ -55,19 +66,15 @@ class QuadraturePosterior(Posterior):
         return self.moments.error
 
     def completed(self) -> "QuadraturePosterior":
-        return self.replace(moments=_integrate(self, order=2)[0])
+        return self.replace(moments=_moments(self._inputs()))
 
     def marginal_alone(self) -> tuple[jax.Array, jax.Array]:
-        found, status = _integrate(self, order=0)
-        return found.log_integral, status
+        return _marginal(self._inputs())
 
-    @compiled
+    @public
     def moments_on_line(self) -> tuple[jax.Array, jax.Array]:
         """The mean and variance of the log or the logit of a parameter that is bounded."""
-        found, pinned = summaries.moments(Integrand(self._flat()._factors(), 2)), self._pinned()
-        mean, variance = (x.reshape(self.batch_shape) for x in (found.mean, found.variance))
-        mean = jnp.where(pinned.rows, self.support.to_line(pinned.value), mean)
-        return self._unless_invalid(mean), self._unless_invalid(jnp.where(pinned.rows, 0, variance))
+        return _moments_on_line(self._inputs())
 
     def _inputs(self) -> "QuadraturePosterior":
         earlier = self.prior._inputs() if isinstance(self.prior, QuadraturePosterior) else self.prior
@@ -88,53 +95,76 @@ class QuadraturePosterior(Posterior):
     def _pinned(self) -> _Pinned:
         prior, batches = self._history()
         by_prior, value = prior.point_mass()
-        by_data = jnp.zeros((), bool)
+        by_data: Any = np.False_
         for data in batches:
             if isinstance(data, likelihoods.Normal):
-                by_data |= data.exact
-                value = jnp.where(data.exact, data.estimate, value)
+                by_data, value = by_data | data.exact, xp.where(data.exact, data.estimate, value)
         return _Pinned(by_prior, by_data, value)
+
+    def _integral(self, order: int, unwanted: jax.Array | None) -> Integral:
+        """Of the first prior times all the likelihoods. It may be anything in a pinned or invalid row."""
+        return self._by_general_rule(order, unwanted, self.support)
+
+    def _by_general_rule(self, order: int, unwanted: jax.Array | None, support: Support) -> Integral:
+        shape = self.batch_shape
+        factors = flatten(self, shape, keep_shared=True)._factors()
+        if unwanted is not None:
+            unwanted = xp.broadcast_to(unwanted, shape).reshape(1, -1)
+        integrand = Integrand(factors, order, support, unwanted=unwanted)
+        return jax.tree.map(lambda x: x.reshape(shape), summaries.moments(integrand))
+
+    def _log_sides(self, value: jax.Array) -> Sides:
+        """`_sides`, which may be anything in a pinned or invalid row."""
+        return Sides.of(*summaries.shares(QuadraturePosterior._factors, self, self.support.to_line(value)))
+
+    def _prior_if_absent(self, found: Integral, order: int) -> Integral:
+        """For a special pair, whose formulas need an observation."""
+        absent, zero = self.data.absent, xp.zeros_like(found.error)
+        prior = (self.prior._mean(), self.prior._variance()) if order else (zero, zero)
+        return Integral(*(xp.where(absent, *pair) for pair in zip((zero, *prior, zero), found, strict=True)))
+
+    def _prior_sides_if_absent(self, found: Sides, value: jax.Array) -> Sides:
+        pairs = zip(self.prior._sides(value), found, strict=True)
+        return Sides(*(xp.where(self.data.absent, *pair) for pair in pairs))
 
     def _log_joint(self, value: jax.Array) -> jax.Array:
         """The log of the prior times the likelihood, less the parts that pin the value."""
         prior, batches = self._history()
-        total = jnp.where(prior.point_mass()[0], 0, prior.log_prob(value))
+        total = xp.where(prior.point_mass()[0], 0, prior.log_prob(value))
         for data in batches:
             pins = data.exact & ~prior.point_mass()[0] if isinstance(data, likelihoods.Normal) else False
-            total += jnp.where(pins, data.log_constant, data.log_prob(value))
+            total = total + xp.where(pins, data.log_constant, data.log_prob(value))
         return total
 
-    def _log_evidence(self, found: jax.Array, any_pinned: bool = True) -> jax.Array:
-        """The log marginal of all the data, from the integral."""
-        found += sum(data.log_constant for data in self._history()[1])
-        if not any_pinned:
+    def _log_evidence(self, log_integral: jax.Array | None = None) -> jax.Array:
+        """The log marginal of all the data."""
+        found = self._integral(0, None).log_integral if log_integral is None else log_integral
+        found, pinned = found + sum(data.log_constant for data in self._history()[1]), self._pinned()
+        if on_host(pinned) and not pinned.rows.any():
             return found
-        pinned = self._pinned()
         # The other rows may sit on a pole here, and their NaN derivatives must not get through.
         gated = map_numbers(
-            lambda x, ndim: jnp.where(per_event(pinned.rows, ndim), x, lax.stop_gradient(x)),
+            lambda x, ndim: xp.where(per_event(pinned.rows, ndim), x, xp.stop_gradient(x)),
             (self, pinned.value),
         )
-        return jnp.where(pinned.rows, gated[0]._log_joint(gated[1]), found)
+        return xp.where(pinned.rows, gated[0]._log_joint(gated[1]), found)
 
-    def _flat(self) -> "QuadraturePosterior":
-        return flatten(self._inputs(), self.batch_shape, keep_shared=True)
-
-    def _integrate(self, order: int) -> tuple[Moments, jax.Array]:
-        """Of flat rows. It is compiled in stages, so that an eager call can skip what no row needs."""
-        integrand, any_pinned = _prepare(self, order)
-        shortcut = isinstance(self.prior, distributions.Horseshoe) and isinstance(
-            self.data, likelihoods.Normal
+    def _summary(self, order: int, unwanted: jax.Array | None) -> Integral:
+        """With the log marginal of the latest data, and with the rules for special rows applied."""
+        if 0 in self.batch_shape:
+            return Integral(*[xp.zeros_like(jax.tree.leaves(self)[0], shape=self.batch_shape)] * 4)
+        found, pinned = self._integral(order, unwanted), self._pinned()
+        log_marginal = self._log_evidence(found.log_integral)
+        if isinstance(self.prior, QuadraturePosterior):
+            log_marginal = log_marginal - self.prior._log_evidence()
+        results = Integral(
+            xp.where(self.data.absent, 0, log_marginal),
+            xp.where(pinned.rows, pinned.value, found.mean),
+            xp.where(pinned.rows, 0, found.variance),
+            xp.where(pinned.rows, 0, found.error),
         )
-        found = summaries.moments(integrand, horseshoe_rule if shortcut else None)
-        return _finish(self, found, is_traced(any_pinned) or bool(any_pinned))
-
-    def _whole_log_evidence(self) -> jax.Array:
-        found = summaries.moments(Integrand(self._flat()._factors(), 0, self.support))
-        return self._log_evidence(found.log_integral.reshape(self.batch_shape))
-
-    def _shares(self, value: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return summaries.shares(QuadraturePosterior._factors, self._inputs(), self.support.to_line(value))
+        invalid = self.invalid
+        return Integral(*(xp.where(invalid, np.nan, x) for x in results))
 
     def _mean(self) -> jax.Array:
         return self.moments.mean
@@ -146,80 +176,120 @@ class QuadraturePosterior(Posterior):
         return self.moments.log_integral
 
     def _status(self) -> jax.Array:
-        undefined = flag(~jnp.isfinite(self.moments.variance), Status.NO_MOMENT)
+        undefined = flag(~xp.isfinite(self.moments.variance), Status.NO_MOMENT)
         return flag(self._pinned().by_prior, Status.BOUNDARY) | undefined | _accuracy(self.moments)
 
     def _log_prob(self, value: jax.Array) -> jax.Array:
-        pinned = self._pinned()
-        density = self._log_joint(value) - self._whole_log_evidence()
-        return jnp.where(pinned.rows, jnp.where(value == pinned.value, jnp.inf, -jnp.inf), density)
+        return _log_prob(self._inputs(), value)
 
     def _cdf(self, value: jax.Array) -> jax.Array:
-        pinned = self._pinned()
-        return jnp.where(pinned.rows, value >= pinned.value, self._shares(value)[0])
+        return xp.minimum(self._sides(value).cdf, 1)
 
     def _sides(self, value: jax.Array) -> Sides:
-        pinned = self._pinned()
-        return Sides.of(*self._shares(value)).pinned(pinned.rows, pinned.value - value)
+        return _sides(self._inputs(), value)
 
     def _quantile(self, probability: jax.Array) -> jax.Array:
-        pinned = self._pinned()
-        on_line = summaries.quantile(QuadraturePosterior._factors, self._inputs(), probability)
-        return jnp.where(pinned.rows, pinned.value, self.support.from_line(on_line))
+        return _quantile(self._inputs(), probability)
 
     def _quantiles(self, probabilities: jax.Array) -> jax.Array:
-        return self._quantile(probabilities)
+        return xp.stack(_several_quantiles(self._inputs(), *probabilities))
 
 
-def _accuracy(moments: Moments) -> jax.Array:
-    return flag(~(moments.error <= summaries.tolerance(moments.error)), Status.INACCURATE)
+def _is_large(count: int, cells: int) -> bool:
+    return count > FEW_ROWS or count * cells > 16 * FEW_ROWS
 
 
-def _integrate(posterior: QuadraturePosterior, order: int) -> tuple[Moments, jax.Array]:
-    """The moments, and the flags that concern their accuracy."""
-
-    @public
-    def integrate(posterior: QuadraturePosterior) -> tuple[Moments, jax.Array]:
-        if 0 in posterior.batch_shape:
-            nothing = jnp.zeros(posterior.batch_shape, jax.tree.leaves(posterior.data)[0].dtype)
-            return Moments(nothing, nothing, nothing, nothing), nothing.astype(jnp.int32)
-        results = _in_chunks(lambda rows: rows._integrate(order), posterior._flat())
-        return jax.tree.map(lambda x: x.reshape(posterior.batch_shape), results)
-
-    return integrate(posterior)
+def _blocks(count: int, cells: int) -> tuple[int, bool]:
+    """A large block is many of the rules' own, so that its few hard rows can be gathered into one."""
+    if _is_large(count, cells):
+        return max(block_size(2**22, cells), min(16 * block_size(2**22, cells), 2**15, 2**20 // cells)), True
+    return block_size(SWEEP_ONLY, 4 * cells), cells > _LONG_ROW**2
 
 
-def _in_chunks(function: Callable[[QuadraturePosterior], T], rows: QuadraturePosterior) -> T:
-    """Take host data a chunk at a time, so that no copy grows with them. Chunks overlap to be equal."""
-    if not on_host(rows):
-        return function(rows)
-    (count,) = rows.batch_shape
-    chunks = max(1, min(count, -(-max(x.size for x in jax.tree.leaves(rows)) // _CHUNK_CELLS)))
-    size, results = -(-count // chunks), None
-    for start in np.minimum(np.arange(chunks) * size, count - size):
-        part = slice(start, start + size)
-        found = function(jax.tree.map(lambda x, part=part: x if len(x) == 1 else x[part], rows))
-        results = results or jax.tree.map(lambda x: np.empty(count, x.dtype), found)
-        for whole, values in zip(*map(jax.tree.leaves, (results, found)), strict=True):
-            whole[part] = values
-    return cast(T, results)
+def _by_rows(function: Callable[..., T]) -> Callable[..., T]:
+    """A function of a posterior's inputs, values for its rows, and last the rows that merely fill a block.
+
+    Few host rows go through NumPy if their classes allow it, and other host rows through a kernel.
+    """
+
+    def on_block(index: Any, *rows: Any) -> T:
+        return function(*rows, xp.concatenate([np.zeros(1, bool), index[1:] == index[:-1]]))
+
+    on_block.__name__ = function.__name__
+    on_device = jax.jit(function)
+
+    @functools.cache
+    def in_blocks(cells: int) -> Callable[..., T]:  # a kernel would take a single row's cells as shared
+        return kernel(on_block, blocks=lambda count, _: _blocks(count, cells))
+
+    @functools.wraps(function)
+    def call(posterior: QuadraturePosterior, *values: jax.Array) -> T:
+        if not on_host((posterior, values)):
+            return on_device(posterior, *values, None)
+        count = math.prod(shape := batch_shape((posterior, *values)))
+        cells = max(
+            x.shape[-1] if x.ndim > len(posterior.batch_shape) else 1 for x in jax.tree.leaves(posterior.data)
+        )
+        if all_use_xp(posterior) and cells <= _LONG_ROW and not _is_large(count, cells):
+            return function(posterior, *values, None)
+        return in_blocks(cells)(np.arange(count, dtype=float).reshape(shape), posterior, *values)
+
+    return call
 
 
-@jit_with("order")
-def _prepare(rows: QuadraturePosterior, order: int) -> tuple[Integrand, jax.Array]:
-    unwanted = None if order else rows.data.absent[None]
-    return Integrand(rows._factors(), order, rows.support, unwanted=unwanted), rows._pinned().rows.any()
+def _accuracy(found: Integral) -> jax.Array:
+    return flag(~(found.error <= summaries.tolerance(found.error)), Status.INACCURATE)
 
 
-@jit_with("any_pinned")
-def _finish(rows: QuadraturePosterior, found: Moments, any_pinned: bool) -> tuple[Moments, jax.Array]:
-    pinned, log_marginal = rows._pinned(), rows._log_evidence(found.log_integral, any_pinned)
-    if isinstance(rows.prior, QuadraturePosterior):
-        log_marginal -= rows.prior._whole_log_evidence()
-    results = Moments(
-        jnp.where(rows.data.absent, 0, log_marginal),
-        jnp.where(pinned.rows, pinned.value, found.mean),
-        jnp.where(pinned.rows, 0, found.variance),
-        jnp.where(pinned.rows, 0, found.error),
+@public
+@_by_rows
+def _moments(posterior: QuadraturePosterior, filler: jax.Array | None) -> Integral:
+    return posterior._summary(2, filler)
+
+
+@public
+@_by_rows
+def _marginal(posterior: QuadraturePosterior, filler: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    absent = posterior.data.absent
+    found = posterior._summary(0, absent if filler is None else absent | filler)
+    return found.log_integral, xp.where(posterior.invalid, 0, _accuracy(found))
+
+
+@_by_rows
+def _moments_on_line(posterior: QuadraturePosterior, filler: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    found, pinned = posterior._by_general_rule(2, filler, REAL), posterior._pinned()
+    mean = xp.where(pinned.rows, posterior.support.to_line(pinned.value), found.mean)
+    return posterior._unless_invalid(mean), posterior._unless_invalid(
+        xp.where(pinned.rows, 0, found.variance)
     )
-    return jax.tree.map(rows._unless_invalid, results), jnp.where(rows.invalid, 0, _accuracy(results))
+
+
+@_by_rows
+def _log_prob(posterior: QuadraturePosterior, value: jax.Array, _: jax.Array | None) -> jax.Array:
+    pinned, density = posterior._pinned(), posterior._log_joint(value) - posterior._log_evidence()
+    return xp.where(
+        pinned.rows, xp.where(value == pinned.value, xp.full_like(density, np.inf), -np.inf), density
+    )
+
+
+@_by_rows
+def _sides(posterior: QuadraturePosterior, value: jax.Array, _: jax.Array | None) -> Sides:
+    pinned = posterior._pinned()
+    return posterior._log_sides(value).pinned(pinned.rows, pinned.value - value)
+
+
+def _find_quantile(posterior: QuadraturePosterior, probability: jax.Array, _: jax.Array | None) -> jax.Array:
+    pinned, on_line = (
+        posterior._pinned(),
+        summaries.quantile(QuadraturePosterior._factors, posterior, probability),
+    )
+    return xp.where(pinned.rows, pinned.value, posterior.support.from_line(on_line))
+
+
+_quantile = _by_rows(_find_quantile)
+
+
+@_by_rows
+def _several_quantiles(posterior: QuadraturePosterior, *probabilities: Any) -> tuple[jax.Array, ...]:
+    """They share one sweep."""
+    return tuple(_find_quantile(posterior, xp.stack(probabilities[:-1]), None))

@@ -12,7 +12,7 @@ from jaxbayes.core.layout import align, per_event
 from jaxbayes.core.precision import ArrayLike, compiled, derived, public
 from jaxbayes.core.records import Node, describe
 from jaxbayes.core.rules import Rule, enforce
-from jaxbayes.distributions.location_scale import LocationScale
+from jaxbayes.distributions.location_scale import LocationScale, Symmetric
 from jaxbayes.inference.engines.choose import posterior
 from jaxbayes.inference.representations.modes import highest_point
 from jaxbayes.inference.representations.scores import keeps_digits, marginal_and_score, score
@@ -28,7 +28,7 @@ _SLOW_ROW = 4096  # in cells: with those nodes at each of the sweep's, few rows 
 _WEIGHTS = _SPACING * _STEPS * (1 + np.exp(-_GRID))
 
 
-class _SizeBiased(LocationScale):
+class _SizeBiased(Symmetric, init=False):
     """G(z) = ∫ t g(t) dt from |z| outwards (P5G): the scale mixture with τ² p(τ) in place of p(τ)."""
 
     base: LocationScale
@@ -106,7 +106,8 @@ def _mean(rows: tuple[likelihoods.Location, LocationScale]) -> jax.Array:
 
 def _by_score(data: likelihoods.Location, prior: LocationScale) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The representation's mean, whether it keeps its digits, and the posterior's own."""
-    log_biased, slope = marginal_and_score(data, _SizeBiased(prior.loc, prior.scale, prior._standard()))
+    biased = _SizeBiased.unchecked(loc=prior.loc, scale=prior.scale, base=prior._standard().harmless())
+    log_biased, slope = marginal_and_score(data, biased)
     exact = posterior(data, prior)
     weight = prior.scale**2 * jnp.exp(log_biased - exact.log_marginal)
     for rule in _mixture_rules(prior):
@@ -137,7 +138,7 @@ def polson(data: likelihoods.Location | likelihoods.Normal, prior: LocationScale
         data = likelihoods.Location.unchecked(y=data.estimate[..., None], noise=noise)
     if not isinstance(data, likelihoods.Location):
         raise ValueError(f"polson needs Location or Normal data, but got {type(data).__name__}")
-    if not isinstance(prior, LocationScale) or isinstance(prior, distributions.Custom):
+    if not isinstance(prior, Symmetric | distributions.ScaleMixture):
         raise ValueError(
             f"polson needs a scale mixture of normals as its prior, but got {type(prior).__name__}"
         )

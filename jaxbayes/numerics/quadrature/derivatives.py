@@ -12,33 +12,23 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
-from jaxbayes.core.records import is_traced
-from jaxbayes.numerics.quadrature.driver import FastRule, Integrals, Perturbed, run_rules
-from jaxbayes.numerics.quadrature.integrand import Integrand
-from jaxbayes.numerics.quadrature.trapezoid import trapezoid
-from jaxbayes.numerics.support import REAL
+from jaxbayes.core.records import on_host
+from jaxbayes.numerics.quadrature.driver import RowSums, run_rules
+from jaxbayes.numerics.quadrature.integrand import Derivatives, Integrand
 
 
-def integrate(integrand: Integrand, fast_rule: FastRule | None = None) -> Integrals:
+def integrate(integrand: Integrand) -> RowSums:
     """The sums for every row. Only `values` and `log_reference` have derivatives."""
-    if (
-        fast_rule is None
-        and integrand.threshold is None
-        and integrand.probabilities is None
-        and integrand.support == REAL
-        and all(f.regular for f in integrand.factors)
-    ):
-        fast_rule = trapezoid
-    return (_traced if is_traced(integrand) else run_rules)(fast_rule, (), integrand)
+    return (run_rules if on_host(integrand) else _on_device)(Derivatives(), integrand)
 
 
-def _folding_vmap(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand) -> Integrals:
+def _folding_vmap(derivatives: Derivatives, integrand: Integrand) -> RowSums:
     @custom_vmap
-    def run(integrand: Integrand) -> Integrals:
-        return run_rules(fast_rule, perturbed, integrand)
+    def run(integrand: Integrand) -> RowSums:
+        return run_rules(derivatives, integrand)
 
     @run.def_vmap
-    def as_more_rows(size: int, batched: list[Any], integrand: Integrand) -> tuple[Integrals, Integrals]:
+    def as_more_rows(size: int, batched: list[Any], integrand: Integrand) -> tuple[RowSums, RowSums]:
         # Left to itself, vmap would make every lane wait for the hardest row in any.
         lanes = jax.tree.map(lambda x, mapped: x if mapped else x[None], integrand, batched[0])
         rows = max(leaf.shape[2] for leaf in jax.tree.leaves(lanes))
@@ -57,25 +47,25 @@ def _folding_vmap(fast_rule: FastRule | None, perturbed: Perturbed, integrand: I
 
 
 def _through_jacobians(
-    fast_rule: FastRule | None, perturbed: Perturbed, primals: tuple[Integrand], tangents: tuple[Integrand]
-) -> tuple[Integrals, Integrals]:
+    derivatives: Derivatives, primals: tuple[Integrand], tangents: tuple[Integrand]
+) -> tuple[RowSums, RowSums]:
     (integrand,), leaves = primals, jax.tree.leaves(tangents)
     moving = tuple(not isinstance(leaf, SymbolicZero) for leaf in leaves)
-    if len(perturbed) > 1 and _has_moving_edges(integrand):
+    if len(derivatives.leaves) > 1 and _has_moving_edges(integrand):
         raise NotImplementedError(
             "a third derivative through a kinked density, or of a cdf, is not available"
         )
-    sums = _differentiable(fast_rule, (*perturbed, moving), integrand)
+    sums = _differentiable(Derivatives((*derivatives.leaves, moving)), integrand)
     rows = sums.origin.shape[1]
     tangent = jnp.concatenate(
         [jnp.broadcast_to(x, (len(x), rows)) for x in itertools.compress(leaves, moving)]
     )
 
-    def unlift(lifted: jax.Array) -> tuple[jax.Array, jax.Array]:
-        lifted = lifted.reshape(-1, 1 + len(tangent), rows)
-        return lifted[:, 0], jnp.sum(lifted[:, 1:] * tangent, axis=1)
+    def contract(columns: jax.Array) -> tuple[jax.Array, jax.Array]:
+        columns = columns.reshape(-1, 1 + len(tangent), rows)
+        return columns[:, 0], jnp.sum(columns[:, 1:] * tangent, axis=1)
 
-    (reference, reference_change), (values, change) = unlift(sums.log_reference), unlift(sums.values)
+    (reference, reference_change), (values, change) = contract(sums.log_reference), contract(sums.values)
     unmoved = jax.tree.map(jnp.zeros_like, sums)
     return sums._replace(log_reference=reference, values=values), unmoved._replace(
         log_reference=reference_change, values=change
@@ -88,14 +78,14 @@ def _has_moving_edges(integrand: Integrand) -> bool:
     return integrand.threshold is not None or any(kinked)
 
 
-def _shielded(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand) -> Integrals:
+def _shielded(derivatives: Derivatives, integrand: Integrand) -> RowSums:
     """Differentiating a scan strips the rule for the next derivative, except from inside a checkpoint."""
-    if not perturbed:
-        return _folding_vmap(fast_rule, perturbed, integrand)
-    return jax.checkpoint(functools.partial(_spare, fast_rule, perturbed))(integrand)
+    if not derivatives.leaves:
+        return _folding_vmap(derivatives, integrand)
+    return jax.checkpoint(functools.partial(_spare, derivatives))(integrand)
 
 
-_differentiable, _spare = (jax.custom_jvp(f, nondiff_argnums=(0, 1)) for f in (_shielded, _folding_vmap))
+_differentiable, _spare = (jax.custom_jvp(f, nondiff_argnums=(0,)) for f in (_shielded, _folding_vmap))
 _differentiable.defjvp(_through_jacobians, symbolic_zeros=True)
 _spare.defjvp(_through_jacobians, symbolic_zeros=True)
-_traced = jax.jit(_differentiable, static_argnums=(0, 1))
+_on_device = jax.jit(_differentiable, static_argnums=0)

@@ -4,34 +4,30 @@ Each rule sees only the rows that those before it gave up on, so hard rows do no
 """
 
 import functools
-import itertools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jaxbayes.core import xp
 from jaxbayes.core.blocks import block_size
 from jaxbayes.core.devices import Shares
-from jaxbayes.core.programs import jit, jit_with
-from jaxbayes.core.records import is_traced
-from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Measure, Sums, negligible
+from jaxbayes.core.records import on_host
+from jaxbayes.numerics.quadrature.integrand import Derivatives, Integrand, Sums
 from jaxbayes.numerics.quadrature.inversion import invert
 from jaxbayes.numerics.quadrature.sweep import sweep
+from jaxbayes.numerics.quadrature.trapezoid import trapezoid
+from jaxbayes.numerics.support import REAL
 
-_FEW_ROWS = 256  # for these, a fast rule would not repay the time that it takes to compile
+SWEEP_ONLY = 256
+"""For up to this many rows, the trapezoid rule would not repay the time that it takes to compile."""
+
 _SMALL_BLOCK = 32
 
-FastRule = Callable[[Integrand, Lift, jax.Array], Sums]
-"""A rule that gets two attempts, and gives an infinite error for a row that it cannot do."""
 
-Perturbed = tuple[tuple[bool, ...], ...]
-"""For each derivative being taken, which leaves of the integrand it is taken in."""
-
-
-class Integrals(NamedTuple):
+class RowSums(NamedTuple):
     """A rule's `Sums`, and what else is best computed while its block of rows is at hand."""
 
     origin: jax.Array
@@ -44,154 +40,96 @@ class Integrals(NamedTuple):
     """The log of the factor that `values` lack."""
 
 
-_ERROR = Integrals._fields.index("mass_error")
+_ERROR = RowSums._fields.index("mass_error")
 
 
-def _lift(perturbed: Perturbed, measure: Measure, integrand: Integrand) -> tuple[jax.Array, Any]:
-    """Each of a measure's sums, followed by its gradient in each row; and so on for higher derivatives."""
-    if not perturbed:
-        return measure(integrand)
-    leaves, structure = jax.tree.flatten(integrand)
-    chosen = [index for index, moves in enumerate(perturbed[-1]) if moves]
-
-    def of_chosen(*arrays: jax.Array) -> tuple[jax.Array, Any]:
-        replaced = dict(zip(chosen, arrays, strict=True))
-        return _lift(
-            perturbed[:-1],
-            measure,
-            jax.tree.unflatten(structure, [replaced.get(i, x) for i, x in enumerate(leaves)]),
-        )
-
-    # Each row needs its own copy of a shared parameter, to get its own derivative in it.
-    copies = (jnp.broadcast_to(leaves[index], (len(leaves[index]), integrand.rows)) for index in chosen)
-    values, pull_back, extras = jax.vjp(of_chosen, *copies, has_aux=True)
-
-    def gradient(selector: jax.Array) -> jax.Array:  # rows are independent, so one pass serves them all
-        return jnp.concatenate(pull_back(jnp.broadcast_to(selector[:, None], values.shape)))
-
-    jacobian = jax.vmap(gradient)(jnp.eye(len(values), dtype=values.dtype))
-    return jnp.concatenate([values[:, None], jacobian], axis=1).reshape(-1, integrand.rows), extras
-
-
-def run_rules(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand) -> Integrals:
+def run_rules(derivatives: Derivatives, integrand: Integrand) -> RowSums:
     """Rows are gathered and scattered whole, so the rules fill in a table that has them first."""
-    if Shares.of(integrand, integrand.rows).devices > 1:
-        return _run_on_each_device(fast_rule, perturbed, integrand)
-    table = None
-    if fast_rule is not None and integrand.rows > _FEW_ROWS:
-        table = _try_fast_rule(fast_rule, perturbed, integrand)
-    # An eager call compiles the sweep only when a row needs it.
-    if table is None or is_traced(table) or _any_pending(table):
-        table = _sweep_rest(perturbed, integrand, table)
-    return _split(table, _widths(perturbed, integrand))
+    if (shares := Shares.of(integrand, integrand.rows)).devices > 1:
+        return shares.map(functools.partial(run_rules, derivatives), integrand, 1)
+    width, size, compiles = derivatives.width(integrand), _block_size(integrand), not on_host(integrand)
+    ends = np.cumsum([1, 1, 1, 1, integrand.measured * width, 1, width])
+    table = _blank(integrand, ends[-1])
 
+    def fill_in(table: jax.Array, rule: Callable[[Integrand], Sums], size: int) -> jax.Array:
+        return _fill_in(table, integrand, functools.partial(_table_rows, rule, derivatives), size)
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _run_on_each_device(fast_rule: FastRule | None, perturbed: Perturbed, integrand: Integrand) -> Integrals:
-    return Shares.of(integrand, integrand.rows).map(
-        functools.partial(run_rules, fast_rule, perturbed), integrand, 1
-    )
+    def attempt(number: Any, table: jax.Array) -> jax.Array:
+        return fill_in(table, lambda block: trapezoid(block, derivatives, number), size)
 
+    def adaptive(block: Integrand) -> Sums:
+        return sweep(block, derivatives)[0] if block.probabilities is None else invert(block, derivatives)
 
-@jit_with("fast_rule", "perturbed")
-def _try_fast_rule(fast_rule: FastRule, perturbed: Perturbed, integrand: Integrand) -> jax.Array:
-    def checked(block: Integrand, lift: Lift, number: jax.Array) -> Sums:
-        sums = fast_rule(block, lift, number)
-        if block.order < 2:
-            return sums
-        # With the origin at a lesser mode, the variance is the small difference of two moments.
-        mass, first, second = (x[:1] for x in jnp.split(sums.values, 3))
-        sound = sums.moment_error * second < 400 * negligible(mass) * (second - first * (first / mass))
-        return sums._replace(mass_error=jnp.where(sound, sums.mass_error, jnp.inf))
-
-    def attempt(number: jax.Array, table: jax.Array) -> jax.Array:
-        rule = functools.partial(_apply, checked, number, perturbed)
-        return _fill_in(table, integrand, rule, _block_size(integrand))
-
-    return lax.fori_loop(0, 2, attempt, _blank(perturbed, integrand))
-
-
-@jit_with("perturbed")
-def _sweep_rest(perturbed: Perturbed, integrand: Integrand, table: jax.Array | None) -> jax.Array:
-    adaptive = sweep if integrand.probabilities is None else invert
-    rule, size = functools.partial(_apply, adaptive, len(perturbed), perturbed), _block_size(integrand)
-    if table is not None:
-        return _fill_in(table, integrand, rule, -(-size // 8))
-    if integrand.rows <= _FEW_ROWS:  # most of them may be padding
+    if compiles and integrand.rows <= SWEEP_ONLY:  # most of them may be padding
         size = min(size, _SMALL_BLOCK)
-    if size == integrand.rows:
-        return rule(integrand)
-    return _fill_in(_blank(perturbed, integrand), integrand, rule, size)
+    elif _suits_trapezoid(integrand):
+        table = lax.fori_loop(0, 2, attempt, table) if compiles else attempt(1, attempt(0, table))
+        size = -(-size // 8) if compiles else size
+    if compiles and size == integrand.rows:
+        table = _table_rows(adaptive, derivatives, integrand)
+    else:
+        table = fill_in(table, adaptive, size)
+    return RowSums(*xp.split(table.T, ends[:-1].tolist()))
 
 
-@jit_with("widths")
-def _split(table: jax.Array, widths: tuple[int, ...]) -> Integrals:
-    return Integrals(*lax.split(table.T, widths))
-
-
-def _apply(rule: Callable[..., Sums], argument: Any, perturbed: Perturbed, block: Integrand) -> jax.Array:
-    """A block's rows of the table."""
-    lift = functools.partial(_lift, perturbed)
-    sums = rule(block, lift, argument)
-    reference, _ = lift(
-        lambda f: (f.total(lambda factor: factor.log_reference(f.moving(sums.origin))), None), block
-    )
-    found = *sums, block.existing_moments(), reference
-    return jnp.concatenate([jnp.broadcast_to(x, (len(x), block.rows)) for x in found]).T
+def _suits_trapezoid(integrand: Integrand) -> bool:
+    moments = integrand.threshold is None and integrand.probabilities is None
+    return moments and integrand.support == REAL and all(factor.regular for factor in integrand.factors)
 
 
 def _block_size(integrand: Integrand) -> int:
     # Every node reads the terms again, so on a GPU too a block must stay in cache.
-    cells = 32 if jax.default_backend() == "cpu" else 256
-    size = block_size(integrand.rows, cells * -(-max(map(len, jax.tree.leaves(integrand))) // 16))
+    cells = 16 if on_host(integrand) else 32 if jax.default_backend() == "cpu" else 256
+    cells *= -(-max(map(len, jax.tree.leaves(integrand))) // 16)
+    size = block_size(integrand.rows, cells, host=on_host(integrand))
     # Terms that lay a power of two apart would all compete for one set of the CPU's cache.
     return min(integrand.rows, size + size // 64 * 2)
 
 
-def _widths(perturbed: Perturbed, integrand: Integrand) -> tuple[int, ...]:
-    """How many columns each field of `Integrals` takes."""
-    leaves = jax.tree.leaves(integrand)
-    lifted = math.prod(1 + sum(map(len, itertools.compress(leaves, moving))) for moving in perturbed)
-    measured = integrand.order + 1 if integrand.threshold is None else 2
-    if integrand.probabilities is not None:
-        measured = len(integrand.probabilities)
-    return 1, 1, 1, 1, measured * lifted, 1, lifted
-
-
-def _blank(perturbed: Perturbed, integrand: Integrand) -> jax.Array:
-    """The wanted rows are pending. The others hold numbers that do no harm, and have no error."""
-    table = jnp.ones(
-        (integrand.rows, sum(_widths(perturbed, integrand))), jax.tree.leaves(integrand)[0].dtype
+def _table_rows(rule: Callable[[Integrand], Sums], derivatives: Derivatives, block: Integrand) -> jax.Array:
+    sums = rule(block)
+    reference, _ = derivatives.of(
+        lambda f: (f.total(lambda factor: factor.log_reference(f.moving(sums.origin))), None), block
     )
-    errors = jnp.inf if integrand.unwanted is None else jnp.where(integrand.unwanted.T, 0, jnp.inf)
-    return jnp.where(jnp.arange(table.shape[1]) == _ERROR, errors, table)
+    found = *sums, block.existing_moments(), reference
+    return xp.concatenate([xp.broadcast_to(x, (len(x), block.rows)) for x in found]).T
 
 
-def _pending(table: jax.Array) -> jax.Array:
-    """Which rows have no finite error yet."""
-    return ~(table[:, _ERROR] < jnp.inf)
+def _blank(integrand: Integrand, columns: int) -> jax.Array:
+    """An infinite error marks a row as pending. Unwanted rows keep numbers that do no harm."""
+    table = xp.ones_like(jax.tree.leaves(integrand)[0], shape=(integrand.rows, columns))
+    is_error = np.arange(columns)[None] == _ERROR
+    table = xp.where(is_error, np.inf, table)
+    return table if integrand.unwanted is None else xp.where(is_error & integrand.unwanted.T, 0, table)
 
 
-@jit
-def _any_pending(table: jax.Array) -> jax.Array:
-    return _pending(table).any()
+_BlockRule = Callable[[Integrand], jax.Array]
 
 
-def _fill_in(
-    table: jax.Array, integrand: Integrand, rule: Callable[[Integrand], jax.Array], size: int
-) -> jax.Array:
-    """Apply a rule to the pending rows, a block at a time."""
-    pending, rows = _pending(table), len(table)
-    order = lax.sort(jnp.where(pending, jnp.arange(rows, dtype=jnp.int32), rows), is_stable=False)
-    count, by_row = pending.sum(dtype=jnp.int32), jax.tree.map(jnp.transpose, integrand)
+def _fill_in_on_host(table: Any, integrand: Integrand, rule: _BlockRule, size: int) -> Any:
+    (pending,) = np.nonzero(~(table[:, _ERROR] < np.inf))
+    for start in range(0, len(pending), size):
+        chosen = pending[start : start + size]
+        table[chosen] = rule(jax.tree.map(lambda x: x.take(chosen, 1) if x.shape[1] > 1 else x, integrand))  # noqa: B023
+    return table
+
+
+def _fill_in_on_device(table: jax.Array, integrand: Integrand, rule: _BlockRule, size: int) -> jax.Array:
+    pending, rows = ~(table[:, _ERROR] < np.inf), len(table)
+    order = lax.sort(xp.where(pending, lax.iota(np.int32, rows), rows), is_stable=False)
+    count, by_row = pending.sum(dtype=np.int32), jax.tree.map(xp.transpose, integrand)
 
     def fill(index: jax.Array, table: jax.Array) -> jax.Array:
         # The last block is filled up with copies of the last pending row.
-        chosen = _take(order, jnp.minimum(index * size + jnp.arange(size, dtype=jnp.int32), count - 1))
+        chosen = _take(order, xp.minimum(index * size + lax.iota(np.int32, size), count - 1))
         found = rule(jax.tree.map(lambda x: (x if len(x) == 1 else _take(x, chosen)).T, by_row))
         return table.at[chosen].set(found, mode="promise_in_bounds", wrap_negative_indices=False)
 
-    return lax.fori_loop(jnp.int32(0), -(-count // size), fill, table)
+    return lax.fori_loop(np.int32(0), -(-count // size), fill, table)
+
+
+_fill_in = xp.either(_fill_in_on_host, _fill_in_on_device)
+"""Apply a rule to the table's pending rows, a block at a time."""
 
 
 def _take(array: jax.Array, indices: jax.Array) -> jax.Array:

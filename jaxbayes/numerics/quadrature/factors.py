@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
+from jaxbayes.core import xp
 from jaxbayes.core.records import static
 from jaxbayes.numerics.quadrature.integrand import Factor, Kinks, Landmarks, deviation
 from jaxbayes.numerics.support import REAL, Support
@@ -28,10 +29,10 @@ class Peak(Factor):
     support: Support = static()
 
     def landmarks(self) -> Landmarks:
-        return Landmarks(self.centre, _capped(self.width, self.support), jnp.zeros_like(self.width))
+        return Landmarks(self.centre, _capped(self.width, self.support), xp.zeros_like(self.width))
 
     def tail_exponent(self) -> jax.Array:
-        return jnp.where(self.width < jnp.inf, self.width + jnp.inf, 0)
+        return xp.where(self.width < np.inf, self.width + np.inf, 0)
 
     def log_reference(self, origin: jax.Array) -> jax.Array:
         return self._log(origin)
@@ -41,11 +42,11 @@ class Peak(Factor):
 
     def ceiling(self, origin: jax.Array, edge: jax.Array, direction: jax.Array) -> jax.Array:
         return self._log(
-            jnp.where((self.top - origin - edge) * direction > 0, self.top, origin + edge)
+            xp.where((self.top - origin - edge) * direction > 0, self.top, origin + edge)
         ) - self._log(origin)
 
     def _log(self, point: jax.Array) -> jax.Array:
-        return jnp.where(self.width < jnp.inf, self.log_height(self.source, point, self.support), 0)
+        return xp.where(self.width < np.inf, self.log_height(self.source, point, self.support), 0)
 
 
 class Warped(Factor):
@@ -75,7 +76,7 @@ class Warped(Factor):
 
     def log_ratio(self, origin: jax.Array, base: jax.Array, offset: jax.Array) -> jax.Array:
         centre, step = self._warp(origin, base + offset)
-        return self.inner.log_ratio(centre, jnp.zeros_like(centre), step)
+        return self.inner.log_ratio(centre, xp.zeros_like(centre), step)
 
     def ceiling(self, origin: jax.Array, edge: jax.Array, direction: jax.Array) -> jax.Array:
         return self.inner.ceiling(*self._warp(origin, edge), direction)
@@ -89,23 +90,23 @@ class Warped(Factor):
 
     def _warp(self, origin: jax.Array, offset: jax.Array) -> tuple[jax.Array, jax.Array]:
         centre = self.support.from_line(origin)
-        return centre, jnp.exp(self.support.log_stretch(centre)) * deviation(
+        return centre, xp.exp(self.support.log_stretch(centre)) * deviation(
             self.support, origin, tame(offset)
         )
 
 
 def landmark_on_line(centre: jax.Array, width: jax.Array, support: Support) -> tuple[jax.Array, jax.Array]:
     """A peak's position and width on the line. One near or past an end moves a width inside it."""
-    margin = jnp.minimum(jnp.where(width < jnp.inf, width, 1), (support.high - support.low) / 4)
-    centre = jnp.clip(centre, support.low + margin, support.high - margin)
-    return support.to_line(centre), width * jnp.exp(-support.log_stretch(centre))
+    margin = xp.minimum(xp.where(width < np.inf, width, 1), (support.high - support.low) / 4)
+    centre = xp.clip(centre, support.low + margin, support.high - margin)
+    return support.to_line(centre), width * xp.exp(-support.log_stretch(centre))
 
 
 def tame(logs: jax.Array) -> jax.Array:
     """Logs or logits, limited to where the square of their exponential is finite."""
-    limit = 0.45 * math.log(jnp.finfo(logs.dtype).max)
-    return jnp.clip(logs, -limit, limit)
+    limit = 0.45 * math.log(np.finfo(logs.dtype).max)
+    return xp.clip(logs, -limit, limit)
 
 
 def _capped(width: jax.Array, support: Support) -> jax.Array:
-    return width if support == REAL else jnp.where(width < jnp.inf, jnp.minimum(width, _WIDEST), width)
+    return width if support == REAL else xp.where(width < np.inf, xp.minimum(width, _WIDEST), width)

@@ -6,13 +6,17 @@ A point is `origin + base + offset`, kept in parts so that distances to nearby d
 """
 
 import functools
+import itertools
+import math
+import operator
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
+from jaxbayes.core import xp
+from jaxbayes.core.loops import fori_loop
 from jaxbayes.core.records import Node, static
 from jaxbayes.numerics.elementary import expm1
 from jaxbayes.numerics.support import POSITIVE, REAL, Support
@@ -28,16 +32,16 @@ class Landmarks(NamedTuple):
 
     centre: jax.Array
     width: jax.Array
-    inverse_df: jax.Array | float
+    inverse_df: jax.Array
 
     @property
     def smoothness(self) -> jax.Array:
         """The distance over which the factor is smooth: for a t, that to its complex poles."""
-        return self.width * lax.rsqrt(jnp.maximum(self.inverse_df, 0.3)).astype(self.width.dtype)
+        return self.width * xp.rsqrt(xp.maximum(self.inverse_df, 0.3))
 
     def weights(self, point: jax.Array, heavy: jax.Array | bool = True) -> jax.Array:
         """Each one's pull on a point, per unit of distance. It bounds the curvature of its log there."""
-        excess = jnp.where(heavy, self.inverse_df * (self.centre - point) ** 2, 0)
+        excess = xp.where(heavy, self.inverse_df * (self.centre - point) ** 2, 0)
         return (1 + self.inverse_df) / (self.width**2 + excess)
 
 
@@ -70,7 +74,7 @@ class Factor(Node):
 
     def tail_exponent(self) -> jax.Array | float:
         """The power of the distance by which it falls far away; infinite for light tails."""
-        return jnp.inf
+        return np.inf
 
     def log_normaliser(self) -> jax.Array | float:
         """The log of a constant that the other methods leave out, so that no rule has to compile it."""
@@ -125,29 +129,38 @@ class Integrand(Node):
         """How many integrals there are."""
         return max(leaf.shape[1] for leaf in jax.tree.leaves(self))
 
+    @property
+    def measured(self) -> int:
+        """How many numbers are wanted for each row."""
+        if self.probabilities is not None:
+            return len(self.probabilities)
+        return self.order + 1 if self.threshold is None else 2
+
     def total(self, term: Callable[[Factor], Any]) -> jax.Array:
         """The sum of a term over the factors."""
-        return functools.reduce(jnp.add, map(term, self.factors))
+        return functools.reduce(operator.add, map(term, self.factors))
 
     def moving(self, origin: jax.Array) -> jax.Array:
         """The origin, made to follow the prior's kink under differentiation."""
         anchor = self.factors[0].anchor
-        return origin if anchor is None else origin + (anchor - lax.stop_gradient(anchor))
+        return origin if anchor is None else origin + (anchor - xp.stop_gradient(anchor))
 
     def tail_exponent(self) -> jax.Array:
         """The power of the distance by which the integrand falls far away."""
-        return self.total(lambda factor: jnp.asarray(factor.tail_exponent()))
+        return self.total(lambda factor: factor.tail_exponent()) + xp.zeros_like(
+            jax.tree.leaves(self)[0], shape=(1, 1)
+        )
 
     def smallest_tail(self) -> jax.Array | float:
         """The least share of the mass that lies beyond a wanted quantile."""
         if self.probabilities is None:
             return 1.0
-        return jnp.minimum(self.probabilities, 1 - self.probabilities).min(axis=0, keepdims=True)
+        return xp.minimum(self.probabilities, 1 - self.probabilities).min(axis=0, keepdims=True)
 
     def existing_moments(self) -> jax.Array:
         """How many of the moments to be measured are finite. On a log scale only integrating tells."""
-        return jnp.clip(
-            jnp.ceil(self.tail_exponent() - 2), 0 if self.support == REAL else self.order, self.order
+        return xp.clip(
+            xp.ceil(self.tail_exponent() - 2), 0 if self.support == REAL else self.order, self.order
         )
 
     def centre(self) -> tuple[jax.Array, jax.Array]:
@@ -156,15 +169,15 @@ class Integrand(Node):
 
         def reweigh(step: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             centre, _ = state
-            pull, precision = jnp.zeros_like(centre), jnp.zeros_like(centre)
+            pull, precision = xp.zeros_like(centre), xp.zeros_like(centre)
             for marks in landmarks:
                 weight = marks.weights(centre, heavy=step > 0)
-                pull += sum_down(weight * (marks.centre - centre))
-                precision += sum_down(weight)
-            return centre + pull / precision, lax.rsqrt(precision)
+                pull = pull + sum_down(weight * (marks.centre - centre))
+                precision = precision + sum_down(weight)
+            return centre + pull / precision, xp.rsqrt(precision)
 
-        start = jnp.broadcast_to(landmarks[0].centre[:1], (1, self.rows))
-        return lax.fori_loop(0, _CENTRING_STEPS + 1, reweigh, (start, jnp.ones_like(start)))
+        start = xp.broadcast_to(landmarks[0].centre[:1], (1, self.rows))
+        return fori_loop(_CENTRING_STEPS + 1, reweigh, (start, xp.ones_like(start)))
 
 
 def deviation(support: Support, origin: jax.Array, offset: jax.Array) -> jax.Array:
@@ -173,9 +186,9 @@ def deviation(support: Support, origin: jax.Array, offset: jax.Array) -> jax.Arr
         return offset
     if support == POSITIVE:
         return expm1(offset)
-    sign = jnp.where(offset > 0, 1, -1)
+    sign = 2 * (offset > 0).astype(offset.dtype) - 1
     rise = -expm1(-sign * offset)
-    return sign * rise / (jax.nn.sigmoid(sign * origin) * rise + jnp.exp(-sign * offset))
+    return sign * rise / (rise / (1 + xp.exp(-sign * origin)) + xp.exp(-sign * offset))
 
 
 def lay_out(rows: T) -> T:
@@ -185,9 +198,9 @@ def lay_out(rows: T) -> T:
 
 def sum_down(values: jax.Array) -> jax.Array:
     """The sum over the first axis, which is kept."""
-    if len(values) > _UNROLLED:
+    if len(values) > _UNROLLED or not isinstance(values, jax.Array):
         return values.sum(axis=0, keepdims=True)
-    return functools.reduce(jnp.add, jnp.split(values, len(values)))
+    return functools.reduce(operator.add, xp.split(values, len(values)))
 
 
 class Sums(NamedTuple):
@@ -205,10 +218,41 @@ class Sums(NamedTuple):
 Measure = Callable[[Integrand], tuple[jax.Array, Any]]
 """Gives sums for each row, and anything else that was computed on the way."""
 
-Lift = Callable[[Measure, Integrand], tuple[jax.Array, Any]]
-"""Evaluates a measure, and appends to its sums whichever derivatives of them are being asked for."""
+
+class Derivatives(NamedTuple):
+    """The derivatives that a rule is to sum beside its values, as its loop has no reverse mode."""
+
+    leaves: tuple[tuple[bool, ...], ...] = ()
+    """For each order, which leaves of the integrand the derivative is taken in."""
+
+    def width(self, integrand: Integrand) -> int:
+        """How many numbers a sum and its derivatives are."""
+        lengths = [len(leaf) for leaf in jax.tree.leaves(integrand)]
+        return math.prod(1 + sum(itertools.compress(lengths, moving)) for moving in self.leaves)
+
+    def of(self, measure: Measure, integrand: Integrand) -> tuple[jax.Array, Any]:
+        """Each of a measure's sums, followed by its gradient in each row; and so on for higher orders."""
+        if not self.leaves:
+            return measure(integrand)
+        leaves, structure = jax.tree.flatten(integrand)
+        chosen = [index for index, moves in enumerate(self.leaves[-1]) if moves]
+
+        def of_chosen(*arrays: jax.Array) -> tuple[jax.Array, Any]:
+            replaced = dict(zip(chosen, arrays, strict=True))
+            moved = jax.tree.unflatten(structure, [replaced.get(i, x) for i, x in enumerate(leaves)])
+            return Derivatives(self.leaves[:-1]).of(measure, moved)
+
+        # Each row needs its own copy of a shared parameter, to get its own derivative in it.
+        copies = (xp.broadcast_to(leaves[index], (len(leaves[index]), integrand.rows)) for index in chosen)
+        values, pull_back, extras = jax.vjp(of_chosen, *copies, has_aux=True)
+
+        def gradient(selector: jax.Array) -> jax.Array:  # rows are independent, so one pass serves them all
+            return xp.concatenate(pull_back(xp.broadcast_to(selector[:, None], values.shape)))
+
+        jacobian = jax.vmap(gradient)(xp.eye(len(values), dtype=values.dtype))
+        return xp.concatenate([values[:, None], jacobian], axis=1).reshape(-1, integrand.rows), extras
 
 
 def negligible(like: jax.Array) -> float:
     """The share of an integral that a rule may lose in one place."""
-    return 2e-11 if like.dtype == jnp.float64 else 1e-7
+    return 2e-11 if like.dtype == np.float64 else 1e-7

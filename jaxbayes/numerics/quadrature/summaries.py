@@ -6,26 +6,24 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.scipy.special import logit
 
+from jaxbayes.core import xp
 from jaxbayes.core.blocks import map_rows
 from jaxbayes.core.layout import align, flatten
 from jaxbayes.core.precision import epsilon
-from jaxbayes.core.programs import jit
-from jaxbayes.core.records import batch_shape, map_numbers
+from jaxbayes.core.records import batch_shape, map_numbers, on_host
 from jaxbayes.numerics.quadrature.derivatives import integrate
-from jaxbayes.numerics.quadrature.driver import FastRule, Integrals
+from jaxbayes.numerics.quadrature.driver import RowSums
 from jaxbayes.numerics.quadrature.integrand import Factor, Integrand
-from jaxbayes.numerics.roots import with_slope
 
 T = TypeVar("T")
 Factors = tuple[Factor, ...]
 
 
-class Moments(NamedTuple):
+class Integral(NamedTuple):
     """The integral of a product of factors, and its moments once normalised; one entry per row."""
 
     log_integral: jax.Array
@@ -37,45 +35,34 @@ class Moments(NamedTuple):
 
 def tolerance(like: jax.Array) -> float:
     """The largest estimated error that counts as accurate."""
-    return 1e-8 if like.dtype == jnp.float64 else 1e-4
+    return 1e-8 if like.dtype == np.float64 else 1e-4
 
 
-def moments(integrand: Integrand, fast_rule: FastRule | None = None) -> Moments:
+def moments(integrand: Integrand) -> Integral:
     """The integral, with the mean and variance if the order is 2: NaN or inf where they do not exist."""
-    return _moments(integrand, integrate(integrand, fast_rule))
-
-
-@jit
-def _moments(integrand: Integrand, sums: Integrals) -> Moments:
+    sums = integrate(integrand)
     support, order = integrand.support, integrand.order
     origin = integrand.moving(sums.origin)
-    mass, *powers = jnp.split(sums.values, order + 1, axis=0)
+    mass, *powers = xp.split(sums.values, order + 1, axis=0)
     log_integral = (
-        integrand.total(lambda f: f.log_normaliser()) + sums.log_reference + jnp.log(mass * sums.unit)
+        integrand.total(lambda f: f.log_normaliser()) + sums.log_reference + xp.log(mass * sums.unit)
     )
     if not order:
-        nothing = jnp.full_like(mass, jnp.nan)
-        return Moments(*(x[0] for x in (log_integral, nothing, nothing, sums.mass_error)))
+        nothing = xp.full_like(mass, np.nan)
+        return Integral(*(x[0] for x in (log_integral, nothing, nothing, sums.mass_error)))
 
-    existing = sums.existing_moments
-    first, second = powers
-
-    def log_marginal(tilt: jax.Array) -> jax.Array:
-        """Of the integrand times exp(tilt * deviation), to second order in the tilt."""
-        return jnp.log(mass + tilt * (first + tilt * second / 2)).sum()
-
-    # Unlike a shift of the prior, a tilt about the mode neither cancels nor meets a kink.
-    shift, spread = with_slope(jax.grad(log_marginal))(jnp.zeros_like(mass))
-    centre, slope = with_slope(support.from_line)(origin)
-    cancellation = jnp.where(existing > 1, 1 + shift**2 / abs(spread), 1)
-    error = lax.stop_gradient(
-        jnp.maximum(sums.mass_error, (sums.moment_error + epsilon(mass)) * cancellation)
-    )
+    # About the mode the moments neither cancel nor meet a kink, as derivatives in the prior's loc would.
+    existing, shift = sums.existing_moments, powers[0] / mass
+    spread = powers[1] / mass - shift**2
+    centre = support.from_line(origin)
+    slope = xp.exp(support.log_stretch(centre))
+    cancellation = xp.where(existing > 1, 1 + shift**2 / abs(spread), 1)
+    error = xp.stop_gradient(xp.maximum(sums.mass_error, (sums.moment_error + epsilon(mass)) * cancellation))
     # A tail that never became negligible would leave an artefact of where it was cut off.
-    mean = jnp.where((existing > 0) & (sums.moment_error < 1e-3), centre + slope * sums.unit * shift, jnp.nan)
-    variance = jnp.where(sums.moment_error < 1e-3, (slope * sums.unit) ** 2 * spread, jnp.nan)
-    variance = jnp.where(existing > 1, variance, jnp.where(existing > 0, jnp.inf, jnp.nan))
-    return Moments(*(x[0] for x in (log_integral, mean, variance, error)))
+    mean = xp.where((existing > 0) & (sums.moment_error < 1e-3), centre + slope * sums.unit * shift, np.nan)
+    variance = xp.where(sums.moment_error < 1e-3, (slope * sums.unit) ** 2 * spread, np.nan)
+    variance = xp.where(existing > 1, variance, xp.where(existing > 0, xp.full_like(mass, np.inf), np.nan))
+    return Integral(*(x[0] for x in (log_integral, mean, variance, error)))
 
 
 def shares(factors: Callable[[T], Factors], source: T, point: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -83,28 +70,29 @@ def shares(factors: Callable[[T], Factors], source: T, point: jax.Array) -> tupl
 
     `factors` gets flat rows of the source, against which the point broadcasts.
     """
-    finite = jnp.isfinite(point)
+    finite = xp.isfinite(point)
     below, above, _ = map_rows(
-        lambda rows: _split(factors(rows[0]), rows[1]), (source, jnp.where(finite, point, 0)), 16
+        lambda rows: _split(factors(rows[0]), rows[1]), (source, xp.where(finite, point, 0)), 16
     )
-    end = jnp.where(jnp.isnan(point), point, point > 0)
+    end = xp.where(xp.isnan(point), point, (point > 0).astype(point.dtype))
     total = below + above
-    return jnp.where(finite, below / total, end), jnp.where(finite, above / total, 1 - end)
+    return xp.where(finite, below / total, end), xp.where(finite, above / total, 1 - end)
 
 
 def quantile(factors: Callable[[T], Factors], source: T, probability: jax.Array) -> jax.Array:
     """The inverse of `shares`. Leading axes that only the probabilities have share one integration."""
-    shape = jnp.broadcast_shapes(batch_shape(source), probability.shape)
+    shape = np.broadcast_shapes(batch_shape(source), probability.shape)
     if 0 in shape:
-        return jnp.zeros(shape, probability.dtype)
+        return xp.zeros_like(probability, shape=shape)
     source, probability = align((source, probability), len(shape))
     leading = len(list(itertools.takewhile(lambda length: length == 1, batch_shape(source))))
     rows = flatten(
         map_numbers(lambda x, _: x.reshape(x.shape[leading:]), source), shape[leading:], keep_shared=True
     )
     if math.prod(probability.shape[leading:]) > 1:
-        probability = jnp.broadcast_to(probability, shape)
-    return _quantiles(factors(rows), probability.reshape(math.prod(shape[:leading]), -1)).reshape(shape)
+        probability = xp.broadcast_to(probability, shape)
+    inputs = factors(rows), probability.reshape(math.prod(shape[:leading]), -1)
+    return (_quantiles.fun if on_host(inputs) else _quantiles)(*inputs).reshape(shape)
 
 
 @jax.custom_jvp
@@ -126,7 +114,7 @@ def _implicitly(primals: tuple[Factors, jax.Array], tangents: Any) -> tuple[jax.
             structure, [moved.get(i, x) for i, x in enumerate(leaves)]
         )
         below, above, density = jax.vmap(_split, (None, 0))(factors, points)
-        return jnp.log(below / above) - logit(probabilities), density / below + density / above
+        return xp.log(below / above) - logit(probabilities), density / below + density / above
 
     _, change, slope = jax.jvp(mismatch, ({i: leaves[i] for i in moving},), (moving,), has_aux=True)
     return points, -change / slope
@@ -142,12 +130,11 @@ def _split(factors: Factors, point: jax.Array) -> tuple[jax.Array, jax.Array, ja
     sums = integrate(integrand)
     offset = point[None] - sums.origin
     density = (
-        jnp.exp(integrand.total(lambda f: f.log_ratio(sums.origin, offset, jnp.zeros_like(offset))))
-        / sums.unit
+        xp.exp(integrand.total(lambda f: f.log_ratio(sums.origin, offset, xp.zeros_like(offset)))) / sums.unit
     )
     below, above = _unless_failed(sums)
     return below, above, density[0]
 
 
-def _unless_failed(sums: Integrals) -> jax.Array:
-    return jnp.where(sums.mass_error < 1e3 * tolerance(sums.values), sums.values, jnp.nan)
+def _unless_failed(sums: RowSums) -> jax.Array:
+    return xp.where(sums.mass_error < 1e3 * tolerance(sums.values), sums.values, np.nan)

@@ -6,15 +6,25 @@ how the mode is found.
 """
 
 import functools
-from typing import NamedTuple
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxbayes.core.loops import select
+from jaxbayes.core import xp
+from jaxbayes.core.loops import select, while_loop
 from jaxbayes.numerics.elementary import ratio
-from jaxbayes.numerics.quadrature.integrand import Integrand, Lift, Sums, deviation, negligible, sum_down
+from jaxbayes.numerics.quadrature.integrand import (
+    Derivatives,
+    Integrand,
+    Sums,
+    deviation,
+    negligible,
+    sum_down,
+)
 from jaxbayes.numerics.quadrature.panels import Panel, next_panel, sum_and_last_terms
 
 _HIGHER = 6.0  # a rise in the log density that restarts the sweep
@@ -50,7 +60,7 @@ class Trail(NamedTuple):
 
     panels: Panel
     masses: jax.Array
-    length: jax.Array
+    length: Any
     first: jax.Array
     """The index of each row's first panel since its last restart."""
     lost: jax.Array
@@ -58,144 +68,156 @@ class Trail(NamedTuple):
     def extended(self, panel: Panel, mass: jax.Array, restarted: jax.Array) -> "Trail":
         """With one more panel."""
         panels, masses = jax.tree.map(
-            lambda whole, x: lax.dynamic_update_index_in_dim(whole, x, self.length, 0),
-            (self.panels, self.masses),
-            (panel, mass),
+            lambda whole, x: _stored(whole, x, self.length), self[:2], (panel, mass)
         )
-        first = jnp.where(restarted, self.length + 1, self.first)
+        first = xp.where(restarted, self.length + 1, self.first)
         return self._replace(panels=panels, masses=masses, length=self.length + 1, first=first)
 
 
-def sweep(integrand: Integrand, lift: Lift, derivatives: int) -> Sums:
-    """Integrate every row of a block."""
-    return sweep_with_trail(integrand, lift, derivatives)[0]
+def _store_in_place(whole: Any, part: Any, index: Any) -> Any:
+    whole[min(index, len(whole) - 1)] = part
+    return whole
 
 
-def sweep_with_trail(integrand: Integrand, lift: Lift, derivatives: int) -> tuple[Sums, Trail]:
-    """The same, with the panels. They are kept only if quantiles are wanted."""
-    frozen = lax.stop_gradient(integrand)
+_zeros: Callable[..., jax.Array] = xp.either(
+    lambda _, shape, dtype: np.zeros(shape, dtype), lambda _, *form: jax.numpy.zeros(*form)
+)
+_stored = xp.either(_store_in_place, functools.partial(lax.dynamic_update_index_in_dim, axis=0))
+
+
+def sweep(integrand: Integrand, derivatives: Derivatives) -> tuple[Sums, Trail]:
+    """Integrate every row of a block. The panels are kept only if quantiles are wanted."""
+    frozen = xp.stop_gradient(integrand)
     origin, unit = frozen.centre()
     if frozen.factors[0].trusted and (anchor := frozen.factors[0].anchor) is not None:
-        origin = jnp.where(
-            abs(origin - anchor) < 2 * unit, anchor, origin
-        )  # next to a kink, panels are short
-    zero = jnp.zeros_like(origin)
-    values = jax.eval_shape(lambda: lift(lambda f: _measure(f, origin, unit, zero, zero, zero), integrand)[0])
-    totals = _Totals(zero, zero, zero, zero, zero, zero, jnp.zeros(values.shape, zero.dtype))
+        # Next to a kink, panels are short.
+        origin = xp.where(abs(origin - anchor) < 2 * unit, anchor, origin)
+    zero, keeps = xp.zeros_like(origin), integrand.probabilities is not None
+    width = 1 if keeps else integrand.measured * derivatives.width(integrand)
+    totals = _Totals(zero, zero, zero, zero, zero, zero, xp.zeros_like(zero, shape=(width, integrand.rows)))
     most = 500 + 4 * sum(k.position.shape[0] for factor in frozen.factors if (k := factor.kinks()))
-    blank = jnp.zeros((1 if integrand.probabilities is None else most, *zero.shape), zero.dtype)
-    trail = Trail(Panel(blank, blank, blank > 0), blank, jnp.int32(0), zero.astype(jnp.int32), zero)
+    base, span, masses, crowded = (
+        _zeros(zero, (most if keeps else 1, *zero.shape), dtype) for dtype in (*[zero.dtype] * 3, bool)
+    )
+    trail = Trail(Panel(base, span, crowded), masses, np.int32(0), zero.astype(np.int32), zero)
 
     def advance(carry: tuple[_State, Trail]) -> tuple[_State, Trail]:
-        state, panel, mass = _advance(carry[0], integrand, unit, lift)
+        state, panel, mass = _advance(carry[0], integrand, unit, derivatives)
         return state, carry[1].extended(panel, mass, state.origin != carry[0].origin)
 
-    last, trail = lax.while_loop(
+    last, trail = while_loop(
         lambda carry: (carry[1].length < most) & (carry[0].sides_done.min() < 2),
         advance,
         (_State(origin, zero + 1, zero, 6 * unit, zero, totals), trail),
     )
-    totals, failed = last.totals, jnp.where(last.sides_done == 2, 0, jnp.inf)
+    totals, failed = last.totals, xp.where(last.sides_done == 2, zero, np.inf)
     values = totals.values
-    if derivatives:
-        values += lift(lambda f: (_moving_edges(f, last.origin, unit, derivatives), None), integrand)[0]
+    if order := len(derivatives.leaves):
+        values += derivatives.of(lambda f: (_moving_edges(f, last.origin, unit, order), None), integrand)[0]
     errors = totals.mass_error / totals.mass + failed, totals.moment_error / totals.moment
     return Sums(last.origin, unit, *errors, values), trail._replace(lost=totals.lost)
 
 
 def _advance(
-    state: _State, integrand: Integrand, unit: jax.Array, lift: Lift
+    state: _State, integrand: Integrand, unit: jax.Array, derivatives: Derivatives
 ) -> tuple[_State, Panel, jax.Array]:
     """Try one panel in each row. Its mass is zero unless it is accepted."""
-    frozen, origin = lax.stop_gradient(integrand), state.origin
+    frozen, origin = xp.stop_gradient(integrand), state.origin
     panel, end = next_panel(frozen, origin, state.direction, state.distance, state.step)
-    threshold = jnp.inf if frozen.threshold is None else state.direction * (frozen.threshold - origin)
+    threshold = np.inf if frozen.threshold is None else state.direction * (frozen.threshold - origin)
     outer = (threshold >= 0) & (state.distance >= threshold)
-    own, logs = _panel_totals(integrand, origin, unit, panel, outer, lift)
-    grown = jax.tree.map(jnp.add, state.totals, own)
+    own, logs = _panel_totals(integrand, origin, unit, panel, outer, derivatives)
+    grown = jax.tree.map(operator.add, state.totals, own)
 
     spare_mass, spare_moment = _allowances(frozen, grown, outer)
-    mass_excess = own.mass_error / jnp.maximum(spare_mass, negligible(unit) * own.mass)
-    excess = jnp.maximum(mass_excess, own.moment_error / spare_moment) / 5
+    mass_excess = own.mass_error / xp.maximum(spare_mass, negligible(unit) * own.mass)
+    excess = xp.maximum(mass_excess, own.moment_error / spare_moment) / 5
     accept = excess <= 1
 
     far_mass, far_moment = _beyond(frozen, state, end, unit)
-    short_of_threshold = (threshold >= 0) & (threshold < jnp.inf) & ~outer & (far_mass > 0)
+    short_of_threshold = (threshold >= 0) & (threshold < np.inf) & ~outer & (far_mass > 0)
     exhausted = (far_mass <= spare_mass) & (far_moment <= spare_moment) & ~short_of_threshold
-    limits = jnp.finfo(unit.dtype)
+    limits = np.finfo(unit.dtype)
     overflows = ~(_power(frozen, origin, unit, 8 * state.direction * end, 2) < limits.max**0.6)
     finished = accept & (exhausted | overflows)
     grown = grown._replace(
-        lost=grown.lost + jnp.where(finished, far_mass + limits.tiny * (end / unit), 0),
-        mass_error=grown.mass_error + jnp.where(finished, far_mass, 0),
-        moment_error=grown.moment_error + jnp.where(finished, far_moment, 0),
+        lost=grown.lost + xp.where(finished, far_mass + limits.tiny * (end / unit), 0),
+        mass_error=grown.mass_error + xp.where(finished, far_mass, 0),
+        moment_error=grown.moment_error + xp.where(finished, far_moment, 0),
     )
 
     top = logs.max(axis=0, keepdims=True)
-    factor = jnp.clip(0.85 * lax.rsqrt(jnp.sqrt(jnp.sqrt(jnp.sqrt(excess)))), 0.25, 7)
+    factor = xp.clip(0.85 * xp.rsqrt(xp.sqrt(xp.sqrt(xp.sqrt(excess)))), 0.25, 7)
     # A panel that a kink cut short says little about how long the next can be.
-    step = jnp.where(
-        accept & (factor > 2), jnp.maximum(state.step, panel.effort * factor), panel.effort * factor
+    step = xp.where(
+        accept & (factor > 2), xp.maximum(state.step, panel.effort * factor), panel.effort * factor
     )
     # Falling steeply from the start, the peak is more likely on the other side.
     turn = ~accept & (state.sides_done == 0) & (state.distance == 0) & (top < -_HIGHER)
     following = _State(
         origin,
-        jnp.where(finished | turn, -state.direction, state.direction),
-        jnp.where(finished, 0, jnp.where(accept, end, state.distance)),
-        jnp.where(finished, jnp.minimum(step, 6 * unit), step),
-        jnp.where(jnp.isnan(top), 3, state.sides_done + finished),
+        xp.where(finished | turn, -state.direction, state.direction),
+        xp.where(finished, 0, xp.where(accept, end, state.distance)),
+        xp.where(finished, xp.minimum(step, 6 * unit), step),
+        xp.where(xp.isnan(top), 3, state.sides_done + finished.astype(top.dtype)),
         select(accept, grown, state.totals),
     )
     # XLA may compute the logs again and round them differently, so none need equal the top.
     restarted = _restart(state, frozen, panel, logs >= 0.999 * top)
     following = select((top > _HIGHER) & (restarted.origin != origin), restarted, following)
     active = state.sides_done < 2
-    return select(active, following, state), panel, jnp.where(active & accept, own.mass, 0)
+    return select(active, following, state), panel, xp.where(active & accept, own.mass, 0)
 
 
 def _panel_totals(
-    integrand: Integrand, origin: jax.Array, unit: jax.Array, panel: Panel, outer: jax.Array, lift: Lift
+    integrand: Integrand,
+    origin: jax.Array,
+    unit: jax.Array,
+    panel: Panel,
+    outer: jax.Array,
+    derivatives: Derivatives,
 ) -> tuple[_Totals, jax.Array]:
     """What a panel would add, and the log density at its nodes."""
-    frozen, (offsets, weights) = lax.stop_gradient(integrand), panel.nodes()
-    values, (logs, masses) = lift(
+    frozen, (offsets, weights) = xp.stop_gradient(integrand), panel.nodes()
+    values, (logs, masses) = derivatives.of(
         lambda f: _measure(f, origin, unit, panel.base, offsets, weights), integrand
     )
-    moments = masses * _power(frozen, origin, unit, panel.base + offsets, frozen.existing_moments())
-    (mass, mass_terms), (moment, moment_terms) = map(sum_and_last_terms, (masses, moments))
+    mass, mass_terms = moment, moment_terms = sum_and_last_terms(masses)
+    if frozen.order:
+        powers = _power(frozen, origin, unit, panel.base + offsets, frozen.existing_moments())
+        moment, moment_terms = sum_and_last_terms(masses * powers)
     decay = _FURTHER_DECAY if all(factor.trusted for factor in frozen.factors) else 1e-2
-    error = jnp.maximum(decay * mass_terms, jnp.exp(panel.hidden_peak(logs)) * panel.effort / unit)
-    outer_mass, lost = jnp.where(outer, mass, 0), jnp.zeros_like(mass)
+    error = xp.maximum(decay * mass_terms, xp.exp(panel.hidden_peak(logs)) * panel.effort / unit)
+    outer_mass, lost = xp.where(outer, mass, 0), xp.zeros_like(mass)
     return _Totals(mass, moment, outer_mass, lost, error, decay * moment_terms, values), logs
 
 
 def _allowances(integrand: Integrand, totals: _Totals, outer: jax.Array) -> list[jax.Array]:
     """How much of the mass, and of the moment, is negligible."""
-    mass, moment = jnp.where(outer, totals.outer_mass, totals.mass * integrand.smallest_tail()), totals.moment
+    mass, moment = xp.where(outer, totals.outer_mass, totals.mass * integrand.smallest_tail()), totals.moment
     if integrand.order == 2:
         # The variance is smaller than the moment about the origin, if most of the mass lies to one side.
-        first = jnp.split(totals.values, 3)[1][:1]
-        central = jnp.maximum(moment - ratio(first**2, totals.mass, 0), 1e-4 * moment)
-        moment = jnp.where(integrand.existing_moments() == 2, central, moment)
-    return [negligible(x) * x + jnp.finfo(x.dtype).tiny for x in (mass, moment)]
+        first = xp.split(totals.values, 3)[1][:1]
+        central = xp.maximum(moment - ratio(first**2, totals.mass, 0), 1e-4 * moment)
+        moment = xp.where(integrand.existing_moments() == 2, central, moment)
+    return [negligible(x) * x + np.finfo(x.dtype).tiny for x in (mass, moment)]
 
 
 def _restart(state: _State, integrand: Integrand, panel: Panel, highest: jax.Array) -> _State:
-    offset = jnp.max(jnp.where(highest, panel.nodes()[0], -jnp.inf), axis=0, keepdims=True)
+    offset = xp.max(xp.where(highest, panel.nodes()[0], -np.inf), axis=0, keepdims=True)
     origin, arriving = state.origin + (panel.base + offset), panel.span * state.direction < 0
     if (anchor := integrand.factors[0].anchor) is not None:  # next to a pole is a poor place to start
-        origin = jnp.where(arriving & (abs(origin - anchor) < 1e-3 * panel.effort), anchor, origin)
-    step = jnp.where(highest[-1:] & ~arriving, 4 * panel.effort, panel.effort / 4)
-    zero = jnp.zeros_like(origin)
-    return _State(origin, state.direction, zero, step, zero, jax.tree.map(jnp.zeros_like, state.totals))
+        origin = xp.where(arriving & (abs(origin - anchor) < 1e-3 * panel.effort), anchor, origin)
+    step = xp.where(highest[-1:] & ~arriving, 4 * panel.effort, panel.effort / 4)
+    zero = xp.zeros_like(origin)
+    return _State(origin, state.direction, zero, step, zero, jax.tree.map(xp.zeros_like, state.totals))
 
 
 def _power(
     integrand: Integrand, origin: jax.Array, unit: jax.Array, offset: jax.Array, order: jax.Array | int
 ) -> jax.Array:
     size = abs(deviation(integrand.support, origin, offset) / unit)
-    return jnp.where(order > 0, size, 1) * jnp.where(order > 1, size, 1)
+    return xp.where(order > 0, size, 1) * xp.where(order > 1, size, 1)
 
 
 def _beyond(
@@ -204,17 +226,17 @@ def _beyond(
     """Bounds on the mass and on the moment that lie past the end of the panel."""
     origin, direction, order = state.origin, state.direction, integrand.existing_moments()
     extents = (
-        jnp.where(
-            marks.width < jnp.inf, jnp.maximum(direction * (marks.centre - origin), 0) + marks.width, 0
+        xp.where(
+            marks.width < np.inf, xp.maximum(direction * (marks.centre - origin), 0) + marks.width, 0
         ).max(axis=0, keepdims=True)
         for marks in (factor.landmarks() for factor in integrand.factors)
     )
-    extent = functools.reduce(jnp.maximum, extents, end)
-    slack = jnp.clip(integrand.tail_exponent() - 1 - order, 1e-3, 1)
+    extent = functools.reduce(xp.maximum, extents, end)
+    slack = xp.clip(integrand.tail_exponent() - 1 - order, 1e-3, 1)
     log_height = integrand.total(lambda f: f.ceiling(origin, direction * end, direction))
     # In two halves, since the height can underflow where its product with the size does not.
-    root = jnp.exp(log_height / 2)
-    size = jnp.minimum(_power(integrand, origin, unit, direction * extent, order), jnp.finfo(unit.dtype).max)
+    root = xp.exp(log_height / 2)
+    size = xp.minimum(_power(integrand, origin, unit, direction * extent, order), np.finfo(unit.dtype).max)
     length = root * (extent / unit / slack)
     return length * root, length * (root * size)
 
@@ -230,7 +252,7 @@ def _measure(
     """The wanted sums over one panel, with the log density and the mass at each node."""
     moving = integrand.moving(origin)
     logs = integrand.total(lambda f: f.log_ratio_between_kinks(moving, base, offsets))
-    masses = jnp.exp(logs) * (weights / unit)
+    masses = xp.exp(logs) * (weights / unit)
     return _sums(integrand, origin, unit, base + offsets, masses), (logs, masses)
 
 
@@ -238,21 +260,22 @@ def _sums(
     integrand: Integrand, origin: jax.Array, unit: jax.Array, points: jax.Array, masses: jax.Array
 ) -> jax.Array:
     if integrand.threshold is not None:
-        below = points < lax.stop_gradient(integrand.threshold) - origin
-        columns = [jnp.where(below, masses, 0), jnp.where(below, 0, masses)]
+        below = points < xp.stop_gradient(integrand.threshold) - origin
+        columns = [xp.where(below, masses, 0), xp.where(below, 0, masses)]
     else:
         scaled = deviation(integrand.support, integrand.moving(origin), points) / unit
         existing = integrand.existing_moments()
-        columns = [masses * jnp.where(existing >= k, scaled, 0) ** k for k in range(integrand.order + 1)]
-    return jnp.concatenate([sum_down(column) for column in columns], axis=0)
+        columns = [masses * xp.where(existing >= k, scaled, 0) ** k for k in range(1, integrand.order + 1)]
+        columns.insert(0, masses)
+    return xp.concatenate([sum_down(column) for column in columns], axis=0)
 
 
 def _moving_edges(integrand: Integrand, origin: jax.Array, unit: jax.Array, derivatives: int) -> jax.Array:
     """Terms of value zero that carry the derivatives which fixed nodes miss: see `Factor.kink_terms`."""
-    moving, zero = integrand.moving(origin), jnp.zeros_like(origin)
+    moving, zero = integrand.moving(origin), xp.zeros_like(origin)
 
     def masses(points: jax.Array, weights: jax.Array) -> jax.Array:
-        return jnp.exp(integrand.total(lambda f: f.log_ratio(moving, zero, points))) * (weights / unit)
+        return xp.exp(integrand.total(lambda f: f.log_ratio(moving, zero, points))) * (weights / unit)
 
     total = _sums(integrand, origin, unit, zero, zero)
     for factor in integrand.factors:
@@ -260,6 +283,6 @@ def _moving_edges(integrand: Integrand, origin: jax.Array, unit: jax.Array, deri
             total += _sums(integrand, origin, unit, terms[0], masses(*terms))
     if integrand.threshold is not None:
         edge = integrand.threshold - moving
-        shift = edge - lax.stop_gradient(edge)
-        total += masses(edge - shift / 2, shift) * jnp.array([[1], [-1]], unit.dtype)
+        shift = edge - xp.stop_gradient(edge)
+        total += masses(edge - shift / 2, shift) * xp.array([[1], [-1]], unit.dtype)
     return total

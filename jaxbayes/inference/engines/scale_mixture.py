@@ -1,0 +1,72 @@
+"""One observation, where either the noise or the prior is normal and the other a scale mixture of normals.
+
+Given the mixture's variance all is normal. A fixed rule over that variance is far cheaper than a search
+for the posterior's modes. Quantiles are left to the general rule.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbayes import distributions, likelihoods
+from jaxbayes.core import xp
+from jaxbayes.core.precision import epsilon
+from jaxbayes.core.summaries import uses_xp
+from jaxbayes.distributions.location_scale import LocationScale
+from jaxbayes.inference.engines.quadrature import QuadraturePosterior
+from jaxbayes.numerics.elementary import log
+from jaxbayes.numerics.quadrature import scale_mixture
+from jaxbayes.numerics.quadrature.summaries import Integral
+from jaxbayes.numerics.tails import Sides
+
+
+@uses_xp
+class ScaleMixturePosterior(QuadraturePosterior):
+    """A normal estimate under a prior that has a `mixing` density, or the other way round."""
+
+    prior: LocationScale
+
+    @staticmethod
+    def suits(data: likelihoods.Likelihood, prior: distributions.Distribution) -> bool:
+        """Whether the pair is one of these."""
+        if isinstance(data, likelihoods.Location) and data.y.shape[-1] == 1:
+            return type(prior) is distributions.Normal and data.noise.mixing() is not None
+        return (
+            isinstance(data, likelihoods.Normal)
+            and isinstance(prior, LocationScale)
+            and prior.mixing() is not None
+        )
+
+    def _standardised(self) -> tuple[Any, jax.Array, jax.Array, jax.Array]:
+        """The mixing density, the ratio of squared scales, the residual's z-score, and the normal's sd."""
+        prior, data = self.prior.harmless(), self.data.only(self.data.fittable)
+        if isinstance(data, likelihoods.Normal):
+            mixture, observed, sd = prior, data.estimate, data.se
+        else:
+            assert isinstance(data, likelihoods.Location)
+            mixture, observed = jax.tree.map(lambda x: x[..., 0], (data.noise, data.y - data.noise.loc))
+            sd = prior.scale
+        residual = xp.where(self.data.fittable & (self.prior.scale > 0), observed - prior.loc, 0)
+        return mixture.mixing(), (mixture.scale / sd) ** 2, residual / sd, sd
+
+    def _integral(self, order: int, unwanted: jax.Array | None) -> Integral:
+        mixing, ratio, z, sd = self._standardised()
+        found = scale_mixture.shares(mixing, ratio, z)
+        share = found.mixture if isinstance(self.data, likelihoods.Normal) else found.normal
+        variance = found.mixture + z * z * found.variance
+        rounding = epsilon(z) * z * z * found.normal if order else 0
+        mean, error = self.prior.loc + sd * z * share, xp.stop_gradient(found.error + rounding)
+        lost = xp.where(found.error < np.inf, xp.zeros_like(mean), np.nan)
+        return self._prior_if_absent(
+            Integral(found.log_marginal - log(sd) + lost, mean + lost, sd * sd * variance + lost, error),
+            order,
+        )
+
+    def _log_sides(self, value: jax.Array) -> Sides:
+        if isinstance(self.data, likelihoods.Normal):  # a pole, or a far tail, would need many more nodes
+            return super()._log_sides(value)
+        mixing, ratio, z, sd = self._standardised()
+        return self._prior_sides_if_absent(
+            scale_mixture.normal_part_sides(mixing, ratio, z, (value - self.prior.loc) / sd), value
+        )
