@@ -37,7 +37,7 @@ class Coordinates(Node):
         weight, centred = rows.weight.ravel(), intercept is not None
         basis = Basis.of(rows.covariates.reshape(len(weight), -1), weight, centred=centred)
         rotation = xp.where(cov.diagonal_matrix(basis.redundant), 1, basis.rotation)
-        return cls(basis.replace(rotation=rotation), rows.origin() * centred, intercept)
+        return cls(basis.replace(rotation=rotation), rows.origin() * float(centred), intercept)
 
     def design(self, covariates: jax.Array) -> jax.Array:
         """Rows of the orthonormal design."""
@@ -46,7 +46,7 @@ class Coordinates(Node):
     @property
     def to_user(self) -> jax.Array:
         """The matrix that turns working coefficients into those of the user's covariates."""
-        centre, skip = self.basis.centre * (self.intercept == "origin"), int(self.intercept is None)
+        centre, skip = self.basis.centre * float(self.intercept == "origin"), int(self.intercept is None)
         identity = xp.eye(len(centre) + 1, dtype=centre.dtype)
         return self.basis.replace(centre=centre).to_covariates(identity).T[skip:, skip:]
 
@@ -232,7 +232,7 @@ def _apply(rows: Experience, fit: RegressionFit) -> VectorPremiums:
 
 @uncompiled
 def _predict(coordinates: Coordinates, premiums: VectorPremiums, points: jax.Array) -> Prediction:
-    centre = coordinates.basis.centre * (coordinates.intercept == "barycentre")
+    centre = coordinates.basis.centre * float(coordinates.intercept == "barycentre")
     plain = coordinates.replace(basis=Basis(centre, cov.identity_like(centre), ()))
     design = plain.design(points.reshape(-1, points.shape[-1]))
     lines = [matmul(x, design.T) for x in (premiums.raw, premiums.prior_mean, premiums.mean)]

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes.core.precision import ArrayLike, as_array, compiled, derived
+from jaxbayes.core.precision import ArrayLike, as_array, compiled
 from jaxbayes.core.records import describe, events
 from jaxbayes.core.rules import Rule, enforce, finite
+from jaxbayes.core.summaries import row_property
 from jaxbayes.distributions.base import Distribution, positive_arguments
 from jaxbayes.distributions.centred import to_mean
 from jaxbayes.distributions.conjugate import Conjugate
@@ -74,12 +75,12 @@ class Enriched(Distribution):
         """One choice for each component, from one for all or a list."""
         return one_each(choice, len(self.components))
 
-    @derived
+    @row_property
     def covariance(self) -> jax.Array:
         """The covariance matrix."""
         return cov.sandwich(self.matrix, cov.diagonal_matrix(self._variances()))
 
-    @derived
+    @row_property
     def time_constant(self) -> jax.Array:
         """N = A diag(n₀) A⁻¹ (F4.8), for conjugate components."""
 

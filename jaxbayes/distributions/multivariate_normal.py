@@ -12,12 +12,11 @@ from jaxbayes.core.rules import Rule, finite
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.distributions.normal import Normal
-from jaxbayes.numerics.covariance import square_root
+from jaxbayes.numerics.covariance import is_no_covariance, square_root
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.linear import UNROLLED_SIZE, diagonal, matvec, solve_positive
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.tails import Sides
-from jaxbayes.numerics.unrolled import is_no_covariance
 
 
 @uses_xp

@@ -7,11 +7,17 @@ import jax.numpy as jnp
 from jax.scipy.special import multigammaln
 
 from jaxbayes.core.layout import per_event
-from jaxbayes.core.precision import ArrayLike, compiled, derived, public
+from jaxbayes.core.precision import ArrayLike, as_array, public
 from jaxbayes.core.records import events
 from jaxbayes.core.rules import Rule, finite, positive
+from jaxbayes.core.summaries import row_method, row_property
 from jaxbayes.distributions.base import Distribution, key_and_shape
-from jaxbayes.distributions.multivariate_normal import covariance_rules, log_normal_vector, require_square
+from jaxbayes.distributions.multivariate_normal import (
+    MultivariateNormal,
+    covariance_rules,
+    log_normal_vector,
+    require_square,
+)
 from jaxbayes.distributions.student import StudentT
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import ratio
@@ -53,30 +59,27 @@ class NormalWishart(Distribution):
     def parameters(self) -> dict[str, Any]:
         return {"loc": self.loc, "weight": self.weight, "df": self.df, "scale": self.scale}
 
-    @derived
+    @row_property
     def noise_covariance(self) -> jax.Array:
         """E[Σ], which is infinite unless df exceeds p + 1."""
         expected = ratio(self.scale, per_event(self._t_df() - 2, 2), jnp.inf)
         return jnp.where(per_event(self.invalid, 2), jnp.nan, expected)
 
-    @derived
+    @row_property
     def covariance(self) -> jax.Array:
         """The covariance of μ."""
         return self.noise_covariance / per_event(self.weight, 2)
 
-    @derived
+    @row_property
     def second_moment(self) -> jax.Array:
         """E[Σ + μ μᵀ], the expected x xᵀ of an observation."""
         return self.noise_covariance + self.covariance + cov.outer(self.loc)
 
-    @compiled
     def joint_log_prob(self, mean: ArrayLike, covariance: ArrayLike) -> jax.Array:
         """The log density of μ and Σ."""
-        size, noise = self.event_shape[0], jnp.asarray(covariance)
-        solved, log_determinant = solve_positive(noise, self.scale)
-        kernel = -((self.df + size + 1) * log_determinant + diagonal(solved).sum(axis=-1)) / 2
-        normal = log_normal_vector(jnp.asarray(mean) - self.loc, noise / per_event(self.weight, 2), size)
-        return jnp.where(self.invalid, jnp.nan, normal + kernel - self.log_wishart_normalizer())
+        return self._joint_log_prob(
+            MultivariateNormal.unchecked(loc=as_array(mean), covariance=as_array(covariance))
+        )
 
     def joint_sample(self, key: jax.Array, shape: int | tuple[int, ...] = ()) -> tuple[jax.Array, jax.Array]:
         """Draws of μ and of Σ."""
@@ -88,6 +91,14 @@ class NormalWishart(Distribution):
         size = self.event_shape[0]
         log_determinant = jnp.linalg.slogdet(self.scale / 2)[1]
         return multigammaln(self.df / 2, size) - self.df / 2 * log_determinant
+
+    @row_method
+    def _joint_log_prob(self, value: MultivariateNormal) -> jax.Array:
+        size, noise = self.event_shape[0], value.covariance
+        solved, log_determinant = solve_positive(noise, self.scale)
+        kernel = -((self.df + size + 1) * log_determinant + diagonal(solved).sum(axis=-1)) / 2
+        normal = log_normal_vector(value.loc - self.loc, noise / per_event(self.weight, 2), size)
+        return jnp.where(self.invalid, jnp.nan, normal + kernel - self.log_wishart_normalizer())
 
     def _t_df(self) -> jax.Array:
         return self.df - self.event_shape[0] + 1

@@ -1,5 +1,8 @@
 """Batches of small covariance matrices, which may be singular."""
 
+import functools
+import itertools
+import operator
 from typing import Any, cast
 
 import jax
@@ -110,6 +113,19 @@ def independent(matrix: jax.Array) -> jax.Array:
     rows, floors = unrolled.entries(matrix), tolerance * diagonal(matrix)
     unrolled.eliminate(rows, lambda k, pivot: xp.where(pivot > floors[..., k], 1 / pivot, 0))
     return xp.stack([rows[k][k] for k in range(size)], axis=-1) > floors
+
+
+def is_no_covariance(matrix: jax.Array, slack: float) -> jax.Array:
+    """Whether a matrix is lopsided or indefinite, beyond `slack` in its correlations. NaN passes."""
+    rows, tiny = unrolled.entries(matrix), np.finfo(matrix.dtype).tiny
+    faults = [
+        (rows[i][j] - rows[j][i]) ** 2 > slack**2 * rows[i][i] * rows[j][j]
+        for i, j in itertools.combinations(range(len(rows)), 2)
+    ]
+    for k, row in enumerate(rows):
+        row[k] = row[k] * (1 + slack) + 4 * tiny
+    unrolled.eliminate(rows)
+    return functools.reduce(operator.or_, faults + [row[k] < 0 for k, row in enumerate(rows)])
 
 
 def positive_part(matrix: jax.Array, scale: jax.Array) -> jax.Array:

@@ -4,13 +4,9 @@ XLA fuses arithmetic on entries into a few loops over the batch. It would store 
 matrices after each operation on them.
 """
 
-import functools
-import itertools
-import operator
 from collections.abc import Callable, Sequence
 
 import jax
-import jax.numpy as jnp
 
 Entries = list[list[jax.Array]]
 Invert = Callable[[int, jax.Array], jax.Array]
@@ -46,19 +42,3 @@ def solve(
         known = sum(x * y for x, y in zip(rows[k][k + 1 : -1], solution, strict=True))
         solution.insert(0, (rows[k][-1] - known) * inverse)
     return solution, inverses
-
-
-def is_no_covariance(matrix: jax.Array, slack: float) -> jax.Array:
-    """Whether a matrix is lopsided or indefinite, beyond `slack` in its correlations. NaN passes.
-
-    It serves NumPy arrays too.
-    """
-    rows, tiny = entries(matrix), jnp.finfo(matrix.dtype).tiny
-    faults = [
-        (rows[i][j] - rows[j][i]) ** 2 > slack**2 * rows[i][i] * rows[j][j]
-        for i, j in itertools.combinations(range(len(rows)), 2)
-    ]
-    for k, row in enumerate(rows):
-        row[k] = row[k] * (1 + slack) + 4 * tiny
-    eliminate(rows)
-    return functools.reduce(operator.or_, faults + [row[k] < 0 for k, row in enumerate(rows)])

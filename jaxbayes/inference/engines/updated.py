@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxbayes.core.layout import per_event
-from jaxbayes.core.precision import derived
+from jaxbayes.core.summaries import row_property
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.engines.conjugate import ClosedFormPosterior
 from jaxbayes.likelihoods.updating import SelfUpdating
@@ -15,7 +15,7 @@ class UpdatedPosterior(ClosedFormPosterior):
 
     data: SelfUpdating
 
-    @derived
+    @row_property
     def credibility(self) -> jax.Array:
         """The matrix Z (F2.8)."""
         return jnp.where(per_event(self.invalid, 2), jnp.nan, self._valid().credibility(self.prior))

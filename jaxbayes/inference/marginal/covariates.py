@@ -153,9 +153,9 @@ class Basis(Node):
         matrix, counts = xp.stop_gradient((matrix, counts))
         shares = ratio(counts, counts.sum(), 0)
         matrix = xp.where(counts[:, None] > 0, matrix, 0)
-        rough = matmul(shares, matrix) * centred
+        rough = matmul(shares, matrix) * float(centred)
         matrix = matrix - rough
-        rest = matmul(shares, matrix) * centred  # what rounding left of the mean
+        rest = matmul(shares, matrix) * float(centred)  # what rounding left of the mean
         matrix = matrix * xp.sqrt(shares)[:, None]
         root = square_root(matmul(matrix.T, matrix) - outer(rest), epsilon(shares) ** 0.8)
         new = root.diagonal() > 100 * epsilon(root) * abs(rough)
