@@ -139,7 +139,7 @@ def test_beta_quantile_and_cdf(a, b):
 @pytest.mark.end_to_end
 @pytest.mark.parametrize("summary", ["interval", "quantile"])
 def test_a_quantile_within_a_loop_has_its_second_derivative(summary, monkeypatch):
-    monkeypatch.setattr("jaxbayes.core.blocks.block_size", lambda rows, _: min(rows, 2))
+    monkeypatch.setattr("jaxbayes.core.blocks.block_size", lambda rows, _, host: min(rows, 2))
 
     def upper(a):
         beta = dist.Beta(a * jnp.ones(1 if summary == "interval" else 5), 11.0)

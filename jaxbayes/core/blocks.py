@@ -48,6 +48,11 @@ def map_rows(function: Callable[[T], R], tree: T, cells: int = 1, *, keep_shared
     return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), results)
 
 
+def checkpoint(function: Callable[[T], R]) -> Callable[[T], R]:
+    """`jax.checkpoint`, except on host data. It also stops a loop from stripping derivative rules."""
+    return lambda tree: (function if on_host(tree) else jax.checkpoint(lambda x: function(x)))(tree)
+
+
 def map_blocks(function: Callable[[T], R], rows: T, count: int, size: int) -> R:
     """Apply a function to `count` flat rows, `size` at a time. Arrays of another length go whole."""
 

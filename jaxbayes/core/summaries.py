@@ -81,6 +81,8 @@ def _runs_in_python(record: Any, values: list[_Values]) -> bool:
 
 
 def all_use_xp(tree: Any) -> bool:
-    """Whether every distribution and likelihood within the tree `uses_xp`."""
+    """Whether that is declared of every distribution and likelihood in the tree."""
+    if isinstance(tree, Checked) and type(tree) not in _USING_XP:
+        return False
     parts = jax.tree.leaves(tree, is_leaf=lambda x: x is not tree and isinstance(x, Checked))
-    return all(type(x) in _USING_XP and all_use_xp(x) for x in parts if isinstance(x, Checked))
+    return all(all_use_xp(x) for x in parts if isinstance(x, Checked))

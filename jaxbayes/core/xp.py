@@ -13,7 +13,12 @@ import numpy as np
 
 if TYPE_CHECKING:
     from jax.numpy import *  # noqa: F403
-    from jax.numpy.linalg import cholesky, eigh, eigvalsh, inv, slogdet, solve  # noqa: F401
+    from jax.numpy.linalg import cholesky as cholesky
+    from jax.numpy.linalg import eigh as eigh
+    from jax.numpy.linalg import eigvalsh as eigvalsh
+    from jax.numpy.linalg import inv as inv
+    from jax.numpy.linalg import slogdet as slogdet
+    from jax.numpy.linalg import solve as solve
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -1,15 +1,20 @@
 """What all weighted sums of distributions share. They work in blocks, so rows × components is never held."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxbayes.core.blocks import map_rows
+from jaxbayes.core import xp
+from jaxbayes.core.blocks import checkpoint, map_rows
+from jaxbayes.core.kernels import kernel
 from jaxbayes.core.layout import per_event
-from jaxbayes.core.records import Node, events
+from jaxbayes.core.programs import FEW_ROWS
+from jaxbayes.core.records import Node, events, on_host
+from jaxbayes.core.summaries import all_use_xp
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.numerics.tails import Sides
@@ -26,6 +31,8 @@ class Capacity(NamedTuple):
 
 class AbstractMixture(Distribution):
     """A distribution that is a weighted sum of others. A subclass says which, for a block of rows."""
+
+    calls_kernels: ClassVar[bool] = True
 
     @property
     def size(self) -> int:
@@ -50,19 +57,27 @@ class AbstractMixture(Distribution):
         """A cheaper way to hold the components, if one is known."""
         return None
 
+    @property
+    def compiles_whole(self) -> bool:
+        """Whether many host rows repay a program for this number of components."""
+        return True
+
     def blend(self) -> MixtureBlock:
         """The weights and components of flat rows. An array that all rows share has one row."""
         raise NotImplementedError
 
     def by_block(self, function: Callable[..., R], *arguments: jax.Array, event_ndim: int | None = None) -> R:
-        """`function(rows, *arguments)` for all rows. The arguments broadcast against them, as values do."""
+        """`function(rows, *arguments)` for all rows. The arguments broadcast against them, as values do.
+
+        The function is a key of compiled code, so on host data it must not be made anew for each call.
+        """
         if event_ndim is None:
             event_ndim = len(self.event_shape)
-            arguments = tuple(x * jnp.ones(self.event_shape, x.dtype) for x in arguments)
+            arguments = tuple(x * np.ones(self.event_shape, x.dtype) for x in arguments)
         query = (_VectorQuery if event_ndim else _Query)(self._inputs(), arguments)
-        evaluate = jax.checkpoint(lambda block: function(block.rows, *block.arguments))
-        cells = math.prod(arguments[0].shape[-1:] if arguments and event_ndim else self.event_shape)
-        return map_rows(evaluate, query, self.size * cells, keep_shared=True)
+        return (_compiled_blocks if on_host(query) and _suits_kernel(query) else _in_blocks)(
+            query, function=function
+        )
 
     def _inputs(self) -> "AbstractMixture":
         """The same, without what `blend` does not need."""
@@ -73,30 +88,34 @@ class AbstractMixture(Distribution):
         return 0.0
 
     def _mean(self) -> jax.Array:
-        return self.by_block(lambda rows: rows.blend().moments()[0])
+        return self.by_block(AbstractMixture._block_moments)[0]
 
     def _variance(self) -> jax.Array:
-        return self.by_block(lambda rows: rows._moments()[1])
-
-    def _moments(self) -> tuple[jax.Array, jax.Array]:
-        """The mean and the variance of flat rows."""
-        mean, variance = self.blend().moments()
-        return mean, variance + per_event(jnp.asarray(self._excess_variance()), len(self.event_shape))
+        return self.by_block(AbstractMixture._block_moments)[1]
 
     def _log_prob(self, value: jax.Array) -> jax.Array:
-        return self.by_block(lambda rows, x: rows.blend().log_prob(x), value)
+        return self.by_block(_on_blend(MixtureBlock.log_prob), value)
 
     def _cdf(self, value: jax.Array) -> jax.Array:
-        return self.by_block(lambda rows, x: rows.blend().cdf(x), value)
+        return self.by_block(_on_blend(MixtureBlock.cdf), value)
 
     def _sides(self, value: jax.Array) -> Sides:
-        return self.by_block(lambda rows, x: rows.blend().sides(x), value)
+        return self.by_block(_on_blend(MixtureBlock.sides), value)
 
     def _quantile(self, probability: jax.Array) -> jax.Array:
-        return self.by_block(lambda rows, p: rows.blend().quantile(p, atoms=self.has_atoms), probability)
+        return self.by_block(AbstractMixture._block_quantile, probability)
 
     def _ends(self) -> tuple[jax.Array, jax.Array]:
-        return self.by_block(lambda rows: rows.blend().ends())
+        return self.by_block(_on_blend(MixtureBlock.ends))
+
+    def _block_moments(self) -> tuple[jax.Array, jax.Array]:
+        mean, variance = self.blend().moments()
+        return mean, variance + per_event(
+            xp.asarray(self._excess_variance(), mean.dtype), len(self.event_shape)
+        )
+
+    def _block_quantile(self, probability: jax.Array) -> jax.Array:
+        return self.blend().quantile(probability, atoms=self.has_atoms)
 
     def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return self.source._sample_rows(self, key, shape)
@@ -109,10 +128,10 @@ class AbstractMixture(Distribution):
 
         def draw(block: AbstractMixture, uniforms: jax.Array) -> jax.Array:
             # A block does not know its place, so its own uniforms make its key.
-            bits = jax.lax.bitcast_convert_type(uniforms, jnp.uint32).sum(dtype=jnp.uint32)
+            bits = jax.lax.bitcast_convert_type(uniforms, np.uint32).sum(dtype=np.uint32)
             return block.blend().sample(jax.random.fold_in(value, bits), uniforms.T).swapaxes(0, 1)
 
-        return jnp.moveaxis(rows.by_block(draw, uniforms, event_ndim=1), len(batch), 0).reshape(shape)
+        return xp.moveaxis(rows.by_block(draw, uniforms, event_ndim=1), len(batch), 0).reshape(shape)
 
 
 class _Query(Node):
@@ -122,3 +141,26 @@ class _Query(Node):
 
 class _VectorQuery(_Query):
     arguments: tuple[jax.Array, ...] = events(1)
+
+
+@functools.cache
+def _on_blend(method: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda rows, *arguments: method(rows.blend(), *arguments)
+
+
+def _suits_kernel(query: _Query) -> bool:
+    """Whether host rows go through one program, and not through a Python loop that calls the components."""
+    if math.prod(query.batch_shape) > FEW_ROWS:
+        return query.rows.source.compiles_whole or jax.default_backend() != "cpu"
+    # A vector's components are compared with the first, so they cannot be flattened into a kernel's rows.
+    return bool(query.rows.event_shape) and not all_use_xp(query)
+
+
+def _in_blocks(query: _Query, function: Callable[..., R]) -> R:
+    rows, is_vector = query.rows, isinstance(query, _VectorQuery) and query.arguments
+    cells = rows.size * math.prod(query.arguments[0].shape[-1:] if is_vector else rows.event_shape)
+    evaluate: Callable[[_Query], R] = checkpoint(lambda block: function(block.rows, *block.arguments))
+    return map_rows(evaluate, query, cells, keep_shared=True)
+
+
+_compiled_blocks = kernel(_in_blocks, ("function",))

@@ -1,6 +1,7 @@
 """What every distribution offers."""
 
 import functools
+import math
 from typing import Any, ClassVar
 
 import jax
@@ -10,9 +11,10 @@ import numpy as np
 from jaxbayes.core import xp
 from jaxbayes.core.layout import per_event
 from jaxbayes.core.precision import ArrayLike, as_array, public
+from jaxbayes.core.programs import FEW_ROWS
 from jaxbayes.core.records import describe, is_traced, on_host
 from jaxbayes.core.rules import Checked, enforce, positive, within
-from jaxbayes.core.summaries import row_method, row_property
+from jaxbayes.core.summaries import by_rows, row_method, row_property
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.quadrature.integrand import Factor
 from jaxbayes.numerics.support import REAL, UNIT, Support
@@ -118,16 +120,16 @@ class Distribution(Checked):
         """Quantiles at probabilities strictly between 0 and 1."""
         raise self._lacks("quantile")
 
-    def _rough_quantile(self, probability: jax.Array) -> jax.Array:
-        """A start for a search, which an override can make cheap."""
-        return self._quantile(probability)
-
     def _quantiles(self, probabilities: jax.Array) -> jax.Array:
         """`_quantile` at each entry of the first axis, which an override may share work across."""
         if on_host((self, probabilities)):
             return self._quantile(probabilities)
         # Without the checkpoint, the loop would strip the rule that a root's second derivative needs.
         return jax.lax.map(jax.checkpoint(lambda p: self._quantile(p)), probabilities)
+
+    def _shared_quantiles(self, probabilities: np.ndarray) -> jax.Array | None:
+        """For many host rows, the quantiles at a few probabilities that they share, if that is quicker."""
+        return None
 
     def _sides(self, value: jax.Array) -> Sides:
         """The mass on each side of a value. An override can keep the digits of a small upper tail."""
@@ -176,13 +178,34 @@ def positive_arguments(**arguments: ArrayLike) -> list[Any]:
     return list(arrays.values())
 
 
-@row_method
+@public
 def _quantile(distribution: Distribution, probability: jax.Array) -> jax.Array:
+    found = _at_shared(distribution, probability)
+    return _quantile_by_rows(distribution, probability) if found is None else found[0]
+
+
+@public
+def _interval(distribution: Distribution, level: jax.Array) -> tuple[jax.Array, jax.Array]:
+    found = _at_shared(distribution, (1 - level) / 2, (1 + level) / 2) if on_host(level) else None
+    return _interval_by_rows(distribution, level) if found is None else (found[0], found[1])
+
+
+def _at_shared(distribution: Distribution, *probabilities: jax.Array) -> jax.Array | None:
+    if not on_host((distribution, probabilities)) or math.prod(distribution.batch_shape) <= FEW_ROWS:
+        return None
+    if any(p.ndim or not 0 < p < 1 for p in probabilities):
+        return None
+    found = distribution._shared_quantiles(np.array(probabilities))
+    return None if found is None else distribution._unless_invalid(found)
+
+
+@by_rows
+def _quantile_by_rows(distribution: Distribution, probability: jax.Array) -> jax.Array:
     return _with_ends(distribution, probability, distribution._quantile(_inside(probability)))
 
 
-@row_method
-def _interval(distribution: Distribution, level: jax.Array) -> tuple[jax.Array, jax.Array]:
+@by_rows
+def _interval_by_rows(distribution: Distribution, level: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each probability has the axes of the batch, so that their stack broadcasts against it."""
     tail = (
         (1 - level)
@@ -198,9 +221,12 @@ def _inside(probability: jax.Array) -> jax.Array:
 
 
 def _with_ends(distribution: Distribution, probability: jax.Array, values: jax.Array) -> jax.Array:
-    low, high = distribution._ends()
-    ends = xp.where(probability == 0, low, xp.where(probability == 1, high, np.nan))
-    return distribution._unless_invalid(xp.where((probability > 0) & (probability < 1), values, ends))
+    inside = (probability > 0) & (probability < 1)
+    if not on_host(inside) or not inside.all():  # a mixture's ends cost a pass over its components
+        low, high = distribution._ends()
+        ends = xp.where(probability == 0, low, xp.where(probability == 1, high, np.nan))
+        values = xp.where(inside, values, ends)
+    return distribution._unless_invalid(values)
 
 
 @functools.partial(jax.jit, static_argnames="draws")

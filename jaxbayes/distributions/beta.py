@@ -4,16 +4,37 @@ import math
 from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxbayes.core.precision import ArrayLike, derived
+from jaxbayes.core import xp
+from jaxbayes.core.precision import ArrayLike, cached
+from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.base import Names, positive_arguments
-from jaxbayes.distributions.centred import Centred
+from jaxbayes.distributions.centred import Centred, StandardForm
 from jaxbayes.distributions.gamma import draw_log_gamma, log_power_limit
-from jaxbayes.numerics.elementary import expm1, log1p, ratio
+from jaxbayes.numerics.elementary import expm1, log, log1p, ratio
 from jaxbayes.numerics.special import log_gamma_peak
 from jaxbayes.numerics.support import POSITIVE, UNIT
 from jaxbayes.numerics.unimodal import Unimodal
+
+
+def _log_ratio_density(a: jax.Array, b: jax.Array) -> Unimodal:
+    """The density of the log of the ratio of two gamma variables with mean one and these shapes."""
+    # Written around the smaller shape, the two terms of the kernel cancel least.
+    sign, smaller, total = 2 * (a < b).astype(a.dtype) - 1, xp.where(a < b, a, b), a + b
+    share = smaller / total
+    overflow = math.log(np.finfo(a.dtype).max) - 1
+
+    def log_kernel(z: jax.Array) -> jax.Array:
+        capped = xp.minimum(t := sign * z, overflow)
+        return smaller * t - total * (log1p(share * expm1(capped)) + (t - capped))
+
+    def slope(z: jax.Array) -> jax.Array:
+        growth = expm1(xp.minimum(sign * z, overflow))
+        return sign * smaller * (share - 1) * (growth / (1 + share * growth))
+
+    log_peak = log_gamma_peak(a) + log_gamma_peak(b) - log_gamma_peak(total)
+    return Unimodal(log_kernel, log_peak, xp.sqrt(1 / a + 1 / b), log((1 + 1 / a) / (1 + 1 / b)), slope=slope)
 
 
 class _GammaRatio(Centred):
@@ -21,36 +42,37 @@ class _GammaRatio(Centred):
 
     parameter_ranges: ClassVar = {"alpha": POSITIVE, "beta": POSITIVE}
 
-    @derived
+    @cached
     def alpha(self) -> jax.Array:
         """The first shape: infinite for a point mass."""
-        return ratio(self.centre, self.dispersion, jnp.inf)
+        return ratio(self.centre, self.dispersion, np.inf)
 
-    @derived
+    @cached
     def beta(self) -> jax.Array:
         """The second shape: infinite for a point mass."""
-        return ratio(self._complement(), self.dispersion, jnp.inf)
+        return ratio(self._complement(), self.dispersion, np.inf)
 
     def _complement(self) -> jax.Array | float:
         raise NotImplementedError
 
     def _unimodal(self) -> Unimodal:
-        a, b = self.alpha, self.beta
-        # Written around the smaller shape, the two terms of the kernel cancel least.
-        sign, smaller = jnp.where(a < b, 1, -1), jnp.where(a < b, a, b)
-        share = smaller / (a + b)
-        overflow = math.log(jnp.finfo(a.dtype).max) - 1
+        return _log_ratio_density(*self._shapes())
 
-        def log_kernel(z: jax.Array) -> jax.Array:
-            capped = jnp.minimum(sign * z, overflow)
-            return smaller * sign * z - (a + b) * (log1p(share * expm1(capped)) + (sign * z - capped))
+    def _standard_form(self) -> StandardForm:
+        def density(width: jax.Array, share: jax.Array) -> Unimodal:
+            return _log_ratio_density(1 / (width**2 * (1 - share)), 1 / (width**2 * share))
 
-        log_peak = log_gamma_peak(a) + log_gamma_peak(b) - log_gamma_peak(a + b)
-        return Unimodal(log_kernel, log_peak, jnp.sqrt(1 / a + 1 / b), log1p(1 / a) - log1p(1 / b))
+        a, b = self._shapes()
+        return StandardForm(density, xp.sqrt(1 / a + 1 / b), xp.clip(a / (a + b), 1e-100, 1 - 2**-53))
+
+    def _shapes(self) -> tuple[jax.Array, jax.Array]:
+        """Alpha and beta, given that this is no point mass."""
+        a, b = xp.broadcast_arrays(self.centre / self.dispersion, self._complement() / self.dispersion)
+        return a, b
 
     def _log_prob_at_ends(self, value: jax.Array) -> jax.Array:
-        a, b = self.alpha, self.beta
-        return jnp.where(value == 0, log_power_limit(a - 1, b), log_power_limit(b - 1, a))
+        a, b = self._shapes()
+        return xp.where(value == 0, log_power_limit(a - 1, b), log_power_limit(b - 1, a))
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         first, second = jax.random.split(key)
@@ -59,6 +81,7 @@ class _GammaRatio(Centred):
         )
 
 
+@uses_xp
 class Beta(_GammaRatio):
     """The conjugate prior of a probability. Its centre is the mean, its dispersion 1 / (alpha + beta)."""
 
@@ -75,6 +98,7 @@ class Beta(_GammaRatio):
         return self.centre * (1 - self.centre) * self.dispersion / (1 + self.dispersion)
 
 
+@uses_xp
 class BetaPrime(_GammaRatio):
     """The conjugate prior of a negative binomial's mean per unit of size: the odds of a beta.
 
@@ -95,4 +119,4 @@ class BetaPrime(_GammaRatio):
 
     def _variance(self) -> jax.Array:
         mean = self._mean()
-        return ratio(mean * (1 + mean) * self.dispersion, 1 - 2 * self.dispersion, jnp.inf)
+        return ratio(mean * (1 + mean) * self.dispersion, 1 - 2 * self.dispersion, np.inf)

@@ -1,15 +1,19 @@
 """Conjugate priors, stored as a centre and a dispersion that may be zero."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxbayes.core.blocks import map_rows
+from jaxbayes.core import xp
+from jaxbayes.core.blocks import checkpoint, map_rows
 from jaxbayes.core.precision import ArrayLike
-from jaxbayes.core.records import describe, is_traced
+from jaxbayes.core.records import describe, is_traced, on_host
 from jaxbayes.core.rules import Rule, finite, non_negative, within
+from jaxbayes.core.summaries import all_use_xp
 from jaxbayes.distributions.base import Distribution, Names
+from jaxbayes.numerics.chebyshev import interpolate
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.quadrature.factors import Peak
 from jaxbayes.numerics.quadrature.integrand import Factor, lay_out
@@ -22,6 +26,14 @@ class Hyper(NamedTuple):
 
     centre: jax.Array
     dispersion: jax.Array
+
+
+class StandardForm(NamedTuple):
+    """A density on the log or logit scale, as a function of two numbers in which its quantiles are smooth."""
+
+    density: Callable[[Any, Any], Unimodal]
+    width: jax.Array
+    share: jax.Array | float
 
 
 class Centred(Distribution):
@@ -69,10 +81,8 @@ class Centred(Distribution):
 
     def factor(self) -> Factor:
         prior = lay_out(self._spread_out())
-        mode = jax.lax.stop_gradient(self.support.to_line(prior.centre))
-        return Peak(
-            prior, mode, mode, jax.lax.stop_gradient(prior._unimodal().width), _log_height, self.support
-        )
+        mode = xp.stop_gradient(self.support.to_line(prior.centre))
+        return Peak(prior, mode, mode, xp.stop_gradient(prior._unimodal().width), _log_height, self.support)
 
     def __repr__(self) -> str:
         if not is_traced(self) and not self.batch_shape and self.dispersion == 0:
@@ -82,6 +92,10 @@ class Centred(Distribution):
     def _unimodal(self) -> Unimodal:
         """The density on the scale of `_to_line`."""
         raise NotImplementedError
+
+    def _standard_form(self) -> StandardForm | None:
+        """`_unimodal`, for `_shared_quantiles`."""
+        return None
 
     def _to_line(self, value: jax.Array) -> tuple[jax.Array, jax.Array]:
         """A value's coordinate, which is zero at the mode, and log(d value / d coordinate)."""
@@ -96,7 +110,7 @@ class Centred(Distribution):
 
     def _log_prob_at_ends(self, value: jax.Array) -> jax.Array:
         """The limit of the log density at the end of the support where the value lies."""
-        return jnp.full_like(value, -jnp.inf)
+        return xp.full_like(value, -np.inf)
 
     @property
     def _is_point(self) -> jax.Array:
@@ -106,8 +120,15 @@ class Centred(Distribution):
     def _spread_out(self) -> Self:
         """The same, with a harmless stand-in for each point mass and invalid row."""
         skip = self._is_point | self.invalid
-        centre = jnp.where(skip, self._harmless_centre(), self.centre)
-        return self.replace(centre=centre, dispersion=jnp.where(skip, 0.1, self.dispersion))
+        centre = xp.where(skip, self._harmless_centre(), self.centre)
+        return self.replace(centre=centre, dispersion=xp.where(skip, 0.1, self.dispersion))
+
+    def _on_line(self) -> tuple[Self, Unimodal]:
+        """`_spread_out` and its density. Host rows keep them, as a search comes back at each step."""
+        found = vars(self).get("_kept") or ((spread := self._spread_out()), spread._unimodal())
+        if on_host(self):
+            vars(self)["_kept"] = found
+        return found
 
     def _harmless_centre(self) -> jax.Array | float:
         return self.support.middle
@@ -116,45 +137,62 @@ class Centred(Distribution):
         return (value > self.support.low) & (value < self.support.high)
 
     def _log_prob(self, value: jax.Array) -> jax.Array:
-        spread, inside = self._spread_out(), self._inside(value)
-        z, log_stretch = spread._to_line(jnp.where(inside, value, spread.centre))
-        line = spread._unimodal()
+        (spread, line), inside = self._on_line(), self._inside(value)
+        z, log_stretch = spread._to_line(xp.where(inside, value, spread.centre))
         at_end = (value == self.support.low) | (value == self.support.high)
-        outside = jnp.where(at_end & jnp.isfinite(value), spread._log_prob_at_ends(value), -jnp.inf)
-        density = jnp.where(inside, line.log_peak + line.log_kernel(z) - log_stretch, outside)
-        density = jnp.where(self._is_point, jnp.where(value == self.centre, jnp.inf, -jnp.inf), density)
-        return jnp.where(jnp.isnan(value), jnp.nan, density)
+        outside = xp.where(at_end & xp.isfinite(value), spread._log_prob_at_ends(value), -np.inf)
+        density = xp.where(inside, line.log_peak + line.log_kernel(z) - log_stretch, outside)
+        density = xp.where(self._is_point, xp.where(value == self.centre, np.inf, -np.inf), density)
+        return xp.where(xp.isnan(value), np.nan, density)
 
     def _cdf(self, value: jax.Array) -> jax.Array:
-        spread, inside = self._spread_out(), self._inside(value)
-        rows = spread, jnp.where(inside, value, spread.centre)
-        mass = map_rows(lambda pair: pair[0]._unimodal().cdf(pair[0]._to_line(pair[1])[0]), rows)
-        mass = jnp.where(
-            self._is_point, value >= self.centre, jnp.where(inside, mass, value >= self.support.high)
-        )
-        return jnp.where(jnp.isnan(value), jnp.nan, mass)
+        rows = self, value
+        return _cdf(rows) if on_host(rows) else map_rows(_cdf, rows)
 
     def _quantile(self, probability: jax.Array) -> jax.Array:
         rows = self._spread_out(), probability
-        # As in `_quantiles`, the checkpoint keeps second derivatives right within a loop over blocks.
         values = map_rows(
-            jax.checkpoint(lambda pair: pair[0]._from_line(pair[0]._unimodal().quantile(pair[1]))), rows
+            checkpoint(lambda pair: pair[0]._from_line(pair[0]._unimodal().quantile(pair[1]))), rows
         )
-        return jnp.where(self._is_point, self.centre, values)
+        return xp.where(self._is_point, self.centre, values)
+
+    def _shared_quantiles(self, probabilities: np.ndarray) -> jax.Array | None:
+        if not all_use_xp(self) or (form := (spread := self._spread_out())._standard_form()) is None:
+            return None
+
+        def coordinates(width: np.ndarray, share: np.ndarray) -> Any:
+            cells: Any = np.outer(probabilities, np.ones_like(width))
+            return form.density(width, share).quantile(cells)
+
+        width, share = (np.broadcast_to(x, self.batch_shape).ravel() for x in form[1:])
+        found: Any = interpolate(coordinates, width, share).reshape(-1, *self.batch_shape)
+        values = xp.stack([map_rows(lambda pair: pair[0]._from_line(pair[1]), (spread, z)) for z in found])
+        return xp.where(self._is_point, self.centre, values)
 
     def _rough_quantile(self, probability: jax.Array) -> jax.Array:
+        """A start for a search, which needs no integral."""
         spread = self._spread_out()
-        return spread._from_line(spread._unimodal().guess(probability + jnp.zeros_like(spread.centre)))
+        return spread._from_line(spread._unimodal().guess(probability + xp.zeros_like(spread.centre)))
 
     def _ends(self) -> tuple[jax.Array, jax.Array]:
-        low, high = (jnp.where(self._is_point, self.centre, end) for end in self.support)
+        low, high = (xp.where(self._is_point, self.centre, end) for end in self.support)
         return low, high
 
     def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        return jnp.where(self._is_point, self.centre, self._spread_out()._draw(key, shape))
+        return xp.where(self._is_point, self.centre, self._spread_out()._draw(key, shape))
 
     def _mean(self) -> jax.Array:
         return to_mean(self.hyper, self.extra_weight).centre
+
+
+def _cdf(rows: tuple[Centred, jax.Array]) -> jax.Array:
+    prior, value = rows
+    (spread, line), inside = prior._on_line(), prior._inside(value)
+    mass = line.cdf(spread._to_line(xp.where(inside, value, spread.centre))[0])
+    mass = xp.where(
+        prior._is_point, value >= prior.centre, xp.where(inside, mass, value >= prior.support.high)
+    )
+    return xp.where(xp.isnan(value), np.nan, mass)
 
 
 def _log_height(prior: Centred, point: jax.Array, support: Support) -> jax.Array:
@@ -167,7 +205,7 @@ def to_mean(hyper: Hyper, extra_weight: int) -> Hyper:
     if not extra_weight:
         return hyper
     share = 1 - extra_weight * hyper.dispersion
-    return Hyper(ratio(hyper.centre, share, jnp.inf), ratio(hyper.dispersion, share, jnp.inf))
+    return Hyper(ratio(hyper.centre, share, np.inf), ratio(hyper.dispersion, share, np.inf))
 
 
 def from_mean(mean: jax.Array, dispersion: jax.Array, extra_weight: int) -> Hyper:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxbayes.core.precision import ArrayLike
 from jaxbayes.core.records import events, static
 from jaxbayes.core.rules import Rule, finite, non_negative
+from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.base import Distribution, Names
 from jaxbayes.distributions.centred import Hyper, from_mean
 from jaxbayes.numerics.support import Support
@@ -35,6 +36,7 @@ class ConjugateForm(Protocol):
         """The member with this centre and dispersion."""
 
 
+@uses_xp
 class Conjugate(Distribution):
     """The conjugate prior (F4.4) of whichever likelihood it meets.
 
@@ -106,6 +108,9 @@ class Conjugate(Distribution):
 
     def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return self._member()._sample(key, shape)
+
+    def _mean(self) -> jax.Array:
+        return self.mean
 
     def _variance(self) -> jax.Array:
         return self._member().variance

@@ -3,12 +3,13 @@
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes.core.precision import ArrayLike, derived
+from jaxbayes.core import xp
+from jaxbayes.core.precision import ArrayLike, cached
 from jaxbayes.core.records import events
 from jaxbayes.core.rules import Rule
+from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.base import Names, positive_arguments
 from jaxbayes.distributions.beta import Beta
 from jaxbayes.distributions.centred import Centred, Hyper
@@ -18,6 +19,7 @@ from jaxbayes.numerics.special import log_gamma_peak, log_poisson
 from jaxbayes.numerics.support import POSITIVE, UNIT
 
 
+@uses_xp
 class Dirichlet(Centred):
     """The conjugate prior of category probabilities, which lie on the last axis.
 
@@ -37,21 +39,21 @@ class Dirichlet(Centred):
             raise ValueError("alpha needs one value per category")
         self._store(centre=a / a.sum(axis=-1, keepdims=True), dispersion=1 / a.sum(axis=-1))
 
-    @derived
+    @cached
     def alpha(self) -> jax.Array:
         """The shapes: infinite for a point mass."""
         return self._marginals().alpha
 
-    @derived
+    @cached
     def concentration(self) -> jax.Array:
         """The sum of the shapes."""
-        return ratio(1, self.dispersion, jnp.inf)
+        return ratio(1, self.dispersion, np.inf)
 
-    @derived
+    @cached
     def covariance(self) -> jax.Array:
         """The covariance matrix."""
         mean = self.mean[..., None]
-        identity = jnp.eye(self.event_shape[0], dtype=mean.dtype)
+        identity = np.eye(self.event_shape[0], dtype=mean.dtype)
         return mean * (identity - mean.mT) * (self.dispersion / (1 + self.dispersion))[..., None, None]
 
     @property
@@ -72,20 +74,18 @@ class Dirichlet(Centred):
     def _shapes(self) -> tuple[jax.Array, jax.Array]:
         """The shapes and their sum, with harmless stand-ins for a point mass and for empty cells."""
         total = ratio(1, self.dispersion, 1)
-        return jnp.where(self.centre > 0, self.centre * total[..., None], 1), total
+        return xp.where(self.centre > 0, self.centre * total[..., None], 1), total
 
     def _log_prob(self, value: jax.Array) -> jax.Array:
         alpha, total = self._shapes()
-        share = jnp.where(value > 0, value, 1)
-        cells = log_poisson(alpha, total[..., None] * share) + jnp.log(alpha / share)
-        cells = jnp.where(value > 0, cells, log_power_limit(alpha - 1, total[..., None]))
-        cells = jnp.where(self.centre > 0, cells, jnp.where(value == 0, 0, -jnp.inf))
+        share = xp.where(value > 0, value, 1)
+        cells = log_poisson(alpha, total[..., None] * share) + xp.log(alpha / share)
+        cells = xp.where(value > 0, cells, log_power_limit(alpha - 1, total[..., None]))
+        cells = xp.where(self.centre > 0, cells, xp.where(value == 0, 0, -np.inf))
         on_simplex = (value >= 0).all(axis=-1) & (abs(value.sum(axis=-1) - 1) <= 1e-5)
-        density = jnp.where(on_simplex, cells.sum(axis=-1) - log_gamma_peak(total), -jnp.inf)
-        point = jnp.where((value == self.centre).all(axis=-1), jnp.inf, -jnp.inf)
-        return jnp.where(
-            jnp.isnan(value).any(axis=-1), jnp.nan, jnp.where(self.dispersion == 0, point, density)
-        )
+        density = xp.where(on_simplex, cells.sum(axis=-1) - log_gamma_peak(total), -np.inf)
+        point = xp.where((value == self.centre).all(axis=-1), np.inf, -np.inf)
+        return xp.where(xp.isnan(value).any(axis=-1), np.nan, xp.where(self.dispersion == 0, point, density))
 
     def _cdf(self, value: jax.Array) -> jax.Array:
         return self._marginals()._cdf(value)
@@ -93,13 +93,16 @@ class Dirichlet(Centred):
     def _quantile(self, probability: jax.Array) -> jax.Array:
         return self._marginals()._quantile(probability)
 
+    def _shared_quantiles(self, probabilities: np.ndarray) -> jax.Array | None:
+        return self._marginals()._shared_quantiles(probabilities)
+
     def _ends(self) -> tuple[jax.Array, jax.Array]:
         return self._marginals()._ends()
 
     def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         alpha, _ = self._shapes()
-        draws = jax.nn.softmax(draw_log_gamma(key, alpha, shape) + jnp.log(alpha), where=self.centre > 0)
-        return jnp.where(self.dispersion[..., None] == 0, self.centre, draws)
+        draws = jax.nn.softmax(draw_log_gamma(key, alpha, shape) + xp.log(alpha), where=self.centre > 0)
+        return xp.where(self.dispersion[..., None] == 0, self.centre, draws)
 
     def _variance(self) -> jax.Array:
         return self._marginals()._variance()

@@ -3,12 +3,13 @@
 from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from jaxbayes.core.precision import ArrayLike, derived
+from jaxbayes.core import xp
+from jaxbayes.core.precision import ArrayLike, cached
+from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.base import Names, positive_arguments
-from jaxbayes.distributions.centred import Centred
+from jaxbayes.distributions.centred import Centred, StandardForm
 from jaxbayes.numerics.elementary import expm1, log1p, ratio
 from jaxbayes.numerics.special import log_gamma_peak
 from jaxbayes.numerics.support import POSITIVE
@@ -19,22 +20,30 @@ def log_gamma_density(shape: jax.Array, sign: int) -> Unimodal:
     """The density of sign * log(x), for a gamma variable x with mean one."""
 
     def log_kernel(z: jax.Array) -> jax.Array:
-        return shape * (sign * z - expm1(sign * z))
+        t = z if sign > 0 else -z
+        return shape * (t - expm1(t))
 
-    pivot = sign * log1p(1 / shape)
-    return Unimodal(log_kernel, log_gamma_peak(shape), lax.rsqrt(shape), pivot)
+    def slope(z: jax.Array) -> jax.Array:
+        return -sign * shape * expm1(sign * z)
+
+    return Unimodal(log_kernel, log_gamma_peak(shape), xp.rsqrt(shape), sign * log1p(1 / shape), slope=slope)
+
+
+def _standard_form(width: jax.Array, sign: int) -> StandardForm:
+    return StandardForm(lambda width, _: log_gamma_density(width**-2, sign), width, 0.0)
 
 
 def draw_log_gamma(key: jax.Array, shape: jax.Array, size: tuple[int, ...]) -> jax.Array:
     """Logs of gamma variables with mean one. The variables themselves underflow at small shapes."""
-    return jax.random.loggamma(key, shape, size, shape.dtype) - jnp.log(shape)
+    return jax.random.loggamma(key, shape, size, shape.dtype) - xp.log(shape)
 
 
 def log_power_limit(exponent: jax.Array, factor: jax.Array) -> jax.Array:
     """The limit of log(factor * x ** exponent) as x falls to zero."""
-    return jnp.where(exponent == 0, jnp.log(factor), jnp.where(exponent < 0, jnp.inf, -jnp.inf))
+    return xp.where(exponent == 0, xp.log(factor), xp.where(exponent < 0, np.inf, -np.inf))
 
 
+@uses_xp
 class Gamma(Centred):
     """The conjugate prior of a Poisson rate. Its centre is the mean and its dispersion 1 / rate."""
 
@@ -46,21 +55,24 @@ class Gamma(Centred):
         a, b = positive_arguments(shape=shape, rate=rate)
         self._store(centre=a / b, dispersion=1 / b)
 
-    @derived
+    @cached
     def shape(self) -> jax.Array:
         """The shape: infinite for a point mass."""
-        return ratio(self.centre, self.dispersion, jnp.inf)
+        return ratio(self.centre, self.dispersion, np.inf)
 
-    @derived
+    @cached
     def rate(self) -> jax.Array:
         """The rate: infinite for a point mass."""
-        return ratio(1, self.dispersion, jnp.inf)
+        return ratio(1, self.dispersion, np.inf)
 
     def _unimodal(self) -> Unimodal:
-        return log_gamma_density(self.shape, 1)
+        return log_gamma_density(self.centre / self.dispersion, 1)
+
+    def _standard_form(self) -> StandardForm:
+        return _standard_form(xp.sqrt(self.dispersion / self.centre), 1)
 
     def _log_prob_at_ends(self, value: jax.Array) -> jax.Array:
-        return log_power_limit(self.shape - 1, self.rate)
+        return log_power_limit(self.centre / self.dispersion - 1, 1 / self.dispersion)
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return self._from_line(draw_log_gamma(key, self.shape, shape))
@@ -69,6 +81,7 @@ class Gamma(Centred):
         return self.centre * self.dispersion
 
 
+@uses_xp
 class InverseGamma(Centred):
     """The conjugate prior of a variance, or of the mean of gamma data.
 
@@ -86,26 +99,29 @@ class InverseGamma(Centred):
         a, b = positive_arguments(shape=shape, scale=scale)
         self._store(centre=b / a, dispersion=1 / a)
 
-    @derived
+    @cached
     def shape(self) -> jax.Array:
         """The shape: infinite for a point mass."""
-        return ratio(1, self.dispersion, jnp.inf)
+        return ratio(1, self.dispersion, np.inf)
 
-    @derived
+    @cached
     def scale(self) -> jax.Array:
         """The scale: infinite for a point mass."""
-        return ratio(self.centre, self.dispersion, jnp.inf)
+        return ratio(self.centre, self.dispersion, np.inf)
 
-    @derived
+    @cached
     def df(self) -> jax.Array:
         """The degrees of freedom, as a scaled inverse chi-squared."""
         return 2 * self.shape
 
     def _unimodal(self) -> Unimodal:
-        return log_gamma_density(self.shape, -1)
+        return log_gamma_density(1 / self.dispersion, -1)
+
+    def _standard_form(self) -> StandardForm:
+        return _standard_form(xp.sqrt(self.dispersion), -1)
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return self._from_line(-draw_log_gamma(key, self.shape, shape))
 
     def _variance(self) -> jax.Array:
-        return ratio(self._mean() ** 2 * self.dispersion, 1 - 2 * self.dispersion, jnp.inf)
+        return ratio(self._mean() ** 2 * self.dispersion, 1 - 2 * self.dispersion, np.inf)

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core import xp
 from jaxbayes.core.precision import ArrayLike, as_array
 from jaxbayes.core.records import batch_shape, describe, events, is_traced, map_numbers, static
 from jaxbayes.core.rules import Rule, non_negative
+from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.abstract_mixture import AbstractMixture, Capacity
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.distributions.centred import Centred
@@ -22,6 +23,7 @@ from jaxbayes.numerics.support import Support
 _MANY_ROWS = 2**15
 
 
+@uses_xp
 class Mixture(AbstractMixture):
     """A mixture of any distributions. A component of no width is a point mass.
 
@@ -68,8 +70,8 @@ class Mixture(AbstractMixture):
     @property
     def invalid(self) -> jax.Array:
         if isinstance(self.components, Distribution):
-            return super().invalid | jnp.atleast_1d(self.components.invalid).any(axis=-1)
-        return jax.tree.reduce(jnp.logical_or, [part.invalid for part in self.components], super().invalid)
+            return super().invalid | xp.atleast_1d(self.components.invalid).any(axis=-1)
+        return jax.tree.reduce(xp.logical_or, [part.invalid for part in self.components], super().invalid)
 
     @property
     def size(self) -> int:
@@ -84,7 +86,7 @@ class Mixture(AbstractMixture):
         return self._listed[0].event_shape
 
     def blend(self) -> MixtureBlock:
-        weights = jnp.where(self.invalid[:, None], 1, self.weights).T
+        weights = xp.where(self.invalid[:, None], 1, self.weights).T
         if isinstance(self.components, Distribution):
             parts = (map_numbers(lambda x, _: x.swapaxes(0, 1), self.components),)
         else:  # neighbours of one kind are compiled as one
@@ -107,8 +109,10 @@ class Mixture(AbstractMixture):
     def compacted(self, capacity: Capacity) -> "Mixture":
         """The same distribution, with fewer components. "clip" serves a parameter that they share."""
         spread = self.components.dispersion != 0 if capacity.points else 0
-        chosen = jnp.argsort(jnp.where(self.weights == 0, 2, spread).ravel())[: capacity.components]
-        kept = map_numbers(lambda x, ndim: jnp.take(x, chosen, axis=-ndim, mode="clip") if ndim else x, self)
+        chosen = xp.argsort(xp.where(self.weights == 0, 2, spread).ravel(), stable=True)[
+            : capacity.components
+        ]
+        kept = map_numbers(lambda x, ndim: xp.take(x, chosen, axis=-ndim, mode="clip") if ndim else x, self)
         return _PointsFirst.unchecked(**vars(kept), points=capacity.points) if capacity.points else kept
 
     def __repr__(self) -> str:
@@ -119,6 +123,7 @@ class Mixture(AbstractMixture):
         return (self.components,) if isinstance(self.components, Distribution) else self.components
 
 
+@uses_xp
 class _PointsFirst(Mixture, init=False):
     """A mixture of conjugate priors, the first few of which are point masses."""
 
@@ -132,4 +137,4 @@ class _PointsFirst(Mixture, init=False):
 
 
 def _stack(*arrays: jax.Array) -> jax.Array:
-    return jnp.stack(jnp.broadcast_arrays(*arrays))
+    return xp.stack(xp.broadcast_arrays(*arrays))

@@ -3,9 +3,12 @@
 from typing import Any, ClassVar, Self
 
 import jax
+import numpy as np
 
+from jaxbayes.core import xp
+from jaxbayes.core.layout import per_event
 from jaxbayes.core.rules import Rule, finite
-from jaxbayes.core.summaries import uses_xp
+from jaxbayes.core.summaries import all_use_xp, uses_xp
 from jaxbayes.distributions.base import Names
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.location_scale import Symmetric
@@ -57,6 +60,13 @@ class Normal(Symmetric, init=False):
 
     def _standard_quantile(self, probability: jax.Array) -> jax.Array:
         return ndtri(probability)
+
+    def _shared_quantiles(self, probabilities: np.ndarray) -> jax.Array | None:
+        return (
+            self._quantile(per_event(xp.asarray(probabilities), len(self.batch_shape)))
+            if all_use_xp(self)
+            else None
+        )
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return jax.random.normal(key, shape, self.scale.dtype)

@@ -1,13 +1,16 @@
 """A value that is certain."""
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
+from jaxbayes.core import xp
 from jaxbayes.core.precision import ArrayLike
 from jaxbayes.core.rules import Rule, finite
+from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.base import Distribution
 
 
+@uses_xp
 class PointMass(Distribution):
     """All the mass at `loc`. It is a prior for any scalar likelihood, so a mixture of them is too."""
 
@@ -23,13 +26,13 @@ class PointMass(Distribution):
         return {"loc": self.loc}
 
     def _log_prob(self, value: jax.Array) -> jax.Array:
-        return jnp.where(value == self.loc, jnp.inf, -jnp.inf).astype(value.dtype)
+        return xp.where(value == self.loc, np.inf, -np.inf).astype(value.dtype)
 
     def _cdf(self, value: jax.Array) -> jax.Array:
         return (value >= self.loc).astype(value.dtype)
 
     def _quantile(self, probability: jax.Array) -> jax.Array:
-        return self.loc + jnp.zeros_like(probability)
+        return self.loc + xp.zeros_like(probability)
 
     def _ends(self) -> tuple[jax.Array, jax.Array]:
         return self.loc, self.loc
@@ -38,4 +41,4 @@ class PointMass(Distribution):
         return self.loc
 
     def _variance(self) -> jax.Array:
-        return jnp.zeros_like(self.loc)
+        return xp.zeros_like(self.loc)

@@ -8,10 +8,11 @@ import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.layout import per_event
-from jaxbayes.core.precision import ArrayLike, compiled
+from jaxbayes.core.precision import ArrayLike
 from jaxbayes.core.records import map_numbers
 from jaxbayes.core.rules import Checked
 from jaxbayes.core.status import Status, flag
+from jaxbayes.core.summaries import row_method
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.distributions.centred import Hyper, to_mean
 from jaxbayes.distributions.conjugate import Conjugate, ConjugateForm
@@ -63,7 +64,7 @@ class Likelihood(Checked):
         observed = xp.where(per_event(rows, observed.ndim - rows.ndim), np.nan, observed)
         return jax.tree.unflatten(structure, [observed, *others])
 
-    @compiled
+    @row_method
     def log_prob(self, parameter: ArrayLike) -> jax.Array:
         """The log likelihood of each row at the reported parameter, with all constants."""
         values = self.only(self.usable)._log_prob(xp.asarray(parameter))

@@ -6,12 +6,14 @@ import numpy as np
 from jaxbayes import distributions, families
 from jaxbayes.core.precision import ArrayLike
 from jaxbayes.core.rules import Rule, amount
+from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import ExponentialLikelihood, Part
 from jaxbayes.likelihoods.condensed import condense_binomial
 from jaxbayes.numerics.special import log_beta_binomial, log_poisson
 
 
+@uses_xp
 class Binomial(ExponentialLikelihood):
     """successes ~ Binomial(trials, probability). The parameter is the probability."""
 

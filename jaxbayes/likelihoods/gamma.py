@@ -6,6 +6,7 @@ from jaxbayes import distributions, families
 from jaxbayes.core import xp
 from jaxbayes.core.precision import ArrayLike
 from jaxbayes.core.rules import Rule, amount
+from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.gamma import log_power_limit
 from jaxbayes.likelihoods.condensed import NegativeBinomialMarginal
@@ -13,6 +14,7 @@ from jaxbayes.numerics.elementary import log, reciprocal
 from jaxbayes.numerics.special import log_negative_binomial
 
 
+@uses_xp
 class _GammaTotal(NegativeBinomialMarginal):
     family = families.gamma
     form = distributions.InverseGamma
@@ -34,6 +36,7 @@ class _GammaTotal(NegativeBinomialMarginal):
         return shape, total * reciprocal(hyper.centre), hyper.dispersion
 
 
+@uses_xp
 class Gamma(_GammaTotal):
     """The total of `shape` exponential observations. The parameter is the mean of one."""
 
@@ -52,6 +55,7 @@ class Gamma(_GammaTotal):
         return self.total, self.shape
 
 
+@uses_xp
 class Variance(_GammaTotal):
     """variance ~ σ² χ²(df) / df. The parameter is σ². It is gamma data with shape df / 2."""
 

@@ -7,12 +7,14 @@ from jaxbayes.core import xp
 from jaxbayes.core.precision import ArrayLike
 from jaxbayes.core.records import events
 from jaxbayes.core.rules import Rule, amount
+from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import Chart, ExponentialLikelihood
 from jaxbayes.likelihoods.binomial import Binomial
 from jaxbayes.numerics.special import log_gamma_poisson
 
 
+@uses_xp
 class Multinomial(ExponentialLikelihood):
     """Counts with the categories on the last axis. The parameter is their probabilities."""
 

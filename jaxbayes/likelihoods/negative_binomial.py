@@ -5,12 +5,14 @@ import jax
 from jaxbayes import distributions, families
 from jaxbayes.core.precision import ArrayLike
 from jaxbayes.core.rules import Rule, amount
+from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.numerics.elementary import log1p, reciprocal
 from jaxbayes.numerics.special import log_beta_binomial
 
 
+@uses_xp
 class NegativeBinomial(ExponentialLikelihood):
     """The total of `size` geometric counts. The parameter is the mean of one: E[count] / size."""
 

@@ -5,11 +5,13 @@ import jax
 from jaxbayes import distributions, families
 from jaxbayes.core.precision import ArrayLike
 from jaxbayes.core.rules import Rule, amount
+from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.likelihoods.condensed import NegativeBinomialMarginal
 from jaxbayes.numerics.special import gamma_poisson, log_negative_binomial, log_poisson
 
 
+@uses_xp
 class Poisson(NegativeBinomialMarginal):
     """count ~ Poisson(exposure * rate). The parameter is the rate."""
 

@@ -3,20 +3,23 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
+from jaxbayes.core import xp
+from jaxbayes.core.blocks import checkpoint, map_rows
 from jaxbayes.core.loops import select
+from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.mixture_block import MixtureBlock
-from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.bayes.draws import joint_draws
 from jaxbayes.inference.bayes.predictive import LinePredictive, Predictive
 from jaxbayes.inference.engines.choose import posterior_after_fit
-from jaxbayes.inference.engines.mixture import MixturePosterior, component_marginals
+from jaxbayes.inference.engines.mixture import MixturePosterior, Summary
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.likelihoods import Likelihood
 
 
+@uses_xp
 class FittedPosterior(MixturePosterior):
     """The nodes' weights already reflect these rows, so they are not reweighted (F3.1)."""
 
@@ -43,44 +46,41 @@ class FittedPosterior(MixturePosterior):
         return joint_draws(self, prior, key, shape, reweighted=False)
 
 
+@uses_xp
 class SharpPosterior(FittedPosterior):
     """The hyperparameters are known so well that a conjugate prior with the mixture's moments has its shape.
 
     Quantiles then differ by less than 1e-4 sd, and cost no more than plug-in ones.
     """
 
-    data: ExponentialLikelihood
     prior: LinePredictive
 
     @property
     def approximate(self) -> bool:
         return False
 
-    def completed(self) -> "SharpPosterior":
-        return self
-
+    @property
     def _matching(self) -> Distribution:
-        return self.prior.matching(*self.prior.moments(self.data.update))
+        return self.prior.matching(self.summary.mean, self.summary.variance)
 
-    def _mean(self) -> jax.Array:
-        return self.prior.moments(self.data.update)[0]
-
-    def _variance(self) -> jax.Array:
-        return self.prior.moments(self.data.update)[1]
-
-    def _status(self) -> jax.Array:
-        return jnp.zeros((), jnp.int32)
+    def _block_summary(self) -> Summary:
+        mean, variance = self._block_moments()
+        return Summary(mean, variance, xp.zeros_like(mean), 0)
 
     def _cdf(self, value: jax.Array) -> jax.Array:
-        return self._matching()._cdf(value)
+        return map_rows(lambda pair: pair[0].cdf(pair[1]), (self._matching, value))
 
     def _quantile(self, probability: jax.Array) -> jax.Array:
-        return self._matching()._quantile(probability)
+        return map_rows(checkpoint(lambda pair: pair[0].quantile(pair[1])), (self._matching, probability))
+
+    def _shared_quantiles(self, probabilities: np.ndarray) -> jax.Array | None:
+        return self._matching._shared_quantiles(probabilities)
 
     def _ends(self) -> tuple[Any, Any]:
-        return self._matching()._ends()
+        return self._matching._ends()
 
 
+@uses_xp
 class PartlyFittedPosterior(MixturePosterior):
     """Each row pools data that the fit has counted with fresh data. Only the latter reweight the nodes."""
 
@@ -95,7 +95,9 @@ class PartlyFittedPosterior(MixturePosterior):
             )
             return self.blend()._replace(parts=self._component_posteriors(prior).parts), prior
         posteriors = self._component_posteriors(prior)
-        logs = posteriors.each(lambda part: part.log_marginal) - component_marginals(self.counted, prior)[0]
+        logs = (
+            posteriors.each(lambda part: part.log_marginal) - self.component_marginals(self.counted, prior)[0]
+        )
         return posteriors.reweighted(logs)[0], prior
 
     def blend(self) -> MixtureBlock:
@@ -110,8 +112,8 @@ class PartlyFittedPosterior(MixturePosterior):
         credibility, prior_mean = super()._linear_form()
         if not isinstance(self.prior, LinePredictive):
             return credibility, prior_mean
-        shift, shrunk = self.blend().moments()[0] - self.updates()[0].moments()[0], credibility < 1 - 1e-6
-        return credibility, prior_mean + jnp.where(shrunk, shift / jnp.where(shrunk, 1 - credibility, 1), 0)
+        shift, shrunk = self.blend().moments()[0] - self._updates[0].moments()[0], credibility < 1 - 1e-6
+        return credibility, prior_mean + xp.where(shrunk, shift / xp.where(shrunk, 1 - credibility, 1), 0)
 
 
 def fitted_posterior(
@@ -132,4 +134,4 @@ def partly_fitted_posterior(
 
 def _updated(prior: LinePredictive, counted: Likelihood) -> MixtureBlock:
     data: Any = jax.tree.map(lambda x: x[None], counted)
-    return prior.updated(data.update)
+    return prior.updated(data)

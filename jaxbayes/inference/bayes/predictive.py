@@ -1,27 +1,24 @@
 """The prior that a two-stage fit gives a group."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
+from jaxbayes.core import xp
 from jaxbayes.core.layout import per_event
 from jaxbayes.core.records import describe, events, map_numbers, static
 from jaxbayes.core.rules import Rule, finite
+from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions import Distribution, Gamma, Mixture
 from jaxbayes.distributions.abstract_mixture import AbstractMixture
 from jaxbayes.distributions.centred import Hyper
-from jaxbayes.distributions.mixture_block import MixtureBlock
+from jaxbayes.distributions.mixture_block import MixtureBlock, take
+from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.bayes.draws import joint_draws
 from jaxbayes.numerics.covariance import square_root
 from jaxbayes.numerics.elementary import log1p, ratio, safe_sqrt
-from jaxbayes.numerics.linear import matvec
+from jaxbayes.numerics.linear import matmul, matvec
 from jaxbayes.numerics.support import REAL, Support
-
-Update = Callable[[Hyper], Hyper]
 
 
 def hyper_on_line(form: Any, predictor: jax.Array, squared_spread: jax.Array) -> Hyper:
@@ -41,8 +38,12 @@ class Predictive(AbstractMixture):
     def has_atoms(self) -> bool:
         return False
 
+    @property
+    def compiles_whole(self) -> bool:
+        return False  # the number of nodes follows the data
+
     def capacity_for(self, rows: int) -> None:
-        """How many weights underflow depends on the data, and each number would compile anew."""
+        """Few weights are zero."""
 
     def event_ndim_of(self, name: str) -> int:
         return 0 if name == "excess_variance" else super().event_ndim_of(name)
@@ -66,14 +67,11 @@ class Predictive(AbstractMixture):
 
     def at(self, uniforms: jax.Array) -> Self:
         """The node that each uniform on the last axis falls in."""
-        bounds = jnp.cumsum(self.weights, axis=-1)
-        return self._take(jnp.sum(bounds[..., None, :-1] < (uniforms * bounds[..., -1:])[..., None], axis=-1))
+        bounds = xp.cumsum(self.weights, axis=-1)
+        return self._take(xp.sum(bounds[..., None, :-1] < (uniforms * bounds[..., -1:])[..., None], axis=-1))
 
     def _take(self, index: jax.Array) -> Self:
-        def take(array: jax.Array, ndim: int) -> jax.Array:
-            return jnp.take_along_axis(array, per_event(index, ndim - 1), -ndim, "clip") if ndim else array
-
-        return map_numbers(take, self)
+        return map_numbers(lambda x, ndim: take(x, per_event(index, ndim - 1), -ndim) if ndim else x, self)
 
     def _sample_rows(self, rows: AbstractMixture, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return joint_draws(rows, self, key, shape, reweighted=rows is not self)
@@ -85,14 +83,16 @@ class Predictive(AbstractMixture):
         return describe("Mixture", {"components": self.size, "mean": self.mean, "sd": self.sd})
 
 
+@uses_xp
 class GridPredictive(Predictive, Mixture, init=False):
     """One prior for each node of a grid."""
 
     def in_order(self) -> Self:
-        means = jnp.broadcast_to(self.components.mean, self.components.batch_shape + self.event_shape)
-        return self._take(jnp.argsort(means, axis=-1)) if means.shape == self.weights.shape else self
+        means = xp.broadcast_to(self.components.mean, self.components.batch_shape + self.event_shape)
+        return self._take(xp.argsort(means, axis=-1)) if means.shape == self.weights.shape else self
 
 
+@uses_xp
 class LinePredictive(Predictive):
     """At each node, a conjugate prior whose mean has a value, log or logit that is itself normal.
 
@@ -120,17 +120,16 @@ class LinePredictive(Predictive):
         return self.coefficients.shape[-1]
 
     def with_known_coefficients(self) -> Self:
-        return self.replace(covariances=jnp.zeros_like(self.covariances))
+        return self.replace(covariances=xp.zeros_like(self.covariances))
 
     def given(self, widened: Any, known: Any, normals: jax.Array) -> Distribution:
         """Each mean moves on the scale of the link, by as much as gives the `widened` variance."""
-        product = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
-        shifts = product("ri,rki->kr", self._design(), matvec(square_root(self.covariances), normals))
-        scores = ratio(shifts, safe_sqrt(self._nodes()[2]), 0)
+        shifts = self._dot(matvec(square_root(self.covariances), normals))
+        scores = ratio(shifts, safe_sqrt(self._errors()), 0)
         centre, dispersion = widened.hyper.centre, known.hyper.dispersion
         _, linear, quadratic = self.model.family.variance_coefficients
         added = widened._variance() * (1 - quadratic * dispersion) - self._unit_variance(centre) * dispersion
-        error = ratio(jnp.maximum(added, 0), self._unit_variance(centre) ** 2, 0)
+        error = ratio(xp.maximum(added, 0), self._unit_variance(centre) ** 2, 0)
         error = error if self.support == REAL else log1p(error)
         offsets = safe_sqrt(error) * scores - (linear + 2 * quadratic * centre) * error / 2
         return known.from_hyper(Hyper(self.support.move(centre, offsets), dispersion))
@@ -139,7 +138,7 @@ class LinePredictive(Predictive):
         return [finite("weights", self.weights), finite("design", self.design)]
 
     def blend(self) -> MixtureBlock:
-        return self.updated(lambda hyper: hyper)
+        return self.updated(None)
 
     def for_rows(self, design: jax.Array) -> "LinePredictive":
         """The same nodes, with this design in place of the one that they had."""
@@ -148,28 +147,19 @@ class LinePredictive(Predictive):
 
     def at_modes(self) -> MixtureBlock:
         """The nodes' priors, with the coefficients taken as known."""
-        return self._blend(hyper_on_line(self.model.form, *self._nodes()[:2]))
+        return self._blend(self._modes())
 
-    def updated(self, update: Update) -> MixtureBlock:
-        """The nodes' priors, updated and widened."""
-        return self._blend(self._widened(update, *self._nodes()))
-
-    def moments(self, update: Update) -> tuple[jax.Array, jax.Array]:
-        """The mean and variance of `updated`, node by node, which is quicker if they are few."""
-        design, weights = self._design(), [self.weights[..., k] for k in range(self.size)]
-
-        def member(k: int) -> Distribution:
-            predictor = jnp.sum(design * self.coefficients[..., k, :], axis=-1)
-            error = jnp.sum(design * matvec(self.covariances[..., k, :, :], design), axis=-1)
-            return self.model.form.from_hyper(
-                self._widened(update, predictor, self.squared_spreads[..., k], error)
-            )
-
-        members = [member(k) for k in range(self.size)]
-        first = members[0]._mean()
-        mean = first + sum(w * (m._mean() - first) for w, m in zip(weights, members, strict=True))
-        parts = (w * (m._variance() + (m._mean() - mean) ** 2) for w, m in zip(weights, members, strict=True))
-        return mean, sum(parts, jnp.zeros_like(mean))
+    def updated(self, data: ExponentialLikelihood | None) -> MixtureBlock:
+        """The nodes' priors or posteriors, with the variance that the predictor's error adds."""
+        hyper = prior = self._modes()
+        slope = self._unit_variance(prior.centre)  # of the mean in the predictor, as the link is canonical
+        if data is not None:
+            hyper = data.update(prior)
+            # A gamma's dispersion moves with its mean.
+            slope = (hyper.centre if self.model.form is Gamma else slope) * (1 - data.credibility(prior))
+        added = ratio(slope**2 * self._errors(), self._unit_variance(hyper.centre), 0)
+        quadratic = self.model.family.variance_coefficients[2]
+        return self._blend(Hyper(hyper.centre, hyper.dispersion + added * (1 - quadratic * hyper.dispersion)))
 
     def matching(self, mean: jax.Array, variance: jax.Array) -> Distribution:
         """The conjugate prior with this mean and variance."""
@@ -181,29 +171,28 @@ class LinePredictive(Predictive):
     def _take(self, index: jax.Array) -> Self:
         return Predictive._take(self.replace(design=None), index).replace(design=self.design)
 
-    def _widened(
-        self, update: Update, predictor: jax.Array, squared_spread: jax.Array, error: jax.Array
-    ) -> Hyper:
-        """A prior after an update, with the variance that the predictor's error adds to its mean."""
-        (mean, dispersion), (slope, _) = jax.jvp(
-            lambda x: update(hyper_on_line(self.model.form, x, squared_spread)),
-            (predictor,),
-            (jnp.ones_like(predictor),),
-        )
-        added = ratio(slope**2 * error, self._unit_variance(mean), 0)
-        return Hyper(mean, dispersion + added * (1 - self.model.family.variance_coefficients[2] * dispersion))
-
     def _unit_variance(self, mean: jax.Array) -> jax.Array:
         return self.model.unchecked().unit_variance(mean)
 
     def _design(self) -> jax.Array:
-        return jnp.where(jnp.isfinite(self.design), self.design, 0)
+        return xp.where(xp.isfinite(self.design), self.design, 0)
 
-    def _nodes(self) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """For flat rows, the predictors, the squared spreads, and the predictors' variances."""
-        design, product = self._design(), functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
-        errors = product("ri,rkij,rj->kr", design, self.covariances, design)
-        return product("ri,rki->kr", design, self.coefficients), self.squared_spreads.T, errors
+    def _modes(self) -> Hyper:
+        return hyper_on_line(self.model.form, self._dot(self.coefficients), self.squared_spreads.T)
+
+    def _dot(self, vectors: jax.Array) -> jax.Array:
+        """Flat rows' designs times a vector for each node, of shape (nodes, rows)."""
+        design = self._design()
+        if len(vectors) == 1 and design.shape[1] > 1:
+            return matmul(vectors[0], design.T)
+        return matvec(vectors, design).T
+
+    def _errors(self) -> jax.Array:
+        """The variances of the predictors."""
+        design = self._design()
+        if len(self.covariances) == 1 and design.shape[1] > 1:
+            return xp.sum(matmul(design, self.covariances[0]) * design, axis=-1)
+        return self._dot(matvec(self.covariances, design[:, None]))
 
     def _blend(self, hyper: Hyper) -> MixtureBlock:
         return MixtureBlock(self.weights.T, (self.model.form.from_hyper(hyper),))

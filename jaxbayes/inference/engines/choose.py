@@ -2,17 +2,20 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxbayes import distributions, likelihoods
 from jaxbayes.core.layout import align
 from jaxbayes.core.precision import public
 from jaxbayes.core.records import is_traced
 from jaxbayes.core.status import warn_if_unreliable
-from jaxbayes.distributions import Conjugate, Distribution, Laplace, PointMass
+from jaxbayes.distributions import Conjugate, Distribution, PointMass
 from jaxbayes.distributions.abstract_mixture import AbstractMixture
+from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.engines.conjugate import ConjugatePosterior, NormalVectorPosterior
 from jaxbayes.inference.engines.laplace import LaplacePosterior
@@ -22,8 +25,32 @@ from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.engines.quadrature import QuadraturePosterior
 from jaxbayes.inference.engines.scale_mixture import ScaleMixturePosterior
 from jaxbayes.inference.engines.updated import UpdatedPosterior
-from jaxbayes.likelihoods import Likelihood, Normal
+from jaxbayes.inference.engines.vector_component import VectorComponent
+from jaxbayes.likelihoods import Likelihood
 from jaxbayes.likelihoods.updating import SelfUpdating
+
+_OK = np.int32(0)
+
+
+class FastPair(NamedTuple):
+    """An engine for particular likelihoods and priors."""
+
+    suits: Callable[[Likelihood, Distribution], bool]
+    engine: type[Posterior]
+    only_in_mixtures: bool = False
+
+
+def _pair(likelihood: type, density: type) -> Callable[[Likelihood, Distribution], bool]:
+    """A subclass of the prior may have another density, so it does not count."""
+    return lambda data, prior: isinstance(data, likelihood) and type(prior) is density
+
+
+FAST_PAIRS = (
+    FastPair(_pair(likelihoods.Normal, distributions.Laplace), LaplacePosterior),
+    FastPair(ScaleMixturePosterior.suits, ScaleMixturePosterior),
+    FastPair(_pair(likelihoods.MultivariateNormal, distributions.MultivariateNormal), VectorComponent, True),
+)
+"""The first that suits a pair replaces the general engine."""
 
 
 def posterior(data: Likelihood, prior: Distribution) -> Posterior:
@@ -34,12 +61,12 @@ def posterior(data: Likelihood, prior: Distribution) -> Posterior:
         >>> posterior(likelihoods.Binomial([0, 7], [8, 8]), distributions.Beta(1, 1)).mean
         array([0.1, 0.8])
     """
-    return posterior_after_fit(data, prior, np.int32(0))
+    return posterior_after_fit(data, prior, _OK)
 
 
 def log_marginal(data: Likelihood, prior: Distribution) -> jax.Array:
     """The log density of each row's data, with its parameter integrated out over the prior."""
-    values, status = uncomputed_posterior(data, prior, np.int32(0)).marginal_alone()
+    values, status = uncomputed_posterior(data, prior).marginal_alone()
     warn_if_unreliable(status)
     return values
 
@@ -83,16 +110,26 @@ def require_quadrature(data: Likelihood, prior: Distribution) -> None:
 
 
 def uncomputed_posterior(
-    data: Likelihood, prior: Distribution, status: Any, kind: type[Posterior] | None = None
+    data: Likelihood,
+    prior: Distribution,
+    status: Any = _OK,
+    kind: type[Posterior] | None = None,
+    *,
+    component: bool = False,
 ) -> Posterior:
-    """The data and the prior, lined up in the engine that suits them, or in this `kind` of engine."""
+    """The data and the prior, lined up in the engine that suits them, or in this `kind` of engine.
+
+    `component` says that the prior is part of a mixture.
+    """
     require_likelihood(data)
     if not isinstance(prior, Distribution):
         hint = "; to estimate its parameters, use fit" if isinstance(prior, type) else ""
         raise TypeError(f"prior must be a distribution, such as Beta(1, 1), but got {prior!r}{hint}")
     if isinstance(prior, Posterior):
         prior = prior.distribution
-    result = public(functools.partial(_assemble, fit_ndim=np.ndim(status), kind=kind))(data, prior)
+    result = public(functools.partial(_assemble, fit_ndim=np.ndim(status), kind=kind, component=component))(
+        data, prior
+    )
     try:
         padding = (1,) * (len(result.batch_shape) - np.ndim(status))
     except ValueError:
@@ -102,8 +139,13 @@ def uncomputed_posterior(
     return result.replace(fit_status=status.reshape(np.shape(status) + padding))
 
 
+def component_marginals(data: Likelihood, prior: MixtureBlock) -> list[jax.Array]:
+    """For flat rows, the log marginal under each of a mixture's components, and its flags."""
+    return MixturePosterior.unchecked(engine_for=uncomputed_posterior).component_marginals(data, prior)
+
+
 def _assemble(
-    data: Likelihood, prior: Distribution, fit_ndim: int, kind: type[Posterior] | None
+    data: Likelihood, prior: Distribution, fit_ndim: int, kind: type[Posterior] | None, component: bool
 ) -> Posterior:
     data = data.reduced()
     if isinstance(prior, AbstractMixture):
@@ -115,13 +157,18 @@ def _assemble(
         kind, prior = ConjugatePosterior if isinstance(data, ExponentialLikelihood) else vector, conjugate
     else:
         require_quadrature(data, prior)
-        kind = ScaleMixturePosterior if ScaleMixturePosterior.suits(data, prior) else QuadraturePosterior
-        if isinstance(data, Normal) and type(prior) is Laplace:
-            kind = LaplacePosterior
+        kind = QuadraturePosterior
+    if kind is not ConjugatePosterior:
+        pairs = (pair for pair in FAST_PAIRS if component or not pair.only_in_mixtures)
+        kind = next((pair.engine for pair in pairs if pair.suits(data, prior)), kind)
     if prior.event_shape != data.event_shape:
         raise ValueError(
             f"a row of data has shape {data.event_shape}, but the prior's has {prior.event_shape}"
         )
     ndim = max(len(data.batch_shape), len(prior.batch_shape))
-    unset = dict.fromkeys(field.name for field in dataclasses.fields(kind))
-    return kind.unchecked(**unset | {"data": align(data, ndim), "prior": align(prior, ndim, fit_ndim)})
+    fields = {
+        "data": align(data, ndim),
+        "prior": align(prior, ndim, fit_ndim),
+        "engine_for": uncomputed_posterior,
+    }
+    return kind.unchecked(**dict.fromkeys(field.name for field in dataclasses.fields(kind)) | fields)

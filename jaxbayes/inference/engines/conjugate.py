@@ -1,13 +1,14 @@
 """The closed-form engine: an exponential family with its conjugate prior."""
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core import xp
 from jaxbayes.core.layout import per_event
-from jaxbayes.core.precision import derived
 from jaxbayes.core.records import map_numbers
 from jaxbayes.core.status import Status, flag
+from jaxbayes.core.summaries import row_property, uses_xp
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import ExponentialLikelihood
@@ -19,15 +20,21 @@ from jaxbayes.numerics.tails import Sides
 class ClosedFormPosterior(Posterior):
     """A posterior that is a named distribution."""
 
-    @derived
+    @row_property
     def distribution(self) -> Distribution:
         """The posterior as a named distribution."""
         return map_numbers(
-            lambda x, ndim: jnp.where(per_event(self.invalid, ndim), jnp.nan, x), self._updated()
+            lambda x, ndim: xp.where(per_event(self.invalid, ndim), np.nan, x), self._updated()
         )
 
     def _updated(self) -> Distribution:
         raise NotImplementedError
+
+    def _mean(self) -> jax.Array:
+        return self._updated()._mean()
+
+    def _variance(self) -> jax.Array:
+        return self._updated()._variance()
 
     def _log_prob(self, value: jax.Array) -> jax.Array:
         return self._updated()._log_prob(value)
@@ -48,6 +55,7 @@ class ClosedFormPosterior(Posterior):
         return self._updated()._sample(key, shape)
 
 
+@uses_xp
 class ConjugatePosterior(ClosedFormPosterior):
     """The posterior under a prior with a centre and a dispersion (F4.4 to F4.6)."""
 
@@ -64,11 +72,16 @@ class ConjugatePosterior(ClosedFormPosterior):
         invalid = self.prior.invalid
         harmless = self.data.support.middle
         return Hyper(
-            jnp.where(self.data.per_event(invalid), harmless, centre), jnp.where(invalid, 0, dispersion)
+            xp.where(self.data.per_event(invalid), harmless, centre), xp.where(invalid, 0, dispersion)
         )
 
     def _updated(self) -> Distribution:
         return self.data.form.from_hyper(self.data.update(self._hyper))
+
+    def _shared_quantiles(self, probabilities: np.ndarray) -> jax.Array | None:
+        if self.data.approximate or self.data.form is distributions.Normal:
+            return None
+        return self.distribution._shared_quantiles(probabilities)
 
     def _mean(self) -> jax.Array:
         return self.data.posterior_mean(self._hyper)
@@ -92,26 +105,20 @@ class NormalVectorPosterior(ClosedFormPosterior):
     data: likelihoods.MultivariateNormal
     prior: distributions.MultivariateNormal
 
-    @derived
+    @row_property
     def credibility(self) -> jax.Array:
         """The matrix Z (F2.8)."""
         data, *prior = self._valid()
-        return jnp.where(per_event(self.invalid, 2), jnp.nan, data.update(*prior).gain)
+        return xp.where(per_event(self.invalid, 2), np.nan, data.update(*prior).gain)
 
     def _valid(self) -> tuple[likelihoods.MultivariateNormal, jax.Array, jax.Array]:
-        prior = map_numbers(lambda x, ndim: jnp.where(per_event(self.prior.invalid, ndim), 0, x), self.prior)
+        prior = map_numbers(lambda x, ndim: xp.where(per_event(self.prior.invalid, ndim), 0, x), self.prior)
         return self.data.only(~self.invalid), prior.loc, prior.covariance
 
     def _updated(self) -> Distribution:
         data, *prior = self._valid()
         update = data.update(*prior)
         return distributions.MultivariateNormal.unchecked(loc=update.mean, covariance=update.covariance)
-
-    def _mean(self) -> jax.Array:
-        return self._updated()._mean()
-
-    def _variance(self) -> jax.Array:
-        return self._updated()._variance()
 
     def _log_marginal(self) -> jax.Array:
         data, *prior = self._valid()

@@ -1,25 +1,26 @@
 """The mixture engine: run the components' own engine, then reweight them."""
 
+import functools
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core import xp
 from jaxbayes.core.layout import per_event
-from jaxbayes.core.precision import compiled, derived
 from jaxbayes.core.records import Node, static
 from jaxbayes.core.status import Status, flag
+from jaxbayes.core.summaries import row_method, row_property, uses_xp
 from jaxbayes.distributions.abstract_mixture import AbstractMixture, Capacity
 from jaxbayes.distributions.mixture_block import MixtureBlock
-from jaxbayes.inference.engines.conjugate import NormalVectorPosterior
 from jaxbayes.inference.engines.posterior import Posterior
-from jaxbayes.inference.engines.vector_component import VectorComponent
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.linear import diagonal, matvec, restrict
 
 
-class _Summary(Node):
+class Summary(Node):
+    """What one pass over a mixture's components gives."""
+
     mean: jax.Array
     variance: jax.Array
     flags: jax.Array
@@ -30,36 +31,35 @@ class _Summary(Node):
         return 0 if name == "flags" else self.event_ndim
 
 
+@uses_xp
 class MixturePosterior(AbstractMixture, Posterior):
     """The posterior under a mixture: a mixture of the components' posteriors (F3.1)."""
 
     prior: AbstractMixture
-    summary: _Summary
+    summary: Summary
     """One pass gives these, so they are computed together, by `completed`."""
     capacity: Capacity | None = static()
     """From the prior's `capacity_for`."""
 
-    @derived
+    @row_property
     def weights(self) -> jax.Array:
         """The posterior probability of each component, on the last axis."""
-        weights = self.replace(capacity=None).by_block(lambda rows: rows.updates()[0].weights.T)
-        return jnp.where(self.invalid[..., None], jnp.nan, weights)
+        return self._for_valid_rows(self.replace(capacity=None).by_block(MixturePosterior._block_weights))
 
-    @derived
+    @row_property
     def credibility(self) -> jax.Array:
         """W: the posterior mean of the components' Z (F3.2)."""
         return self.linear_form()[0]
 
-    @derived
+    @row_property
     def prior_mean(self) -> jax.Array:
         """λ: the mean is W x̄ + (I - W) λ (F3.3). Where that does not define λ, the prior's mean."""
         return self.linear_form()[1]
 
-    @compiled
+    @row_method
     def linear_form(self) -> tuple[jax.Array, jax.Array]:
-        conjugate = self.replace(
-            capacity=self.capacity and self.capacity._replace(points=0)
-        )  # these have a Z
+        capacity = self.capacity and self.capacity._replace(points=0)  # a `PointMass` has no Z
+        conjugate = self.replace(capacity=capacity)
         return jax.tree.map(self._for_valid_rows, conjugate.by_block(type(self)._linear_form))
 
     @property
@@ -85,16 +85,10 @@ class MixturePosterior(AbstractMixture, Posterior):
         posterior = self.replace(capacity=self._capacity())
         return posterior.replace(summary=_summarise(posterior))
 
-    @compiled
+    @row_method
     def marginal_alone(self) -> tuple[jax.Array, jax.Array]:
-        def marginal(rows: MixturePosterior) -> tuple[jax.Array, jax.Array]:
-            prior = rows.prior.blend()
-            logs, flags = component_marginals(rows.data, prior)
-            weighted, total = prior.reweighted(logs)
-            return total, _flags_that_matter(weighted, flags)
-
-        total, flags = self.by_block(marginal)
-        return self._for_valid_rows(jnp.where(self.data.absent, 0, total)), flags
+        total, flags = self.by_block(MixturePosterior._block_marginal)
+        return self._for_valid_rows(xp.where(self.data.absent, 0, total)), flags
 
     def updates(self) -> tuple[MixtureBlock, MixtureBlock]:
         """For flat rows, the components' posteriors with their new weights, and the prior."""
@@ -103,12 +97,22 @@ class MixturePosterior(AbstractMixture, Posterior):
         return posteriors.reweighted(posteriors.each(lambda part: part.log_marginal))[0], prior
 
     def blend(self) -> MixtureBlock:
-        posteriors = self.updates()[0]
+        posteriors = self._updates[0]
         return posteriors._replace(parts=tuple(part.distribution for part in posteriors.parts))
 
+    @functools.cached_property
+    def _updates(self) -> tuple[MixtureBlock, MixtureBlock]:
+        return self.updates()
+
     def _component_posteriors(self, prior: MixtureBlock) -> MixtureBlock:
-        engines = _engines(self.data, prior)
-        return engines._replace(parts=tuple(part.completed() for part in engines.parts))
+        engines = (self.engine_for(self.data, part, component=True) for part in prior.parts)
+        return prior._replace(parts=tuple(engine.completed() for engine in engines))
+
+    def component_marginals(self, data: Likelihood, prior: MixtureBlock) -> list[jax.Array]:
+        """For flat rows, the log marginal under each component, and its flags."""
+        return prior.several(
+            lambda part: xp.broadcast_arrays(*self.engine_for(data, part, component=True).marginal_alone())
+        )
 
     def _inputs(self) -> "MixturePosterior":
         prior = self.prior.compacted(self.capacity) if self.capacity else self.prior._inputs()  # type: ignore[attr-defined]
@@ -118,28 +122,36 @@ class MixturePosterior(AbstractMixture, Posterior):
         return self.prior.capacity_for(math.prod(self.batch_shape))
 
     def _excess_variance(self) -> jax.Array:
-        return jnp.where(self.data.absent, self.prior._excess_variance(), 0)
+        return xp.where(self.data.absent, self.prior._excess_variance(), 0)
 
-    @compiled
+    @row_method
     def log_error_rates(self) -> tuple[jax.Array, jax.Array]:
         # Finishing within each block spares holding the three sides of every row.
         return self.by_block(Posterior.log_error_rates)
 
-    def _block_flags(self) -> jax.Array:
-        return jnp.zeros((), np.int32)
-
     def _for_valid_rows(self, values: jax.Array) -> jax.Array:
-        return jnp.where(per_event(self.invalid, values.ndim - len(self.batch_shape)), jnp.nan, values)
+        return xp.where(per_event(self.invalid, values.ndim - len(self.batch_shape)), np.nan, values)
 
-    def _block_summary(self) -> _Summary:
-        (posteriors, prior), (mean, variance) = self.updates(), self._moments()
-        flags = (
-            _flags_that_matter(posteriors, posteriors.each(lambda part: part.status)) | self._block_flags()
-        )
+    def _block_weights(self) -> jax.Array:
+        return self._updates[0].weights.T
+
+    def _block_marginal(self) -> tuple[jax.Array, jax.Array]:
+        prior = self.prior.blend()
+        logs, flags = self.component_marginals(self.data, prior)
+        weighted, total = prior.reweighted(logs)
+        return total, _flags_that_matter(weighted, flags)
+
+    def _block_flags(self) -> jax.Array:
+        return xp.zeros((), np.int32)
+
+    def _block_summary(self) -> Summary:
+        (posteriors, prior), (mean, variance) = self._updates, self._block_moments()
         events = tuple(range(1, variance.ndim))
-        flags |= flag((prior.moments()[1] == 0).all(axis=events), Status.BOUNDARY)
-        flags |= flag(~jnp.isfinite(variance).all(axis=events), Status.NO_MOMENT)
-        return _Summary(mean, variance, flags.astype(mean.dtype), len(events))
+        flags = self._block_flags() | flag(~xp.isfinite(variance).all(axis=events), Status.NO_MOMENT)
+        flags = flags | flag((prior.moments()[1] == 0).all(axis=events), Status.BOUNDARY)
+        if events or any(part.approximate for part in posteriors.parts):  # the rest add nothing to the data's
+            flags = flags | _flags_that_matter(posteriors, posteriors.each(lambda part: part.status))
+        return Summary(mean, variance, flags.astype(mean.dtype), len(events))
 
     def _linear_form(self) -> tuple[jax.Array, jax.Array]:
         posteriors, prior = self.updates()
@@ -149,16 +161,16 @@ class MixturePosterior(AbstractMixture, Posterior):
         )
         credibility, fallback = posteriors.average(credibilities), prior.average(means)
         if credibilities.ndim == 4:
-            shrinkages = jnp.eye(means.shape[-1], dtype=means.dtype) - credibilities
+            shrinkages = np.eye(means.shape[-1], dtype=means.dtype) - credibilities
             shrinkage = posteriors.average(shrinkages)
             defined = diagonal(shrinkage) > 0
             pull = posteriors.average(matvec(shrinkages, means - fallback))
-            shift = jnp.linalg.solve(restrict(shrinkage, defined), jnp.where(defined, pull, 0)[..., None])
+            shift = xp.solve(restrict(shrinkage, defined), xp.where(defined, pull, 0)[..., None])
             return credibility, fallback + shift[..., 0]
-        shrinkages = per_event(jnp.where(jnp.isnan(credibilities), 0, 1 - credibilities), means.ndim - 2)
+        shrinkages = per_event(xp.where(xp.isnan(credibilities), 0, 1 - credibilities), means.ndim - 2)
         shrinkage, pull = posteriors.average(shrinkages), posteriors.average(shrinkages * means)
-        defined = (shrinkage > 0) & per_event(~jnp.isnan(credibility), means.ndim - 2)
-        return credibility, jnp.where(defined, pull / jnp.where(defined, shrinkage, 1), fallback)
+        defined = (shrinkage > 0) & per_event(~xp.isnan(credibility), means.ndim - 2)
+        return credibility, xp.where(defined, pull / xp.where(defined, shrinkage, 1), fallback)
 
     def _mean(self) -> jax.Array:
         return self.summary.mean
@@ -173,33 +185,11 @@ class MixturePosterior(AbstractMixture, Posterior):
         return self.summary.flags.astype(np.int32)
 
 
-def component_marginals(data: Likelihood, prior: MixtureBlock) -> tuple[jax.Array, jax.Array]:
-    """For flat rows, the log marginal under each component, and its flags."""
-    results = prior._replace(parts=tuple(part.marginal_alone() for part in _engines(data, prior).parts))
-    return results.each(lambda pair: pair[0]), results.each(
-        lambda pair: jnp.broadcast_to(pair[1], pair[0].shape)
-    )
-
-
-def _engines(data: Likelihood, prior: MixtureBlock) -> MixtureBlock:
-    from jaxbayes.inference.engines.choose import uncomputed_posterior
-
-    engines = (uncomputed_posterior(data, part, np.int32(0)) for part in prior.parts)
-    return prior._replace(parts=tuple(map(_as_component, engines)))
-
-
-def _as_component(engine: Posterior) -> Posterior:
-    """The engine, or a version of it that suits a mixture better."""
-    if type(engine) is NormalVectorPosterior:
-        return VectorComponent.unchecked(**vars(engine))
-    return engine
-
-
 def _flags_that_matter(blend: MixtureBlock, flags: jax.Array) -> jax.Array:
-    missed = (flags & Status.INACCURATE != 0) & (blend.weights > jnp.finfo(blend.weights.dtype).eps)
+    missed = (flags & np.int32(Status.INACCURATE) != 0) & (blend.weights > np.finfo(blend.weights.dtype).eps)
     return flag(missed.any(axis=0), Status.INACCURATE) | (flags[0] & np.int32(Status.EXACT))
 
 
-@compiled
-def _summarise(posterior: MixturePosterior) -> _Summary:
+@row_method
+def _summarise(posterior: MixturePosterior) -> Summary:
     return posterior.by_block(type(posterior)._block_summary)

@@ -1,12 +1,14 @@
 """What every posterior offers, whichever engine computes it."""
 
+from collections.abc import Callable
+
 import jax
 import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.precision import ArrayLike, cached
-from jaxbayes.core.records import describe, integers
-from jaxbayes.core.status import Status
+from jaxbayes.core.records import describe, integers, static
+from jaxbayes.core.status import Status, warn_if_unreliable
 from jaxbayes.core.summaries import row_method, row_property
 from jaxbayes.distributions import Distribution
 from jaxbayes.likelihoods import Likelihood
@@ -23,6 +25,8 @@ class Posterior(Distribution):
     data: Likelihood
     prior: Distribution
     fit_status: jax.Array = integers()
+    engine_for: Callable[..., "Posterior"] = static()
+    """`uncomputed_posterior`, for further data and for a mixture's components."""
 
     @row_property
     def log_marginal(self) -> jax.Array:
@@ -105,9 +109,9 @@ class Posterior(Distribution):
 
     def log_predictive(self, new_data: Likelihood) -> jax.Array:
         """The log density of further data on the same groups (X7)."""
-        from jaxbayes.inference.engines.choose import log_marginal
-
-        return log_marginal(new_data, self)
+        values, status = self.engine_for(new_data, self).marginal_alone()
+        warn_if_unreliable(status)
+        return values
 
     @property
     def invalid(self) -> jax.Array:

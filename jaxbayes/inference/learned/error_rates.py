@@ -14,7 +14,8 @@ from jaxbayes.core.precision import compiled
 from jaxbayes.core.programs import jit
 from jaxbayes.distributions import Mixture
 from jaxbayes.distributions.mixture_block import MixtureBlock
-from jaxbayes.inference.engines.mixture import MixturePosterior, component_marginals
+from jaxbayes.inference.engines.choose import component_marginals
+from jaxbayes.inference.engines.mixture import MixturePosterior
 from jaxbayes.inference.learned.weights import Rows
 from jaxbayes.likelihoods import Likelihood, Normal
 from jaxbayes.numerics.covariance import outer

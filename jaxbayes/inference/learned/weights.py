@@ -12,7 +12,7 @@ from jaxbayes.core.layout import align, flatten
 from jaxbayes.core.programs import jit, jit_with
 from jaxbayes.distributions import AdaptiveShrinkage, Distribution, Mixture
 from jaxbayes.distributions.layouts import SpikeAndSlab
-from jaxbayes.inference.engines.mixture import component_marginals
+from jaxbayes.inference.engines.choose import component_marginals
 from jaxbayes.inference.evidence import frequencies
 from jaxbayes.inference.learned import grids
 from jaxbayes.inference.learned.grids import Estimates

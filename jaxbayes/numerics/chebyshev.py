@@ -1,0 +1,61 @@
+"""A costly smooth function of two variables at many host points, by piecewise Chebyshev interpolation."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+from numpy.polynomial import chebyshev
+
+Function = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+_NODES = 32  # on each axis
+_BLOCK = 2**12  # points; it also takes about this many to repay a fit
+_TOLERANCE = 2e-15
+
+
+def interpolate(function: Function, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """`function(x, y)`, which maps flat arrays to (outputs, points), to about 1e-13 (1 + |value|).
+
+    The box that holds the points is halved until the last coefficients are negligible. Where that
+    leaves few points, the function itself is evaluated.
+    """
+    if len(x) <= _BLOCK:
+        return function(x, y)
+    boxes = [(v.min(), v.max()) for v in (x, y)]
+    (x_nodes, x_transform), (y_nodes, y_transform) = (_rule(*box) for box in boxes)
+    values = function(np.repeat(x_nodes, len(y_nodes)), np.tile(y_nodes, len(x_nodes)))
+    coefficients = x_transform @ values.reshape(-1, len(x_nodes), len(y_nodes)) @ y_transform.T
+    sizes = np.nan_to_num(abs(coefficients) / (_TOLERANCE * (1 + abs(values).min())), nan=np.inf)
+    sizes_by_degree = sizes.max(axis=(0, 2)), sizes.max(axis=(0, 1))
+    errors = [s[-4:].max() if len(s) > 1 else 0 for s in sizes_by_degree]
+    if max(errors) <= 1:
+        x_count, y_count = (np.flatnonzero(s > 1).max(initial=0) + 1 for s in sizes_by_degree)
+        series = functools.partial(_evaluate, coefficients[:, :x_count, :y_count], boxes)
+        blocks = [series(x[i : i + _BLOCK], y[i : i + _BLOCK]) for i in range(0, len(x), _BLOCK)]
+        return np.concatenate(blocks, axis=1)
+    axis = int(errors[1] > errors[0])
+    low, high = boxes[axis]
+    lower = (x, y)[axis] <= min((low + high) / 2, np.nextafter(high, low))
+    results = np.empty((len(values), len(x)))
+    for half in np.flatnonzero(lower), np.flatnonzero(~lower):
+        results[:, half] = interpolate(function, x[half], y[half])
+    return results
+
+
+def _rule(low: float, high: float) -> tuple[np.ndarray, np.ndarray]:
+    """The nodes of an interval, and the matrix that takes values there to coefficients."""
+    if low == high:
+        return np.array([low]), np.ones((1, 1))
+    angles = np.pi * (np.arange(_NODES) + 0.5) / _NODES
+    transform = np.linalg.inv(chebyshev.chebvander(np.cos(angles), _NODES - 1))
+    return low + (high - low) * np.cos(angles / 2) ** 2, transform
+
+
+def _evaluate(
+    coefficients: np.ndarray, boxes: list[tuple[float, float]], x: np.ndarray, y: np.ndarray
+) -> np.ndarray:
+    x_basis, y_basis = (
+        chebyshev.chebvander((v - low) * (2 / (high - low or 1)) - 1, count - 1).T
+        for v, (low, high), count in zip((x, y), boxes, coefficients.shape[1:], strict=True)
+    )
+    return np.einsum("ojp,jp->op", coefficients.mT @ x_basis, y_basis)

@@ -1,0 +1,152 @@
+"""Row-wise summaries of host data: what they compile, and that each route gives the same numbers."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special, stats
+
+import jaxbayes as jb
+from jaxbayes import distributions as dist
+from jaxbayes import likelihoods
+from jaxbayes.core.programs import FEW_ROWS
+from jaxbayes.distributions import mixture_block
+from jaxbayes.inference.bayes.posteriors import fitted_posterior
+from jaxbayes.inference.bayes.predictive import GridPredictive, LinePredictive
+from jaxbayes.numerics.chebyshev import interpolate
+
+MANY = FEW_ROWS + 1000
+TAILS = np.array([[0.025], [0.975]])
+
+
+@contextlib.contextmanager
+def programs():
+    names = []
+
+    def listen(event, _, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def binomial(rows):
+    rng = np.random.default_rng(rows)
+    trials = rng.integers(10, 500, rows)
+    return likelihoods.Binomial(rng.binomial(trials, rng.beta(5, 35, rows)), trials)
+
+
+def grid(nodes):
+    components = dist.Beta(np.linspace(4, 6, nodes), 35.0)
+    return GridPredictive.unchecked(
+        weights=np.full(nodes, 1 / nodes), components=components, excess_variance=np.zeros(())
+    )
+
+
+def line(nodes):
+    return LinePredictive.unchecked(
+        weights=np.full(nodes, 1 / nodes),
+        excess_variance=np.zeros(()),
+        design=np.ones(1),
+        coefficients=np.full((nodes, 1), -2.0),
+        covariances=np.full((nodes, 1, 1), 1e-5),
+        squared_spreads=np.linspace(0.0249, 0.0251, nodes),
+        model=likelihoods.Binomial,
+    )
+
+
+def summarise(post):
+    rest = post.status, post.log_marginal, post.credibility, post.cdf(0.1), post.exceeds(0.1)
+    return post.mean, post.sd, *post.interval(), post.log_prob(0.1), post.q_value, *rest
+
+
+def test_a_conjugate_posterior_compiles_for_two_row_counts_only():
+    for rows in 10, MANY:
+        summarise(jb.posterior(binomial(rows), dist.Beta(5, 35)))
+    with programs() as compiled:
+        for rows in 1, 11, 700, MANY + 1:
+            summarise(jb.posterior(binomial(rows), dist.Beta(5, 35)))
+    assert compiled == []
+
+
+@pytest.mark.parametrize("prior", [grid, line])
+def test_a_two_stage_posterior_compiles_nothing_for_its_nodes_or_rows(prior):
+    def both(rows, nodes):
+        summarise(fitted_posterior(binomial(rows), prior(nodes), np.int32(0)))
+        summarise(jb.posterior(binomial(rows), prior(nodes)))
+
+    both(10, 3)
+    both(MANY, 3)
+    with programs() as compiled:
+        for rows, nodes in (7, 2), (30, 200), (MANY + 1, 2), (MANY + 2, 4):
+            both(rows, nodes)
+    assert compiled == []
+
+
+class Doubled(dist.PointMass, init=False):
+    def _mean(self):
+        return jnp.asarray(self.loc).at[...].multiply(2)
+
+
+def test_a_subclass_that_uses_jax_numpy_is_one_kernel():
+    with programs() as compiled:
+        for rows in 3, 4, 600:
+            np.testing.assert_array_equal(Doubled(np.arange(rows)).mean, 2 * np.arange(rows))
+    assert len(compiled) <= 1
+
+
+@pytest.mark.parametrize("prior", [grid, line])
+def test_host_rows_and_traced_rows_get_the_same_two_stage_posterior(prior, x64):
+    def some(data, prior):
+        post = fitted_posterior(data, prior, np.int32(0))
+        return post.mean, post.sd, post.quantile(0.1), post.credibility
+
+    arguments = binomial(9), prior(5)
+    np.testing.assert_allclose(some(*arguments), jax.jit(some)(*arguments), rtol=1e-10)
+
+
+@pytest.mark.parametrize(("low", "high"), [(2, 500), (0.05, 50), (1e3, 1e8)])
+def test_quantiles_that_many_rows_share_keep_their_digits(low, high):
+    a, b = np.exp(np.random.default_rng(0).uniform(np.log(low), np.log(high), (2, 3 * FEW_ROWS)))
+    some = slice(None, None, 50)
+    for family, arguments in (dist.Beta, (a, b)), (dist.Gamma, (a, b)), (dist.InverseGamma, (a, b)):
+        one_by_one = family(*(x[some] for x in arguments)).interval()
+        np.testing.assert_allclose(np.array(family(*arguments).interval())[:, some], one_by_one, rtol=1e-12)
+    exact = special.gammaincinv(a[some], TAILS)
+    np.testing.assert_allclose(np.array(dist.Gamma(a, 1).interval())[:, some], exact, rtol=1e-11)
+
+
+def test_many_rows_keep_their_point_masses_and_shape():
+    dispersion = np.where(np.arange(2 * MANY) % 7, 0.1, 0).reshape(2, -1)
+    found = dist.Beta.from_centre(0.3, dispersion).quantile(0.9)
+    np.testing.assert_allclose(found, np.where(dispersion, stats.beta.ppf(0.9, 3, 7), 0.3), rtol=1e-13)
+
+
+def test_interpolation_evaluates_a_function_itself_near_a_kink():
+    x, y = np.random.default_rng(0).uniform(-1, 1, (2, 50_000))
+    sizes = []
+
+    def function(x, y):
+        sizes.append(len(x))
+        return np.stack([abs(x - 0.3) * np.cos(y), np.exp(x * y)])
+
+    found = interpolate(function, x, y)
+    assert sum(sizes) < len(x) / 2
+    np.testing.assert_allclose(found, function(x, y), atol=1e-13)
+
+
+def test_a_quantile_that_underflows_ends_the_search(monkeypatch):
+    steps, locate = [], mixture_block.locate_root
+
+    def counted(function, *args, **kwargs):
+        return locate(lambda x: steps.append(x) or function(x), *args, **kwargs)
+
+    monkeypatch.setattr(mixture_block, "locate_root", counted)
+    assert dist.Mixture([0.5, 0.5], dist.Beta([1e-3, 2e-3], 50)).quantile(0.025) < 1e-306
+    assert len(steps) < 10
