@@ -1,5 +1,8 @@
 """Distributions in a document."""
 
+import dataclasses
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,24 +12,48 @@ from jaxbayes.core.rules import InvalidValueError
 from jaxbayes.distributions.centred import Centred
 from jaxbayes.saving.fields import Fields, plain
 
-_CONJUGATE, _LOCATION = ("centre", "dispersion"), ("loc", "scale")
-KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "beta": (dist.Beta, _CONJUGATE),
-    "beta-prime": (dist.BetaPrime, _CONJUGATE),
-    "gamma": (dist.Gamma, _CONJUGATE),
-    "inverse-gamma": (dist.InverseGamma, _CONJUGATE),
-    "dirichlet": (dist.Dirichlet, _CONJUGATE),
-    "conjugate": (dist.Conjugate, ("mean", "dispersion")),
-    "normal": (dist.Normal, _LOCATION),
-    "student-t": (dist.StudentT, ("df", *_LOCATION)),
-    "cauchy": (dist.Cauchy, _LOCATION),
-    "laplace": (dist.Laplace, _LOCATION),
-    "logistic": (dist.Logistic, _LOCATION),
-    "exponential-power": (dist.ExponentialPower, ("power", *_LOCATION)),
-    "horseshoe": (dist.Horseshoe, _LOCATION),
-    "multivariate-normal": (dist.MultivariateNormal, ("loc", "covariance")),
-    "point-mass": (dist.PointMass, ("loc",)),
+
+
+def _name(kind: type) -> str:
+    """Such as `student-t`."""
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", kind.__name__).lower()
+
+
+def _parameters(kind: type[dist.Distribution]) -> tuple[str, ...]:
+    """The fields that a document holds. There are none for a class that cannot be saved."""
+    if issubclass(kind, dist.LocationScale):
+        declared = {field.name for field in dataclasses.fields(kind)} == set(kind.parameter_ranges)
+        return tuple(kind.parameter_ranges) if declared else ()
+    if issubclass(kind, Centred):
+        return "centre", "dispersion"
+    return _OTHER_PARAMETERS.get(kind, ())
+
+
+def _descendants(kind: type[dist.Distribution]) -> Iterator[type[dist.Distribution]]:
+    for child in kind.__subclasses__():
+        yield child
+        yield from _descendants(child)
+
+
+_OTHER_PARAMETERS: dict[type, tuple[str, ...]] = {
+    dist.Conjugate: ("mean", "dispersion"),
+    dist.MultivariateNormal: ("loc", "covariance"),
+    dist.PointMass: ("loc",),
 }
+KINDS = {
+    _name(kind): kind
+    for kind in _descendants(dist.Distribution)
+    if vars(dist).get(kind.__name__) is kind and kind is not dist.LocationScale and _parameters(kind)
+}
+"""The built-in priors that a document describes by their parameters."""
+
+_RESERVED = {*KINDS, "mixture", "transformed", "two-stage", "line", "two-stage-line"}
+
+
+def _own_kinds() -> dict[str, type[dist.Distribution]]:
+    """The program's own priors. A file can only choose among those that are defined: nothing is imported."""
+    kinds = (kind for kind in _descendants(dist.LocationScale) if not kind.__module__.startswith("jaxbayes."))
+    return {_name(kind): kind for kind in kinds if _parameters(kind) and _name(kind) not in _RESERVED}
 
 
 def prior_document(prior: Any) -> dict[str, Any]:
@@ -37,16 +64,14 @@ def prior_document(prior: Any) -> dict[str, Any]:
         return {"family": "mixture", "weights": plain(prior.weights), "components": components}
     if type(prior) is dist.Transformed:
         return {"family": "transformed", "link": prior.link, "base": prior_document(prior.base)}
-    for name, (kind, parameters) in KINDS.items():
-        if type(prior) is kind:
-            return {"family": name} | {
-                parameter: plain(getattr(prior, parameter)) for parameter in parameters
-            }
+    kind, name = type(prior), _name(type(prior))
+    if KINDS.get(name) is kind or (name in _own_kinds() and _parameters(kind)):
+        return {"family": name} | {field: plain(getattr(prior, field)) for field in _parameters(kind)}
     raise ValueError(f"a {type(prior).__name__} prior cannot be saved; docs/saving.md lists those that can")
 
 
 def read_prior(document: Fields) -> Any:
-    """The inverse of `prior_document`. The constructors check the values."""
+    """The inverse of `prior_document`. The values are checked as a constructor's are."""
     try:
         return _built(document)
     except InvalidValueError as error:
@@ -54,7 +79,8 @@ def read_prior(document: Fields) -> Any:
 
 
 def _built(document: Fields) -> Any:
-    name = document.field("family").one_of([*KINDS, "mixture", "transformed"])
+    kinds = KINDS | _own_kinds()
+    name = document.field("family").one_of([*kinds, "mixture", "transformed"])
     if name == "mixture":
         parts = document.field("components")
         components = (
@@ -63,6 +89,10 @@ def _built(document: Fields) -> Any:
         return dist.Mixture(document.field("weights").numbers(), components)
     if name == "transformed":
         return dist.Transformed(read_prior(document.field("base")), document.field("link").of_type(str))
-    kind, parameters = KINDS[name]
-    build = kind.from_centre if issubclass(kind, Centred) else kind
-    return build(*(np.asarray(document.field(parameter).numbers()) for parameter in parameters))
+    kind: Any = kinds[name]
+    values = {field: np.asarray(document.field(field).numbers()) for field in _parameters(kind)}
+    if not issubclass(kind, dist.LocationScale):
+        return (kind.from_centre if issubclass(kind, Centred) else kind)(*values.values())
+    prior = kind.unchecked()  # its constructor may take other arguments than its fields
+    prior._store(**values)
+    return prior

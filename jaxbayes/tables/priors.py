@@ -9,7 +9,7 @@ from jaxbayes.tables.settings import CENTRED, Settings, Structure
 
 # By the name, or by the model's and the prior's where the name alone is not enough.
 NAMED: dict[str | tuple[str, str], Any] = {
-    **{name: kind for name, (kind, _) in KINDS.items()},
+    **KINDS,
     "point-normal": distributions.PointNormal,
     "point-laplace": distributions.PointLaplace,
     "adaptive": distributions.AdaptiveShrinkage,
