@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import families as builtin
-from jaxbayes.core.precision import ArrayLike, as_array, compiled, epsilon
+from jaxbayes.core import xp
+from jaxbayes.core.precision import ArrayLike, as_array, epsilon, uncompiled
 from jaxbayes.core.records import events, is_traced, map_numbers
 from jaxbayes.core.rules import InvalidValueError, Rule, amount, enforce, measurement
 from jaxbayes.core.status import Status, flag
@@ -28,9 +28,9 @@ from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import matvec
 
 
-@compiled
+@uncompiled
 def _normal_average(total: jax.Array, n: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return ratio(total, n, jnp.nan), safe_sqrt(ratio(1, n, 1))
+    return ratio(total, n, np.nan), safe_sqrt(ratio(1, n, 1))
 
 
 _CLOSED_FORMS: dict[ExponentialFamily, Callable[[Any, Any], ExponentialLikelihood]] = {
@@ -92,7 +92,7 @@ class Combined(SelfUpdating):
         return functools.reduce(operator.and_, (part.absent for part in self.components))
 
     def only(self, keep: jax.Array) -> Self:
-        return self.replace(components=map_numbers(lambda x, _: jnp.where(keep, x, jnp.nan), self.components))
+        return self.replace(components=map_numbers(lambda x, _: xp.where(keep, x, np.nan), self.components))
 
     def conjugate(self, prior: Distribution) -> Distribution | None:
         if not isinstance(prior, Enriched) or prior.event_shape != self.event_shape:
@@ -105,7 +105,7 @@ class Combined(SelfUpdating):
         differs = (prior.matrix != self.matrix).any(axis=(-2, -1), keepdims=True)
         if not is_traced(differs) and differs.any():
             raise ValueError("an Enriched prior is conjugate only to data with the same matrix")
-        return prior.replace(matrix=jnp.where(differs, jnp.nan, prior.matrix), components=tuple(components))
+        return prior.replace(matrix=xp.where(differs, np.nan, prior.matrix), components=tuple(components))
 
     def update(self, prior: Enriched) -> Enriched:
         return prior.replace(
@@ -114,14 +114,13 @@ class Combined(SelfUpdating):
 
     def log_marginal(self, prior: Enriched) -> jax.Array:
         terms = (
-            jnp.where(part.usable, part.only(part.usable).log_marginal(h), 0)
-            for part, h in self._pairs(prior)
+            xp.where(part.usable, part.only(part.usable).log_marginal(h), 0) for part, h in self._pairs(prior)
         )
         return functools.reduce(operator.add, terms) + self._log_totals()
 
     def credibility(self, prior: Enriched) -> jax.Array:
-        shares = jnp.broadcast_arrays(*(part.credibility(hyper) for part, hyper in self._pairs(prior)))
-        return similar(self.matrix, jnp.stack(shares, axis=-1))
+        shares = xp.broadcast_arrays(*(part.credibility(hyper) for part, hyper in self._pairs(prior)))
+        return similar(self.matrix, xp.stack(shares, axis=-1))
 
     def posterior_status(self, prior: Enriched) -> jax.Array:
         point = functools.reduce(operator.and_, (hyper.dispersion == 0 for _, hyper in self._pairs(prior)))
@@ -134,22 +133,22 @@ class Combined(SelfUpdating):
     def _log_totals(self) -> jax.Array | float:
         """What turns the density of each normal average into that of its total."""
         return sum(
-            jnp.log(part.only(part.usable).se ** 2) for part in self.components if isinstance(part, Normal)
+            xp.log(part.only(part.usable).se ** 2) for part in self.components if isinstance(part, Normal)
         )
 
     def _log_prob(self, parameter: jax.Array) -> jax.Array:
-        unmixed = matvec(jnp.linalg.inv(self.matrix), parameter)
+        unmixed = matvec(xp.inv(self.matrix), parameter)
         terms = (part.log_prob(unmixed[..., i]) for i, part in enumerate(self.components))
         return functools.reduce(operator.add, terms) + self._log_totals()
 
 
-@compiled
+@uncompiled
 def _unmixed(matrix: Any, total: Any) -> jax.Array:
     """matrix⁻¹ total, made whole where it is so but for rounding, so that a count of 0 stays legal."""
-    missing, unmix = jnp.isnan(total), jnp.linalg.inv(matrix)
-    total = jnp.where(missing, 0, total)
+    missing, unmix = xp.isnan(total), xp.inv(matrix)
+    total = xp.where(missing, 0, total)
     unmixed = matvec(unmix, total)
     error = 8 * epsilon(total) * matvec(abs(unmix), matvec(abs(matrix), abs(unmixed)))
-    gap = jnp.round(unmixed) - unmixed
-    unmixed += jax.lax.stop_gradient(jnp.where(abs(gap) <= error, gap, 0))
-    return jnp.where(missing.any(axis=-1, keepdims=True), jnp.nan, unmixed)
+    gap = xp.round(unmixed) - unmixed
+    unmixed = unmixed + xp.stop_gradient(xp.where(abs(gap) <= error, gap, 0))
+    return xp.where(missing.any(axis=-1, keepdims=True), np.nan, unmixed)

@@ -13,7 +13,6 @@ from jaxbayes.distributions.centred import Centred
 from jaxbayes.saving.fields import Fields, plain
 
 
-
 def _name(kind: type) -> str:
     """Such as `student-t`."""
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", kind.__name__).lower()

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxbayes.core.blocks import map_rows
-from jaxbayes.core.precision import compiled
+from jaxbayes.core.kernels import kernel
+from jaxbayes.core.precision import public
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.engines.choose import require_likelihood, require_quadrature
 from jaxbayes.likelihoods import Likelihood
@@ -27,7 +28,8 @@ class Approximation(NamedTuple):
     mode: jax.Array
 
 
-@compiled
+@public
+@kernel
 def laplace_approximation(data: Likelihood, prior: Distribution) -> Approximation:
     """Tierney and Kadane's approximation about the highest mode (X6). It has no error control.
 

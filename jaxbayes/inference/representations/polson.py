@@ -1,5 +1,6 @@
 """Polson's representation of the posterior mean, for priors that are scale mixtures of normals."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -8,8 +9,9 @@ import numpy as np
 
 from jaxbayes import distributions, likelihoods
 from jaxbayes.core.blocks import map_rows
+from jaxbayes.core.kernels import kernel
 from jaxbayes.core.layout import align, per_event
-from jaxbayes.core.precision import ArrayLike, compiled, derived, public
+from jaxbayes.core.precision import ArrayLike, as_array, derived, public
 from jaxbayes.core.records import Node, describe
 from jaxbayes.core.rules import Rule, enforce
 from jaxbayes.distributions.location_scale import LocationScale, Symmetric
@@ -51,18 +53,27 @@ class _SizeBiased(Symmetric, init=False):
         return jnp.maximum(self.base._tail_exponent() - 2, 0)
 
 
+def _in_short_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A row costs milliseconds, so few may be spent on filling a block."""
+    return public(kernel(function, blocks=lambda count, _: (8, False) if count <= 256 else (64, True)))
+
+
+def _term(function: Callable[[Any], jax.Array]) -> derived[jax.Array]:
+    return derived(function, _in_short_blocks)
+
+
 class Polson(Node):
     """The terms of Polson's representation, each computed on first use."""
 
     data: likelihoods.Location
     prior: LocationScale
 
-    @derived
+    @_term
     def mean(self) -> jax.Array:
         """The posterior mean m - q₂′(0) / p(y) (P5). Rows where that cancels take `posterior`'s."""
         return map_rows(_mean, (self.data, self.prior), _SLOW_ROW)
 
-    @derived
+    @_term
     def score(self) -> jax.Array:
         """h′, which is also the slope of log p(θ̂ | a) with θ integrated out."""
         return score(self.data, self.prior)
@@ -70,9 +81,9 @@ class Polson(Node):
     @property
     def d(self) -> jax.Array:
         """D(θ̂), for which the mean is m - D h′ (P5D). A diagnostic: it can be 0/0, negative or infinite."""
-        return compiled(_quotient)(self.prior.loc, self.mean, self.score)
+        return public(_quotient)(self.prior.loc, self.mean, self.score)
 
-    @derived
+    @_term
     def mle(self) -> jax.Array:
         """θ̂, the global maximum of the likelihood. Where its top is flat, the middle of that."""
         data = self.data
@@ -82,21 +93,23 @@ class Polson(Node):
             estimate = map_rows(lambda rows: highest_point((rows.factor(REAL),))[0], data, 32)
         return jnp.where(data.usable, estimate, jnp.nan)
 
-    @derived
+    @property
     def ancillary(self) -> jax.Array:
         """a = y - θ̂, whose distribution does not depend on θ."""
-        return self.data.y - self.mle[..., None]
+        return public(lambda y, mle: y - mle[..., None])(self.data.y, self.mle)
 
-    @compiled
     def log_conditional(self, mle: ArrayLike, theta: ArrayLike = 0.0) -> jax.Array:
         """log p(θ̂ | a, θ): the likelihood, shifted and normalised (P3)."""
-        total = map_rows(
-            lambda rows: summaries.moments(Integrand((rows.factor(REAL),))).log_integral, self.data
-        )
-        return self.data.log_prob(self.mle - (jnp.asarray(mle) - jnp.asarray(theta))) - total
+        return _log_conditional(self, as_array(mle), as_array(theta))
 
     def __repr__(self) -> str:
         return describe("Polson", {"mean": self.mean, "mle": self.mle, "d": self.d})
+
+
+@_in_short_blocks
+def _log_conditional(terms: Polson, mle: jax.Array, theta: jax.Array) -> jax.Array:
+    total = map_rows(lambda rows: summaries.moments(Integrand((rows.factor(REAL),))).log_integral, terms.data)
+    return terms.data.log_prob(terms.mle - (mle - theta)) - total
 
 
 def _mean(rows: tuple[likelihoods.Location, LocationScale]) -> jax.Array:
