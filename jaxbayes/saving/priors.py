@@ -39,7 +39,7 @@ _OTHER_PARAMETERS: dict[type, tuple[str, ...]] = {
     dist.MultivariateNormal: ("loc", "covariance"),
     dist.PointMass: ("loc",),
 }
-KINDS = {
+KINDS: dict[Any, Any] = {
     _name(kind): kind
     for kind in _descendants(dist.Distribution)
     if vars(dist).get(kind.__name__) is kind and kind is not dist.LocationScale and _parameters(kind)
