@@ -96,7 +96,7 @@ def covariance_rules(covariance: Any, argument: str = "covariance") -> list[Rule
     variances = xp.diagonal(fixed, axis1=-2, axis2=-1)[..., None]
     scale = xp.where((variances > 0) & (variances < np.inf), variances, 1) ** 0.5
     correlation = xp.where(xp.isfinite(fixed), fixed, 0) / scale / scale.mT
-    smallest = xp.linalg.eigvalsh(correlation)[..., :1, None]
+    smallest = xp.eigvalsh(correlation)[..., :1, None]
     return [
         Rule(argument, "have no negative variance", variances, variances < 0),
         Rule(argument, "be symmetric", covariance, abs(correlation - correlation.mT) > slack),
