@@ -99,6 +99,7 @@ class ConjugatePosterior(ClosedFormPosterior):
         return flag(self._hyper.dispersion == 0, Status.BOUNDARY) | self.data.posterior_status(self._hyper)
 
 
+@uses_xp
 class NormalVectorPosterior(ClosedFormPosterior):
     """The posterior of a normal vector under a normal prior with any covariance."""
 
