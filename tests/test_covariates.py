@@ -12,6 +12,8 @@ from scipy import optimize, special, stats
 import jaxbayes as jb
 from jaxbayes import Status, likelihoods
 from jaxbayes import distributions as dist
+from jaxbayes.inference.bayes import choose
+from jaxbayes.inference.bayes.profile_surrogate import follow
 
 BCG = load("normal_bcg_latitude")
 TRIALS, LATITUDE = likelihoods.Normal(BCG.columns["estimate"], BCG.columns["se"]), BCG.columns["x"]
@@ -191,10 +193,12 @@ def test_many_rows_get_the_answer_of_a_pass_at_every_node(model, spread, monkeyp
     data = likelihoods.Normal(rng.normal(line, size**-0.5), size**-0.5)
     if model == "poisson":
         data = likelihoods.Poisson(rng.poisson(size * np.exp(line)) * (np.arange(rows) >= 3), size)
+    surrogates = []
+    monkeypatch.setattr(choose, "follow", lambda *x: surrogates.append(follow(*x)) or surrogates[-1])
     quick = jb.fit(data, data.form, covariates=covariates)
-    monkeypatch.setattr("jaxbayes.inference.bayes.choose._WORTH_A_SURROGATE", rows)
+    monkeypatch.setattr(choose, "_WORTH_A_SURROGATE", rows)
     slow = jb.fit(data, data.form, covariates=covariates)
-    assert (quick.model.surrogate is None, slow.model.surrogate is None) == (False, True)
+    assert [x is not None for x in surrogates] == [True]
     np.testing.assert_allclose(quick.log_evidence, slow.log_evidence, rtol=0, atol=1e-4)
     errors, exact = slow.standard_errors["coefficients"], slow.posterior()
     np.testing.assert_allclose((quick.coefficients - slow.coefficients) / errors, 0, atol=1e-5)

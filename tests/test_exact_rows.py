@@ -43,7 +43,7 @@ def test_maximum_likelihood_counts_them(exact):
         [fit.prior.loc, fit.prior.scale, -fit.log_likelihood], [*best.x, best.fun], rtol=1e-6
     )
     precisions = 1 / (best.x[1] ** 2 + data.se**2)
-    np.testing.assert_allclose(fit.mean_error_matrix(), [[1 / precisions.sum()]], rtol=1e-6)
+    np.testing.assert_allclose(fit.mean_covariance, [[1 / precisions.sum()]], rtol=1e-6)
 
 
 @pytest.mark.parametrize("method", ["ml", "reml", "bayes"])

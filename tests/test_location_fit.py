@@ -46,9 +46,8 @@ def test_the_loc_scale_and_df_of_a_student_prior():
 
 
 @pytest.mark.parametrize("spread", [0.8, 6], ids=["doubtful samples", "decisive samples"])
-def test_a_fit_in_stages_ends_at_the_maximum_for_all_rows(monkeypatch, spread):
-    monkeypatch.setattr("jaxbayes.inference.marginal.stages._SAMPLE", 16)
-    monkeypatch.setattr("jaxbayes.inference.marginal.stages._CHUNK", len(SE))
+def test_a_fit_from_a_sample_ends_at_the_maximum_for_all_rows(monkeypatch, spread):
+    monkeypatch.setattr("jaxbayes.inference.marginal.location.LocationParametrisation.least_sample", 16)
     rng = np.random.default_rng(3)
     se, weights = rng.uniform(0.5, 1.5, 70), rng.integers(0, 4, 70)
     estimate = rng.normal(spread * rng.standard_t(3, 70).clip(-6, 6), se)

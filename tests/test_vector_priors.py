@@ -185,9 +185,7 @@ def test_degenerate_outcomes_are_finite_and_say_so():
 def test_the_multivariate_fit_has_the_derivatives_of_its_objective(x64):
     fitted = fit(jnp.asarray(ESTIMATE), COVARIANCE)
     objective, point = fitted.objective, jnp.array([0.1, -0.2, 0.7, 0.3, 0.5])
-    np.testing.assert_allclose(
-        jax.jit(objective.information)(point), jax.jit(jax.hessian(objective.value))(point)
-    )
+    np.testing.assert_allclose(objective.expand(point).hessian, jax.jit(jax.hessian(objective.value))(point))
 
     def total(t):
         return fit(ESTIMATE + t * ESTIMATE**2, COVARIANCE * (1 + t)).posterior().mean.sum()

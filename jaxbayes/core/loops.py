@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxbayes.core import xp
@@ -50,6 +51,22 @@ def branch(condition: Any, chosen: Callable[[], T], otherwise: Callable[[], T]) 
     if isinstance(condition, jax.Array):
         return select(condition, chosen(), otherwise())
     return chosen() if condition else otherwise()
+
+
+def update_where(condition: Any, update: Callable[..., T], state: T, *arguments: Any) -> T:
+    """`update(state, *arguments)` for the rows that meet a condition. The host evaluates only those."""
+    if not on_host((condition, state, arguments)):
+        return select(condition, update(state, *arguments), state)
+    if condition.all():
+        return update(state, *arguments)
+
+    def put(whole: np.ndarray, part: np.ndarray) -> np.ndarray:
+        whole = whole.copy()
+        whole[condition] = part
+        return whole
+
+    own, *rest = jax.tree.map(lambda x: x[condition], (state, *arguments))
+    return jax.tree.map(put, state, update(own, *rest))
 
 
 def _with_types_of(old: T, new: T) -> T:

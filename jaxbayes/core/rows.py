@@ -34,7 +34,7 @@ class Rows(Node):
     """Arrays and records with the rows first. An array that all rows share may have one row."""
     counts: jax.Array
     """Zero for a row that takes no part, whose values must be harmless."""
-    cells: int = static(1)
+    cells: int = static(default=1)
     """How many values a kernel works on for each row, such as nodes or components. More shorten a block."""
 
     def __len__(self) -> int:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from jax.numpy.linalg import slogdet as slogdet
     from jax.numpy.linalg import solve as solve
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _HOST = frozenset({np.ndarray, np.float64, np.bool_, float, int, bool})  # quicker to test than a JAX array
@@ -46,7 +47,11 @@ def either(on_host: Callable[..., Any], on_device: F) -> F:
     return cast(F, call)
 
 
-stop_gradient = either(lambda x: x, jax.lax.stop_gradient)
+def stop_gradient(tree: T) -> T:
+    """`lax.stop_gradient` for the JAX arrays in a tree."""
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if any_jax([x]) else x, tree)
+
+
 rsqrt = either(lambda x: 1 / np.sqrt(x), jax.lax.rsqrt)
 
 if not TYPE_CHECKING:

@@ -10,6 +10,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.layout import per_event
 from jaxbayes.core.precision import ArrayLike
 from jaxbayes.core.records import map_numbers
+from jaxbayes.core.rows import Rows
 from jaxbayes.core.rules import Checked
 from jaxbayes.core.status import Status, flag
 from jaxbayes.core.summaries import row_method
@@ -219,6 +220,11 @@ class ExponentialLikelihood(Likelihood):
         constant, linear, quadratic = self.family.variance_coefficients
         return constant + mean * (linear + quadratic * mean)
 
+    def unit_variance_and_slope(self, mean: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """V(m) and V′(m)."""
+        _, linear, quadratic = self.family.variance_coefficients
+        return self.unit_variance(mean), linear + 2 * quadratic * mean
+
     def per_event(self, values: jax.Array) -> jax.Array:
         """One value per row, shaped to broadcast against the totals."""
         return per_event(values, len(self.event_shape))
@@ -226,8 +232,6 @@ class ExponentialLikelihood(Likelihood):
     # What `fit` asks of a likelihood. It measures the centre by an offset from the chart's
     # origin, and the dispersion in the chart's unit.
 
-    short_terms: ClassVar[bool] = False
-    """Whether `fit_terms` takes only a few operations."""
     centre_step: ClassVar[float] = 2.0
     """The longest sensible step in the offset."""
 
@@ -239,7 +243,7 @@ class ExponentialLikelihood(Likelihood):
     @property
     def informs_dispersion(self) -> jax.Array:
         """Which rows have a marginal density that depends on the dispersion."""
-        return xp.array(True)
+        return xp.ones_like(self.statistics()[1], bool)
 
     def centre_at(self, chart: Chart, offset: jax.Array) -> jax.Array:
         """The centre at an offset."""
@@ -249,16 +253,12 @@ class ExponentialLikelihood(Likelihood):
         """The prior at an offset and a dispersion."""
         return Hyper(self.centre_at(chart, offset), chart.unit * dispersion)
 
-    def balance(self, chart: Chart, offset: jax.Array) -> jax.Array:
-        """The offset, adjusted to meet any constraint that ties the centre's components together."""
-        return offset
-
     def fit_terms(self, chart: Chart, offset: jax.Array, dispersion: jax.Array) -> jax.Array:
         """Terms that add up to the log marginal, or differ from it by a constant."""
         return self.log_marginal(self.hyper_at(chart, offset, dispersion))
 
-    def condense(self, weights: np.ndarray | None) -> list["Part"]:
-        """Weighted sets of rows that are cheaper to sum than these fittable host rows, if any."""
+    def condense(self, counts: Any) -> list[Rows]:
+        """Cheaper sets of rows whose `fit_terms` have the sum of these host rows', if there are any."""
         return []
 
     def _usable_statistics(self) -> tuple[jax.Array, jax.Array]:
@@ -272,10 +272,3 @@ class ExponentialLikelihood(Likelihood):
 
 def _log_height(data: Likelihood, point: jax.Array, support: Support) -> jax.Array:
     return data._log_prob(support.from_line(point if support == REAL else tame(point)))
-
-
-class Part(NamedTuple):
-    """Rows whose weighted sum is a part of a log likelihood."""
-
-    data: ExponentialLikelihood
-    weights: Any

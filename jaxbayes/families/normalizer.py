@@ -107,7 +107,7 @@ class LogNormalizer(Node):
             return local._replace(hessian=local.hessian * (1 + 1e-6 * jnp.eye(len(eta), dtype=eta.dtype)))
 
         start = jnp.full_like(mean, self.domain.middle)
-        eta = minimise(loss, ridged, start, Box.unbounded(start, 4.0)).point
+        eta = minimise(ridged, start, Box.unbounded(start, 4.0))[0].point
         # Two Newton steps from the solution carry its first three derivatives.
         for _ in range(2):
             eta += matvec(jnp.linalg.pinv(self.variance(eta)), mean - self.mean(eta))

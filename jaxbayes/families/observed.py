@@ -6,15 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxbayes.core import xp
+from jaxbayes.core.kernels import kernel
 from jaxbayes.core.loops import select
 from jaxbayes.core.precision import ArrayLike, epsilon
+from jaxbayes.core.programs import jit
 from jaxbayes.core.records import static
 from jaxbayes.core.rules import Rule, amount, measurement
 from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import Chart, ExponentialLikelihood
-from jaxbayes.families.prior import ConjugateFamily
+from jaxbayes.families.prior import ConjugateFamily, FamilyPrior
 from jaxbayes.numerics.linear import diagonal, matvec
+from jaxbayes.numerics.roots import with_slope
 from jaxbayes.numerics.support import REAL
 
 
@@ -64,10 +68,13 @@ class Observed(ExponentialLikelihood):
         return self.total, self.weight
 
     def only(self, keep: jax.Array) -> Self:
-        total = jnp.where(self.per_event(keep), self.total, self._typical_mean())
-        return self.replace(total=total, weight=jnp.where(keep, self.weight, 1))
+        total = xp.where(self.per_event(keep), self.total, self._typical_mean())
+        return self.replace(total=total, weight=xp.where(keep, self.weight, 1))
 
     def log_marginal(self, hyper: Hyper) -> jax.Array:
+        return _log_marginal(self, self.source.from_hyper(hyper))
+
+    def _ratio_of_normalisers(self, hyper: Hyper) -> jax.Array:
         """The log of the base measure times the ratio of the posterior's normaliser to the prior's.
 
         Each log normaliser grows like 1 / dispersion, so close to zero their difference is lost
@@ -97,11 +104,14 @@ class Observed(ExponentialLikelihood):
         eta = self.source.natural(jnp.where(certain, self.support.middle, mean))
         return jnp.where(certain, 0, self.source.variance(eta))
 
+    def unit_variance_and_slope(self, mean: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return _variance_and_slope(self.replace(total=None, weight=None), mean)
+
     def centre_at(self, chart: Chart, offset: jax.Array) -> jax.Array:
         if not self.source.event_ndim and self.support != REAL:
             return super().centre_at(chart, offset)
         # With no ends to measure from, move the natural parameter by about a standard deviation.
-        scale = lax.rsqrt(self.unit_variance(chart.origin)) if self.source.domain == REAL else 1
+        scale = xp.rsqrt(self.unit_variance(chart.origin)) if self.source.domain == REAL else 1
         return self.source.mean(self.source.domain.move(self.source.natural(chart.origin), scale * offset))
 
     def _slope_in_dispersion(self, mean: jax.Array, eta: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -130,7 +140,17 @@ class Observed(ExponentialLikelihood):
         return jnp.vectorize(self.source.log_base_measure, signature=signature)(self.total, self.weight)
 
     def _typical_mean(self) -> jax.Array:
-        return self.source.mean(jnp.full(self.event_shape, self.source.domain.middle, self.total.dtype))
+        return self.source.mean(xp.full_like(self.total, self.source.domain.middle, shape=self.event_shape))
 
     def _sum(self, values: jax.Array) -> jax.Array:
         return values.sum(axis=-1) if self.source.event_ndim else values
+
+
+@kernel
+def _log_marginal(data: Observed, prior: FamilyPrior) -> jax.Array:
+    return data._ratio_of_normalisers(prior.hyper)
+
+
+@jit
+def _variance_and_slope(data: Observed, mean: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return with_slope(data.unit_variance)(mean)

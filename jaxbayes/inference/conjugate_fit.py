@@ -1,20 +1,27 @@
-"""Fitting a conjugate prior: what to hold, and which method does the rest."""
+"""Fitting a conjugate prior: what is fixed, and the covariates."""
 
-import jax.numpy as jnp
+from typing import Any
+
 import numpy as np
 
 from jaxbayes import likelihoods
-from jaxbayes.core.layout import align, flatten
+from jaxbayes.core import xp
+from jaxbayes.core.layout import align
 from jaxbayes.distributions import Conjugate, Distribution, InverseGamma
 from jaxbayes.families.likelihood import ExponentialLikelihood
-from jaxbayes.inference.bayes import choose as bayes
+from jaxbayes.inference.bayes.choose import fit_two_stage
 from jaxbayes.inference.engines.choose import posterior
-from jaxbayes.inference.marginal import parametric, shortcuts
-from jaxbayes.inference.marginal.dispersion import Fixed, Options
-from jaxbayes.inference.marginal.fit import from_minimum
+from jaxbayes.inference.marginal import parametric
+from jaxbayes.inference.marginal.conjugate_start import (
+    Fixed,
+    conjugate_objective,
+    require_linear,
+    with_covariates,
+)
+from jaxbayes.inference.marginal.fit import fit_ml
 from jaxbayes.inference.marginal.log_moments import fit_moments
-from jaxbayes.inference.marginal.regression import regression_objective
-from jaxbayes.inference.marginal.regression_fit import fit_regression
+from jaxbayes.inference.marginal.objective import Objective
+from jaxbayes.inference.predictor import nan_if_invalid
 from jaxbayes.inference.request import Request
 from jaxbayes.inference.result import Fit
 
@@ -24,63 +31,67 @@ MAX_CATEGORIES = 2000
 def fit_conjugate(request: Request) -> Fit:
     """`fit`, for a prior of a kind that is conjugate to the data."""
     data, weights, given = request.data, request.weights, request.given
-    kind, method, fixed = request.kind, request.method, request.fixed
+    kind, method, names = request.kind, request.method, request.fixed
     if np.prod(data.event_shape) > MAX_CATEGORIES:
         raise ValueError(f"fit takes at most {MAX_CATEGORIES} categories, but got {data.event_shape[0]}")
     if method == "moments":
-        if not isinstance(data, likelihoods.Variance) or kind is not InverseGamma or fixed:
+        if not isinstance(data, likelihoods.Variance) or kind is not InverseGamma or names:
             raise ValueError("moments fits an InverseGamma to Variance data, with nothing fixed")
         return fit_moments(*align((data, weights), len(data.batch_shape)))
 
-    held = Fixed() if given is None else _held(data, posterior(data, given).prior, fixed)
-    if method == "reml" and not (isinstance(data, likelihoods.Normal) and held and held.centre is None):
+    fixed = Fixed() if given is None else _fixed(data, posterior(data, given).prior, names)
+    if method == "reml" and not (isinstance(data, likelihoods.Normal) and fixed and fixed.centre is None):
         raise ValueError("reml needs Normal data, and a prior whose mean is not fixed")
-    options = Options(restricted=method == "reml", as_conjugate=kind is Conjugate)
-    if request.covariates is not None and request.terms is not None:
-        cells = bayes.CELLS_PER_ROW if method == "bayes" else 1
-        objective = regression_objective(
-            data, weights, request.covariates, request.terms, held, options, cells
-        )
-        if method == "bayes":
-            return bayes.fit_regression(data, weights, objective, request.belief)
-        return fit_regression(data, weights, objective, method, request.optimizer)
-    if held is None:
-        return fit_parametric(parametric.instance_objective(data, weights, given, fixed), request)
-    if method == "bayes":
-        return bayes.fit_conjugate(data, weights, held, options, request.belief)
-    rows = flatten((data, weights), data.batch_shape)
-    return from_minimum(
-        data, weights, method, *shortcuts.maximise(*rows, held, options, request.optimizer)[:2]
+    if request.covariates is not None:
+        require_linear(data, fixed)
+    if fixed is None:
+        return fit_objective(parametric.instance_objective(data, weights, given, names), request)
+    objective = conjugate_objective(data, weights, fixed, method == "reml", kind is Conjugate)
+    if request.covariates is None or request.terms is None:
+        return fit_objective(objective, request)
+    matrix = request.covariates.reshape(len(objective.rows), -1)
+    return _with_line(
+        fit_objective(objective := with_covariates(objective, matrix, request.terms), request), objective
     )
 
 
-def fit_parametric(objective: parametric.ParametricObjective, request: Request) -> Fit:
-    """`fit`, for any parameters of any prior."""
+def fit_objective(objective: Objective, request: Request) -> Fit:
+    """`fit`, by the method that was asked for."""
     if request.method == "bayes":
-        return bayes.fit_parametric(objective, request.belief)
-    return parametric.fit_nearest(objective, request.optimizer)
+        return fit_two_stage(request.data, request.weights, objective, request.hyperprior)
+    return fit_ml(request.data, request.weights, objective, request.optimizer, request.method)
 
 
-def _held(data: ExponentialLikelihood, prior: Distribution, fixed: tuple[str, ...]) -> Fixed | None:
+def _with_line(fit: Any, objective: Any) -> Fit:
+    """The fit, with each row's own prior."""
+    model, shape = objective.parametrisation, fit.data.batch_shape
+    line = fit.prior if fit.method == "bayes" else nan_if_invalid(fit.status, model.line(fit.minimum.point))
+    design = objective.rows.columns.design.reshape(*shape, -1)
+    return fit.replace(
+        prior=align(line.for_rows(design), len(shape)), line=line, basis=model.basis, design=design
+    )
+
+
+def _fixed(data: ExponentialLikelihood, prior: Distribution, names: tuple[str, ...]) -> Fixed | None:
     """The centre and dispersion to hold, or None if the names are of other parameters."""
     centre_names, dispersion_names = prior.centre_names, prior.dispersion_names
-    parametric.require_known(prior, fixed, {*centre_names, *dispersion_names, *prior.parameter_ranges})
-    if not set(fixed) <= {*centre_names, *dispersion_names}:
-        if not set(fixed) <= set(prior.parameter_ranges):
-            raise ValueError(f"{' and '.join(fixed)} cannot be held together")
+    parametric.require_known(prior, names, {*centre_names, *dispersion_names, *prior.parameter_ranges})
+    if not set(names) <= {*centre_names, *dispersion_names}:
+        if not set(names) <= set(prior.parameter_ranges):
+            raise ValueError(f"{' and '.join(names)} cannot be held together")
         return None
     centre, dispersion = prior.hyper  # type: ignore[attr-defined]
     if isinstance(prior, Conjugate):
         centre = prior.mean
-    held = Fixed()
-    if set(fixed) & set(dispersion_names):
+    fixed = Fixed()
+    if set(names) & set(dispersion_names):
         if dispersion.size != 1:
             raise ValueError("a fixed dispersion must be the same for all rows")
-        held = held._replace(dispersion=dispersion.reshape(()))
-    if set(fixed) & set(centre_names):
+        fixed = fixed._replace(dispersion=dispersion.reshape(()))
+    if set(names) & set(centre_names):
         shared = centre.size == np.prod(data.event_shape)
         shape = data.batch_shape + data.event_shape
-        held = held._replace(
-            centre=centre.reshape(data.event_shape) if shared else jnp.broadcast_to(centre, shape)
+        fixed = fixed._replace(
+            centre=centre.reshape(data.event_shape) if shared else xp.broadcast_to(centre, shape)
         )
-    return held
+    return fixed

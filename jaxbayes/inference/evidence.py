@@ -1,9 +1,17 @@
 """What every fit asks of the rows: which of them count, and their log likelihood."""
 
-import jax
-import jax.numpy as jnp
+from typing import Any
 
-from jaxbayes.core.programs import jit
+import jax
+import numpy as np
+
+from jaxbayes.core import xp
+from jaxbayes.core.devices import mesh_of
+from jaxbayes.core.kernels import rowwise
+from jaxbayes.core.layout import flatten
+from jaxbayes.core.programs import FEW_ROWS, to_host
+from jaxbayes.core.records import is_traced
+from jaxbayes.core.rows import Rows
 from jaxbayes.core.rules import non_negative
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.engines.choose import log_marginal
@@ -12,9 +20,8 @@ from jaxbayes.likelihoods import Likelihood
 
 def frequencies(data: Likelihood, weights: jax.Array | None) -> jax.Array:
     """How often each row counts in a fit: its weight, or zero if it takes no part."""
-    return jnp.where(data.fittable, 1.0 if weights is None else weights, 0).astype(
-        jax.tree.leaves(data)[0].dtype
-    )
+    counts = xp.where(data.fittable, 1.0 if weights is None else weights, 0)
+    return counts.astype(jax.tree.leaves(data)[0].dtype)
 
 
 def log_likelihood(
@@ -31,13 +38,36 @@ def log_likelihood(
         raise ValueError(
             f"the prior must have at most the data's shape {counts.shape}, but gives {rows.shape}"
         )
-    return jnp.sum(counts * jnp.where(counts != 0, rows, 0))
+    return xp.sum(counts * xp.where(counts != 0, rows, 0))
 
 
-@jit
 def census(data: Likelihood, weights: jax.Array | None) -> tuple[jax.Array, jax.Array]:
     """How many rows take part in a fit, and whether any row that should is impossible."""
-    invalid = data.invalid
-    if weights is not None:
-        invalid = (invalid & (weights != 0)) | non_negative("weights", weights).broken
-    return frequencies(data, weights).sum(), invalid.any()
+    return frequencies(data, weights).sum(), _is_impossible(data, weights).any()
+
+
+def fitted_rows(data: Likelihood, weights: jax.Array | None) -> tuple[Rows, jax.Array, jax.Array]:
+    """The rows, with harmless values where they take no part, and their `census`."""
+    data, weights = flatten(near_host((data, weights)), data.batch_shape, keep_shared=True)
+    data, counts, impossible = _screened(data, weights)
+    return Rows(data, counts), *to_host((counts.sum(), impossible.any()))
+
+
+def near_host(tree: Any) -> Any:
+    """The arrays on the host, if they are few or lie in its memory already."""
+    if is_traced(tree) or mesh_of(tree) is not None:
+        return tree
+    is_few = all(np.size(leaf) <= FEW_ROWS for leaf in jax.tree.leaves(tree))
+    return to_host(tree) if is_few or jax.default_backend() == "cpu" else tree
+
+
+@rowwise
+def _screened(data: Likelihood, weights: jax.Array | None) -> tuple[Likelihood, jax.Array, jax.Array]:
+    counts = frequencies(data, weights)
+    return data.only(counts != 0), counts, _is_impossible(data, weights)
+
+
+def _is_impossible(data: Likelihood, weights: jax.Array | None) -> jax.Array:
+    if weights is None:
+        return data.invalid
+    return (data.invalid & (weights != 0)) | non_negative("weights", weights).broken

@@ -3,21 +3,22 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from jaxbayes import likelihoods
 from jaxbayes.core.layout import align
 from jaxbayes.core.precision import ArrayLike, public
-from jaxbayes.core.programs import jit
+from jaxbayes.core.records import is_traced
 from jaxbayes.core.status import warn_if_unreliable
 from jaxbayes.distributions import Conjugate, MultivariateNormal, Transformed
 from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.families.likelihood import ExponentialLikelihood
-from jaxbayes.inference.bayes import choose as bayes
 from jaxbayes.inference.bayes.hierarchy import HyperpriorLike
-from jaxbayes.inference.conjugate_fit import fit_conjugate, fit_parametric
+from jaxbayes.inference.conjugate_fit import fit_conjugate, fit_objective
 from jaxbayes.inference.engines.choose import require_quadrature
 from jaxbayes.inference.exact_rows import noise_floor
 from jaxbayes.inference.learned.fit import fit_learned
-from jaxbayes.inference.marginal import location, multivariate, parametric, stages
+from jaxbayes.inference.marginal import location, multivariate, parametric
 from jaxbayes.inference.request import Prior, Request
 from jaxbayes.inference.result import Fit
 from jaxbayes.likelihoods import Likelihood
@@ -76,14 +77,19 @@ def fit(
 
 @public
 def _fit(request: Request) -> Fit:
+    # Under grad or vmap alone, each operation of an algorithm would be compiled by itself.
+    return (_traced_fit if is_traced(request) and not request.is_learned else _fit_with_floor)(request)
+
+
+def _fit_with_floor(request: Request) -> Fit:
     data, floor = request.data, noise_floor(request)
     if floor is None:
         return _choose(request)
-    result = _choose(request.replace(data=_with_noise_floor(data, floor)))
+    result = _choose(request.replace(data=data.with_noise_floor(floor)))
     return result.replace(data=align(data, len(data.batch_shape)), noise_floor=floor)
 
 
-_with_noise_floor = jit(lambda data, floor: data.with_noise_floor(floor))
+_traced_fit = jax.jit(_fit_with_floor)
 
 
 def _choose(request: Request) -> Fit:
@@ -99,19 +105,21 @@ def _choose(request: Request) -> Fit:
         raise ValueError(f"{request.method} needs a conjugate prior and known noise; use ml")
 
     if not isinstance(kind, type):
-        return fit_parametric(parametric.function_objective(data, weights, kind, request.params), request)
+        return fit_objective(parametric.function_objective(data, weights, kind, request.params), request)
     if isinstance(data, likelihoods.MultivariateNormal) and kind is MultivariateNormal:
         if request.fixed or request.method == "bayes":
             raise ValueError("a MultivariateNormal is fitted by ml with nothing fixed; or pass a function")
-        return multivariate.fit_covariance(data, weights, request.optimizer)
+        return fit_objective(multivariate.covariance_objective(data, weights), request)
     if issubclass(kind, LocationScale | Transformed):
-        return _fit_location(request)
+        start = location.default_start(kind) if request.given is None else request.given
+        objective = location.location_objective(data, weights, start, request.fixed, request.fit_noise)
+        return fit_objective(objective, request)
     if request.given is None:
         raise ValueError(
             f"{kind.__name__} is not conjugate to {type(data).__name__} data; start from an instance"
         )
     require_quadrature(data, request.given)
-    return fit_parametric(parametric.instance_objective(data, weights, request.given, request.fixed), request)
+    return fit_objective(parametric.instance_objective(data, weights, request.given, request.fixed), request)
 
 
 def _is_conjugate(request: Request) -> bool:
@@ -120,11 +128,3 @@ def _is_conjugate(request: Request) -> bool:
         return False
     by_instance = request.given is not None and data.conjugate(request.given) is not None
     return by_instance or request.kind in (Conjugate, data.form)
-
-
-def _fit_location(request: Request) -> Fit:
-    start = location.default_start(request.kind) if request.given is None else request.given
-    problem = request.data, request.weights, start, request.fixed, request.fit_noise
-    if request.method == "bayes":
-        return bayes.fit_location(location.location_objective(*problem), request.belief)
-    return stages.fit_location(*problem, request.optimizer)

@@ -15,8 +15,9 @@ from jaxbayes.distributions.layouts import Layout
 from jaxbayes.inference.bayes.hierarchy import NAMED_HYPERPRIORS, Hyperprior, HyperpriorLike
 from jaxbayes.inference.engines.choose import require_likelihood
 from jaxbayes.inference.learned.fit import require_suitable
-from jaxbayes.inference.marginal.covariates import Terms, encode
-from jaxbayes.inference.marginal.regression import LINEAR_MODELS
+from jaxbayes.inference.marginal.conjugate import LINEAR_MODELS
+from jaxbayes.inference.marginal.covariates import Terms, encode, require_known_values
+from jaxbayes.inference.predictor import absent_rows
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.newton import Optimizer
 
@@ -34,7 +35,7 @@ class Request(Node):
     """The prior, if it is an instance or a layout."""
     params: Any
     covariates: jax.Array | None
-    belief: Hyperprior
+    hyperprior: Hyperprior
     kind: Any = static()
     """The prior's class, or the function that gives it."""
     method: str = static()
@@ -67,6 +68,8 @@ class Request(Node):
         kind, given = _split(prior, params)
         names = (fixed,) if isinstance(fixed, str) else tuple(fixed)
         matrix, terms = (None, None) if covariates is None else encode(covariates, data.batch_shape)
+        if terms is not None and not is_traced(data):
+            require_known_values(matrix, terms, ~absent_rows(data))
         is_bayes = hyperprior is not None or (optimizer is None and _is_everyday(data, kind, names))
         request = cls(
             data=data,
@@ -74,7 +77,7 @@ class Request(Node):
             given=given,
             params=params,
             covariates=matrix,
-            belief=_checked_belief(hyperprior),
+            hyperprior=_checked_hyperprior(hyperprior),
             kind=kind,
             method=method or ("bayes" if is_bayes else "ml"),
             fixed=names,
@@ -143,7 +146,7 @@ def _is_everyday(data: Likelihood, kind: Any, fixed: tuple[str, ...]) -> bool:
     return set(fixed) <= {*kind.centre_names, *kind.dispersion_names}
 
 
-def _checked_belief(hyperprior: HyperpriorLike) -> Hyperprior:
+def _checked_hyperprior(hyperprior: HyperpriorLike) -> Hyperprior:
     if isinstance(hyperprior, Distribution) and not (hyperprior.batch_shape or hyperprior.event_shape):
         return Hyperprior(hyperprior, None, None)
     if callable(hyperprior) and not isinstance(hyperprior, type):

@@ -1,14 +1,17 @@
 """Successes out of a number of trials."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
 from jaxbayes import distributions, families
 from jaxbayes.core.precision import ArrayLike
+from jaxbayes.core.rows import Rows
 from jaxbayes.core.rules import Rule, amount
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.centred import Hyper
-from jaxbayes.families.likelihood import ExponentialLikelihood, Part
+from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.likelihoods.condensed import condense_binomial
 from jaxbayes.numerics.special import log_beta_binomial, log_poisson
 
@@ -51,5 +54,5 @@ class Binomial(ExponentialLikelihood):
     def informs_dispersion(self) -> jax.Array:
         return self.trials > 1
 
-    def condense(self, weights: np.ndarray | None) -> list[Part]:
-        return condense_binomial(np.asarray(self.successes), np.asarray(self.trials), weights)
+    def condense(self, counts: Any) -> list[Rows]:
+        return condense_binomial(*np.broadcast_arrays(self.successes, self.trials, counts))

@@ -3,16 +3,16 @@
 These forms cancel as differences of `gammaln` do, so they serve only where counts are moderate.
 """
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
 from jaxbayes import distributions
 from jaxbayes.core import xp
-from jaxbayes.core.layout import pad, padded_length, tally
+from jaxbayes.core.rows import Rows, distinct
 from jaxbayes.distributions.centred import Hyper
-from jaxbayes.families.likelihood import Chart, ExponentialLikelihood, Part
+from jaxbayes.families.likelihood import Chart, ExponentialLikelihood
 from jaxbayes.numerics.elementary import log, log1p_quotient
 from jaxbayes.numerics.special import log_gamma_poisson, log_negative_binomial
 
@@ -37,17 +37,15 @@ class CountFactors(ExponentialLikelihood):
         return log_gamma_poisson(self.count, self.size, share, hyper.dispersion)
 
 
-def condense_binomial(successes: np.ndarray, trials: np.ndarray, weights: np.ndarray | None) -> list[Part]:
+def condense_binomial(successes: np.ndarray, trials: np.ndarray, counts: np.ndarray) -> list[Rows]:
     """One table of the distinct successes, failures and trials."""
-    values, totals = zip(
-        *(tally(counts, weights) for counts in (successes, trials - successes, trials)), strict=True
-    )
+    values, totals = zip(*(distinct(x, counts) for x in (successes, trials - successes, trials)), strict=True)
     size = np.average(values[2], weights=totals[2])
-    side = np.repeat([1.0, -1.0, 0.0], [len(counts) for counts in values])
-    if size > _LARGEST_MEAN_COUNT or len(side) > len(trials):
+    if size > _LARGEST_MEAN_COUNT:
         return []
+    side = np.repeat([1.0, -1.0, 0.0], [len(x) for x in values])
     table = CountFactors.unchecked(count=np.concatenate(values), size=np.full_like(side, size), side=side)
-    return [_padded(table, np.where(side == 0, -1, 1) * np.concatenate(totals))]
+    return [Rows(table, xp.where(side == 0, -1, 1) * xp.concatenate(totals))]
 
 
 class NegativeBinomialMarginal(ExponentialLikelihood):
@@ -63,12 +61,12 @@ class NegativeBinomialMarginal(ExponentialLikelihood):
     def fit_terms(self, chart: Chart, offset: jax.Array, dispersion: jax.Array) -> jax.Array:
         return log_negative_binomial(*self.negative_binomial(self.hyper_at(chart, offset, dispersion)))
 
-    def condense(self, weights: np.ndarray | None) -> list[Part]:
-        counts, totals = tally(getattr(self, self.count_field), weights)
-        if np.average(counts, weights=totals) > _LARGEST_MEAN_COUNT or len(counts) > self.batch_shape[0] / 4:
+    def condense(self, counts: Any) -> list[Rows]:
+        values, totals = distinct(np.broadcast_to(getattr(self, self.count_field), counts.shape), counts)
+        if np.average(values, weights=totals) > _LARGEST_MEAN_COUNT:
             return []
-        table = jax.tree.map(lambda _: np.ones_like(counts), self).replace(**{self.count_field: counts})
-        return [Part(_MeanTerms(self), weights), _padded(_CountTerms(table), totals)]
+        table = jax.tree.map(lambda _: np.ones_like(values), self).replace(**{self.count_field: values})
+        return [Rows(_MeanTerms(self), counts), Rows(_CountTerms(table), xp.asarray(totals))]
 
 
 class _MeanTerms(ExponentialLikelihood):
@@ -93,9 +91,5 @@ class _CountTerms(_MeanTerms):
 
 
 def _mean_terms(count: jax.Array, mean: jax.Array, inverse_shape: jax.Array) -> jax.Array:
-    return count * log(mean) - (1 + inverse_shape * count) * mean * log1p_quotient(inverse_shape * mean)
-
-
-def _padded(table: ExponentialLikelihood, weights: np.ndarray) -> Part:
-    length = padded_length(len(weights))
-    return Part(pad(table, length), pad(weights, length, 0))
+    gain = count * log(xp.where(count == 0, 1, mean))
+    return gain - (1 + inverse_shape * count) * mean * log1p_quotient(inverse_shape * mean)

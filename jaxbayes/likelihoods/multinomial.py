@@ -51,9 +51,6 @@ class Multinomial(ExponentialLikelihood):
     def centre_at(self, chart: Chart, offset: jax.Array) -> jax.Array:
         return chart.origin * xp.exp(offset)
 
-    def balance(self, chart: Chart, offset: jax.Array) -> jax.Array:
-        return offset - xp.log(self.centre_at(chart, offset).sum(axis=-1, keepdims=True))
-
     def fit_terms(self, chart: Chart, offset: jax.Array, dispersion: jax.Array) -> jax.Array:
         return self._cells(self.hyper_at(chart, offset, dispersion))
 

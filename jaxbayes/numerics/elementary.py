@@ -186,3 +186,15 @@ def minus_log1mexp(x: jax.Array) -> jax.Array:
 
 
 minus_log1mexp.defjvps(lambda tangent, _, x: -tangent * jnp.exp(x) * reciprocal(jnp.expm1(x)))
+
+
+def log_sum_exp(logs: jax.Array, axis: int | tuple[int, ...] | None = None) -> jax.Array:
+    """log Σ exp(logs). Where all are -inf, so is the result."""
+    peak = xp.stop_gradient(xp.maximum(logs.max(axis=axis, keepdims=True), np.finfo(logs.dtype).min))
+    return xp.squeeze(peak + xp.log(xp.exp(logs - peak).sum(axis=axis, keepdims=True)), axis)
+
+
+def softmax(logs: jax.Array, axis: int | tuple[int, ...] = -1) -> jax.Array:
+    """exp(logs), scaled to sum to one."""
+    weights = xp.exp(logs - xp.stop_gradient(logs.max(axis=axis, keepdims=True)))
+    return weights / weights.sum(axis=axis, keepdims=True)

@@ -5,53 +5,41 @@ from typing import Any
 import numpy as np
 
 from jaxbayes import distributions, likelihoods
-from jaxbayes.core.precision import compiled
 from jaxbayes.inference.bayes.predictive import GridPredictive, LinePredictive
 from jaxbayes.inference.learned.extrapolation import Coverage
 from jaxbayes.inference.marginal.covariates import Basis, Term, column_names
-from jaxbayes.inference.marginal.regression_fit import WithCovariates
+from jaxbayes.inference.predictor import Line, Predictor
 from jaxbayes.saving.fields import Fields, header, plain
 from jaxbayes.saving.priors import prior_document, read_prior
-from jaxbayes.saving.restored import Line, SavedFit, SavedRegression
 
 _LINKS = {"identity": likelihoods.Normal, "log": likelihoods.Poisson, "logit": likelihoods.Binomial}
 _SLACK = 0.05
 """How far a correlation may be off. A regression in float32 may invert its information to only two digits."""
 
 
-def fit_document(fit: Any) -> dict[str, Any]:
-    """All that `apply` needs. Coefficients are those of the covariates less their centres."""
+def fit_document(fit: Predictor) -> dict[str, Any]:
+    """The fields of a predictor. Coefficients are those of the covariates less their centres."""
     document = header(fit) | dict.fromkeys(
         ("prior", "covariates", "mean_covariance", "noise_scale", "coverage")
     )
-    covariance = fit.mean_error_matrix()
-    turn = np.eye(1 if covariance is None else len(covariance))
-    if isinstance(fit, WithCovariates):
+    turn = np.eye(1 if fit.mean_covariance is None else len(fit.mean_covariance))
+    if fit.basis is not None:
         turn = np.eye(len(fit.basis.centre) + 1)
         turn[1:, 1:] = fit.basis.rotation
         terms = [{"name": name, "levels": levels and list(levels)} for name, levels in fit.basis.terms]
         document["covariates"] = {"terms": terms, "centre": plain(fit.basis.centre)}
     elif np.prod(fit.prior.batch_shape) > 1:
         raise ValueError("this prior differs from row to row, so it cannot be saved for other rows")
-    if covariance is not None:
-        document["mean_covariance"] = plain(turn @ np.asarray(covariance) @ turn.T)
-    if (coverage := getattr(fit, "coverage", None)) is not None:
-        document["coverage"] = {"rows": plain(coverage.rows), "span": plain(coverage.span)}
+    if fit.mean_covariance is not None:
+        document["mean_covariance"] = plain(turn @ np.asarray(fit.mean_covariance) @ turn.T)
+    if fit.coverage is not None:
+        document["coverage"] = {"rows": plain(fit.coverage.rows), "span": plain(fit.coverage.span)}
         document["conservative"] = bool(fit.conservative)
-    return document | {
-        "prior": _prior_document(fit, turn),
-        "noise_scale": plain(getattr(fit, "noise_scale", None)),
-    }
+    prior = fit.prior if fit.line is None else fit.line
+    return document | {"prior": _prior_document(prior, turn), "noise_scale": plain(fit.noise_scale)}
 
 
-_line = compiled(lambda fit: fit.objective.line(fit.minimum.point))
-
-
-def _prior_document(fit: Any, turn: np.ndarray) -> dict[str, Any]:
-    prior = fit.prior
-    if isinstance(fit, WithCovariates) and not isinstance(prior, Line | LinePredictive):
-        coefficients, squared_spread = _line(fit)
-        prior = Line(coefficients, squared_spread, type(fit.data))
+def _prior_document(prior: Any, turn: np.ndarray) -> dict[str, Any]:
     if isinstance(prior, Line):
         return _line_document("line", prior, turn) | {"squared_spread": plain(prior.squared_spread)}
     if isinstance(prior, LinePredictive):
@@ -73,7 +61,7 @@ def _line_document(family: str, line: Line | LinePredictive, turn: np.ndarray) -
     return {"family": family, "link": link, "coefficients": plain(np.asarray(line.coefficients) @ turn.T)}
 
 
-def read_fit(document: Fields) -> SavedFit:
+def read_fit(document: Fields) -> Predictor:
     """The inverse of `fit_document`."""
     covariates = document.optional("covariates")
     basis = _read_basis(covariates) if covariates else None
@@ -84,9 +72,7 @@ def read_fit(document: Fields) -> SavedFit:
     if prior.batch_shape:
         raise document.field("prior").complain("one distribution")
     event = getattr(prior, "event_shape", ())
-    fields = dict.fromkeys(
-        ("data", "weights", "gradient_norm", "noise_scale", "mean_covariance", "coverage", "noise_floor")
-    )
+    fields: dict[str, Any] = {"basis": basis, "line": basis and prior}
     digest, conservative = document.if_present("digest"), document.if_present("conservative")
     fields["digest"] = digest and digest.numbers((2,), 0, 2**32 - 1).astype(np.uint32)
     fields["conservative"] = np.ones(()) if conservative and conservative.of_type(bool) else None
@@ -108,7 +94,7 @@ def read_fit(document: Fields) -> SavedFit:
         "status": document.field("status").status(),
         "method": document.field("method").of_type(str),
     }
-    return SavedRegression.unchecked(**fields, basis=basis) if basis else SavedFit.unchecked(**fields)
+    return Predictor.of(**fields)
 
 
 def _read_basis(document: Fields) -> Basis:

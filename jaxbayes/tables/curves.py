@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbayes import likelihoods
-from jaxbayes.core.layout import pad, padded_length
+from jaxbayes.core.layout import pad
 from jaxbayes.distributions import Distribution
-from jaxbayes.inference.marginal.regression_fit import WithCovariates
 from jaxbayes.inference.result import Fit
 from jaxbayes.tables.result import counted
 
@@ -42,7 +41,7 @@ def prior_cdf(prior: Distribution, points: np.ndarray, component: int) -> np.nda
 
 def has_one_prior(fit: Any) -> bool:
     """Whether all rows share a prior, which they do not with covariates."""
-    return isinstance(fit, Fit) and not isinstance(fit, WithCovariates)
+    return isinstance(fit, Fit) and fit.basis is None
 
 
 def has_influence(fit: Any) -> bool:
@@ -60,8 +59,8 @@ def influence(fit: Fit, weights: np.ndarray, points: np.ndarray) -> Influence:
         return _pull(fit, fit.data, np.unique(np.clip(chosen, 2, _WIDEST_GROUP)).astype(int))
     points = points[(points >= fit.data.support[0]) & (points <= fit.data.support[1])]
     raw, weight = np.tile(points, len(chosen)), np.repeat(chosen, len(points))
-    data = pad(_FROM_RAW[type(fit.data)](raw, weight), padded_length(len(raw)))
-    means = fit.apply(data).mean[: len(raw)].reshape(len(chosen), -1)
+    data = _FROM_RAW[type(fit.data)](raw, weight)
+    means = fit.apply(data).mean.reshape(len(chosen), -1)
     return Influence(points, {f"weight {w:.4g}": line for w, line in zip(chosen, means, strict=True)})
 
 

@@ -1,4 +1,4 @@
-"""Each model's rows, pooled into groups and padded so that similar tables share compiled code."""
+"""Each model's rows, pooled into groups."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from jaxbayes import likelihoods
-from jaxbayes.core.layout import pad, padded_length
+from jaxbayes.core.layout import pad
 from jaxbayes.core.records import map_numbers
 from jaxbayes.tables import covariates, pooling
 from jaxbayes.tables.columns import Columns, numbered
@@ -69,15 +69,10 @@ def without_idle_df(columns: Columns, settings: Settings) -> tuple[Columns, Sett
     return columns, dataclasses.replace(settings, method="ml") if settings.method_is_default else settings
 
 
-def padded(data: Any, cells_per_row: int, devices: int) -> Any:
+def padded(data: Any, devices: int) -> Any:
     """The data with empty rows at the end, so that the devices get equal shares."""
     count, is_location = data.batch_shape[0], isinstance(data, likelihoods.Location)
-    length = padded_length(
-        count, cells_per_row * (data.y.shape[1] if is_location else int(np.prod(data.event_shape)))
-    )
-    if length == count:  # too large to grow fourfold, but it can grow by a sixteenth
-        length += -count % 2 ** max(count.bit_length() - 5, 0)
-    length += -length % devices
+    length = count + -count % devices
     if not is_location:
         return pad(data, length)
     noise = map_numbers(

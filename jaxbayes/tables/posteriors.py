@@ -1,25 +1,22 @@
 """The models that have a likelihood: fit a prior or take a saved one, and tabulate the posteriors."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import polars as pl
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core import xp
 from jaxbayes.core.devices import spread
 from jaxbayes.core.layout import pad
-from jaxbayes.core.precision import public
-from jaxbayes.core.programs import jit_with
 from jaxbayes.core.records import map_numbers
-from jaxbayes.inference.bayes.choose import CELLS_PER_ROW
 from jaxbayes.inference.bayes.posteriors import fitted_posterior, partly_fitted_posterior
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.fit import fit
+from jaxbayes.inference.predictor import Predictor
 from jaxbayes.inference.result import Fit
 from jaxbayes.saving.fields import Fields, plain
 from jaxbayes.saving.fits import fit_document, read_fit
@@ -41,15 +38,15 @@ def _in_float64(function: Callable[P, T]) -> Callable[P, T]:
     return jax.enable_x64(True)(function)
 
 
-def _placed(data: likelihoods.Likelihood, settings: Settings) -> likelihoods.Likelihood:
-    return spread(padded(data, _cells_per_row(settings), jax.local_device_count()))
+def _placed(data: likelihoods.Likelihood) -> likelihoods.Likelihood:
+    return spread(padded(data, jax.local_device_count()))
 
 
 @_in_float64
 def analyse(columns: Columns, settings: Settings) -> Analysis:
     """Each group's posterior under a prior fitted to all of them."""
     groups, counts = pool(columns, settings), covariates.frequencies(columns)
-    data = _placed(groups.data, settings)
+    data = _placed(groups.data)
     length = data.batch_shape[0]
     fit_noise = settings.model == "location" and settings.structure.noise_scale is None
     if fit_noise and settings.prior in LEARNED:  # which take the noise as known
@@ -95,7 +92,7 @@ def scorer(document: Fields, settings: Settings) -> Scorer:
     """Posteriors under a saved prior."""
     saved, structure = read_fit(document), settings.structure
     components = found.labels() if (found := document.optional("components")) else None
-    terms = saved.basis.terms if hasattr(saved, "basis") else ()
+    terms = saved.basis.terms if saved.basis else ()
     event = getattr(saved.prior, "event_shape", ())
     if (
         [(name, levels is not None) for name, levels in terms]
@@ -113,7 +110,7 @@ def scorer(document: Fields, settings: Settings) -> Scorer:
     def apply(columns: Columns) -> Scored:
         columns = covariates.with_saved_levels(columns, terms)
         groups = pool(columns, dataclasses.replace(settings, structure=structure), components)
-        data = _placed(groups.data, settings)
+        data = _placed(groups.data)
         known = covariates.of_groups(columns, structure, groups, data.batch_shape[0])
         if settings.method == "bayes" and COUNTED in columns.frame.columns and columns.frame[COUNTED].any():
             posterior = _counted_once(saved, data, known, columns, settings)
@@ -127,7 +124,7 @@ def scorer(document: Fields, settings: Settings) -> Scorer:
     return apply
 
 
-def _counted_once(saved: Fit, data: Any, known: Any, columns: Columns, settings: Settings) -> Posterior:
+def _counted_once(saved: Predictor, data: Any, known: Any, columns: Columns, settings: Settings) -> Posterior:
     """The posterior of groups that pool some rows which a two-stage fit has counted already."""
     prior, numbers = saved.prior_for(data, known), MODELS[settings.model].numbers
     if columns.frame[COUNTED].all():
@@ -135,7 +132,7 @@ def _counted_once(saved: Fit, data: Any, known: Any, columns: Columns, settings:
 
     def part(rows: pl.Expr) -> likelihoods.Likelihood:
         frame = columns.frame.with_columns(pl.when(rows).then(role).otherwise(np.nan) for role in numbers)
-        return _placed(pool(columns._replace(frame=frame), settings).data, settings)
+        return _placed(pool(columns._replace(frame=frame), settings).data)
 
     return partly_fitted_posterior(data, part(pl.col(COUNTED)), part(~pl.col(COUNTED)), prior, saved.status)
 
@@ -164,13 +161,7 @@ def score(groups: Groups, cells: dict[str, Any], counts: np.ndarray | None) -> S
 
 
 def _summaries(posterior: Posterior, settings: Settings) -> dict[str, Any]:
-    columns = functools.partial(_columns, error_rates=settings.has_error_rates)
-    return public(columns)(posterior, settings.level, settings.structure.threshold)
-
-
-@jit_with("error_rates")
-def _columns(posterior: Posterior, level: Any, threshold: Any, error_rates: bool) -> dict[str, Any]:
-    """One program, so that the columns share their work."""
+    level, threshold = settings.level, settings.structure.threshold
     per_group = (slice(None), *[None] * len(posterior.event_shape))
     credibility, prior_mean = posterior.linear_form()
     cells = {
@@ -183,8 +174,8 @@ def _columns(posterior: Posterior, level: Any, threshold: Any, error_rates: bool
     cells["lower"], cells["upper"] = posterior.interval(level)
     if threshold is not None:
         cells["exceeds"] = posterior.exceeds(threshold)
-    if error_rates:
-        cells["lfdr"], cells["lfsr"] = map(jnp.exp, posterior.log_error_rates())
+    if settings.has_error_rates:
+        cells["lfdr"], cells["lfsr"] = map(xp.exp, posterior.log_error_rates())
     if isinstance(posterior.data, likelihoods.Variance):
         updated: Any = posterior.distribution
         cells |= {"moderated_variance": updated.centre, "moderated_df": updated.df}
@@ -194,9 +185,3 @@ def _columns(posterior: Posterior, level: Any, threshold: Any, error_rates: bool
 def _has_blup(data: likelihoods.Likelihood, settings: Settings) -> bool:
     plug_in = settings.prior == "normal" and settings.method != "bayes" and settings.model != "location"
     return plug_in and not isinstance(data, likelihoods.Location)
-
-
-def _cells_per_row(settings: Settings) -> int:
-    if settings.method == "bayes" or settings.prior in LEARNED:
-        return CELLS_PER_ROW
-    return 4 if settings.model == "normal" else 1  # so that quadrature takes a small file as few rows

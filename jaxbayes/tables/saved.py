@@ -10,10 +10,9 @@ from typing import Any
 
 import polars as pl
 
-from jaxbayes.inference.result import Fit
+from jaxbayes.inference.predictor import Predictor
 from jaxbayes.saving.fields import Fields
 from jaxbayes.saving.fits import fit_document, read_fit
-from jaxbayes.saving.restored import SavedFit
 from jaxbayes.tables import credibility, posteriors, recognition, slices, writing
 from jaxbayes.tables.columns import Columns, numbered
 from jaxbayes.tables.frames import adopt
@@ -147,9 +146,8 @@ class SavedTableFit:
 
 def save(fit: Any, path: str | os.PathLike[str]) -> None:
     """Write what `fit`, `shrink` or `load` returned to a JSON file, which holds none of the rows."""
-    if isinstance(fit, Fit):
-        digest = getattr(fit, "digest", None)
-        fitted = fit_document(fit) | {"digest": None if digest is None else digest.tolist()}
+    if isinstance(fit, Predictor):
+        fitted = fit_document(fit) | {"digest": None if fit.digest is None else fit.digest.tolist()}
         document = {"format": FORMAT, "settings": None, "fit": fitted}
     elif hasattr(fit, "document"):
         document = fit.document
@@ -169,7 +167,7 @@ def write(document: dict[str, Any], path: Path) -> None:
     path.write_text(text + "\n", encoding="utf-8")
 
 
-def load(path: str | os.PathLike[str]) -> SavedFit | SavedTableFit:
+def load(path: str | os.PathLike[str]) -> Predictor | SavedTableFit:
     """Read a saved fit. Its `apply` takes what the original took: a likelihood, or a table."""
     content = Path(path).read_bytes()
     try:

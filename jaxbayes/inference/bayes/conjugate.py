@@ -5,21 +5,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core import xp
+from jaxbayes.core.kernels import kernel
+from jaxbayes.core.loops import branch
 from jaxbayes.core.precision import epsilon
+from jaxbayes.core.records import Node, events, map_numbers
 from jaxbayes.distributions import Distribution
-from jaxbayes.inference.bayes.hierarchy import Hierarchy, Hyperprior, log_volume, mean_error
-from jaxbayes.inference.bayes.ridge import Ridge
-from jaxbayes.inference.bayes.surrogate import Surrogate
-from jaxbayes.inference.evidence import frequencies
-from jaxbayes.inference.marginal.dispersion import DispersionObjective
-from jaxbayes.inference.marginal.regression import LINEAR_MODELS, RegressionObjective, pseudo_counts
+from jaxbayes.inference.bayes.hierarchy import Hierarchy, Hyperprior, log_standard_normal, log_volume
+from jaxbayes.inference.marginal.conjugate import LINEAR_MODELS, ConjugateParametrisation
+from jaxbayes.inference.marginal.objective import Objective
+from jaxbayes.inference.marginal.terms import PseudoData, log_variance
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import log, ratio, softplus
-from jaxbayes.numerics.linear import matmul
+from jaxbayes.numerics.linear import diagonal, matmul
+from jaxbayes.numerics.roots import with_slope
 from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.support import REAL, UNIT
 
@@ -29,103 +32,130 @@ _LEAST_EVENTS = 0.1
 class ConjugateHierarchy(Hierarchy):
     """The inner coordinates are the offset of the centre, or the coefficients of a basis."""
 
-    objective: DispersionObjective
+    parametrisation: ConjugateParametrisation
     log_weight: jax.Array
-    """The log of the weight of a row whose standard error is the mean one, in the chart's unit."""
-    pseudo_exposure: jax.Array
-    surrogate: Surrogate | Ridge | None
-    """If given, what stands in for the objective."""
+    """The log of the weight of a row whose standard error is the mean one, in the chart's unit.
+
+    A geometric mean would follow the most precise rows, and leave the others' intervals too short.
+    """
+    pseudo_data: PseudoData
+    """Jeffreys' prior for a mean of counts. For a rate it is cut off far above the data, to be proper."""
 
     @classmethod
-    def of(cls, objective: DispersionObjective, belief: Hyperprior) -> "ConjugateHierarchy":
+    def of(cls, objective: Objective, hyperprior: Hyperprior) -> "ConjugateHierarchy":
         """Find the scales of the default hyperprior."""
-        counts, chart = frequencies(objective.data, objective.weights), objective.chart
-        total, weight = objective.data.only(counts != 0).statistics()
-        log_weight = -2 * log(mean_error(lax.rsqrt(weight * chart.unit), counts))
-        pseudo_exposure = jnp.zeros_like(log_weight)
-        if objective.data.form is distributions.Gamma:
-            pseudo_exposure = 0.25 / jnp.max(jnp.where(counts != 0, (total + 1) / weight, counts.max() == 0))
-        # With nothing but zeros, the pooled mean is at an end.
-        if objective.held.centre is None and objective.data.support != REAL:
-            half, (low, high) = (
-                0.5 / lax.stop_gradient(jnp.sum(counts * weight) + 1e-30),
-                objective.data.support,
-            )
-            half = jnp.minimum(half, 0.5) if objective.data.support == UNIT else half
-            origin = jnp.where(chart.origin == low, low + half, chart.origin)
-            objective = objective.replace(
-                chart=chart._replace(origin=jnp.where(origin == high, high - half, origin))
-            )
-        return cls(objective, belief, log_weight, pseudo_exposure, None)
+        model: Any = objective.parametrisation
+        (origin, unit), scales, data = model.chart, model.scales, model.example
+        log_weight = log(unit) - 2 * log(scales.mean_error)
+        exposure = ratio(0.25, scales.largest_rate, 0.25) * (data.form is distributions.Gamma)
+        pseudo_data = PseudoData(xp.ones_like(unit), exposure)
+        if not model.options.fixed_centre and data.support != REAL:
+            # With nothing but zeros, the pooled mean is at an end.
+            half, (low, high) = 0.5 / (scales.exposure + 1e-30), data.support
+            half = xp.minimum(half, 0.5) if data.support == UNIT else half
+            origin = xp.where(origin == low, low + half, xp.where(origin == high, high - half, origin))
+            model = model.replace(chart=model.chart._replace(origin=origin))
+        if model.pseudo_data is not None and hyperprior.function is None:
+            model = model.replace(pseudo_data=pseudo_data)
+        return cls(model, objective.replace(parametrisation=model), hyperprior, log_weight, pseudo_data)
 
     @property
     def max_step(self) -> jax.Array:
-        return self.objective.box.max_step[: -1 if self.objective.held.centre is None else 0]
+        return self.parametrisation.box.max_step[: 0 if self.parametrisation.options.fixed_centre else -1]
 
     @property
     def laplace(self) -> bool:
-        normal = isinstance(self.objective.data, likelihoods.Normal) and self.belief.function is None
-        return isinstance(self.objective, RegressionObjective) or (
-            normal and self.objective.held.centre is None
-        )
+        model = self.parametrisation
+        is_quadratic = model.is_normal and self.hyperprior.function is None and not model.options.fixed_centre
+        return is_quadratic or model.basis is not None
 
     @property
     def has_spread(self) -> bool:
-        return self.objective.held.dispersion is None
+        return self.parametrisation.fixed_dispersion is None
 
     @property
     def has_line(self) -> bool:
         """Whether the centre is fitted on the scale of a canonical link."""
-        return isinstance(self.objective.data, LINEAR_MODELS) and self.objective.held.centre is None
+        model = self.parametrisation
+        return isinstance(model.example, LINEAR_MODELS) and not model.options.fixed_centre
 
     @property
     def extent(self) -> tuple[jax.Array, jax.Array]:
-        return jnp.zeros_like(self.log_weight), jnp.maximum(self.objective.top, 2 - self.log_weight)
+        top: Any = self.parametrisation.top
+        return xp.zeros_like(self.log_weight), xp.maximum(top, 2 - self.log_weight)
 
     def point(self, inner: jax.Array, t: jax.Array) -> jax.Array:
-        offset = inner if len(inner) else jnp.zeros_like(self.objective.box.lower[:-1])
-        relative = isinstance(self.objective, RegressionObjective)  # its u already follows the mean
-        return jnp.append(offset, softplus(t if relative else self.log_dispersion(inner, t)))
+        """The parametrisation's coordinates."""
+        if not inner.shape[-1]:
+            inner = xp.zeros_like(t, shape=(*t.shape, len(self.parametrisation.box.lower) - 1))
+        return xp.concatenate([inner, softplus(t)[..., None]], axis=-1)
 
-    def log_likelihood(self, point: jax.Array) -> jax.Array:
-        if self.surrogate is not None:
-            return self.surrogate.value(point)
-        return -self.objective.size * self.objective.value(point)
+    def log_dispersion(self, inner: jax.Array, t: jax.Array) -> jax.Array:
+        is_gamma = self.parametrisation.example.form is distributions.Gamma
+        return t + inner[..., 0] if is_gamma and inner.shape[-1] else t
 
-    def log_constant(self, point: jax.Array) -> jax.Array | float:
-        objective = self.objective
-        is_whole = isinstance(objective.data, likelihoods.Binomial | likelihoods.Poisson)
-        if is_whole and self.surrogate is None and not objective.condensed:
-            return 0.0
-        centre = self._log_centre_density(point[:-1], point[-1]) if isinstance(self.surrogate, Ridge) else 0
-        return super().log_likelihood(point) + centre - self.log_likelihood(point)
+    def priors(self, inner: jax.Array, t: jax.Array) -> Distribution:
+        model = self.parametrisation
+        if model.centres is not None:
+            model = model.replace(centres=xp.expand_dims(model.centres, -1 - len(model.example.event_shape)))
+        prior = model.prior(self.point(inner, t))
 
-    def expand_ridge(self, point: jax.Array) -> tuple[newton.Expansion, jax.Array]:
-        """Minus what a `Ridge` stands for, and the gradient in the coefficients of all the rest."""
-        t = jnp.log(jnp.expm1(jnp.maximum(point[-1], epsilon(point))))
-        pull = jax.grad(self._log_dispersion_density)(point[:-1], t)
-        centre = newton.expand(lambda x: self._log_centre_density(x[:-1], t), point)
-        return jax.tree.map(
-            lambda a, b: self.objective.size * a - b, self.objective.expand(point), centre
-        ), pull
+        def for_each_node(array: jax.Array, event_ndim: int) -> jax.Array:
+            return xp.broadcast_to(array, np.broadcast_shapes(array.shape, t.shape + (1,) * event_ndim))
 
-    def expand(self, inner: jax.Array, t: jax.Array) -> newton.Expansion:
-        if self.surrogate is not None or not self.laplace:
-            return super().expand(inner, t)
-        here = self.point(inner, t)
-        polynomial = self.objective.expand(here).polynomial(here)
-        return newton.expand(
-            lambda x: -self._log_joint(lambda p: -self.objective.size * polynomial(p), x, t), inner
-        )
+        return map_numbers(for_each_node, prior)
 
     def spread(self, t: jax.Array) -> jax.Array:
-        hyper = self.objective.hyper(self.point(jnp.zeros_like(self.max_step), t))
-        return jnp.sqrt(self.objective.squared_spread(hyper))
+        return xp.sqrt(self.parametrisation.squared_spread(self.point(t[..., None][..., :0], t)))
 
-    def coefficients(self, inner: jax.Array) -> jax.Array:
-        """The inner coordinates on the scale of the link."""
-        origin = self.objective.data.support.to_line(self.objective.chart.origin)
-        return (inner * self.objective.offset_unit).at[..., 0].add(origin)
+    def parameters(self, inner: jax.Array, t: jax.Array) -> Any:
+        model = self.parametrisation
+        spread = {"scale" if model.is_normal else "spread": self.spread(t)}
+        if model.basis is not None:
+            return {"coefficients": model.basis.to_covariates(model.coefficients(inner))} | spread
+        name = "loc" if model.is_normal else "centre" if model.example.form.extra_weight else "mean"
+        return ({name: model.hyper(self.point(inner, t)).centre} if inner.shape[-1] else {}) | spread
+
+    def variances(self, covariances: jax.Array) -> Any:
+        model = self.parametrisation
+        if model.basis is None:
+            return {"loc": covariances[..., 0, 0] * model.offset_unit**2} if self.laplace else {}
+        turn = model.basis.to_covariates(
+            model.offset_unit * np.eye(covariances.shape[-1], dtype=covariances.dtype)
+        )
+        return {"coefficients": (matmul(covariances, turn) * turn).sum(axis=-2)}
+
+    def log_joint(self, inner: jax.Array, t: jax.Array) -> jax.Array:
+        def joint() -> jax.Array:
+            value = self.likelihood.value(self.point(inner, t))
+            return self._log_hyperprior(inner[..., :1], t) - self.parametrisation.size * value
+
+        return branch(self.is_void, lambda: log_standard_normal(inner, t), joint)
+
+    def expand(self, inner: jax.Array, t: jax.Array) -> newton.Expansion:
+        identity = np.eye(inner.shape[-1], dtype=inner.dtype)
+
+        def joint() -> newton.Expansion:
+            local = (
+                self.likelihood.expand(self.point(inner, t)).without_last().scaled(self.parametrisation.size)
+            )
+            # The hyperprior is of order one, so differences give its derivatives, with nothing to compile.
+            step, first = epsilon(t) ** 0.25, identity[0]
+            nudged = inner[..., None, :1] + step * np.arange(-1, 2, dtype=t.dtype)[:, None]
+            below, here, above = xp.moveaxis(
+                self._log_hyperprior(nudged, t[..., None] + 0 * nudged[..., 0]), -1, 0
+            )
+            slope, bend = (above - below) / (2 * step), (above - 2 * here + below) / step**2
+            return newton.Expansion(
+                local.value - here,
+                local.gradient - slope[..., None] * first,
+                local.hessian - bend[..., None, None] * np.outer(first, first),
+            )
+
+        def void() -> newton.Expansion:
+            return newton.Expansion(-log_standard_normal(inner, t), inner, identity + 0 * inner[..., None])
+
+        return branch(self.is_void, void, joint)
 
     def log_typical_odds(self, inner: jax.Array, t: jax.Array) -> jax.Array:
         """Of the Z that is uniform by default. For counts, its row expects at least a tenth of an event.
@@ -133,84 +163,98 @@ class ConjugateHierarchy(Hierarchy):
         The prior's median shape is that row's expected count, and a far smaller shape would put nearly
         every group's rate at zero.
         """
-        data, chart = self.objective.data, self.objective.chart
-        log_odds = self.log_dispersion(inner, t) + self.log_weight
-        if not isinstance(data, likelihoods.Binomial | likelihoods.Poisson):
+        model, log_odds = self.parametrisation, self.log_dispersion(inner, t) + self.log_weight
+        if not isinstance(data := model.example, likelihoods.Binomial | likelihoods.Poisson):
             return log_odds
-        if len(inner):
-            log_variance = 2 * pseudo_counts(data, self.coefficients(inner)[0])
+        if inner.shape[-1]:
+            log_unit_variance = log_variance(data, model.coefficients(inner)[..., 0])
         else:
-            variance = data.unit_variance(chart.origin.mean())
-            log_variance = log(jnp.where(variance > 0, variance, 1))
-        shortfall = log(_LEAST_EVENTS * chart.unit) - log_variance - self.log_weight
+            variance = data.unit_variance(model.chart.origin)
+            log_unit_variance = log(xp.where(variance > 0, variance, 1))
+        shortfall = log(_LEAST_EVENTS * model.chart.unit) - log_unit_variance - self.log_weight
         return log_odds + softplus(2 * shortfall) / 2
 
-    def laplace_error(self, inner: jax.Array, t: jax.Array, covariance: jax.Array) -> jax.Array | float:
-        """A predictor of variance v is off by less than v, in a prior whose link has variance v + s²."""
-        objective, data = self.objective, self.objective.data
-        if not isinstance(objective, RegressionObjective) or isinstance(data, likelihoods.Normal):
-            return 0.0
-        errors = jnp.sum(matmul(objective.design, covariance) * objective.design, axis=1)
-        prior = objective.prior(self.point(inner, t))
-        spreads = jnp.minimum(ratio(prior.variance, data.unit_variance(prior.mean) ** 2, 1), 1)
-        return jnp.where(objective.leverages > 0, errors * lax.rsqrt(errors + spreads), 0).max()
+    def laplace_error(self, rows: Objective, inner: jax.Array, t: jax.Array, covariance: jax.Array) -> Any:
+        """What taking the coefficients as normal, with these typical moments, may cost a row in sds."""
+        if self.parametrisation.pseudo_data is None:
+            return xp.zeros_like(t)
+        return rows.rows.max(_block_laplace_error, self.parametrisation, self.point(inner, t), covariance)
 
-    def parameters(self, inner: jax.Array, t: jax.Array) -> Any:
-        normal = isinstance(self.objective.data, likelihoods.Normal)
-        spread = {"scale" if normal else "spread": self.spread(t)}
-        if isinstance(self.objective, RegressionObjective):
-            return {"coefficients": self.objective.basis.to_covariates(self.coefficients(inner))} | spread
-        name = "loc" if normal else "centre" if self.objective.data.form.extra_weight else "mean"
-        return ({name: self.objective.hyper(self.point(inner, t)).centre} if len(inner) else {}) | spread
-
-    def log_hyperprior(self, inner: jax.Array, t: jax.Array) -> jax.Array:
-        objective, slopes = self.objective, jnp.zeros_like(t)
-        if isinstance(objective, RegressionObjective):
-            slopes = jnp.log(objective.offset_unit * jnp.diagonal(objective.basis.rotation)).sum()
+    def _log_hyperprior(self, centre: jax.Array, t: jax.Array) -> jax.Array:
+        """The log density of the coordinates, given the first inner one, if any. The others' is flat."""
+        model = self.parametrisation
+        slopes = 0 if model.basis is None else log(model.offset_unit * diagonal(model.basis.rotation)).sum()
         # A fixed dispersion leaves t idle, and any proper density will do for it.
-        idle = None if objective.held.dispersion is None else -(t * t + LOG_2PI) / 2
-        if self.belief.function is not None:
-            return self._log_own_density(inner, t) + slopes + (0 if idle is None else idle)
-        if idle is None:
-            idle = self._log_dispersion_density(inner, t)
-        is_due = len(inner) and not isinstance(self.surrogate, Ridge)
-        return idle + slopes + (self._log_centre_density(inner, t) if is_due else 0)
+        idle = 0 if self.has_spread else -(t * t + LOG_2PI) / 2
+        if self.hyperprior.function is not None:
+            return _log_own_density(_Nodes(centre, t), model=self.replace(likelihood=None)) + slopes + idle
+        spread = (
+            self.hyperprior.log_density(self.spread(t), self.log_typical_odds(centre, t))
+            if self.has_spread
+            else idle
+        )
+        return xp.asarray(spread) + slopes + (self._log_centre_density(centre) if centre.shape[-1] else 0)
 
-    def _log_dispersion_density(self, inner: jax.Array, t: jax.Array) -> jax.Array:
-        return self._log_spread_density(self.spread(t), self.log_typical_odds(inner, t))
-
-    def log_dispersion(self, inner: jax.Array, t: jax.Array) -> jax.Array:
-        return t + inner[0] if self.objective.data.form is distributions.Gamma and len(inner) else t
-
-    def _log_centre_density(self, inner: jax.Array, t: jax.Array) -> jax.Array:
-        """Jeffreys' prior. For a rate it is cut off far above the data, which makes it proper."""
-        objective, data = self.objective, self.objective.data
-        if isinstance(data, likelihoods.Normal):
-            return log(objective.offset_unit)
+    def _log_centre_density(self, centre: jax.Array) -> jax.Array:
+        """Jeffreys' prior. With covariates the rows share it by leverage, and only constants are left."""
+        model, data = self.parametrisation, self.parametrisation.example
+        if model.is_normal:
+            return log(model.offset_unit)
         if not self.has_line:
-            centre, slope = jax.jvp(
-                lambda x: data.centre_at(objective.chart, x), (inner[0],), (jnp.ones_like(t),)
-            )
-            return log(abs(slope)) - log(data.unit_variance(centre)) / 2
-        predictors, shares = self.coefficients(inner), 1.0
-        if isinstance(objective, RegressionObjective):
-            predictors, shares = objective.predictors(self.point(inner, t)), objective.leverages  # type: ignore[assignment]
-        rows = pseudo_counts(data, predictors) - math.log(math.pi)
-        if data.form is distributions.Gamma:
-            rows += log(math.pi * self.pseudo_exposure) / 2 - self.pseudo_exposure * jnp.exp(predictors)
-        return jnp.sum(shares * rows)
+            return _log_jeffreys(centre[..., 0], model=model)
+        is_gamma = data.form is distributions.Gamma
+        constant = (log(math.pi * self.pseudo_data.exposure) / 2 if is_gamma else 0) - math.log(math.pi)
+        if model.basis is not None:
+            return constant * xp.ones_like(model.size) * len(self.max_step)
+        return constant + self.pseudo_data.log_density(data, model.coefficients(centre)[..., 0])
 
-    def _log_own_density(self, inner: jax.Array, t: jax.Array) -> jax.Array:
-        """A user's density is of the prior's own parameters, or of the one that is not fixed."""
-        objective, centres = self.objective, min(len(inner), 1)
 
-        def prior(free: jax.Array) -> Distribution:
-            return objective.member(objective.hyper(self.point(inner.at[:centres].set(free[:-1]), free[-1])))
+class _Nodes(Node):
+    centre: jax.Array = events(1)
+    t: jax.Array
 
-        def measured(free: jax.Array) -> jax.Array:
-            if objective.held.dispersion is not None:
-                return jnp.append(objective.hyper(self.point(free[:-1], t)).centre, free[-1])
-            return ravel_pytree(prior(free).parameters())[0] if centres else self.spread(free[-1])[None]
 
-        free = jnp.append(inner[:centres], t)
-        return self.belief.function(prior(free)) + log_volume(measured, free)
+@kernel
+def _log_jeffreys(offset: jax.Array, *, model: ConjugateParametrisation) -> jax.Array:
+    centre, slope = with_slope(lambda x: model.example.centre_at(model.chart, x))(offset)
+    return log(abs(slope)) - log(model.example.unit_variance(centre)) / 2
+
+
+@kernel
+def _log_own_density(nodes: _Nodes, *, model: ConjugateHierarchy) -> jax.Array:
+    """A user's density is of the prior's own parameters, or of the one that is not fixed."""
+    parametrisation = model.parametrisation
+
+    def prior(free: jax.Array) -> Distribution:
+        return parametrisation.prior(model.point(free[:-1], free[-1]))
+
+    def measured(free: jax.Array) -> jax.Array:
+        if not model.has_spread:
+            return jnp.append(parametrisation.hyper(model.point(free[:-1], free[-1])).centre, free[-1])
+        return ravel_pytree(prior(free).parameters())[0] if len(free) > 1 else model.spread(free)
+
+    def at(free: jax.Array) -> jax.Array:
+        return model.hyperprior.function(prior(free)) + log_volume(measured, free)
+
+    shape = nodes.batch_shape
+    columns = (
+        jnp.broadcast_to(nodes.centre, shape + nodes.centre.shape[-1:]),
+        jnp.broadcast_to(nodes.t, shape)[..., None],
+    )
+    return jnp.vectorize(at, signature="(k)->()")(jnp.concatenate(columns, axis=-1))
+
+
+def _block_laplace_error(
+    columns: Any,
+    counts: jax.Array,
+    model: ConjugateParametrisation,
+    point: jax.Array,
+    covariance: jax.Array,
+) -> jax.Array:
+    """A predictor of variance v is off by less than v, in a prior whose link has variance v + s²."""
+    data, design, cells = columns.data, columns.design, model.cells(columns, point)
+    errors = (matmul(design, covariance) * design).sum(axis=1)
+    mean, dispersion = data.hyper_at(cells.chart, cells.offset, cells.dispersion)
+    damping = 1 - data.family.variance_coefficients[2] * dispersion
+    spreads = xp.minimum(ratio(dispersion / damping, data.unit_variance(mean), 1), 1)
+    return xp.where(counts > 0, errors * xp.rsqrt(errors + spreads), 0).max()

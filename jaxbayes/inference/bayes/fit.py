@@ -1,35 +1,35 @@
 """`fit` with `method="bayes"`."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import likelihoods
+from jaxbayes.core import xp
 from jaxbayes.core.layout import align
-from jaxbayes.core.programs import jit_with
-from jaxbayes.core.records import is_traced, map_numbers
+from jaxbayes.core.programs import to_host
+from jaxbayes.core.records import is_traced
 from jaxbayes.core.status import Status, flag
-from jaxbayes.distributions import Distribution
 from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
-from jaxbayes.inference.bayes.grid import LEVELS, Grid, integrate, points_of
+from jaxbayes.inference.bayes.grid import LEVELS, Grid, integrate
 from jaxbayes.inference.bayes.hierarchy import Hierarchy
 from jaxbayes.inference.bayes.hyperposterior import Hyperposterior, summarise
 from jaxbayes.inference.bayes.posteriors import fitted_posterior
-from jaxbayes.inference.bayes.predictive import (
-    GridPredictive,
-    LinePredictive,
-    Predictive,
-)
-from jaxbayes.inference.bayes.recognition import digest_of, posterior_counted_once
+from jaxbayes.inference.bayes.predictive import GridPredictive, LinePredictive, Predictive
+from jaxbayes.inference.bayes.recognition import digest_of
 from jaxbayes.inference.bayes.thinning import with_few_nodes
-from jaxbayes.inference.engines.choose import require_likelihood
 from jaxbayes.inference.engines.posterior import Posterior
-from jaxbayes.inference.marginal.regression import LINEAR_MODELS, RegressionObjective
-from jaxbayes.inference.marginal.regression_fit import WithCovariates, unpadded
-from jaxbayes.inference.result import Fit, nan_if_invalid, per_fit
+from jaxbayes.inference.evidence import log_likelihood
+from jaxbayes.inference.marginal.conjugate import LINEAR_MODELS
+from jaxbayes.inference.marginal.objective import Objective
+from jaxbayes.inference.predictor import nan_if_invalid
+from jaxbayes.inference.result import Fit, per_fit
+from jaxbayes.numerics.elementary import softmax
+
+T = TypeVar("T")
 
 _IMPROPER = 1e-3
 _JITTER = 0.25  # in sds: half the spacing of the inner nodes
@@ -42,26 +42,31 @@ class BayesFit(Fit):
     grid: Grid
     smooth_prior: LinePredictive | None
     """The prior on the whole grid, if `prior` has been thinned."""
-
-    @property
-    def digest(self) -> jax.Array:
-        """What `apply` knows the fitted rows by."""
-        return digest_of(self.data, np.ndim(self.status))
+    laplace_error: jax.Array | None
+    mode: jax.Array | None
+    """For a conjugate prior, the point of the heaviest node."""
+    log_total: jax.Array
+    """The log evidence, less the log likelihood at the mode if there is one."""
 
     @per_fit
     def hyperposterior(self) -> Hyperposterior:
         """The posterior of the hyperparameters."""
-        return nan_if_invalid(self.status, summarise(self.model, self.grid))
+        found = _run(summarise, self.model, self.grid)
+        return found if self.laplace_error is None else found.replace(error=found.error + self.laplace_error)
 
     @per_fit
     def log_evidence(self) -> jax.Array:
         """The log density of all the data. Under an improper hyperprior it compares nothing."""
-        model, grid = self.model, self.grid
-        node, inner = jnp.unravel_index(jnp.argmax(grid.log_weights), grid.log_weights.shape)
-        constant = model.log_constant(model.point(grid.inner[node, inner], grid.t[node]))
-        return nan_if_invalid(
-            self.status, jnp.where(self.status & Status.NO_DATA, 0, grid.log_total + constant)
-        )
+        total, model = self.log_total, self.model.parametrisation
+        if self.mode is not None:
+            on_line: Any = model
+            prior = (
+                model.prior(self.mode)
+                if self.design is None
+                else on_line.line(self.mode).for_rows(self.design)
+            )
+            total = total + log_likelihood(self.fitted_data, self.weights, prior)
+        return xp.where(self.status & Status.NO_DATA, 0, total)
 
     @property
     def log_likelihood(self) -> jax.Array:
@@ -71,12 +76,6 @@ class BayesFit(Fit):
     def posterior(self) -> Posterior:
         return fitted_posterior(self.data, self.prior, self.status, self.smooth_prior)
 
-    def apply(self, new_data: likelihoods.Likelihood, covariates: Any = None) -> Posterior:
-        require_likelihood(new_data)
-        return posterior_counted_once(
-            new_data, self.prior_for(new_data, covariates), self.status, self.digest
-        )
-
     def _params(self) -> Any:
         return self.hyperposterior.mean
 
@@ -84,110 +83,117 @@ class BayesFit(Fit):
         return self.hyperposterior.sd
 
 
-class BayesRegressionFit(WithCovariates, BayesFit):
-    """A two-stage fit with covariates."""
-
-    prior: LinePredictive
-
-    def _prior_at(self, design: jax.Array) -> Distribution:
-        return self.prior.for_rows(design)
-
-
 def fit_bayes(
-    data: likelihoods.Likelihood, weights: jax.Array | None, model: Hierarchy, grid: Grid | None = None
-) -> Fit:
-    """Integrate, unless the grid is given, and turn the nodes into a prior."""
-    traced = is_traced(model)
-    grid = grid or accurate_grid(model)
-    if (
-        not traced
-        and not int(model.objective.status) & Status.INVALID
-        and not float(grid.truncation) < _IMPROPER
-    ):
+    data: likelihoods.Likelihood,
+    weights: jax.Array | None,
+    model: Hierarchy,
+    grid: Grid | None = None,
+    objective: Objective | None = None,
+) -> BayesFit:
+    """Integrate, and turn the nodes into a prior. A model with a surrogate brings its grid and objective."""
+    traced, grid, objective = is_traced(model), grid or accurate_grid(model), objective or model.likelihood
+    if not traced and not model.parametrisation.status & Status.INVALID and not grid.truncation < _IMPROPER:
         raise ValueError(
             "this hyperprior gives these data no proper posterior; choose one with lighter tails"
         )
-    few = None
-    if not traced and isinstance(model, ConjugateHierarchy):
-        few = with_few_nodes(model, grid, math.prod(data.batch_shape))
-    normal = model.laplace or (few is not None and bool(few.covariances.any()))
-    prior, smooth_prior, status, gradient_norm = _conclude(model, few or grid, few and grid, normal)
-    fields: dict[str, Any] = {
-        "smooth_prior": smooth_prior,
-        "gradient_norm": gradient_norm,
-        "status": status,
-        "method": "bayes",
-        "noise_floor": None,
-        "model": model,
-        "grid": grid._replace(error=few.error) if few else grid,
-    }
-    fields["data"], fields["weights"] = align((data, weights), len(data.batch_shape))
-    if not isinstance(model.objective, RegressionObjective):
-        return BayesFit.unchecked(prior=prior, **fields)
-    prior = align(
-        prior.replace(design=unpadded(model.objective.design, data.batch_shape)), len(data.batch_shape)
+    few, fields = None, {"log_total": grid.log_total}
+    if isinstance(model, ConjugateHierarchy):
+        few = None if traced else with_few_nodes(model, objective.rows, grid)
+        fields = _at_mode(model, objective, grid)
+    model = model.replace(likelihood=None)
+    is_line = model.laplace or (few is not None and bool(few.covariances.any()))
+    prior, status = _run(_predictive, model, few or grid, is_line=is_line)
+    digest, (data, weights) = digest_of(data), align((data, weights), len(data.batch_shape))
+    return BayesFit.of(
+        prior=prior,
+        status=status,
+        method="bayes",
+        digest=digest,
+        data=data,
+        weights=weights,
+        gradient_norm=xp.zeros_like(grid.error),
+        model=model,
+        grid=grid._replace(error=few.error) if few else grid,
+        smooth_prior=few and _line(model, grid),
+        **fields,
     )
-    return BayesRegressionFit.unchecked(prior=prior, basis=model.objective.basis, **fields)
 
 
 def accurate_grid(model: Hierarchy) -> Grid:
     """The first grid that meets the tolerance. Under a trace there is only one try."""
-    data, traced = model.objective.data, is_traced(model)
-    cells = math.prod(data.batch_shape + data.event_shape) if getattr(model, "surrogate", None) is None else 1
+    traced = is_traced(model)
     for level in range(LEVELS):
-        grid = integrate(model, level, cells, traced)
+        grid = _run(integrate, model, level=level, differentiable=traced)
         margin = 10 if level == 0 and grid.inner.shape[1] < 100 else 1  # where refining is cheap
-        if traced or not float(grid.error) - float(grid.truncation) > _tolerance(grid) / margin:
+        if traced or not grid.error - grid.truncation > _tolerance(grid) / margin:
             break
     return grid
+
+
+def _run(function: Callable[..., T], model: Hierarchy, *arguments: Any, **static: Any) -> T:
+    if model.needs_jit:
+        function = jax.jit(function, static_argnames=tuple(static))
+    return to_host(function(model, *arguments, **static))
 
 
 def _tolerance(grid: Grid) -> float:
     return 1e-4 if grid.t.dtype == np.float64 else 1e-2
 
 
-@jit_with("normal")
-def _conclude(
-    model: Any, grid: Grid, unthinned: Grid | None, normal: bool
-) -> tuple[Predictive, LinePredictive | None, jax.Array, jax.Array]:
-    objective, weights, error = model.objective, jnp.exp(grid.log_weights).ravel(), grid.error
-    heavy = model.has_spread & (grid.tail_rate <= 1.02)
-    if normal:
+def _at_mode(model: ConjugateHierarchy, objective: Objective, grid: Grid) -> dict[str, Any]:
+    """The likelihood that was integrated lacks a constant, which `log_evidence` finds at one node."""
+    inner, t = xp.stop_gradient(grid.heaviest())
+    mode, parametrisation = model.point(inner, t), model.parametrisation
+    integrated = -parametrisation.size * model.likelihood.value(mode) - parametrisation.log_pseudo_density(
+        objective, mode
+    )
+    masses = xp.exp(grid.log_weights).sum(axis=1)
+    typical = (xp.tensordot(masses, x, 1) for x in (grid.inner[:, 0], grid.t, grid.covariances))
+    return {
+        "mode": mode,
+        "log_total": grid.log_total - integrated,
+        "laplace_error": model.laplace_error(objective, *typical),
+    }
+
+
+def _predictive(model: Hierarchy, grid: Grid, is_line: bool) -> tuple[Predictive, jax.Array]:
+    """The prior of a new group, and the fit's status."""
+    weights, error = xp.exp(grid.log_weights).ravel(), grid.error
+    if is_line:
         prior: Predictive = _line(model, grid)
     else:
-        points = points_of(model, grid).reshape(len(weights), -1)
-        if grid.inner.shape[2] > 1:  # the corners of a grid in three dimensions are empty
-            weights, kept = jax.lax.top_k(weights, len(weights) // 3)
-            points, error = points[kept], error + 1 - weights.sum()
-        prior = GridPredictive.unchecked(weights=weights, components=_priors(model, points))
-    excess = jnp.where(heavy & (prior.support.high == jnp.inf), jnp.inf, jnp.zeros_like(error))
-    status = objective.status | flag(~(error < _tolerance(grid)), Status.INACCURATE)
+        inner, t = grid.inner.reshape(len(weights), -1), grid.nodes.ravel()
+        if inner.shape[1] > 1:  # the corners of a grid in three dimensions are empty
+            kept = xp.argsort(-weights)[: len(weights) // 3]
+            weights, inner, t, error = weights[kept], inner[kept], t[kept], error + 1 - weights[kept].sum()
+        prior = GridPredictive.unchecked(weights=weights, components=model.priors(inner, t))
+    is_heavy = (grid.tail_rate <= 1.02) & (model.has_spread and prior.support.high == np.inf)
+    vars(prior)["excess_variance"] = xp.where(is_heavy, np.inf, xp.zeros_like(error))
+    status = model.parametrisation.status | flag(~(error < _tolerance(grid)), Status.INACCURATE)
     invalid = (status & Status.INVALID != 0) | ~(grid.truncation < _IMPROPER)
-    status = jnp.where(invalid, jnp.int32(Status.INVALID), status)
-    vars(prior)["excess_variance"] = excess
-    return nan_if_invalid(status, prior), unthinned and _line(model, unthinned), status, jnp.zeros_like(error)
+    status = xp.where(invalid, np.int32(Status.INVALID), status)
+    return nan_if_invalid(status, prior), status
 
 
-def _line(model: ConjugateHierarchy, grid: Grid) -> LinePredictive:
+def _line(model: Any, grid: Grid) -> LinePredictive:
     """Several nodes at one t are pulled together and widened, which keeps their variance and fills gaps."""
-    inner, covariances, count = grid.inner, grid.covariances, grid.inner.shape[1]
+    inner, covariances, count, parametrisation = (
+        grid.inner,
+        grid.covariances,
+        grid.inner.shape[1],
+        model.parametrisation,
+    )
     if count > 1:
-        shares = jax.nn.softmax(jnp.maximum(grid.log_weights, -1e4), axis=1)[..., None]
-        mean = jnp.sum(shares * inner, axis=1, keepdims=True)
-        covariances = _JITTER**2 * jnp.sum(shares * (inner - mean) ** 2, axis=1, keepdims=True)
+        shares = softmax(xp.maximum(grid.log_weights, -1e4), axis=1)[..., None]
+        mean = (shares * inner).sum(axis=1, keepdims=True)
+        covariances = _JITTER**2 * (shares * (inner - mean) ** 2).sum(axis=1, keepdims=True)
         inner = mean + math.sqrt(1 - _JITTER**2) * (inner - mean)
     return LinePredictive.unchecked(
-        weights=jnp.exp(grid.log_weights).ravel(),
-        excess_variance=jnp.zeros_like(grid.error),
-        design=jnp.ones(1, grid.t.dtype),
-        coefficients=model.coefficients(inner.reshape(-1, inner.shape[2])),
-        covariances=jnp.repeat(covariances * model.objective.offset_unit**2, count, axis=0),
-        squared_spreads=jnp.repeat(jax.vmap(model.spread)(grid.t) ** 2, count),
-        model=next(kind for kind in LINEAR_MODELS if isinstance(model.objective.data, kind)),
+        weights=xp.exp(grid.log_weights).ravel(),
+        excess_variance=xp.zeros_like(grid.error),
+        design=xp.ones_like(inner[0, 0]),
+        coefficients=parametrisation.coefficients(inner.reshape(-1, inner.shape[2])),
+        covariances=xp.repeat(covariances * parametrisation.offset_unit**2, count, axis=0),
+        squared_spreads=xp.repeat(model.spread(grid.t) ** 2, count),
+        model=next(kind for kind in LINEAR_MODELS if isinstance(parametrisation.example, kind)),
     )
-
-
-def _priors(model: Hierarchy, points: jax.Array) -> Distribution:
-    """The prior at each point, with the points on the last batch axis."""
-    priors = jax.vmap(model.prior)(points)
-    return map_numbers(lambda x, event_ndim: jnp.moveaxis(x, 0, x.ndim - 1 - event_ndim), priors)

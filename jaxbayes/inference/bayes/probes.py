@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxbayes.core.programs import jit
+from jaxbayes.core import xp
+from jaxbayes.core.rows import Rows
 from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.grid import Grid
-from jaxbayes.inference.evidence import frequencies
+from jaxbayes.inference.marginal.conjugate import ConjugateParametrisation
+from jaxbayes.inference.marginal.terms import Columns
 
 _WEIGHTS, _MOST_WEIGHTS = 5, 48
 _RESIDUALS = np.array([-1, -0.1, 0.1, 1])  # as shares of the largest
@@ -29,7 +30,7 @@ class Yardstick(NamedTuple):
     sd: np.ndarray
 
 
-class Chart(NamedTuple):
+class GridChart(NamedTuple):
     """From a grid's coordinates to the prior. A normal mean stays in the grid's units."""
 
     coefficients: tuple[float, ...]
@@ -69,24 +70,26 @@ class Chart(NamedTuple):
 class Probes(NamedTuple):
     """Totals and weights. The last probe has no data."""
 
-    chart: Chart
+    chart: GridChart
     totals: np.ndarray
     weights: np.ndarray
     typical_log_odds: float
     """Those of the hyperprior's Z, less t."""
 
     @classmethod
-    def of(cls, model: ConjugateHierarchy, grid: Grid, *, dense: bool = False) -> "Probes":
+    def of(cls, model: ConjugateHierarchy, rows: Rows, grid: Grid, *, dense: bool = False) -> "Probes":
         """From the lightest row to the heaviest, with residuals up to the largest."""
-        node, inner = np.unravel_index(grid.log_weights.argmax(), grid.log_weights.shape)
-        best, t = grid.inner[node, inner], grid.t[node]
-        origin, unit, typical, lightest, heaviest, residual, *rest = np.asarray(
-            _survey(model, best, t)
-        ).tolist()
-        coefficients = tuple(rest)
+        (best, t), parametrisation = grid.heaviest(), model.parametrisation
+        extremes = rows.max(_block_extremes, parametrisation, model.point(best, t))
+        lightest, heaviest, residual = -float(extremes[0]), float(extremes[1]), float(extremes[2]) ** 0.5
+        coefficients = parametrisation.example.family.variance_coefficients
+        origin = float(parametrisation.example.support.to_line(parametrisation.chart.origin))
         sign = -1 if coefficients[2] and origin + best[0] > 0 else 1
-        chart = Chart(coefficients, origin, sign, 1.0 if coefficients[0] else unit)
+        chart = GridChart(
+            coefficients, origin, sign, 1.0 if coefficients[0] else float(parametrisation.chart.unit)
+        )
         centre, dispersion = chart.centre(float(best[0])), chart.dispersion(float(best[0]), float(t))
+        typical = float(model.log_typical_odds(best, 0 * t))
         count = min(6 + 2 * int(np.log(heaviest / lightest)), _MOST_WEIGHTS) if dense else _WEIGHTS
         weights = np.geomspace(lightest, heaviest, count)[:, None] / dispersion
         sds = np.sqrt(chart.variance(centre) * weights * (1 + weights * dispersion))
@@ -145,23 +148,13 @@ def _tails(shapes: np.ndarray, means: np.ndarray, width: np.ndarray, bulk: bool)
         yield np.tanh(slopes * (roots * np.exp(score * step / 3) - 1 + 1 / (9 * shapes))) / 2
 
 
-@jit
-def _survey(model: ConjugateHierarchy, inner: jax.Array, t: jax.Array) -> jax.Array:
-    """The chart, and at one node the rows' extreme odds of Z and their largest standardised residual."""
-    objective, data = model.objective, model.objective.data
-    used = frequencies(data, objective.weights) != 0
-    total, weight = data.only(used).statistics()
-    centre, dispersion = objective.prior(model.point(inner, t)).hyper  # type: ignore[attr-defined]
+def _block_extremes(columns: Columns, counts: jax.Array, model: ConjugateParametrisation, point: Any) -> Any:
+    """At one point: minus the rows' least odds of Z, the greatest, and the largest squared residual."""
+    data, cells, used = columns.data, model.cells(columns, point), counts != 0
+    (total, weight), (centre, dispersion) = (
+        data.statistics(),
+        data.hyper_at(cells.chart, cells.offset, cells.dispersion),
+    )
     odds = weight * dispersion
     squares = (total - weight * centre) ** 2 / (data.unit_variance(centre) * weight * (1 + odds))
-    return jnp.stack(
-        [
-            data.support.to_line(objective.chart.origin),
-            objective.chart.unit,
-            model.log_typical_odds(inner, jnp.zeros_like(t)),
-            jnp.where(used, odds, jnp.inf).min(),
-            jnp.where(used, odds, 0).max(),
-            jnp.sqrt(jnp.where(used, squares, 0).max()),
-            *(jnp.full_like(t, x) for x in data.family.variance_coefficients),
-        ]
-    )
+    return [xp.where(used, x, -np.inf).max() for x in (-odds, odds, squares)]

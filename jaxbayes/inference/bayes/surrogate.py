@@ -5,15 +5,12 @@ Integration needs a thousand values of it. A few passes over the rows give them 
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.polynomial import polynomial
 
 from jaxbayes.core.precision import epsilon
-from jaxbayes.core.programs import jit
 from jaxbayes.core.records import Node
-from jaxbayes.inference.marginal.dispersion import DispersionObjective
+from jaxbayes.inference.bayes.hierarchy import Hierarchy
 from jaxbayes.numerics.newton import Expansion
 
 DEPTH = 32.0  # how far the log likelihood falls at the edges of the box
@@ -22,30 +19,52 @@ TERMS = 13
 
 
 class Surrogate(Node):
-    """A function of the objective's two coordinates, over a box. Beyond the box it falls away."""
+    """An objective of two coordinates, over a box and less a constant. Beyond the box it rises."""
 
-    middle: jax.Array
-    half_widths: jax.Array
-    coefficients: jax.Array
+    middle: Any
+    half_widths: Any
+    coefficients: Any
+    """Of the log likelihood."""
+    size: Any
 
-    def value(self, point: jax.Array) -> jax.Array:
-        """The log likelihood, less a constant."""
-        scaled = (point - self.middle) / self.half_widths
-        inside = jnp.where(abs(scaled) > 1, jnp.sign(scaled), scaled)
-        x, y = (jnp.stack([inside[axis] ** k for k in range(TERMS)]) for axis in (0, 1))
-        return jnp.sum(x[:, None] * self.coefficients * y) - DEPTH * jnp.sum(scaled**2 - inside**2)
+    def value(self, points: Any) -> Any:
+        """As `Objective.value`."""
+        return self.expand(points).value
+
+    def expand(self, points: Any) -> Expansion:
+        """As `Objective.expand`, but the derivatives in the last coordinate are left at zero."""
+        scaled = (points - self.middle) / self.half_widths
+        inside = np.clip(scaled, -1, 1)
+        x, y = (_powers(inside[..., axis]) for axis in (0, 1))
+        terms, orders = y @ self.coefficients.T, np.arange(TERMS, dtype=points.dtype)
+        value = (x * terms).sum(axis=-1) - DEPTH * (scaled**2 - inside**2).sum(axis=-1)
+        slope = (x[..., :-1] * (orders * terms)[..., 1:]).sum(axis=-1)
+        bend = (x[..., :-2] * (orders * (orders - 1) * terms)[..., 2:]).sum(axis=-1)
+        is_inside, first = abs(scaled[..., 0]) <= 1, np.array([1 / self.half_widths[0], 0], points.dtype)
+        slope, bend = (
+            np.where(is_inside, slope, -2 * DEPTH * scaled[..., 0]),
+            np.where(is_inside, bend, -2 * DEPTH),
+        )
+        local = Expansion(value, slope[..., None] * first, bend[..., None, None] * np.outer(first, first))
+        return local.scaled(-1 / self.size)
 
     def covers(self, points: np.ndarray) -> np.ndarray:
         """Which points, on the last axis, lie within the box."""
-        return (abs(points - np.asarray(self.middle)) <= np.asarray(self.half_widths) * (1 + 1e-6)).all(
-            axis=-1
-        )
+        return (abs(points - self.middle) <= self.half_widths * (1 + 1e-6)).all(axis=-1)
 
 
-def approximate(objective: DispersionObjective, peak: np.ndarray) -> Surrogate | None:
-    """The polynomial of least degree that matches the slopes and curvatures, if any does."""
-    size, eps = float(objective.size), epsilon(objective.size)
-    at_peak = _expand(objective, peak)
+def _powers(x: np.ndarray) -> np.ndarray:
+    return polynomial.polyvander(x, TERMS - 1).reshape(*np.shape(x), TERMS)
+
+
+def approximate(model: Hierarchy, peak: np.ndarray) -> Surrogate | None:
+    """The polynomial of least degree that matches the objective's slopes and curvatures, if any does."""
+    objective, size, eps = (
+        model.likelihood,
+        float(model.parametrisation.size),
+        epsilon(model.parametrisation.size),
+    )
+    at_peak = objective.expand(peak)
     _, gradient, hessian = (size * np.asarray(x, float) for x in at_peak)
     if not hessian[0, 0] > 0:
         return None
@@ -61,10 +80,10 @@ def approximate(objective: DispersionObjective, peak: np.ndarray) -> Surrogate |
         # No two points share a coordinate, so that a poor fit along either shows in the residuals.
         order = np.argsort(np.arange(1, count + 1) * 0.618 % 1)
         points = np.cos(np.pi * (np.column_stack([order, np.arange(count)]) + 0.5) / count)
-        found = [_expand(objective, (middle + half_widths * point).astype(peak.dtype)) for point in points]
-        found, points = [*found, at_peak], np.vstack([points, (peak - middle) / half_widths])
+        found = objective.expand((middle + half_widths * points).astype(peak.dtype))
+        points = np.vstack([points, (peak - middle) / half_widths])
         _, gradients, hessians = (
-            -size * np.array(x, float) for x in zip(*jax.device_get(found), strict=True)
+            -size * np.array([*x, last], float) for x, last in zip(found, at_peak, strict=True)
         )
         scaled = hessians * half_widths * half_widths[:, None]
         targets = np.concatenate([*(gradients * half_widths).T, *scaled.reshape(-1, 4).T[[0, 1, 3]] / 4])
@@ -78,8 +97,8 @@ def approximate(objective: DispersionObjective, peak: np.ndarray) -> Surrogate |
         # An error in the log weights matters in proportion to the range of u that they span.
         tolerance = max(1e-6 / min(half_widths[1], 1), 1e4 * eps * size**0.5)
         if abs(system @ coefficients[used] - targets).max() < tolerance:
-            fields = middle, half_widths, coefficients.reshape(TERMS, TERMS)
-            return Surrogate(*jax.tree.map(lambda field: field.astype(peak.dtype), fields))
+            fields = middle, half_widths, coefficients.reshape(TERMS, TERMS), size
+            return Surrogate(*(np.asarray(field, peak.dtype) for field in fields))
     return None
 
 
@@ -104,8 +123,3 @@ def _derivatives_of_powers(points: np.ndarray) -> np.ndarray:
     orders = (1, 0), (0, 1), (2, 0), (1, 1), (0, 2)
     blocks = [x[i][:, :, None] * y[j][:, None, :] / (1 if i + j == 1 else 4) for i, j in orders]
     return np.concatenate(blocks).reshape(-1, TERMS**2)
-
-
-@jit
-def _expand(objective: DispersionObjective, point: Any) -> Expansion:
-    return objective.expand(point)

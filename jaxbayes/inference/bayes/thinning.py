@@ -6,34 +6,26 @@ A smaller rule is taken only if it gives some probe rows the posteriors that the
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxbayes.core.precision import epsilon
-from jaxbayes.core.status import Status
+from jaxbayes.core.rows import Rows
 from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.grid import Grid
-from jaxbayes.inference.bayes.probes import Chart, Probes, masses_of
+from jaxbayes.inference.bayes.probes import GridChart, Probes, masses_of
 from jaxbayes.numerics.polynomials import gauss_rule, interpolation, sparse_rule
 
 _SPREAD_COUNTS, _CENTRE_COUNTS = (2, 4, 8, 16), (1, 3, 8)
 _WIDENED_SLACK = 20  # a single centre is right only to first order, but is several times as quick
 _WORTH_THINNING, _WORTH_A_SUBSET = 2**15, 2**17  # rows × nodes
-_FEW_ROWS = 256  # these get 16 × 8 nodes even if fewer would do, and so share compiled code
 
 
-def with_few_nodes(model: ConjugateHierarchy, grid: Grid, rows: int) -> Grid | None:
+def with_few_nodes(model: ConjugateHierarchy, rows: Rows, grid: Grid) -> Grid | None:
     """A grid that serves the rows as well, if there is one. Its error includes what it loses."""
-    objective = model.objective
-    if (
-        rows * grid.log_weights.size <= _WORTH_THINNING
-        or not model.has_line
-        or int(objective.status) & (Status.NO_DATA | Status.INVALID)
-        or objective.held.dispersion is not None
-    ):
+    cells = len(rows) * grid.log_weights.size
+    if cells <= _WORTH_THINNING or not model.has_line or not model.has_spread or model.is_void:
         return None
-    grid, few = jax.device_get(grid), rows <= _FEW_ROWS
-    probes, tolerance = Probes.of(model, grid), max(1e-6, 300 * epsilon(grid.t))
+    probes, tolerance = Probes.of(model, rows, grid), max(1e-6, 300 * epsilon(grid.t))
     yardstick = probes.yardstick(grid)
     exact = masses_of(grid) @ probes.features(grid, yardstick)
 
@@ -45,17 +37,17 @@ def with_few_nodes(model: ConjugateHierarchy, grid: Grid, rows: int) -> Grid | N
                 return rule._replace(error=(grid.error + error / 10).astype(grid.t.dtype))
         return None
 
-    thinned = first_accurate(_spread_rules(grid, probes.typical_log_odds, few), 0.5)
+    thinned = first_accurate(_spread_rules(grid, probes.typical_log_odds), 0.5)
     if model.laplace:
         return thinned
-    if thinned and (product := first_accurate(_centre_rules(thinned, probes.chart, few), 1)):
+    if thinned and (product := first_accurate(_centre_rules(thinned, probes.chart), 1)):
         return product
-    if rows * grid.log_weights.size <= _WORTH_A_SUBSET:
+    if cells <= _WORTH_A_SUBSET:
         return None
-    return first_accurate([_subset(grid, Probes.of(model, grid, dense=True), tolerance, few)], 3)
+    return first_accurate([_subset(grid, Probes.of(model, rows, grid, dense=True), tolerance)], 3)
 
 
-def _spread_rules(grid: Grid, log_odds: float, few: bool) -> Iterator[Grid]:
+def _spread_rules(grid: Grid, log_odds: float) -> Iterator[Grid]:
     """Ever larger rules in t. A typical row's Z has the log odds t + `log_odds`."""
     t, masses = np.asarray(grid.t, float), np.exp(grid.log_weights.astype(float)).sum(axis=1)
     shares = np.maximum(grid.log_weights - np.log(masses + 1e-300)[:, None], -700)
@@ -64,7 +56,7 @@ def _spread_rules(grid: Grid, log_odds: float, few: bool) -> Iterator[Grid]:
     def tail(nodes: np.ndarray) -> np.ndarray:
         return np.exp(-2 * np.exp(np.minimum(masses @ t - nodes, 300)))
 
-    for count in _SPREAD_COUNTS[3 if few else 0 :]:
+    for count in _SPREAD_COUNTS:
         nodes, weights = _gauss_rule(t + log_odds, masses, count)
         nodes -= log_odds
         # Quantiles need more nodes than moments do where the spread may be near zero.
@@ -79,7 +71,7 @@ def _spread_rules(grid: Grid, log_odds: float, few: bool) -> Iterator[Grid]:
         yield Grid._make(np.asarray(x, grid.t.dtype) for x in (nodes, inner, covariances, logs, *grid[4:]))
 
 
-def _centre_rules(grid: Grid, chart: Chart, few: bool) -> Iterator[Grid]:
+def _centre_rules(grid: Grid, chart: GridChart) -> Iterator[Grid]:
     """Ever larger rules in the centre, at each t. A single node has the centre's variance about it."""
     offsets, shares = (
         grid.inner[..., 0].astype(float),
@@ -94,7 +86,7 @@ def _centre_rules(grid: Grid, chart: Chart, few: bool) -> Iterator[Grid]:
     mean, middle = average(centres := chart.centre(offsets)), average(offsets)
     variance, dispersion = average((centres - mean) ** 2), chart.dispersion(middle, grid.t[:, None])
     noise = chart.variance(mean) * dispersion / (1 - chart.coefficients[2] * dispersion)
-    least = 8 if few else _centres_needed(masses, variance / noise, np.sqrt(variance + noise) / mean)
+    least = _centres_needed(masses, variance / noise, np.sqrt(variance + noise) / mean)
     for count in _CENTRE_COUNTS[_CENTRE_COUNTS.index(least) :]:
         if count == 1:
             nodes, weights, errors = (
@@ -113,14 +105,13 @@ def _centre_rules(grid: Grid, chart: Chart, few: bool) -> Iterator[Grid]:
         yield Grid._make(np.asarray(x, grid.t.dtype) for x in fields)
 
 
-def _subset(grid: Grid, probes: Probes, tolerance: float, few: bool) -> Grid:
+def _subset(grid: Grid, probes: Probes, tolerance: float) -> Grid:
     """Some of the nodes, with new weights. Unlike Gauss's rule, this suits the long tails of rare events."""
     weights = sparse_rule(
         probes.features(grid, probes.yardstick(grid), bulk=True), masses_of(grid), 2 * tolerance
     )
-    step = 16 * 8 if few else 32  # a few sizes, which share compiled code
-    chosen = np.argsort(-weights)[: -(-np.count_nonzero(weights) // step) * step]
-    chosen, logs = np.where(weights[chosen] > 0, chosen, chosen[0]), np.log(weights[chosen] + 1e-300)
+    chosen = np.flatnonzero(weights)
+    logs = np.log(weights[chosen])
     t, inner = np.unravel_index(chosen, grid.log_weights.shape)
     fields = grid.t[t], grid.inner[t, inner, None], grid.covariances[t], logs[:, None].astype(grid.t.dtype)
     return Grid(*fields, *grid[4:])

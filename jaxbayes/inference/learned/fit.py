@@ -21,10 +21,11 @@ from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.evidence import census
 from jaxbayes.inference.learned import grids
 from jaxbayes.inference.learned.error_rates import LearnedPosterior, lacks_fit
-from jaxbayes.inference.learned.extrapolation import Coverage, posterior_of_new_rows
+from jaxbayes.inference.learned.extrapolation import Coverage
 from jaxbayes.inference.learned.slab import fit_slab
 from jaxbayes.inference.learned.weights import Rows, Solution, fit_weights, scale_mixture, with_best_mode
-from jaxbayes.inference.result import Fit, nan_if_invalid
+from jaxbayes.inference.predictor import nan_if_invalid
+from jaxbayes.inference.result import Fit
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.support import REAL
 
@@ -35,19 +36,11 @@ class LearnedFit(Fit):
     prior: Mixture
     gap: jax.Array
     """No weights on these components raise the objective by more than this. NaN for a spike and slab."""
-    coverage: Coverage
-    """What `apply` needs to know about the rows that were fitted."""
-    conservative: jax.Array | None
-    """1 if the error rates are upper bounds, and 0 or None if they are the prior's own probabilities."""
 
     def posterior(self) -> Posterior:
         return posterior_after_fit(
             self.data, self.prior, self.status, LearnedPosterior, conservative=self.conservative
         )
-
-    def apply(self, new_data: Likelihood, covariates: Any = None) -> Posterior:
-        prior: Any = self.prior_for(new_data, covariates)
-        return posterior_of_new_rows(new_data, prior, self.status, self.coverage, self.conservative)
 
     def _params(self) -> Any:
         return self.prior.parameters()
@@ -96,14 +89,13 @@ def fit_learned(data: Likelihood, weights: jax.Array | None, layout: Layout | Mi
     if not is_traced(status) and int(status) & Status.INVALID:
         raise ValueError("some row is impossible under every component of the prior; widen its grid")
     data, weights = align((data, weights), len(data.batch_shape))
-    return LearnedFit(
+    return LearnedFit.of(
         prior=prior,
         data=data,
         weights=weights,
         gradient_norm=solution.gradient_norm,
         status=status,
         method="ml",
-        noise_floor=None,
         gap=solution.gap,
         coverage=coverage,
         conservative=_needs_bounds(rows, layout, prior),

@@ -56,7 +56,7 @@ def fit_slab(rows: Rows, layout: SpikeAndSlab, differentiable: bool) -> Solution
     reach = jnp.inf if layout.fit_mode else 0
     limits = [0, lowest - 5, -reach], [1, 2, reach], [1, 1, 1 + top / finest / 100]
     box = newton.Box(*(jnp.array(x, top.dtype) for x in limits))
-    found = newton.minimise(value, expand, points[values.argmin()], box)
+    found = newton.minimise(expand, points[values.argmin()], box)[0]
     # A slab without weight has no scale of its own, so it keeps one that covers all the rows.
     empty = (found.point[0] == 0) & (jnp.arange(3) == 1)
     found = found._replace(point=jnp.where(empty, 0, found.point), free=found.free & ~empty)

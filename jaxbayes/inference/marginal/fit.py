@@ -1,68 +1,95 @@
-"""The fit at the minimum of an objective."""
+"""`fit` by maximum marginal likelihood."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxbayes import likelihoods
+from jaxbayes.core import xp
 from jaxbayes.core.layout import align
-from jaxbayes.core.programs import jit_with
+from jaxbayes.core.programs import jit
 from jaxbayes.core.records import integers, is_traced
 from jaxbayes.core.status import Status, flag
-from jaxbayes.distributions import Distribution
-from jaxbayes.inference.engines.choose import require_likelihood
-from jaxbayes.inference.engines.posterior import Posterior
-from jaxbayes.inference.marginal.objective import Objective
-from jaxbayes.inference.result import Fit, nan_if_invalid
+from jaxbayes.inference.marginal.objective import Objective, Parametrisation
+from jaxbayes.inference.marginal.search import solve
+from jaxbayes.inference.predictor import nan_if_invalid
+from jaxbayes.inference.result import Fit
 from jaxbayes.numerics import newton
+from jaxbayes.numerics.linear import matmul, restrict
 
 
 class LikelihoodFit(Fit):
     """A fit that maximises a marginal likelihood."""
 
-    objective: Objective
+    parametrisation: Parametrisation
     minimum: newton.Minimum = integers()
-    noise_scale: jax.Array | None
-    """The scale of `Location` noise, if that was fitted too. It replaces the scale of new data."""
 
-    def apply(self, new_data: likelihoods.Likelihood, covariates: Any = None) -> Posterior:
-        require_likelihood(new_data)
-        return super().apply(new_data.with_noise_scale(self.noise_scale), covariates)
+    @property
+    def objective(self) -> Objective:
+        """What was minimised."""
+        return Objective.of(
+            self.parametrisation, self.parametrisation.rows(self.fitted_data, self.weights, self.design)
+        )
 
     def _params(self) -> Any:
-        return self.objective.parameters(self.minimum.point)
+        return self.parametrisation.parameters(self.minimum.point)
 
     def _standard_errors(self) -> Any:
-        return self.objective.standard_errors(self.minimum)
+        information = jit(_information) if self.parametrisation.per_row else _information
+        return _delta_method(
+            self.parametrisation, self.minimum, information(self.objective, self.minimum.point)
+        )
 
 
-@jit_with("differentiable")
-def conclude(
-    objective: Objective, found: newton.Minimum, differentiable: bool
-) -> tuple[Distribution, jax.Array | None, jax.Array, newton.Minimum]:
-    """What a minimum gives. The implicit derivative is optional, as tracing it is slow."""
-    if differentiable:
-        found = found._replace(point=newton.implicit(objective.value, found.point, found.free))
-    status = objective.status_at(found.point) | flag(~found.converged, Status.NOT_CONVERGED)
-    status = jnp.where(status & Status.INVALID, jnp.int32(Status.INVALID), status)
-    prior, noise_scale = nan_if_invalid(
-        status, (objective.prior(found.point), objective.noise_scale(found.point))
-    )
-    return prior, noise_scale, status, found
-
-
-def from_minimum(
+def fit_ml(
     data: likelihoods.Likelihood,
     weights: jax.Array | None,
-    method: str,
     objective: Objective,
-    found: newton.Minimum,
-    kind: type[LikelihoodFit] = LikelihoodFit,
-) -> Fit:
-    """The fit at a minimum of its objective."""
-    prior, noise_scale, status, found = conclude(objective, found, is_traced((objective, found)))
-    data, weights = align((data.with_noise_scale(noise_scale), weights), len(data.batch_shape))
-    return kind(
-        prior, data, weights, found.gradient_norm, status, method, None, objective, found, noise_scale
+    optimizer: newton.Optimizer = None,
+    method: str = "ml",
+) -> LikelihoodFit:
+    """The fit at the global minimum of an objective for these data."""
+    model, found = objective.parametrisation, solve(objective, optimizer).found
+    if is_traced(objective):
+        found = found._replace(point=newton.implicit(objective.value, found.point, found.free))
+    status = model.status_at(found.point) | flag(~found.converged, Status.NOT_CONVERGED)
+    status = xp.where(status & Status.INVALID, np.int32(Status.INVALID), status)
+    fitted = (
+        model.prior(found.point),
+        model.noise_scale(found.point),
+        model.mean_covariance(objective, found.point),
     )
+    prior, noise_scale, mean_covariance = nan_if_invalid(status, fitted)
+    data, weights = align((data.with_noise_scale(noise_scale), weights), len(data.batch_shape))
+    return LikelihoodFit.of(
+        prior=prior,
+        status=status,
+        method=method,
+        noise_scale=noise_scale,
+        mean_covariance=mean_covariance,
+        data=data,
+        weights=weights,
+        gradient_norm=found.gradient_norm,
+        parametrisation=model,
+        minimum=found,
+    )
+
+
+def _information(objective: Objective, point: jax.Array) -> jax.Array:
+    return objective.parametrisation.information(objective, point)
+
+
+@jit
+def _delta_method(model: Parametrisation, found: newton.Minimum, information: jax.Array) -> Any:
+    """The parameters' standard errors; NaN for one that was fixed or is on its boundary."""
+    covariance = jnp.linalg.inv(restrict(information, found.free))
+
+    def error(value: jax.Array, jacobian: jax.Array) -> jax.Array:
+        jacobian = jnp.where(found.free, jacobian, 0)
+        variance = jnp.sum(matmul(jacobian, covariance) * jacobian, axis=-1)
+        known = (variance > 0) & jnp.isfinite(value)
+        return jnp.where(known, jnp.sqrt(jnp.where(known, variance, 1)), jnp.nan)
+
+    return jax.tree.map(error, model.parameters(found.point), jax.jacfwd(model.parameters)(found.point))

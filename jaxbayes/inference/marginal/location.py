@@ -1,7 +1,7 @@
 """The marginal likelihood of a location-scale prior that needs quadrature.
 
 A point holds the prior's loc, 1 / df or 1 / power, the log of the noise's scale, and last a
-coordinate u for the prior's scale that reaches zero, as in `dispersion`.
+coordinate u for the prior's scale that reaches zero, as in `conjugate`.
 """
 
 from typing import Any, ClassVar
@@ -12,20 +12,23 @@ import numpy as np
 from jax import lax
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core import xp
+from jaxbayes.core.blocks import map_blocks
 from jaxbayes.core.devices import running_total
-from jaxbayes.core.layout import array_library, flatten
+from jaxbayes.core.layout import flatten
 from jaxbayes.core.precision import epsilon
-from jaxbayes.core.programs import jit_with
+from jaxbayes.core.programs import jit_with, to_host
 from jaxbayes.core.records import static
 from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.inference.engines.choose import require_quadrature
 from jaxbayes.inference.evidence import census, frequencies, log_likelihood
-from jaxbayes.inference.marginal.objective import ScannedObjective
+from jaxbayes.inference.marginal.objective import Objective, Parametrisation
 from jaxbayes.inference.marginal.parametric import require_known
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import safe_sqrt
+from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.support import Support
 
 _SUMMARISED_ROWS = 255
@@ -34,8 +37,8 @@ _INVERSE_SHAPES = {"df": (1e-3, 2.0), "power": (0.1, 4.0)}
 _DEFAULT_SHAPES = {"df": 4.0, "power": 1.5}
 
 
-class LocationObjective(ScannedObjective):
-    """The objective for the free parameters of a prior, and perhaps the scale of the noise."""
+class LocationParametrisation(Parametrisation):
+    """The free parameters of a prior, and perhaps the scale of the noise."""
 
     template: Distribution
     """The prior at the start, which holds the fixed parameters."""
@@ -47,31 +50,35 @@ class LocationObjective(ScannedObjective):
     free: tuple[str, ...] = static()
 
     patience: ClassVar[int] = 6
+    least_sample: ClassVar[int] = 2**10
+    costly_hessian: ClassVar[bool] = True
 
-    def value(self, point: jax.Array) -> jax.Array:
-        data, prior = self.data.with_noise_scale(self.noise_scale(point)), self._prior(point, _floor(point))
-        return -log_likelihood(data, self.weights, prior, skip=True) / self.size
+    def block_log_likelihood(self, data: Any, counts: jax.Array, point: jax.Array) -> jax.Array:
+        data, prior = data.with_noise_scale(self.noise_scale(point)), self._prior(point, _floor(point))
+        return log_likelihood(data, counts, prior, skip=True)
 
-    def expand(self, point: jax.Array) -> newton.Expansion:
-        values, gradients = lax.map(jax.value_and_grad(self.value), jnp.vstack([point, point + self.nudges]))
-        return newton.Expansion(values[0], gradients[0], self.curvature(gradients[1:] - gradients[0]))
-
-    @property
-    def nudges(self) -> np.ndarray:
-        """A short step in each free coordinate."""
+    def expand(self, rows: Objective, point: jax.Array) -> newton.Expansion:
+        """The Hessian is from the gradient's changes over short steps, at half the cost of the exact one."""
         moves = [{"loc": 0, "noise_scale": 2, "scale": 3}.get(name, 1) for name in self.free]
-        return np.eye(4, dtype=self.size.dtype)[moves] * epsilon(self.size) ** 0.3
+        directions, step = np.eye(4, dtype=point.dtype)[moves], epsilon(point) ** 0.3
 
-    def curvature(self, changes: Any) -> Any:
-        """From the gradient's changes over the nudges. It steers as well as the Hessian, at half the cost."""
-        hessian = (self.nudges[:, :, None] * changes[:, None]).sum(axis=0) / epsilon(self.size) ** 0.6
-        return (hessian + hessian.T) / 2
+        def gradient(block: jax.Array) -> Any:
+            return jax.tree.map(lambda x: x[None], self.gradient(rows, block[0]))
+
+        values, gradients = map_blocks(
+            gradient, xp.vstack([point, point + step * directions]), len(moves) + 1, 1
+        )
+        hessian = matmul(directions.T, gradients[1:] - gradients[0]) / step
+        return newton.Expansion(values[0], gradients[0], (hessian + hessian.T) / 2)
+
+    def information(self, rows: Objective, point: jax.Array) -> jax.Array:
+        return -super().expand(rows, point).hessian
 
     def prior(self, point: jax.Array) -> Distribution:
-        return self._prior(point, jnp.where(point[-1] > 0, _floor(point), 0))
+        return self._prior(point, xp.where(point[-1] > 0, _floor(point), 0 * point[-1]))
 
     def noise_scale(self, point: jax.Array) -> jax.Array | None:
-        return self.noise_start * jnp.exp(point[2]) if "noise_scale" in self.free else None
+        return self.noise_start * xp.exp(point[2]) if "noise_scale" in self.free else None
 
     def parameters(self, point: jax.Array) -> dict[str, Any]:
         noise = {"noise_scale": self.noise_scale(point)} if "noise_scale" in self.free else {}
@@ -86,7 +93,7 @@ class LocationObjective(ScannedObjective):
 
     def _prior(self, point: jax.Array, floor: jax.Array | float) -> Distribution:
         base = _base(self.template)
-        growth = jnp.expm1(point[3]) + floor
+        growth = xp.expm1(point[3]) + floor
         values = {
             "loc": base.loc + point[0] * self.spread,
             "scale": self.unit * (growth if _is_spiky(base) else safe_sqrt(growth)),
@@ -108,21 +115,22 @@ def location_objective(
     start: Distribution,
     fixed: tuple[str, ...],
     fit_noise: bool,
-) -> LocationObjective:
+) -> Objective:
     """The objective for the parameters of the start that are not fixed."""
     require_quadrature(data, start)
     names = _base(start).parameter_ranges
     require_known(start, fixed, names)
     free = (*(name for name in names if name not in fixed), *["noise_scale"] * fit_noise)
     dtype = jax.tree.leaves(data)[0].dtype
-    return survey(data, weights, jax.tree.map(lambda x: array_library(x).asarray(x, dtype), start), free)
+    model = to_host(_initialise(data, weights, jax.tree.map(lambda x: xp.asarray(x, dtype), start), free))
+    return Objective.of(model, model.rows(data, weights))
 
 
 @jit_with("free")
-def survey(
+def _initialise(
     data: likelihoods.Likelihood, weights: jax.Array | None, template: Distribution, free: tuple[str, ...]
-) -> LocationObjective:
-    """Set up the objective, with starts and units from the medians of a few rows."""
+) -> LocationParametrisation:
+    """Starts and units from the medians of a few rows."""
     size, invalid = census(data, weights)
     base, frozen = _base(template), lax.stop_gradient(data)
     centres, middles, noise = _outline(frozen, lax.stop_gradient(weights), template.support)
@@ -148,9 +156,9 @@ def survey(
     box = _box(moves & ~invalid & (size != 0), shapes, top)
     unidentified = lone | (size == 0) | (("noise_scale" in free) & ~repeated)
     status = flag(unidentified, Status.UNIDENTIFIED) | flag(size == 0, Status.NO_DATA)
-    return LocationObjective(
-        data=data,
-        weights=weights,
+    return LocationParametrisation(
+        starts=jnp.zeros_like(box.lower)[None],
+        per_row=bool(template.batch_shape),
         size=lax.stop_gradient(jnp.where(size > 0, size, 1)),
         box=box,
         status=status | flag(invalid, Status.INVALID),

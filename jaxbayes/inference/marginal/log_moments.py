@@ -12,7 +12,8 @@ from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import InverseGamma
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.inference.evidence import census
-from jaxbayes.inference.result import Fit, nan_if_invalid
+from jaxbayes.inference.predictor import nan_if_invalid
+from jaxbayes.inference.result import Fit
 from jaxbayes.likelihoods import Variance
 from jaxbayes.numerics.elementary import log, ratio
 from jaxbayes.numerics.median import weighted_median
@@ -41,7 +42,9 @@ class MomentFit(Fit):
 def fit_moments(data: Variance, weights: jax.Array | None) -> MomentFit:
     """Fit by log moments. The estimate solves its equations exactly, so there is no gradient."""
     prior, status, gradient_norm = _fit(data, weights)
-    return MomentFit(prior, data, weights, gradient_norm, status, "moments", None)
+    return MomentFit.of(
+        prior=prior, data=data, weights=weights, gradient_norm=gradient_norm, status=status, method="moments"
+    )
 
 
 @jit

@@ -1,31 +1,49 @@
-"""What a fit minimises."""
+"""What a fit minimises: a parametrisation of the prior, summed over rows."""
 
-from typing import Any, ClassVar
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxbayes.core.records import Node, integers
+from jaxbayes.core import xp
+from jaxbayes.core.blocks import block_size, map_blocks
+from jaxbayes.core.programs import FEW_ROWS
+from jaxbayes.core.records import Node, integers, on_host, static
+from jaxbayes.core.rows import Kernel, Rows
 from jaxbayes.distributions import Distribution
+from jaxbayes.inference.evidence import fitted_rows, frequencies, log_likelihood
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics import newton
-from jaxbayes.numerics.linear import matmul, restrict
+
+R = TypeVar("R")
 
 
-class Objective(Node):
-    """Minus the log marginal likelihood per row, as a function of unit-free coordinates."""
+class Parametrisation(Node):
+    """Unit-free coordinates for a prior, and the log likelihood of rows in them.
 
-    data: Likelihood
-    weights: jax.Array | None
+    A subclass says what the `prior` at a point is. By default the derivatives are JAX's.
+    """
+
     size: jax.Array
-    """The number of rows to divide by."""
+    """The number of rows, or 1 if there are none."""
     box: newton.Box
+    starts: jax.Array
+    """Points to set out from."""
+    top: jax.Array | None
+    """If the last coordinate u measures the prior's spread from none at 0: where a scan for maxima ends."""
     status: jax.Array = integers()
     """What the data alone say about the fit."""
+    per_row: bool = static()
+    """Whether the prior differs from row to row in a way that cannot be cut into blocks."""
 
-    def value(self, point: jax.Array) -> jax.Array:
-        """The objective."""
-        raise NotImplementedError
+    patience: ClassVar[int] = 0
+    """How many steps the other coordinates may take before a scan sets off."""
+    least_sample: ClassVar[int] = 2**12
+    """The fewest rows worth searching in place of all."""
+    costly_hessian: ClassVar[bool] = False
+    """Whether the Hessian of a sample had better steer the steps on all the rows."""
 
     def prior(self, point: jax.Array) -> Distribution:
         """The prior at a point."""
@@ -35,45 +53,130 @@ class Objective(Node):
         """The scale of the noise, if it is being fitted too."""
         return None
 
-    def status_at(self, point: jax.Array) -> jax.Array:
-        """The status of a fit that ends at this point."""
-        return self.status
-
     def parameters(self, point: jax.Array) -> Any:
         """What to report, with standard errors."""
         return self.prior(point).parameters()
 
-    def expand(self, point: jax.Array) -> newton.Expansion:
-        """The objective and its derivatives."""
-        return newton.expand(self.value, point)
+    def status_at(self, point: jax.Array) -> jax.Array:
+        """The status of a fit that ends at this point."""
+        return self.status
 
-    def information(self, point: jax.Array) -> jax.Array:
-        """The observed information per row."""
-        return jax.hessian(self.value)(point)
+    def restart(self, point: jax.Array) -> jax.Array:
+        """Where to start on all the rows, given a sample's minimum."""
+        return point
 
-    def minimise(self, start: jax.Array, optimizer: newton.Optimizer) -> newton.Minimum:
-        """The nearest minimum. The result is not differentiable."""
-        frozen = jax.lax.stop_gradient(self)
-        return newton.minimise(frozen.value, frozen.expand, start, frozen.box, optimizer)
+    def rows(self, data: Likelihood, weights: jax.Array | None, design: jax.Array | None = None) -> Rows:
+        """The rows, as the kernels take them."""
+        return (
+            UnsplitRows(data, frequencies(data, weights)) if self.per_row else fitted_rows(data, weights)[0]
+        )
 
-    def standard_errors(self, found: newton.Minimum) -> Any:
-        """By the delta method; NaN for a parameter that was fixed or is on its boundary."""
-        covariance = jnp.linalg.inv(restrict(self.size * self.information(found.point), found.free))
+    def condense(self, rows: Rows) -> list[Rows]:
+        """Sets of rows with the same sum, up to a constant, that are quicker to add up."""
+        return [rows]
 
-        def error(value: jax.Array, jacobian: jax.Array) -> jax.Array:
-            jacobian = jnp.where(found.free, jacobian, 0)
-            variance = jnp.sum(matmul(jacobian, covariance) * jacobian, axis=-1)
-            known = (variance > 0) & jnp.isfinite(value)
-            return jnp.where(known, jnp.sqrt(jnp.where(known, variance, 1)), jnp.nan)
+    def block_log_likelihood(self, data: Any, counts: jax.Array, point: jax.Array) -> jax.Array:
+        """The log marginal likelihood of a block of rows."""
+        return log_likelihood(data, counts, self.prior(point))
 
-        return jax.tree.map(error, self.parameters(found.point), jax.jacfwd(self.parameters)(found.point))
+    def log_likelihood(self, rows: "Objective", point: jax.Array) -> jax.Array:
+        """The log marginal likelihood, or that less a constant."""
+        return rows.sum(_block_value, self, point, compiled=True)
+
+    def expand(self, rows: "Objective", point: jax.Array) -> newton.Expansion:
+        """`log_likelihood` with its derivatives. The Hessian need only be good enough to steer by."""
+        return rows.sum(_block_expansion, self, point, compiled=True)
+
+    def gradient(self, rows: "Objective", point: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`log_likelihood` and its gradient."""
+        return rows.sum(_block_gradient, self, point, compiled=True)
+
+    def information(self, rows: "Objective", point: jax.Array) -> jax.Array:
+        """The observed information."""
+        return -self.expand(rows, point).hessian
+
+    def mean_covariance(self, rows: "Objective", point: jax.Array) -> jax.Array | None:
+        """The error matrix of a normal prior's mean, with its spread taken as known."""
+        return None
 
 
-class ScannedObjective(Objective):
-    """An objective whose last coordinate u measures the prior's spread, from none at u = 0."""
+def _block_value(columns: Any, counts: jax.Array, model: Parametrisation, point: jax.Array) -> jax.Array:
+    return model.block_log_likelihood(columns, counts, point)
 
-    top: jax.Array
-    """The u beyond which no second maximum is looked for."""
 
-    patience: ClassVar[int] = 0
-    """How many steps the other coordinates may take before the scan sets off."""
+def _block_gradient(columns: Any, counts: jax.Array, model: Parametrisation, point: jax.Array) -> Any:
+    return jax.value_and_grad(model.block_log_likelihood, 2)(columns, counts, point)
+
+
+def _block_expansion(columns: Any, counts: jax.Array, model: Parametrisation, point: jax.Array) -> Any:
+    return newton.expand(lambda x: model.block_log_likelihood(columns, counts, x), point)
+
+
+class UnsplitRows(Rows):
+    """Rows in their own shape, which a kernel takes whole. They are used under `jit`."""
+
+    def __len__(self) -> int:
+        return 1
+
+    def sum(self, kernel: Kernel[R], *parameters: Any, **_: Any) -> R:
+        return kernel(self.columns, self.counts, *parameters)
+
+
+class Objective(Node):
+    """Minus the log marginal likelihood per row. Methods see only this, and never a row."""
+
+    parametrisation: Parametrisation
+    rows: Rows
+    parts: list[Rows]
+    """What is summed in place of the rows."""
+
+    @classmethod
+    def of(cls, parametrisation: Parametrisation, rows: Rows) -> "Objective":
+        """For rows as `Parametrisation.rows` gives them."""
+        return cls(parametrisation, rows, parametrisation.condense(rows))
+
+    @property
+    def length(self) -> int:
+        """How many rows a pass takes."""
+        return max(map(len, self.parts))
+
+    def value(self, points: jax.Array) -> jax.Array:
+        """The objective at each point on the last axis."""
+        return -self._each(self.parametrisation.log_likelihood, points) / self.parametrisation.size
+
+    def expand(self, points: jax.Array) -> newton.Expansion:
+        """The objective with its derivatives."""
+        return self._each(self.parametrisation.expand, points).scaled(-1 / self.parametrisation.size)
+
+    def sample(self, size: int) -> "Objective":
+        """About the same function, from fewer rows."""
+        rows = self.rows.sample(size)
+        counts = rows.counts * (self.parametrisation.size / max(rows.counts.sum(), np.finfo(rows.dtype).eps))
+        return Objective.of(self.parametrisation, rows.replace(counts=counts))
+
+    def sum(self, kernel: Kernel[R], *parameters: Any, **options: Any) -> R:
+        """A kernel's results, added over all the rows. This is for the parametrisation."""
+        first, *others = (part.sum(kernel, *parameters, **options) for part in self.parts)
+        return jax.tree.map(lambda x, *rest: sum(rest, x), first, *others) if others else first
+
+    def _each(self, function: Callable[["Objective", jax.Array], R], points: jax.Array) -> R:
+        """Few rows are taken at several points at once. Only a conjugate prior's kernels get those."""
+        if points.ndim == 1:
+            return function(self, points)
+        lead, count = points.shape[:-1], math.prod(points.shape[:-1])
+        width = points.shape[-1] if points.shape[-1] > 2 else 1
+        # For rows on a device, each number of points would be another program.
+        cells = self.length * width if on_host(self.parts) or not on_host(points) else FEW_ROWS
+        size = block_size(count, cells, host=on_host(points))
+
+        def evaluate(block: jax.Array) -> R:
+            return (
+                function(self, block)
+                if size > 1
+                else jax.tree.map(lambda x: x[None], function(self, block[0]))
+            )
+
+        found = map_blocks(
+            xp.either(evaluate, jax.checkpoint(evaluate)), points.reshape(count, -1), count, size
+        )
+        return jax.tree.map(lambda x: x.reshape(lead + x.shape[1:]), found)

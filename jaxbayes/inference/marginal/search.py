@@ -1,28 +1,122 @@
-"""The global maximum of the marginal likelihood in the dispersion, which can have two.
+"""The global minimum of an objective.
 
-A scan walks up a grid of dispersions from zero and keeps the two lowest dips of the profiled
-objective. The optimiser then starts from each.
+The likelihood can have two maxima in the prior's spread. A scan walks up a grid of spreads from zero and
+keeps the two lowest dips of the profiled objective, and Newton's method then starts from each.
 """
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+import optax
 
-from jaxbayes.core.loops import select
-from jaxbayes.core.programs import jit_with
-from jaxbayes.inference.marginal.objective import ScannedObjective
+from jaxbayes.core import xp
+from jaxbayes.core.blocks import map_blocks
+from jaxbayes.core.loops import branch, select, while_loop
+from jaxbayes.core.precision import epsilon
+from jaxbayes.core.programs import jit, jit_with
+from jaxbayes.core.records import is_traced
+from jaxbayes.inference.marginal.objective import Objective
+from jaxbayes.numerics import newton
 from jaxbayes.numerics.linear import matvec
-from jaxbayes.numerics.newton import Box, Expansion, Minimum, Optimizer, Run, Scalar, limit, newton_direction
+from jaxbayes.numerics.newton import Box, Expansion, Minimum, Optimizer, Run
 
 _SPACING = 0.8  # in u. Two maxima need precisions that differ by far more than this.
 _MOST_INTERVALS = 48
 _SETTLED = 1e-3
+_DECISIVE = 25.0  # log likelihood by which a sample's one peak must beat both ends of the scan
+_THINNING = 32  # rows for each one in a sample
+_FIRST_ORDER_STARTS = 16
+
+
+class Solution(NamedTuple):
+    """The global minimum, and by how much it beats the ends of the scan, or -1 if there is a second one."""
+
+    found: Minimum
+    margin: Any
+
+
+def solve(objective: Objective, optimizer: Optimizer = None) -> Solution:
+    """The global minimum. The result is not differentiable."""
+    if is_traced(objective):
+        objective = jax.lax.stop_gradient(objective)
+    if optimizer is not None:
+        return _by_optimizer(objective, optimizer)
+    if objective.parametrisation.per_row:
+        return _compiled_search(objective)
+    return _search(objective) if is_traced(objective) else _coarse_to_fine(objective)
+
+
+def _coarse_to_fine(objective: Objective) -> Solution:
+    """Search a sample of many rows, and finish on all of them, unless the sample leaves a doubt."""
+    model = objective.parametrisation
+    if objective.length <= 4 * model.least_sample or model.status:
+        return _search(objective)
+    size = max(len(objective.rows) // _THINNING, model.least_sample)
+    rough, margin = _coarse_to_fine(sample := objective.sample(size))
+    # Frequencies are no evidence that a sample is typical.
+    if not (rough.converged and margin * min(model.size * size / len(objective.rows), size) > _DECISIVE):
+        return _search(objective)
+
+    def expand(point: jax.Array) -> Expansion:
+        if not model.costly_hessian:
+            return objective.expand(point)
+        value, gradient = model.gradient(objective, point)
+        return Expansion(-value / model.size, -gradient / model.size, sample.expand(point).hessian)
+
+    found = newton.minimise(expand, start := model.restart(rough.point), model.box)[0]
+    alike = abs(found.value - rough.value) < max(0.1, 6 / math.sqrt(size))
+    if found.converged and alike and abs(found.point[-1] - start[-1]) < 0.5:
+        return Solution(found, margin)
+    return _search(objective)
+
+
+def _search(objective: Objective) -> Solution:
+    """One loop does the scan and the runs, so that a trace holds one copy of the objective, and so that
+    under vmap no fit waits for another to change phase.
+    """
+    model = objective.parametrisation
+    if model.top is None:
+        return _from_each_start(objective)
+    state = while_loop(
+        lambda state: ~state.finished,
+        lambda state: state.advance(objective.expand(state.point), model.box, model.patience),
+        _Search.start(model.starts[0], model.top, model.box),
+    )
+    margin = xp.minimum(state.scan.at_zero, state.scan.last.value) - state.found.value
+    return Solution(state.found, xp.where(state.runs_done == 1, margin, -1))
+
+
+_compiled_search = jit(_search)
+
+
+def _from_each_start(objective: Objective) -> Solution:
+    model = objective.parametrisation
+
+    def run(start: jax.Array) -> Minimum:
+        return jax.tree.map(lambda x: x[None], newton.minimise(objective.expand, start[0], model.box)[0])
+
+    runs = map_blocks(run, model.starts, len(model.starts), 1)
+    # Among runs that reached the same minimum, take one that converged.
+    best = xp.argmin(runs.value + xp.where(runs.converged, 0, epsilon(runs.value) ** 0.5))
+    return Solution(jax.tree.map(lambda x: x[best], runs), xp.where(xp.ptp(runs.value) < 1e-6, np.inf, -1))
+
+
+@jit_with("optimizer")
+def _by_optimizer(objective: Objective, optimizer: optax.GradientTransformation) -> Solution:
+    """From the best start, or the best of some spreads."""
+    model, starts = objective.parametrisation, objective.parametrisation.starts
+    if model.top is not None:
+        spreads = jnp.linspace(0, model.top, _FIRST_ORDER_STARTS)
+        starts = jnp.tile(starts, (len(spreads), 1)).at[:, -1].set(spreads)
+    best = jnp.nanargmin(jax.lax.map(objective.value, starts)) if len(starts) > 1 else 0
+    return Solution(newton.descend(objective.value, starts[best], model.box, optimizer), 0.0)
 
 
 class _Profile(NamedTuple):
-    """The objective at one dispersion, with the centre at its best."""
+    """The objective at one spread, with the other coordinates at their best."""
 
     point: jax.Array
     value: jax.Array
@@ -30,10 +124,15 @@ class _Profile(NamedTuple):
 
     @classmethod
     def near(cls, point: jax.Array, local: Expansion, box: Box) -> "_Profile":
-        step = limit(newton_direction(local, box.free(point, local).at[-1].set(False)), box.max_step)
+        free = box.free(point, local.gradient, local.hessian) & ~_is_spread(point)
+        step = newton.limit(newton.newton_direction(local.gradient, local.hessian, free), box.max_step)
         step = box.clip(point + step) - point
         gradient = local.gradient + matvec(local.hessian, step)
-        return cls(point + step, local.value + jnp.sum((local.gradient + gradient) * step) / 2, gradient[-1])
+        return cls(point + step, local.value + ((local.gradient + gradient) * step).sum() / 2, gradient[-1])
+
+
+def _is_spread(point: jax.Array) -> np.ndarray:
+    return np.arange(len(point)) == len(point) - 1
 
 
 class _Scan(NamedTuple):
@@ -44,7 +143,7 @@ class _Scan(NamedTuple):
 
     def visit(self, here: _Profile, is_first: jax.Array, is_last: jax.Array) -> "_Scan":
         last = self.last
-        here = select(jnp.isfinite(here.value + here.point.sum()), here, last._replace(slope=abs(last.slope)))
+        here = select(xp.isfinite(here.value + here.point.sum()), here, last._replace(slope=abs(last.slope)))
         # A dip is where the slope turns upwards, or at an end towards which the profile falls.
         turns = (last.slope < 0) & (here.slope >= 0)
         move = last.slope / (last.slope - here.slope) * (here.point - last.point)
@@ -54,16 +153,17 @@ class _Scan(NamedTuple):
         beats_best, beats_second = (found & (dip.value < rival.value) for rival in (self.best, self.second))
         return _Scan(
             last=here,
-            at_zero=jnp.where(is_first, here.value, self.at_zero),
+            at_zero=select(is_first, here.value, self.at_zero),
             best=select(beats_best, dip, self.best),
             second=select(beats_best, self.best, select(beats_second, dip, self.second)),
         )
 
 
-class Search(NamedTuple):
+class _Search(NamedTuple):
     """A search under way. It asks for the expansion at one `point` after another, until it is `finished`."""
 
-    top: jax.Array
+    spacing: jax.Array
+    intervals: jax.Array
     visits: jax.Array
     waited: jax.Array
     scan: _Scan
@@ -72,71 +172,54 @@ class Search(NamedTuple):
     found: Minimum
 
     @classmethod
-    def start(cls, point: jax.Array, top: jax.Array, optimizer: Optimizer) -> "Search":
-        """Before the first step. With a `top` of -1 there is no scan, and one run starts at the point."""
-        zero, run = jnp.zeros_like(top), Run.start(point, optimizer)
-        nothing = _Profile(point, zero + jnp.inf, zero - 1)
+    def start(cls, point: jax.Array, top: jax.Array, box: Box) -> "_Search":
+        zero, run = xp.zeros_like(top), Run.start(point, box)
+        intervals = xp.minimum(xp.ceil(top / _SPACING), _MOST_INTERVALS)
+        nothing = _Profile(point, zero + np.inf, zero - 1)
         scan = _Scan(nothing, zero, nothing, nothing)
-        return cls(top, zero, zero, scan, run, jnp.zeros((), jnp.int32), run.found)
+        return cls(top / xp.maximum(intervals, 1), intervals, zero, zero, scan, run, zero, run.found)
+
+    @property
+    def is_scanning(self) -> jax.Array:
+        return self.visits <= self.intervals
 
     @property
     def point(self) -> jax.Array:
-        """Where to expand next."""
-        on_grid = self.scan.last.point.at[-1].set(self.top * self.visits / jnp.maximum(self._intervals, 1))
-        return jnp.where(self.visits <= self._intervals, on_grid, self.run.found.point)
+        last = self.scan.last.point
+        return select(
+            self.is_scanning,
+            xp.where(_is_spread(last), self.spacing * self.visits, last),
+            self.run.found.point,
+        )
 
     @property
     def finished(self) -> jax.Array:
         """Whether each dip has had its run."""
-        return self.runs_done > jnp.isfinite(self.scan.second.value)
+        return self.runs_done > xp.isfinite(self.scan.second.value).astype(self.runs_done.dtype)
 
-    @property
-    def result(self) -> tuple[Minimum, jax.Array]:
-        """The global minimum, and by how much it beats both ends of the scan, or -1 if there are two dips."""
-        margin = jnp.minimum(self.scan.at_zero, self.scan.last.value) - self.found.value
-        return self.found, jnp.where(self.runs_done == 1, margin, -1)
-
-    @property
-    def _intervals(self) -> jax.Array:
-        return jnp.minimum(jnp.ceil(self.top / _SPACING), _MOST_INTERVALS)
-
-    def advance(
-        self, function: Scalar, local: Expansion, box: Box, optimizer: Optimizer, patience: int = 0
-    ) -> "Search":
-        """Take one step, given the expansion at `point`."""
-        scanning = self.visits <= self._intervals
-        here = _Profile.near(self.point, local, box)
-        scan = self.scan.visit(here, self.visits == 0, self.visits == self._intervals)
-        scan = select(scanning, scan, self.scan)
-        # Coefficients start far from their best, so the scan sets off only once they have settled.
-        waits = (self.visits == 0) & (local.value - here.value > _SETTLED) & (self.waited < patience)
-        scan = select(waits, self.scan._replace(last=self.scan.last._replace(point=here.point)), scan)
-        run = self.run.advance(function, local, box, optimizer)
-        finished = ~scanning & run.finished(optimizer)
-        improves = finished & ((self.runs_done == 0) | (run.found.value < self.found.value))
-        fresh = Run.start(jnp.where(scanning, scan.best.point, scan.second.point), optimizer)
-        return self._replace(
-            visits=self.visits + ~waits,
-            waited=self.waited + 1,
-            scan=scan,
-            run=select(scanning | finished, fresh, run),
-            runs_done=self.runs_done + finished,
-            found=select(improves, run.found, self.found),
+    def advance(self, local: Expansion, box: Box, patience: int) -> "_Search":
+        return branch(
+            self.is_scanning, lambda: self._visit(local, box, patience), lambda: self._step(local, box)
         )
 
+    def _visit(self, local: Expansion, box: Box, patience: int) -> "_Search":
+        here = _Profile.near(self.point, local, box)
+        scan = self.scan.visit(here, self.visits == 0, self.visits == self.intervals)
+        moved = self._replace(visits=self.visits + 1, scan=scan, run=Run.start(scan.best.point, box))
+        # Coefficients start far from their best, so the scan sets off only once they have settled.
+        waits = (self.visits == 0) & (local.value - here.value > _SETTLED) & (self.waited < patience)
+        settling = self.scan._replace(last=self.scan.last._replace(point=here.point))
+        return select(waits, self._replace(waited=self.waited + 1, scan=settling), moved)
 
-@jit_with("optimizer")
-def search(objective: ScannedObjective, optimizer: Optimizer) -> tuple[Minimum, jax.Array]:
-    """The `result` of a search.
+    def _step(self, local: Expansion, box: Box) -> "_Search":
+        run = self.run.advance(local, box)
 
-    One loop does the scan and the runs, so that the objective is compiled once, and so that
-    under vmap no fit waits for another to change phase.
-    """
-    objective = lax.stop_gradient(objective)
+        def next_run() -> _Search:
+            improves = (self.runs_done == 0) | (run.found.value < self.found.value)
+            return self._replace(
+                run=Run.start(self.scan.second.point, box),
+                runs_done=self.runs_done + 1,
+                found=select(improves, run.found, self.found),
+            )
 
-    def advance(state: Search) -> Search:
-        local = objective.expand(state.point)
-        return state.advance(objective.value, local, objective.box, optimizer, objective.patience)
-
-    first = Search.start(jnp.zeros_like(objective.box.lower), objective.top, optimizer)
-    return lax.while_loop(lambda state: ~state.finished, advance, first).result
+        return branch(run.finished(), next_run, lambda: self._replace(run=run))

@@ -1,0 +1,281 @@
+"""The marginal likelihood of a conjugate prior, in coordinates that reach zero dispersion.
+
+A point is the centre's offset, or the coefficients of a basis, and then u = log(1 + dispersion / unit).
+Near zero u is linear in the dispersion, so no heterogeneity is the ordinary bound u = 0; further out it
+is logarithmic. All rows share a normal's variance, a gamma's shape, or a beta's alpha + beta.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxbayes import likelihoods
+from jaxbayes.core import xp
+from jaxbayes.core.programs import jit
+from jaxbayes.core.records import on_host, static
+from jaxbayes.core.rows import Rows
+from jaxbayes.core.status import Status, flag
+from jaxbayes.distributions import Conjugate, Distribution, Gamma
+from jaxbayes.distributions.centred import Hyper, to_mean
+from jaxbayes.families.likelihood import Chart, ExponentialLikelihood
+from jaxbayes.inference.evidence import fitted_rows, near_host
+from jaxbayes.inference.marginal import terms
+from jaxbayes.inference.marginal.covariates import Basis
+from jaxbayes.inference.marginal.objective import Objective, Parametrisation
+from jaxbayes.inference.marginal.terms import Cells, Columns, PseudoData
+from jaxbayes.inference.predictor import Line
+from jaxbayes.numerics import newton
+from jaxbayes.numerics.elementary import ratio, safe_sqrt
+from jaxbayes.numerics.linear import diagonal, matmul, solve_positive
+from jaxbayes.numerics.support import REAL
+
+LINEAR_MODELS = (likelihoods.Normal, likelihoods.Poisson, likelihoods.Binomial)
+
+
+class Options(NamedTuple):
+    """The choices that shape the objective."""
+
+    restricted: bool
+    as_conjugate: bool
+    """Report the prior as a `Conjugate`, which rules out those with no finite mean."""
+    fixed_centre: bool
+
+
+class Scales(NamedTuple):
+    """What a hyperprior needs to know about the rows."""
+
+    exposure: jax.Array
+    """Their total weight."""
+    mean_error: jax.Array
+    """The mean of 1 / √weight, or 1 if there are no rows."""
+    largest_rate: jax.Array
+    """The largest (total + 1) / weight."""
+
+
+class ConjugateParametrisation(Parametrisation):
+    """The centre and the dispersion of a conjugate prior. Its methods take points with any axes in front."""
+
+    example: ExponentialLikelihood
+    """One row, for the methods of its class."""
+    chart: Chart
+    scales: Scales
+    centres: jax.Array | None
+    """A fixed centre for each row. The chart's origin is then their mean."""
+    fixed_dispersion: jax.Array | None
+    basis: Basis | None
+    pseudo_data: PseudoData | None
+    """For counts with covariates, what each coefficient gets."""
+    options: Options = static()
+
+    @property
+    def patience(self) -> int:  # type: ignore[override]
+        return 0 if self.basis is None else 30
+
+    @property
+    def is_normal(self) -> bool:
+        """Whether the data are."""
+        return isinstance(self.example, likelihoods.Normal)
+
+    @property
+    def offset_unit(self) -> jax.Array:
+        """How far a unit offset moves the centre, its log or its logit."""
+        return xp.sqrt(self.chart.unit) if self.example.support == REAL else xp.ones_like(self.chart.unit)
+
+    def hyper(self, point: jax.Array) -> Hyper:
+        """The centre and the dispersion. With covariates, those of an average row."""
+        offset = self._balanced(point)[..., :-1] if self.example.event_shape else point[..., 0]
+        cells = self._cells(self.example, self.centres, offset, point[..., -1])
+        centre = (
+            cells.chart.origin if self.options.fixed_centre else self.example.centre_at(cells.chart, offset)
+        )
+        fixed = self.fixed_dispersion
+        return Hyper(centre, self.chart.unit * cells.dispersion if fixed is None else fixed)
+
+    def squared_spread(self, point: jax.Array) -> jax.Array:
+        """The dispersion; for a gamma prior, whose dispersion has units, the inverse of its shape."""
+        centre, dispersion = self.replace(centres=None).hyper(point)
+        spread = ratio(dispersion, centre, 0) if self.example.form is Gamma else dispersion
+        return xp.broadcast_to(spread, point.shape[:-1])
+
+    def coefficients(self, offsets: jax.Array) -> jax.Array:
+        """Those of the basis, or the one for the centre, on the scale of the link."""
+        origin = self.example.support.to_line(self.chart.origin)
+        return offsets * self.offset_unit + xp.where(np.arange(offsets.shape[-1]) == 0, origin, 0)
+
+    def line(self, point: jax.Array) -> Line:
+        """The prior with covariates."""
+        return Line(self.coefficients(point[..., :-1]), self.squared_spread(point), type(self.example))
+
+    def member(self, hyper: Hyper) -> Distribution:
+        """The prior with this centre and dispersion."""
+        form = self.example.form
+        if not self.options.as_conjugate:
+            return form.from_hyper(hyper)
+        mean, dispersion = to_mean(hyper, form.extra_weight)
+        return Conjugate.unchecked(mean=mean, dispersion=dispersion, family=form)
+
+    def prior(self, point: jax.Array) -> Distribution:
+        return self.member(self.hyper(point))
+
+    def parameters(self, point: jax.Array) -> dict[str, Any]:
+        if self.basis is not None:
+            line = self.line(point)
+            spread = {"scale" if self.is_normal else "spread": safe_sqrt(line.squared_spread)}
+            return {"coefficients": self.basis.to_covariates(line.coefficients)} | spread
+        named = self.prior(point).parameters()
+        if self.options.as_conjugate:
+            return named
+        centre, dispersion = self.hyper(point)
+        return {
+            "centre" if self.example.form.extra_weight else "mean": centre,
+            "dispersion": dispersion,
+        } | named
+
+    def status_at(self, point: jax.Array) -> jax.Array:
+        runaway = (point[-1] >= self.box.upper[-1]) & (self.box.upper[-1] > self.box.lower[-1])
+        boundary = self.hyper(point).dispersion == 0
+        return self.status | flag(boundary, Status.BOUNDARY) | flag(runaway, Status.UNIDENTIFIED)
+
+    def rows(self, data: Any, weights: jax.Array | None, design: jax.Array | None = None) -> Rows:
+        return with_columns(fitted_rows(data, weights)[0], design, self.centres)
+
+    def condense(self, rows: Rows) -> list[Rows]:
+        # Devices sum the rows sooner than the host sorts them, and float32 has no digits to spare.
+        data, *others = rows.columns
+        if not on_host(rows) or rows.dtype != np.float64 or not rows.counts.any() or jax.tree.leaves(others):
+            return [rows]
+        return [part.replace(columns=Columns(part.columns)) for part in data.condense(rows.counts)] or [rows]
+
+    def log_likelihood(self, rows: Objective, point: jax.Array) -> jax.Array:
+        value = rows.sum(_block_value, self._row_free, self._balanced(point))
+        return value + self._restriction(rows, point, 0)[0] if self.options.restricted else value
+
+    def block_log_likelihood(self, data: Any, counts: jax.Array, point: jax.Array) -> jax.Array:
+        return _block_value(data, counts, self, point)
+
+    def expand(self, rows: Objective, point: jax.Array) -> newton.Expansion:
+        if not self.example.separable:
+            return super(ConjugateParametrisation, self._row_free).expand(rows, point)
+        found = rows.sum(_block_derivatives, self._row_free, balanced := self._balanced(point))
+        if self.options.restricted:
+            value, slope, bend = self._restriction(rows, point, 2)
+            found = found._replace(value=found.value + value, u=found.u + slope, uu=found.uu + bend)
+        return (
+            found.expansion()
+            if balanced is point
+            else _through_balance(self._row_free, found.expansion(), point)
+        )
+
+    def information(self, rows: Objective, point: jax.Array) -> jax.Array:
+        information, is_u = super().information(rows, point), np.arange(len(point)) == len(point) - 1
+        # A normal's mean is orthogonal to its variance; this gives the usual least-squares errors.
+        return xp.where(is_u == is_u[:, None], information, 0) if self.is_normal else information
+
+    def mean_covariance(self, rows: Objective, point: jax.Array) -> jax.Array | None:
+        if not self.is_normal:
+            return None
+        matrix = rows.sum(_block_precisions, self._row_free, point, np.ones(1))[0]
+        return self.chart.unit * solve_positive(_regular(matrix), xp.eye(len(matrix), dtype=matrix.dtype))[0]
+
+    def log_pseudo_density(self, rows: Objective, point: jax.Array) -> jax.Array | float:
+        """The part of `log_likelihood` that comes from the `pseudo_data`."""
+        return 0.0 if self.pseudo_data is None else rows.sum(_block_pseudo_terms, self, point)
+
+    def cells(self, columns: Columns, point: jax.Array) -> Cells:
+        """A block of rows at each point, with the rows on the last batch axis."""
+        data, design, centres = columns
+        if design is None:
+            offset = point[..., None, :-1] if data.event_shape else point[..., :1]
+            return self._cells(data, centres, offset, point[..., -1:])
+        cells = self._cells(data, centres, matmul(point[..., :-1], design.T), point[..., -1:])
+        if self.pseudo_data is None:
+            return cells
+        leverage = (design**2).sum(axis=-1) / self.size  # as the basis is orthonormal
+        return cells.replace(pseudo_data=PseudoData(*(leverage * x for x in self.pseudo_data)))
+
+    @property
+    def _row_free(self) -> "ConjugateParametrisation":
+        return self if self.centres is None else self.replace(centres=None)
+
+    def _cells(self, data: ExponentialLikelihood, centres: Any, offset: jax.Array, u: jax.Array) -> Cells:
+        form, options = self.example.form, self.options
+        origin = self.chart.origin if centres is None else centres
+        mean_weight = form.extra_weight * (options.as_conjugate and options.fixed_centre)
+        return Cells(
+            data, origin, self.chart.unit, offset, u, self.fixed_dispersion, None, form is Gamma, mean_weight
+        )
+
+    def _balanced(self, point: jax.Array) -> jax.Array:
+        """The point, moved so that probabilities sum to one."""
+        if not isinstance(self.example, likelihoods.Multinomial) or self.options.fixed_centre:
+            return point
+        total = self.example.centre_at(self.chart, point[..., :-1]).sum(axis=-1, keepdims=True)
+        return xp.concatenate([point[..., :-1] - xp.log(total), point[..., -1:]], axis=-1)
+
+    def _restriction(self, rows: Objective, point: jax.Array, order: int) -> list[jax.Array]:
+        """REML's -½ log det M, where M = Σ x xᵀ p for the rows' precisions p, and its derivatives in u."""
+        matrix, *higher = rows.sum(_block_precisions, self._row_free, point, np.ones(order + 1))
+        solved, log_determinant = solve_positive(
+            _regular(matrix), xp.stack(higher) if order else matrix[..., :1]
+        )
+        if not order:
+            return [-log_determinant / 2]
+        # A precision has the derivative -p² e^u.
+        squares, cubes = (xp.exp(k * point[-1]) * x for k, x in zip((1, 2), solved, strict=True))
+        slope = diagonal(squares).sum() / 2
+        return [-log_determinant / 2, slope, slope - diagonal(cubes).sum() + (squares * squares.T).sum() / 2]
+
+
+def with_columns(rows: Rows, design: jax.Array | None, centres: jax.Array | None) -> Rows:
+    """Rows of data, with what else is known about each. That has the data's shape."""
+    design, centres = near_host((design, centres))
+    if design is not None:
+        design = design.reshape(len(rows), -1)
+    if centres is not None:
+        centres = centres.reshape(len(rows), *rows.columns.event_shape)
+    return rows.replace(columns=Columns(rows.columns, design, centres))
+
+
+def _regular(matrix: jax.Array) -> jax.Array:
+    """With ones on the diagonal for columns that nothing informs."""
+    return xp.where(np.eye(len(matrix), dtype=bool) & (matrix == 0), 1, matrix)
+
+
+def _block_value(
+    columns: Columns, counts: jax.Array, model: ConjugateParametrisation, point: Any
+) -> jax.Array:
+    event_ndim = len(columns.data.event_shape) * columns.data.separable
+    values = terms.weighted(model.cells(columns, point).terms(), counts, event_ndim)
+    return values.sum(axis=tuple(range(-1 - event_ndim, 0)))
+
+
+def _block_derivatives(
+    columns: Columns, counts: jax.Array, model: ConjugateParametrisation, point: Any
+) -> Any:
+    found = terms.derivatives(model.cells(columns, point))
+    return terms.summed(found, counts, columns.design, len(columns.data.event_shape))
+
+
+def _block_pseudo_terms(
+    columns: Columns, counts: jax.Array, model: ConjugateParametrisation, point: Any
+) -> Any:
+    return terms.weighted(model.cells(columns, point).pseudo_terms(), counts).sum()
+
+
+def _block_precisions(
+    columns: Any, counts: jax.Array, model: ConjugateParametrisation, point: Any, orders: Any
+) -> Any:
+    """Σ x xᵀ pᵏ for as many powers k as there are `orders`, in the chart's unit."""
+    cells = model._cells(columns.data, None, point[0], point[-1])
+    precisions = columns.data.precision_terms(cells.chart, cells.dispersion)
+    return [terms.gram(columns.design, counts * precisions ** (k + 1)) for k in range(len(orders))]
+
+
+@jit
+def _through_balance(
+    model: ConjugateParametrisation, local: newton.Expansion, point: jax.Array
+) -> newton.Expansion:
+    """The chain rule, from an expansion at the balanced point."""
+    polynomial = local.polynomial(model._balanced(point))
+    return newton.expand(lambda x: polynomial(model._balanced(x)), point)
