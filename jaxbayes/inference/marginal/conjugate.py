@@ -157,7 +157,9 @@ class ConjugateParametrisation(Parametrisation):
     def expand(self, rows: Objective, point: jax.Array) -> newton.Expansion:
         if not self.example.separable:
             return super(ConjugateParametrisation, self._row_free).expand(rows, point)
-        found = rows.sum(_block_derivatives, self._row_free, balanced := self._balanced(point))
+        # Several points are more cells for the kernel within. One point is quicker in a program of its own.
+        balanced = self._balanced(point)
+        found = rows.sum(_block_derivatives, self._row_free, balanced, compiled=point.ndim == 1 or None)
         if self.options.restricted:
             value, slope, bend = self._restriction(rows, point, 2)
             found = found._replace(value=found.value + value, u=found.u + slope, uu=found.uu + bend)

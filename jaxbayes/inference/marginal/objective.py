@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.blocks import block_size, map_blocks
-from jaxbayes.core.programs import FEW_ROWS
+from jaxbayes.core.kernels import SMALL_BLOCK
 from jaxbayes.core.records import Node, integers, on_host, static
 from jaxbayes.core.rows import Kernel, Rows
 from jaxbayes.distributions import Distribution
@@ -142,11 +142,17 @@ class Objective(Node):
 
     def value(self, points: jax.Array) -> jax.Array:
         """The objective at each point on the last axis."""
-        return -self._each(self.parametrisation.log_likelihood, points) / self.parametrisation.size
+        return (
+            -self._each(self.parametrisation.log_likelihood, points, together=True)
+            / self.parametrisation.size
+        )
 
     def expand(self, points: jax.Array) -> newton.Expansion:
         """The objective with its derivatives."""
-        return self._each(self.parametrisation.expand, points).scaled(-1 / self.parametrisation.size)
+        together = self.length <= SMALL_BLOCK or not on_host(points)
+        return self._each(self.parametrisation.expand, points, together=together).scaled(
+            -1 / self.parametrisation.size
+        )
 
     def sample(self, size: int) -> "Objective":
         """About the same function, from fewer rows."""
@@ -159,15 +165,17 @@ class Objective(Node):
         first, *others = (part.sum(kernel, *parameters, **options) for part in self.parts)
         return jax.tree.map(lambda x, *rest: sum(rest, x), first, *others) if others else first
 
-    def _each(self, function: Callable[["Objective", jax.Array], R], points: jax.Array) -> R:
-        """Few rows are taken at several points at once. Only a conjugate prior's kernels get those."""
+    def _each(
+        self, function: Callable[["Objective", jax.Array], R], points: jax.Array, *, together: bool
+    ) -> R:
+        """Few rows may be taken at several points `together`. Only a conjugate prior gets several."""
         if points.ndim == 1:
             return function(self, points)
         lead, count = points.shape[:-1], math.prod(points.shape[:-1])
         width = points.shape[-1] if points.shape[-1] > 2 else 1
         # For rows on a device, each number of points would be another program.
-        cells = self.length * width if on_host(self.parts) or not on_host(points) else FEW_ROWS
-        size = block_size(count, cells, host=on_host(points))
+        together = together and (on_host(self.parts) or not on_host(points))
+        size = block_size(count, self.length * width, host=on_host(points)) if together else 1
 
         def evaluate(block: jax.Array) -> R:
             return (
