@@ -230,7 +230,9 @@ def _by_rows(function: Callable[..., T]) -> Callable[..., T]:
         cells = max(
             x.shape[-1] if x.ndim > len(posterior.batch_shape) else 1 for x in jax.tree.leaves(posterior.data)
         )
-        if all_use_xp(posterior) and cells <= _LONG_ROW and not _is_large(count, cells):
+        # The densities of bounded parameters are kernels, which would be called anew for every panel.
+        is_plain = posterior.support == REAL and all_use_xp(posterior)
+        if is_plain and cells <= _LONG_ROW and not _is_large(count, cells):
             return function(posterior, *values, None)
         return in_blocks(cells)(np.arange(count, dtype=float).reshape(shape), posterior, *values)
 
