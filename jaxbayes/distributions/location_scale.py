@@ -20,6 +20,7 @@ from jaxbayes.numerics.quadrature import summaries
 from jaxbayes.numerics.quadrature.integrand import Integrand, lay_out
 from jaxbayes.numerics.quadrature.scale_mixture import Mixing
 from jaxbayes.numerics.roots import with_slope
+from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.support import POSITIVE, REAL, Support
 
 LogDensity = Callable[[jax.Array], jax.Array]
@@ -39,6 +40,24 @@ class Shape(NamedTuple):
     def is_outside(self, value: Any) -> Any:
         """Whether a value is impossible."""
         return ((value > self.support.low) & (value < self.support.high)) ^ True
+
+    def move(self, origin: jax.Array, offset: jax.Array) -> jax.Array:
+        """The value at an offset from the origin, in the coordinate that a fit searches."""
+        return 1 / (1 / origin + offset) if self.reciprocal else self.support.move(origin, offset)
+
+    def offsets(self, origin: jax.Array) -> list[Any]:
+        """Those of the bounds, in order."""
+        if self.reciprocal:
+            return [1 / bound - 1 / origin for bound in self.bounds[::-1]]
+        return [self.support.offset(origin, origin * 0 + bound) for bound in self.bounds]
+
+    def log_hyperprior(self, value: jax.Array) -> jax.Array:
+        """The log density of the value."""
+        if self.hyperprior is not None:
+            return self.hyperprior(value)
+        sd = float(self.support.offset(self.bounds.low, np.float64(self.bounds.high))) / 4  # type: ignore[arg-type]
+        z = self.support.offset(self.start, value) / sd
+        return -(z * z + LOG_2PI) / 2 - math.log(sd) - self.support.log_stretch(value)
 
     def rule(self, name: str, value: Any) -> Rule:
         """The rule that a value lies in the support."""

@@ -123,10 +123,12 @@ def normal_part_sides(mixing: Mixing, ratio: jax.Array, total: jax.Array, value:
 
 def _shares(mixing: Mixing, ratio: jax.Array, square: jax.Array) -> Shares:
     def add(state: Any, logs: jax.Array, weights: jax.Array, mixture: jax.Array, normal: jax.Array) -> Any:
-        top = xp.maximum(state[0], xp.stop_gradient(logs).max(axis=0))
+        top = xp.maximum(state[0], xp.stop_gradient(logs).max(axis=0, keepdims=True))
         masses, rescale = xp.exp(logs - top) * (weights * xp.sqrt(normal)), xp.exp(state[0] - top)
         terms = masses * mixture, masses * normal, masses * mixture * normal
-        return top, *(old * rescale + x.sum(axis=0) for old, x in zip(state[1:], terms, strict=True))
+        return top, *(
+            old * rescale + x.sum(axis=0, keepdims=True) for old, x in zip(state[1:], terms, strict=True)
+        )
 
     zero = xp.zeros_like(square)
     (top, mixture, normal, product), error = _over_nodes(
@@ -142,7 +144,7 @@ def _log_masses(mixing: Mixing, ratio: jax.Array, total: jax.Array, value: jax.A
         below, _, above = normal_sides((value - total * normal) * xp.rsqrt(mixture))
         logs = logs + log(weights * weights * normal) / 2
         pairs = zip(state, (below, above), strict=True)
-        return tuple(log_sum(xp.concatenate([old[None], logs + side])) for old, side in pairs)
+        return tuple(log_sum(xp.concatenate([old, logs + side]))[None] for old, side in pairs)
 
     nothing, reach = xp.full_like(total, -np.inf), (abs(total) + xp.minimum(abs(value), 40)) ** 2
     return _over_nodes(add, (nothing, nothing), mixing, ratio, total * total, xp.nan_to_num(reach))[0]
@@ -187,7 +189,8 @@ def _by_blocks(function: Callable[..., T], mixing: Mixing, ratio: jax.Array, *ro
         )
 
         def of_leaves(*leaves: jax.Array) -> T:
-            return function(*jax.tree.unflatten(structure, leaves))
+            found = function(*jax.tree.unflatten(structure, [x[None] for x in leaves]))  # nodes come first
+            return jax.tree.map(lambda x: x[0], found)
 
         return (of_leaves if on_host(leaves) else _with_reverse_mode(of_leaves))(*leaves)
 
