@@ -122,3 +122,64 @@ def test_a_log_normal_prior_for_counts():
     )
     fit = jb.fit(likelihoods.Poisson(counts), dist.Transformed(dist.Normal(), "log"))
     np.testing.assert_allclose([fit.params["loc"], fit.params["scale"]], best, rtol=1e-6)
+
+
+class SkewLogistic(dist.LocationScale):
+    """The logit of a beta variable, whose two shapes have different supports."""
+
+    weight: float = dist.shape(2.0, (0.5, 50))
+    balance: float = dist.shape(0.5, (0.02, 0.98), support=(0, 1))
+
+    def _log_standard(self, z):
+        left, right = self.weight * self.balance, self.weight * (1 - self.balance)
+        return left * z - self.weight * jax.nn.softplus(z) - jax.scipy.special.betaln(left, right)
+
+
+def skew_logistic(theta, weight, balance, loc, scale):
+    z, left, right = (theta - loc) / scale, weight * balance, weight * (1 - balance)
+    return left * z - weight * np.logaddexp(0, z) - special.betaln(left, right) - np.log(scale)
+
+
+def test_a_new_prior_is_one_class_whose_fields_are_fitted_saved_and_applied(tmp_path):
+    rng = np.random.default_rng(5)
+    estimate = rng.normal(special.logit(rng.beta(0.6, 1.8, 200)), 0.3)
+    data, grid = likelihoods.Normal(estimate, 0.3), np.linspace(-25, 12, 741)
+    rows = stats.norm.logpdf(estimate[:, None], grid, 0.3)
+
+    def log_likelihood(parameters):
+        return by_trapezoid(rows, skew_logistic(grid, *parameters), grid)
+
+    fit = jb.fit(data, SkewLogistic)
+    best = np.array([fit.params[name] for name in ("weight", "balance", "loc", "scale")])
+    assert (fit.status, fit.log_likelihood) == (Status.OK, pytest.approx(log_likelihood(best), abs=1e-6))
+    for step in 1e-5 * np.eye(4):
+        assert log_likelihood(best + step) - log_likelihood(best - step) == pytest.approx(0, abs=1e-9)
+
+    jb.save(fit, path := tmp_path / "fit.json")
+    loaded = jb.load(path)
+    assert type(loaded.prior) is SkewLogistic
+    masses = special.softmax(rows + skew_logistic(grid, *best), axis=1)
+    np.testing.assert_allclose(loaded.apply(data).mean, masses @ grid, atol=1e-8)
+
+    text = path.read_text()
+    path.write_text(text.replace('"skew-logistic"', '"os.system"'))
+    with pytest.raises(ValueError, match="family must be one of"):
+        jb.load(path)
+    path.write_text(text.replace('"balance": 0.', '"balance": 1.'))
+    with pytest.raises(ValueError, match=r"balance must lie in \(0, 1\)"):
+        jb.load(path)
+
+
+def test_a_declared_prior_has_a_constructor_moments_and_a_hyperprior():
+    prior = SkewLogistic([2.0, 6.0], balance=0.25, scale=2)
+    left, right = np.array([0.5, 1.5]), np.array([1.5, 4.5])
+    np.testing.assert_allclose(prior.mean, 2 * (special.digamma(left) - special.digamma(right)), rtol=1e-9)
+    with pytest.raises(ValueError, match="weight must be positive"):
+        SkewLogistic(-1, 0.5)
+    with pytest.raises(TypeError, match="balance"):
+        SkewLogistic(1)
+    with pytest.raises(ValueError, match="must lie in the bounds"):
+        dist.shape(3, (0.1, 2))
+    values = special.expit(np.linspace(-20, 20, 40_001))
+    density = np.exp(SkewLogistic.shapes["balance"].log_hyperprior(values))
+    assert np.trapezoid(density, values) == pytest.approx(1, abs=1e-6)

@@ -21,9 +21,6 @@ from jaxbayes.inference.marginal.parametric import FreeParametrisation
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import log, ratio
 
-# Juárez and Steel's (2010) prior for Student's df, and one of the same form for an exponential power.
-_SHAPE_RATES = {"df": 0.1, "power": 1.0}
-
 
 class GeneralHierarchy(Hierarchy):
     """A subclass writes the methods with a leading underscore, for one node."""
@@ -82,7 +79,7 @@ def at_each_node(function: Callable[..., Any], inner: jax.Array, t: jax.Array, c
 
 
 class LocationHierarchy(GeneralHierarchy):
-    """The coordinates are the free ones among a prior's loc, the log of its shape, and that of its scale²."""
+    """The coordinates are the free ones among the shapes' logs or logits, the loc, and log scale²."""
 
     parametrisation: LocationParametrisation
     noise: jax.Array
@@ -117,7 +114,11 @@ class LocationHierarchy(GeneralHierarchy):
         def value(name: str, x: jax.Array) -> jax.Array:
             if name == "loc":
                 return start[name] + x * spread
-            return spread * jnp.exp(x / 2) if name == "scale" else start[name] * jnp.exp(x)
+            return (
+                spread * jnp.exp(x / 2)
+                if name == "scale"
+                else model.shapes[name].support.move(start[name], x)
+            )
 
         return {name: value(name, x) for name, x in zip(self.names, [*inner, t], strict=True)}
 
@@ -129,9 +130,7 @@ class LocationHierarchy(GeneralHierarchy):
             return self.hyperprior.function(self._prior(inner, t))
         free = self._parameters(inner, t)
         shapes = (
-            log(rate**2 * free[name]) - rate * free[name]
-            for name, rate in _SHAPE_RATES.items()
-            if name in free
+            x.log_hyperprior(free[name]) for name, x in self.parametrisation.shapes.items() if name in free
         )
         total = sum(shapes, jnp.zeros_like(t))
         if not self.has_spread:
