@@ -135,8 +135,8 @@ def test_no_rows_with_information():
 
 
 @pytest.mark.parametrize("layout", [ASH, dist.PointNormal])
-def test_a_rare_signal_does_not_collapse_to_the_null(layout):
-    """The rows are too many to tabulate, so this also streams them."""
+def test_a_rare_signal_does_not_collapse_to_the_null(layout, monkeypatch):
+    monkeypatch.setattr("jaxbayes.inference.learned.table._STORED_ON_HOST", 2**22)  # so that they stream
     x = np.random.default_rng(0).permutation(
         np.append(ideal_sample(999_500), np.hypot(1, 4) * ideal_sample(500))
     )
@@ -241,6 +241,25 @@ def test_an_automatic_grid_serves_both_the_bulk_and_precise_outliers():
     assert fit.status == 0
     assert np.sqrt(np.mean((mean - 2 * np.tanh(2 * x))[:-300] ** 2)) < 0.02
     np.testing.assert_allclose(mean[abs(x) > 100], x[abs(x) > 100], atol=0.5)
+
+
+def test_the_bins_of_many_rows_do_not_depend_on_their_units():
+    """The errors are wider than the estimates' range, which then sets the width of the bins."""
+    x = np.random.default_rng(0).uniform(size=9000)
+    grids = [
+        jb.fit(likelihoods.Normal(x * unit, 5 * unit), dist.Nonparametric(size=20)).prior.components.loc
+        / unit
+        for unit in (2.0**-20, 2.0**20)
+    ]
+    np.testing.assert_array_equal(*grids)
+
+
+def test_many_vectors_reach_the_optimum():
+    x = np.random.default_rng(0).normal(size=(17_000, 2)) * np.resize([[1, 1], [1, 3], [3, 3]], (17_000, 2))
+    fit = jb.fit(likelihoods.MultivariateNormal(x, np.eye(2)), dist.AdaptiveShrinkage(SCALES))
+    covariances = fit.prior.components.covariance + np.eye(2)
+    table = np.transpose([stats.multivariate_normal.pdf(x, cov=total) for total in covariances])
+    assert true_gap(table, fit.prior.weights, 9) < 1e-5
 
 
 def test_a_grid_serves_a_users_family_and_frequencies_repeat_rows():

@@ -21,7 +21,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 SMALL_BLOCK = 512
-_IN_FLIGHT = 16  # blocks whose results wait to be copied out
+IN_FLIGHT = 16  # blocks whose results wait to be copied out
 
 
 Blocks = Callable[[int, int], tuple[int, bool]]
@@ -106,8 +106,8 @@ def _in_blocks(program: Program, args: Any, named: dict[str, Any], blocks: Block
             yield structure, *(x.block(start, size) if isinstance(x, _Split) else x for x in leaves)
 
     starts, wholes = range(0, max(count, 1), size), None
-    for first in range(0, len(starts), _IN_FLIGHT):
-        some = starts[first : first + _IN_FLIGHT]
+    for first in range(0, len(starts), IN_FLIGHT):
+        some = starts[first : first + IN_FLIGHT]
         for start, found in zip(some, program.run(calls(some), optimised=optimised, **named), strict=True):
             parts, layout = jax.tree.flatten(found)
             wholes = wholes or [np.empty((count, *x.shape[1:]), x.dtype) for x in parts]

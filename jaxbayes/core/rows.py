@@ -1,7 +1,7 @@
 """The rows of a fit. Only this file knows how many they are, and where."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
 import jax
@@ -12,7 +12,7 @@ from jax import lax
 from jaxbayes.core import xp
 from jaxbayes.core.blocks import block_size, cells_per_row, map_blocks
 from jaxbayes.core.devices import Shares
-from jaxbayes.core.kernels import SMALL_BLOCK, fill
+from jaxbayes.core.kernels import IN_FLIGHT, SMALL_BLOCK, fill
 from jaxbayes.core.programs import FEW_ROWS, Program, to_host, with_dtype
 from jaxbayes.core.records import Node, on_host, static
 
@@ -58,8 +58,14 @@ class Rows(Node):
         parameters = with_dtype(parameters, self.dtype)
         if not on_host((self, parameters)):
             return _map_on_device(self, kernel, parameters)
-        results = self._on_host(kernel, parameters, compiled)
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(self)], *results)
+        start, wholes = 0, None
+        for found in self._on_host(kernel, parameters, compiled):
+            parts, structure = jax.tree.flatten(found)
+            wholes = wholes or [np.empty_like(x, shape=(len(self), *x.shape[1:])) for x in parts]
+            for whole, part in zip(wholes, parts, strict=True):
+                whole[start : start + len(part)] = part[: len(self) - start]
+            start += len(parts[0])
+        return jax.tree.unflatten(structure, wholes or ())
 
     def sample(self, size: int, interest: jax.Array | None = None) -> Self:
         """Rows that stand for these, on the host unless they are traced.
@@ -87,18 +93,20 @@ class Rows(Node):
         results = self._on_host(kernel, parameters, compiled)
         return functools.reduce(lambda a, b: jax.tree.map(getattr(np, how), a, b), results)
 
-    def _on_host(self, kernel: Kernel[R], parameters: Any, compiled: bool | None) -> Iterable[R]:
+    def _on_host(self, kernel: Kernel[R], parameters: Any, compiled: bool | None) -> Iterator[R]:
         """Each block's results."""
         is_large = len(self) > FEW_ROWS
         if not (is_large if compiled is None else compiled):
-            return (with_dtype(kernel(*block, *parameters), self.dtype) for block in self._views)
-        calls = ((*block, *parameters) for block in self._blocks)
-        return jax.tree.map(np.asarray, _program(kernel).run(calls, optimised=is_large))
+            yield from (with_dtype(kernel(*block, *parameters), self.dtype) for block in self._views)
+            return
+        for first in range(0, len(self._blocks), IN_FLIGHT):
+            calls = ((*block, *parameters) for block in self._blocks[first : first + IN_FLIGHT])
+            yield from jax.tree.map(np.asarray, _program(kernel).run(calls, optimised=is_large))
 
     @functools.cached_property
     def _views(self) -> list[tuple[Any, Any]]:
-        """Blocks for NumPy. Those of few rows have too few cells for a kernel within to count as large."""
-        size = block_size(FEW_ROWS, self.cells, host=True) * (1 if len(self) <= FEW_ROWS else 4)
+        """Blocks for NumPy."""
+        size = 4 * block_size(FEW_ROWS, self.cells, host=True)
         return [self._cut(start, size) for start in range(0, max(len(self), 1), size)]
 
     @functools.cached_property

@@ -1,17 +1,18 @@
 """New rows under a learned prior, which knows nothing beyond the rows that it was learned from."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core import xp
 from jaxbayes.core.records import Node
 from jaxbayes.core.status import Status, flag
+from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions import Mixture
 from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.inference.engines.choose import posterior_after_fit
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.learned.error_rates import LearnedPosterior
-from jaxbayes.inference.learned.grids import Estimates
+from jaxbayes.inference.learned.grids import RoughEstimates
 from jaxbayes.likelihoods import Likelihood
 
 _SURPRISE = 1000.0
@@ -28,6 +29,7 @@ class Coverage(Node):
         return np.ndim(self.span) - np.ndim(self.rows) if name == "span" else 0
 
 
+@uses_xp
 class _NewRows(LearnedPosterior):
     """The posterior of rows that the fit did not see.
 
@@ -45,11 +47,11 @@ class _NewRows(LearnedPosterior):
         return None
 
     def _guarded(self) -> tuple[MixtureBlock, MixtureBlock, jax.Array]:
-        prior, rows = self.prior.blend(), jnp.maximum(self.coverage.rows, 1)
+        prior, rows = self.prior.blend(), xp.maximum(self.coverage.rows, 1)
         posteriors = self._component_posteriors(prior)
         logs = posteriors.each(lambda part: part.log_marginal)
-        surprised = logs.max(axis=0) > posteriors.reweighted(logs)[1] + jnp.log(_SURPRISE * rows)
-        extra = jnp.where(surprised & self.data.fittable, 1 / rows, 0)
+        surprised = logs.max(axis=0) > posteriors.reweighted(logs)[1] + xp.log(_SURPRISE * rows)
+        extra = xp.where(surprised & self.data.fittable, 1 / rows, 0)
         weights = (prior.weights + extra) / (1 + self.size * extra)
         return (
             posteriors._replace(weights=weights).reweighted(logs)[0],
@@ -58,9 +60,9 @@ class _NewRows(LearnedPosterior):
         )
 
     def _block_flags(self) -> jax.Array:
-        centre, width = Estimates.of(self.data, self.data.fittable)
+        centre, width, _ = RoughEstimates.of(self.data.only(self.data.fittable), self.data.fittable)
         low, high = self.coverage.span[..., 0], self.coverage.span[..., 1]
-        beyond = jnp.maximum(low - centre, centre - high) > (high - low) / 2 + _ERRORS * width
+        beyond = xp.maximum(low - centre, centre - high) > (high - low) / 2 + _ERRORS * width
         return flag(self._guarded()[2] | beyond.reshape(len(beyond), -1).any(axis=1), Status.OUTSIDE)
 
 

@@ -1,153 +1,226 @@
 """Where to put the components of a learned prior, judged from each row's own estimate."""
 
+import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes import distributions
+from jaxbayes.core import xp
 from jaxbayes.core.devices import Shares
 from jaxbayes.core.layout import per_event
-from jaxbayes.distributions import Distribution
+from jaxbayes.core.programs import to_host, with_dtype
+from jaxbayes.core.records import on_host
+from jaxbayes.core.summaries import by_rows
+from jaxbayes.distributions import AdaptiveShrinkage, Distribution, Mixture, Nonparametric
 from jaxbayes.distributions.centred import Hyper
+from jaxbayes.distributions.layouts import SpikeAndSlab
 from jaxbayes.families.likelihood import ExponentialLikelihood, Likelihood
-from jaxbayes.numerics.elementary import ratio
+from jaxbayes.numerics.elementary import log, ratio
+from jaxbayes.numerics.linear import diagonal
 from jaxbayes.numerics.median import weighted_median
-from jaxbayes.numerics.tallies import Sample, stratified
 
-MAX_SCALES = 64
+_MAX_SCALES = 64
 _BINS = 2**13
 
+F = TypeVar("F", bound=Callable[..., Any])
 
-class Estimates(NamedTuple):
-    """Rough estimates and their errors. Where there is none, they are 0 and infinite."""
+_rough = by_rows(lambda data: data.rough())
+
+
+def _summary(method: F) -> F:
+    """A small result of all the rows, on the host unless it is traced. It is compiled only for JAX arrays."""
+    jitted = jax.jit(method)
+
+    @functools.wraps(method)
+    def call(*args: Any) -> Any:
+        found = (method if on_host(args) else jitted)(*args)
+        return with_dtype(to_host(found), args[0].centre.dtype)
+
+    return cast(F, call)
+
+
+class RoughEstimates(NamedTuple):
+    """Each row's estimate, its standard error and its count. Without an estimate, they are 0 and infinite."""
 
     centre: jax.Array
     width: jax.Array
+    counts: jax.Array
 
     @classmethod
-    def of(cls, data: Likelihood, keep: jax.Array) -> "Estimates":
-        """Those of the rows to keep."""
-        centre, width = data.only(keep).rough()
-        keep = per_event(keep, len(data.event_shape))
-        return cls(jnp.where(keep, centre, 0), jnp.where(keep, width, jnp.inf))
+    def of(cls, data: Likelihood, counts: jax.Array) -> "RoughEstimates":
+        """Those of the flat rows that count. The others must hold harmless values."""
+        (centre, width), keep = _rough(data), per_event(counts != 0, len(data.event_shape))
+        return cls(xp.where(keep, centre, 0), xp.where(keep, width, np.inf), counts)
 
     @property
     def known(self) -> jax.Array:
         """Which rows have an estimate."""
-        return self.width < jnp.inf
+        return self.width < np.inf
 
+    @_summary
     def span(self) -> jax.Array:
         """The least and the greatest estimate, on the last axis. With none, the whole line."""
-        ends = [sign * jnp.where(self.known, sign * self.centre, -jnp.inf).max(axis=0) for sign in (-1, 1)]
-        return jnp.sort(jnp.stack(ends, axis=-1))
+        low, high = (xp.where(self.known, self.centre, end) for end in (np.inf, -np.inf))
+        return xp.sort(xp.stack([low.min(axis=0), high.max(axis=0)], axis=-1))
 
-    def sample(self, origin: jax.Array, size: int) -> Sample:
-        """A sample that keeps the rows that are farthest from the origin."""
-        distance = abs(self.centre - origin) / self.width
-        return stratified(distance.reshape(len(distance), -1).max(axis=1), size)
+    @_summary
+    def typical_error(self) -> jax.Array:
+        """The geometric mean of the standard errors."""
+        return xp.stop_gradient(xp.exp(self._average(log(self.width))))
 
-    def scale_range(self, mode: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """A scale too small to tell from zero, and one larger than any effect."""
+    def distances(self, origin: jax.Array) -> jax.Array:
+        """How many errors each row is from the origin, in its farthest outcome."""
+        distances = abs(self.centre - xp.asarray(origin, self.centre.dtype)[None]) / self.width
+        return distances.reshape(len(distances), -1).max(axis=1)
+
+    @_summary
+    def mode_and_scales(self, layout: AdaptiveShrinkage | SpikeAndSlab) -> tuple[jax.Array, ...]:
+        """The mode, a scale too small to tell from zero, and one larger than any effect.
+
+        For a mode to fit these are a start, and scales that suit wherever it ends.
+        """
+        if not layout.fit_mode:
+            return layout.mode, *self._scale_range(layout.mode)
+        start, precision = self._binned()._densest(), (self.width.min() / self.width) ** 2
+        mean = start + ratio(self._average(precision * (self.centre - start)), self._average(precision), 0)
+        return xp.stop_gradient(start), self._scale_range(start)[0], self._scale_range(mean)[1]
+
+    @_summary
+    def grid(self, layout: Nonparametric, fallback: float) -> tuple[jax.Array, jax.Array]:
+        """Points that span the estimates, and the spacing wherever it is too wide for their errors.
+
+        Half the points go where the distinct estimates are, and half are spread evenly in units of the
+        errors. With no estimate, all are at the fallback.
+        """
+        rows, size = self._binned(), layout.size
+        last = xp.where(rows.known.any(), xp.where(rows.known, rows.centre, -np.inf).max(), fallback)
+        centre = xp.append(xp.where(rows.known, rows.centre, last), last)
+        width = xp.pad(rows.width, (0, 1), constant_values=np.inf)
+        order = xp.lexsort((width, centre))
+        centre, width = centre[order], width[order]
+        gaps = xp.diff(centre)
+        shares = xp.minimum(gaps / xp.minimum(width[1:], width[:-1]), 2), xp.sign(gaps)
+        mass = xp.pad(xp.cumsum(sum(ratio(share, share.sum(), 0) for share in shares)) / 2, (1, 0))
+        places = np.linspace(0, 1, size, dtype=mass.dtype)
+        points = xp.append(xp.interp(places[:-1], mass, centre), last)
+        steps = xp.pad(xp.diff(points), 1)
+        spacing = xp.maximum(steps[1:], steps[:-1])
+        # The least error among the rows on either side of each point, and those that lie nearest to it.
+        after = xp.clip(xp.searchsorted(mass, places, side="right"), 1, len(mass) - 1)
+        nearest = _least_in_bins(width, xp.round(mass * (size - 1)).astype(np.int32).clip(0, size - 1), size)
+        error = xp.minimum(xp.minimum(width[after - 1], width[after]), nearest)
+        return points, xp.where(spacing > error, spacing, 0)
+
+    def _average(self, values: jax.Array) -> jax.Array:
+        return ratio((self.counts * xp.where(self.counts != 0, values, 0)).sum(), self.counts.sum(), 0)
+
+    def _scale_range(self, mode: jax.Array) -> tuple[jax.Array, jax.Array]:
         # A very precise row needs no scale far below its own effect, and none if it lies at the mode.
-        effects = jnp.where(abs(self.centre - mode) > self.width, abs(self.centre - mode), jnp.inf)
-        finest = jnp.where(self.known.any(), self.width.min(), 1) / 10
-        finest = jnp.maximum(finest, jnp.where(effects.min() < jnp.inf, effects.min() / 1000, 0))
-        width = jnp.where(self.known, self.width, 0)
-        excess = jnp.where(self.known, (self.centre - mode) ** 2 - width**2, 0).max()
-        return finest, 2 * jnp.sqrt(jnp.maximum(excess, (4 * finest) ** 2))
+        effects, known = abs(self.centre - mode), self.known
+        least = xp.where(effects > self.width, effects, np.inf).min()
+        finest = xp.where(known.any(), self.width.min(), 1) / 10
+        finest = xp.maximum(finest, xp.where(least < np.inf, least / 1000, 0))
+        excess = xp.where(known, effects**2 - xp.where(known, self.width, 0) ** 2, 0).max()
+        return finest, 2 * xp.sqrt(xp.maximum(excess, (4 * finest) ** 2))
 
-    def binned(self, counts: jax.Array) -> tuple["Estimates", jax.Array]:
+    def _binned(self) -> "RoughEstimates":
         """Few enough rows to sort: each bin's least estimate and error, and its count, whatever the order.
 
         Bins widen with their distance from the median. The greatest estimate has one of its own.
         """
-        if len(counts) <= _BINS:
-            return self, counts
-        low, high = jax.lax.stop_gradient(jnp.where(self.known.any(), self.span(), 0))
-        heights = jnp.where(self.known, jax.lax.stop_gradient(self.centre) - low, 0)
-        middle = weighted_median(heights, counts)
-        unit = jnp.maximum(jnp.minimum(self.width.min(), high - low + 1), (high - low) * 1e-12)
-        first, last, places = (jnp.arcsinh((x - middle) / unit) for x in (0, high - low, heights))
-        bins = (ratio(places - first, last - first, 0) * (_BINS - 1)).astype(int).clip(0, _BINS - 2)
-        bins = jnp.where(heights == high - low, _BINS - 1, bins)
+        if len(self.counts) <= _BINS:
+            return self
+        low, high = xp.stop_gradient(xp.where(self.known.any(), self.span(), 0))
+        heights, length = xp.where(self.known, xp.stop_gradient(self.centre) - low, 0), high - low
+        middle = weighted_median(heights, self.counts)
+        unit = xp.where(length > 0, xp.clip(self.width.min(), length * 1e-12, length), 1)
+        first, last, places = (xp.arcsinh((x - middle) / unit) for x in (0, length, heights))
+        bins = (ratio(places - first, last - first, 0) * (_BINS - 1)).astype(np.int32).clip(0, _BINS - 2)
+        bins = xp.where(heights == length, _BINS - 1, bins)
 
         def reduce(share: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            index, *least, count = share
-            parts = (jax.ops.segment_min(x, index, _BINS) for x in least)
-            return tuple(x[None] for x in (*parts, jax.ops.segment_sum(count, index, _BINS)))
+            index, *least, counts = share
+            parts = *(_least_in_bins(x, index, _BINS) for x in least), _total_in_bins(counts, index, _BINS)
+            return tuple(x[None] for x in parts)
 
-        rows = bins, jnp.where(self.known, self.centre, jnp.inf), self.width, counts
-        centres, widths, totals = Shares.of(rows, len(counts)).map(reduce, rows)
+        rows = bins, xp.where(self.known, self.centre, np.inf), self.width, self.counts
+        centres, widths, totals = Shares.of(rows, len(bins)).map(reduce, rows)
         width = widths.min(axis=0)
-        return Estimates(jnp.where(width < jnp.inf, centres.min(axis=0), 0), width), totals.sum(axis=0)
+        return RoughEstimates(xp.where(width < np.inf, centres.min(axis=0), 0), width, totals.sum(axis=0))
 
-    def densest(self, counts: jax.Array) -> jax.Array:
+    def _densest(self) -> jax.Array:
         """The middle of the shortest interval that holds more than a quarter of the rows."""
-        rows, counts = self.binned(counts)
-        values, counts = jax.lax.sort((jnp.where(rows.known, rows.centre, jnp.inf), counts), num_keys=1)
-        reached = jnp.cumsum(counts)
-        ends = jnp.searchsorted(reached, reached - counts + reached[-1] / 4, side="right")
-        lengths = values.at[ends].get(mode="fill", fill_value=jnp.inf) - values
-        lengths = jnp.where(lengths < jnp.inf, lengths, jnp.inf)
+        values = xp.where(self.known, self.centre, np.inf)
+        order = xp.argsort(values, stable=True)
+        values, counts = values[order], self.counts[order]
+        reached = xp.cumsum(counts)
+        ends = xp.searchsorted(reached, reached - counts + reached[-1] / 4, side="right")
+        lengths = xp.pad(values, (0, 1), constant_values=np.inf)[ends] - xp.where(values < np.inf, values, 0)
         # Rounded data have many equal lengths, among which the last digits must not choose.
-        first = jnp.argmax(lengths <= lengths.min() + self.width.min() / 1000)
-        return jnp.where(self.known.any(), values[first] + lengths[first] / 2, 0)
-
-    def grid(self, size: int, fallback: float) -> tuple[jax.Array, jax.Array]:
-        """Points that span the estimates, and the spacing wherever it is too wide for their errors.
-
-        Half the points go where the distinct estimates are, and half are spread evenly in units of the
-        errors.
-        """
-        known = self.known
-        last = jnp.where(known.any(), jnp.where(known, self.centre, -jnp.inf).max(), fallback)
-        centre, width = jnp.append(jnp.where(known, self.centre, last), last), jnp.append(self.width, jnp.inf)
-        centre, width = jax.lax.sort((centre, width), num_keys=2)
-        gaps = jnp.diff(centre)
-        shares = jnp.minimum(gaps / jnp.minimum(width[1:], width[:-1]), 2), jnp.sign(gaps)
-        mass = jnp.cumsum(sum(ratio(share, share.sum(), 0) for share in shares)) / 2
-        mass, places = jnp.append(0, mass), jnp.linspace(0, 1, size, dtype=mass.dtype)
-        points = jnp.interp(places, mass, centre).at[-1].set(last)
-        steps = jnp.pad(jnp.diff(points), 1)
-        spacing = jnp.maximum(steps[1:], steps[:-1])
-        # The least error among the rows on either side of each point, and those that lie nearest to it.
-        after = jnp.clip(jnp.searchsorted(mass, places, side="right"), 1, len(mass) - 1)
-        error = jnp.minimum(width[after - 1], width[after])
-        error = error.at[jnp.round(mass * (size - 1)).astype(int)].min(width)
-        return points, jnp.where(spacing > error, spacing, 0)
+        first = xp.argmax(lengths <= lengths.min() + self.width.min() / 1000)
+        return xp.where(self.known.any(), values[first] + lengths[first] / 2, 0)
 
 
-def scale_count(finest: jax.Array, top: jax.Array) -> jax.Array:
-    """How many scales, a factor of √2 apart, reach from the top to the finest."""
-    return jnp.minimum(jnp.ceil(2 * jnp.log2(top / finest) - 1e-4) + 1, MAX_SCALES)
+def _least_in_host_bins(values: Any, bins: Any, count: int) -> Any:
+    least = np.full(count, np.inf, values.dtype)
+    np.minimum.at(least, bins, values)
+    return least
 
 
-def scale_grid(finest: jax.Array, top: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
-    """Rising scales, and which of them are needed. A vast range is covered in longer steps."""
-    step = jnp.maximum(math.log(2) / 2, jnp.log(top / finest) / (MAX_SCALES - 1))
-    below = jnp.arange(size - 1, -1, -1, dtype=top.dtype)
-    return top * jnp.exp(-step * below), below < scale_count(finest, top)
+_least_in_bins = xp.either(_least_in_host_bins, jax.ops.segment_min)
+_total_in_bins = xp.either(lambda values, bins, count: np.bincount(bins, values, count), jax.ops.segment_sum)
 
 
-def canonical_covariances(size: int) -> np.ndarray:
+def scale_mixture(
+    layout: AdaptiveShrinkage, mode: jax.Array, finest: jax.Array, top: jax.Array, outcomes: tuple[int, ...]
+) -> Mixture:
+    """The components of adaptive shrinkage, with a weight of 1 on those in use. The point mass is first."""
+    scales, used = _scale_grid(finest, top) if layout.scales is None else (layout.scales, layout.scales > 0)
+    components: Distribution
+    if not outcomes:
+        scales = xp.pad(scales, (1, 0))
+        components = distributions.Normal.unchecked(loc=xp.broadcast_to(mode, scales.shape), scale=scales)
+    else:
+        patterns: list[Any] = [_canonical_covariances(*outcomes)] if layout.canonical else []
+        if layout.covariances is not None:
+            patterns.append(layout.covariances / diagonal(layout.covariances).max(axis=1)[:, None, None])
+        shapes = xp.concatenate(patterns, dtype=mode.dtype)
+        covariances = (scales[:, None, None, None] ** 2 * shapes[None]).reshape(-1, *outcomes * 2)
+        covariances, used = xp.pad(covariances, [(1, 0), (0, 0), (0, 0)]), xp.repeat(used, len(shapes))
+        components = distributions.MultivariateNormal.unchecked(
+            loc=xp.broadcast_to(mode, covariances.shape[:2]), covariance=covariances
+        )
+    return Mixture.unchecked(weights=xp.append(True, used).astype(mode.dtype), components=components)
+
+
+def _scale_grid(finest: jax.Array, top: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Scales that rise by factors of √2, or more if the range is vast, and which of them are needed."""
+    count = xp.fmin(xp.ceil(2 * xp.log2(top / finest) - 1e-4) + 1, _MAX_SCALES)
+    step = xp.maximum(math.log(2) / 2, xp.log(top / finest) / (_MAX_SCALES - 1))
+    below = np.arange(int(count) if on_host(count) else _MAX_SCALES, dtype=top.dtype)[::-1]
+    return top * xp.exp(-step * below), count > below
+
+
+def _canonical_covariances(size: int) -> np.ndarray:
     """Independent effects, an effect on each outcome alone, equal effects, and correlated effects."""
     identity = np.eye(size)
     shared = [correlation + (1 - correlation) * identity for correlation in (1, 0.25, 0.5, 0.75)]
     return np.stack([identity, *map(np.diag, identity), *shared])
 
 
-def kernels(data: Likelihood, points: jax.Array, spacing: jax.Array) -> Distribution:
+def smoothed_points(data: Likelihood, points: jax.Array, spacing: jax.Array) -> Distribution:
     """A prior at each point, just wide enough to overlap its neighbours. No spacing gives a point mass."""
     if not isinstance(data, ExponentialLikelihood):
         return distributions.Normal.unchecked(loc=points, scale=spacing / 2)
     # At an end of the support only a point mass has its mean, so move in a little.
     low, high = data.support
     margin = spacing / 4
-    points = jnp.clip(points, low + margin, high - margin)
+    points = xp.clip(points, low + margin, high - margin)
     dispersion = ratio((spacing / 2) ** 2, data.unit_variance(points), 0)
     if data.form.extra_weight:
-        dispersion = jnp.minimum(dispersion, 0.2)  # beyond this, the tail is too heavy to have a variance
+        dispersion = xp.minimum(dispersion, 0.2)  # beyond this, the tail is too heavy to have a variance
     return data.form.from_hyper(Hyper(points, dispersion))

@@ -1,71 +1,89 @@
-"""Fitting a point mass and a slab. A point holds the slab's weight, the log of its scale, and the mode."""
+"""Fitting a point mass and a slab: a scan of the slab's scale, and then Newton's method."""
+
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from jaxbayes.core.programs import jit_with
+from jaxbayes.core import xp
+from jaxbayes.core.blocks import map_blocks
+from jaxbayes.core.layout import align
+from jaxbayes.core.programs import to_host
+from jaxbayes.core.records import Node, is_traced, static
+from jaxbayes.core.rows import Rows
 from jaxbayes.distributions import Mixture, PointMass
 from jaxbayes.distributions.layouts import SpikeAndSlab
+from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.distributions.mixture_block import MixtureBlock
-from jaxbayes.inference.learned.weights import Rows, Solution, solve
+from jaxbayes.inference.learned.grids import RoughEstimates
+from jaxbayes.inference.learned.table import Table, log_likelihoods
+from jaxbayes.inference.learned.weights import Solution, best_weights
+from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics import newton
 
 _SCANNED_SCALES = 12
 
 
-@jit_with("differentiable")
-def fit_slab(rows: Rows, layout: SpikeAndSlab, differentiable: bool) -> Solution:
-    """Scan the scales, each with its best weight, and polish the best of them by Newton's method."""
-    frozen = lax.stop_gradient(rows)
-    origin, ends = frozen.mode_and_scales(layout)
-    finest, top = lax.stop_gradient(ends)
-    size = jnp.maximum(frozen.counts.sum(), frozen.tally(2).least)
+class _Coordinates(Node):
+    """A point is the slab's weight, log(scale / top) and, if the mode is fitted, its shift in `unit`s."""
 
-    def prior(point: jax.Array, origin: jax.Array) -> Mixture:
-        mode = origin + 10 * finest * point[2]
-        slab = layout.slab.unchecked(loc=mode, scale=top * jnp.exp(point[1]))
-        return Mixture.unchecked(
-            weights=jnp.stack([1 - point[0], point[0]]), components=(PointMass.unchecked(loc=mode), slab)
+    mode: jax.Array
+    unit: jax.Array
+    top: jax.Array
+    slab: type[LocationScale] = static()
+
+    def prior(self, point: jax.Array) -> Mixture:
+        mode = self.mode + self.unit * point[2:].sum()
+        parts = (
+            PointMass.unchecked(loc=mode),
+            self.slab.unchecked(loc=mode, scale=self.top * xp.exp(point[1])),
         )
+        return Mixture.unchecked(weights=xp.stack([1 - point[0], point[0]]), components=parts)
 
-    def loss(block: Rows, counts: jax.Array, point: jax.Array, origin: jax.Array) -> jax.Array:
-        mixture = prior(point, origin)
-        logs = MixtureBlock(mixture.weights[:, None], ()).reweighted(block.log_likelihoods(mixture))[1]
-        return -jnp.sum(counts * logs) / size
 
-    def total(point: jax.Array, rows: Rows, origin: jax.Array) -> jax.Array:
-        return rows.tally(2).sum(lambda block, counts: loss(block, counts, point, origin))
+def fit_slab(rows: Rows, estimates: RoughEstimates, layout: SpikeAndSlab) -> Solution:
+    """Give each of some scales its best weight, and polish the best of them."""
+    mode, *ends = estimates.mode_and_scales(layout)
+    finest, top = (xp.stop_gradient(x) for x in ends)
+    coordinates = _Coordinates(mode, 10 * finest, top, layout.slab)
+    frozen_rows, frozen = xp.stop_gradient(rows), xp.stop_gradient(coordinates)
+    size, distances = to_host(frozen_rows.counts.sum()), estimates.distances(mode)
+    size, lowest, length = xp.where(size > 0, size, 1), xp.log(finest / top), 2 + layout.fit_mode
 
-    def value(point: jax.Array) -> jax.Array:
-        return total(point, frozen, lax.stop_gradient(origin))
-
-    def expand(point: jax.Array) -> newton.Expansion:
-        centre = lax.stop_gradient(origin)
-        return frozen.tally(32).sum(
-            lambda block, c: newton.expand(lambda x: loss(block, c, x, centre), point)
-        )
+    def vector(*entries: Any) -> jax.Array:
+        return xp.asarray(entries[:length], rows.dtype)
 
     def candidate(log_scale: jax.Array) -> tuple[jax.Array, jax.Array]:
-        point = jnp.array([0.5, log_scale, 0], top.dtype)
-        point = point.at[0].set(solve(frozen, prior(point, origin), jnp.zeros_like(top), 1e-4).weights[1])
-        return point, value(point)
+        table = Table.of(frozen_rows, frozen.prior(vector(0.5, log_scale[0], 0)))
+        found, table = best_weights(table, distances, xp.zeros_like(top), rough=True)
+        return vector(found.weights[1], log_scale[0], 0)[None], table.log_likelihood(found.weights)[None]
 
-    lowest = jnp.log(finest / top)
-    points, values = lax.map(candidate, jnp.linspace(0, lowest + 1, _SCANNED_SCALES))
-    reach = jnp.inf if layout.fit_mode else 0
-    limits = [0, lowest - 5, -reach], [1, 2, reach], [1, 1, 1 + top / finest / 100]
-    box = newton.Box(*(jnp.array(x, top.dtype) for x in limits))
-    found = newton.minimise(expand, points[values.argmin()], box)[0]
+    log_scales = (lowest + 1) * np.linspace(0, 1, _SCANNED_SCALES, dtype=rows.dtype)
+    points, values = map_blocks(candidate, log_scales, _SCANNED_SCALES, 1)
+    box = newton.Box(
+        vector(0, lowest - 5, -np.inf), vector(1, 2, np.inf), vector(1, 1, 1 + top / finest / 100)
+    )
+    found = newton.minimise(
+        lambda point: frozen_rows.sum(_expansion, frozen, point, compiled=True).scaled(-1 / size),
+        points[values.argmax()],
+        box,
+    )[0]
     # A slab without weight has no scale of its own, so it keeps one that covers all the rows.
-    empty = (found.point[0] == 0) & (jnp.arange(3) == 1)
-    found = found._replace(point=jnp.where(empty, 0, found.point), free=found.free & ~empty)
-    point = (
-        newton.implicit(lambda x: total(x, rows, origin), found.point, found.free)
-        if differentiable
-        else found.point
-    )
-    unknown = jnp.full_like(top, jnp.nan)
-    return Solution(
-        prior(point, origin), unknown, found.gradient_norm, found.converged, jnp.isfinite(found.value)
-    )
+    empty = (found.point[0] == 0) & (np.arange(length) == 1)
+    point = xp.where(empty, 0, found.point)
+    if is_traced((rows, coordinates)):
+        point = newton.implicit(
+            lambda x: -rows.sum(_log_likelihood, coordinates, x) / size, point, found.free & ~empty
+        )
+    unknown, possible = xp.full_like(top, np.nan), xp.isfinite(found.value)
+    return Solution(coordinates.prior(point), unknown, found.gradient_norm, found.converged, possible)
+
+
+def _log_likelihood(data: Likelihood, counts: jax.Array, coordinates: _Coordinates, point: jax.Array) -> Any:
+    prior = coordinates.prior(point)
+    mixture = MixtureBlock(prior.weights[:, None], align(prior.components, 2))
+    return (counts * mixture.reweighted(log_likelihoods(data, counts, mixture))[1]).sum()
+
+
+def _expansion(data: Likelihood, counts: jax.Array, coordinates: _Coordinates, point: jax.Array) -> Any:
+    return newton.expand(lambda x: _log_likelihood(data, counts, coordinates, x), point)

@@ -1,107 +1,25 @@
-"""Fitting the weights of a mixture whose components are laid out in advance."""
+"""Fitting the weights of a mixture whose components are laid out in advance, and their common mode."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from jaxbayes import distributions
-from jaxbayes.core.layout import align, flatten
-from jaxbayes.core.programs import jit, jit_with
-from jaxbayes.distributions import AdaptiveShrinkage, Distribution, Mixture
-from jaxbayes.distributions.layouts import SpikeAndSlab
-from jaxbayes.inference.engines.choose import component_marginals
-from jaxbayes.inference.evidence import frequencies
-from jaxbayes.inference.learned import grids
-from jaxbayes.inference.learned.grids import Estimates
-from jaxbayes.likelihoods import Likelihood, Normal
-from jaxbayes.numerics.elementary import log, ratio
-from jaxbayes.numerics.linear import diagonal, matmul
+from jaxbayes.core import xp
+from jaxbayes.core.kernels import kernel
+from jaxbayes.core.precision import epsilon
+from jaxbayes.core.records import is_traced, on_host
+from jaxbayes.core.rows import Rows
+from jaxbayes.distributions import Mixture, Normal
+from jaxbayes.inference.learned.grids import RoughEstimates
+from jaxbayes.inference.learned.table import Table, log_marginal, scaled_exp, with_components
+from jaxbayes.likelihoods import Likelihood
+from jaxbayes.numerics.linear import matmul
+from jaxbayes.numerics.nonnegative import solve_free
 from jaxbayes.numerics.roots import find_root, with_slope
-from jaxbayes.numerics.simplex import Problem, Weights
-from jaxbayes.numerics.tallies import Sample, Tally
+from jaxbayes.numerics.simplex import Weights
 
 _LEAST_SAMPLE = 2**10
-
-
-class Rows(NamedTuple):
-    """Flat data, and how often each row counts."""
-
-    data: Likelihood
-    counts: jax.Array
-
-    @classmethod
-    def of(cls, data: Likelihood, weights: jax.Array | None) -> "Rows":
-        """From the arguments of `fit`."""
-        counts = jnp.broadcast_to(frequencies(data, weights), data.batch_shape)
-        return cls(flatten(data, data.batch_shape, keep_shared=True), counts.ravel())
-
-    @property
-    def estimates(self) -> Estimates:
-        """Those of the rows that count."""
-        return Estimates.of(self.data, self.counts != 0)
-
-    @property
-    def typical_error(self) -> jax.Array:
-        """The geometric mean of the rows' standard errors."""
-        return lax.stop_gradient(jnp.exp(self.average(jnp.log(self.estimates.width))))
-
-    def average(self, values: jax.Array) -> jax.Array:
-        """The mean over the rows that count, or 0."""
-        return ratio(jnp.sum(self.counts * jnp.where(self.counts != 0, values, 0)), self.counts.sum(), 0)
-
-    def mode_and_scales(
-        self, layout: AdaptiveShrinkage | SpikeAndSlab
-    ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        """The mode and its `scale_range`. For a mode to fit, a start, and a range that suits any outcome."""
-        centre, width = estimates = self.estimates
-        if not layout.fit_mode:
-            return layout.mode, estimates.scale_range(layout.mode)
-        start, precision = estimates.densest(self.counts), (width.min() / width) ** 2
-        mean = start + ratio(self.average(precision * (centre - start)), self.average(precision), 0)
-        return lax.stop_gradient(start), (estimates.scale_range(start)[0], estimates.scale_range(mean)[1])
-
-    def tally(self, components: int) -> Tally:
-        """The data and their counts, in blocks that suit this many components."""
-        return Tally.of(self, self.counts, max(1, components // 4))
-
-    def sample(self, origin: jax.Array, components: int) -> Sample | None:
-        """Rows to start from, if there are enough for that to pay."""
-        rows = len(self.counts)
-        if rows < 4 * _LEAST_SAMPLE:
-            return None
-        size = max(_LEAST_SAMPLE, min(rows // 12, 2**22 // components))
-        return lax.stop_gradient(self.estimates.sample(origin, 2 ** int(math.log2(size))))
-
-    def log_likelihoods(self, prior: Mixture) -> jax.Array:
-        """Each component's log marginal, of shape (components, rows). Rows that do not count have zeros."""
-        counted = self.counts != 0
-        logs = component_marginals(self.data.only(counted), align(prior, 1).blend())[0]
-        return jnp.where(counted, logs, 0)
-
-    def problem(self, start: Mixture, penalty: jax.Array) -> Problem:
-        """The problem of the weights. A component that has none at the start is left out."""
-
-        def likelihoods(block: Rows) -> jax.Array:
-            if type(block.data) is Normal and isinstance(start.components, distributions.Normal):
-                return _normal_likelihoods(block.data, block.counts != 0, start)
-            logs = jnp.where(start.weights[:, None] > 0, block.log_likelihoods(start), -jnp.inf)
-            return jnp.exp(logs - lax.stop_gradient(logs.max(axis=0)))
-
-        return Problem(self.tally(start.size), likelihoods, penalty)
-
-
-def _normal_likelihoods(data: Normal, counted: jax.Array, start: Mixture) -> jax.Array:
-    """The commonest table of all, without a logarithm in each cell."""
-    loc, scale = (x[..., None] for x in (start.components.loc, start.components.scale))
-    data = data.only(counted)
-    precision, residual = lax.rsqrt(data.se**2 + scale**2), jnp.where(counted, data.estimate - loc, 0)
-    exponent = jnp.where(start.weights[:, None] > 0, -((residual * precision) ** 2) / 2, -jnp.inf)
-    return (
-        lax.stop_gradient(data.se) * precision * jnp.exp(exponent - lax.stop_gradient(exponent.max(axis=0)))
-    )
 
 
 class Solution(NamedTuple):
@@ -114,72 +32,86 @@ class Solution(NamedTuple):
     possible: jax.Array
     """Whether the prior can give every row."""
 
+    @classmethod
+    def of(cls, start: Mixture, found: Weights) -> "Solution":
+        """The mixture with the weights that were found."""
+        slope = xp.where(found.weights > 0, found.slope, xp.maximum(found.slope, 0))
+        norm, possible = xp.sqrt((slope**2).sum()), xp.isfinite(found.value)
+        return cls(start.replace(weights=found.weights), found.gap, norm, found.converged, possible)
 
-def solve(rows: Rows, start: Mixture, penalty: jax.Array, tolerance: float | None = None) -> Weights:
-    """The best weights. The result is not differentiable."""
-    rows, start, penalty = lax.stop_gradient((rows, start, penalty))
-    sample = rows.sample(start.mean, start.size)
-    return rows.problem(start, penalty).solve(start.weights, sample, tolerance)
 
+def best_weights(
+    table: Table, distances: jax.Array, penalty: jax.Array, *, rough: bool = False
+) -> tuple[Weights, Table]:
+    """The maximum, and the table as it was stored. Only the weights are differentiable, unless `rough`.
 
-@jit_with("differentiable")
-def fit_weights(rows: Rows, start: Mixture, penalty: jax.Array, differentiable: bool) -> Solution:
-    """The mixture with its best weights. The implicit derivative is optional, as tracing it is slow."""
-    found = solve(rows, start, penalty)
-    weights = rows.problem(start, penalty).implicit(found) if differentiable else found.weights
-    slope = jnp.where(found.weights > 0, found.slope, jnp.maximum(found.slope, 0))
-    norm = jnp.sqrt(jnp.sum(slope**2))
-    return Solution(
-        start.replace(weights=weights), found.gap, norm, found.converged, jnp.isfinite(found.value)
+    Many rows start from the maximum of a sample, which keeps the rows at the greatest `distances`.
+    """
+    frozen, distances, fixed_penalty = (
+        xp.stop_gradient(table),
+        xp.stop_gradient(distances),
+        xp.stop_gradient(penalty),
     )
+    frozen = frozen.stored()
+    problem, start = frozen.problem(fixed_penalty), frozen.mixture.weights[:, 0]
+    if is_sampled := len(table.rows) >= 4 * _LEAST_SAMPLE:
+        size = max(_LEAST_SAMPLE, min(len(table.rows) // 12, 2**22 // len(start)))
+        sample = frozen.replace(rows=frozen.rows.sample(1 << (size.bit_length() - 1), distances)).stored()
+        weights = sample.problem(fixed_penalty).solve(start, 1e-3, trusted=False).weights
+        # A row that the sample missed may need any component.
+        start = weights + xp.where(start > 0, problem.least_count / problem.size, 0)
+    found = problem.solve(start, 1e-4 if rough else max(1e-10, 8 * epsilon(start)), trusted=is_sampled)
+    if is_traced((table, penalty)) and not rough:
+        found = found._replace(weights=table.problem(penalty).implicit(found))
+    return found, frozen
 
 
-@jit_with("size", "outcomes")
-def scale_mixture(
-    layout: AdaptiveShrinkage,
-    mode: jax.Array,
-    ends: tuple[jax.Array, jax.Array],
-    size: int,
-    outcomes: tuple[int, ...],
-) -> Mixture:
-    """The components of adaptive shrinkage, with a weight of 1 on those in use. The point mass is first."""
-    scales, used = grids.scale_grid(*ends, size) if layout.scales is None else (layout.scales, jnp.ones(size))
-    components: Distribution
-    if not outcomes:
-        components = distributions.Normal.unchecked(loc=jnp.full(size + 1, mode), scale=jnp.append(0, scales))
-    else:
-        patterns: list[Any] = [grids.canonical_covariances(*outcomes)] if layout.canonical else []
-        if layout.covariances is not None:
-            patterns.append(layout.covariances / diagonal(layout.covariances).max(axis=1)[:, None, None])
-        shapes = jnp.concatenate(patterns, dtype=mode.dtype)
-        covariances = (scales[:, None, None, None] ** 2 * shapes).reshape(-1, *outcomes * 2)
-        covariances, used = jnp.pad(covariances, [(1, 0), (0, 0), (0, 0)]), jnp.repeat(used, len(shapes))
-        components = distributions.MultivariateNormal.unchecked(
-            loc=jnp.full(covariances.shape[:2], mode), covariance=covariances
-        )
-    return Mixture.unchecked(weights=jnp.append(1, used).astype(mode.dtype), components=components)
-
-
-@jit
-def with_best_mode(rows: Rows, start: Mixture, penalty: jax.Array) -> Mixture:
-    """The components, moved together to the nearest maximum of the profile likelihood."""
-    unit = rows.typical_error
+def with_best_mode(rows: Rows, estimates: RoughEstimates, start: Mixture, penalty: jax.Array) -> Mixture:
+    """Normal components, moved together to the nearest maximum of the profile likelihood."""
+    unit, distances = estimates.typical_error(), estimates.distances(start.components.loc[0])
+    size = Table.of(rows, start).problem(penalty).size
 
     def moved(shift: jax.Array) -> Mixture:
         return start.replace(components=start.components.replace(loc=start.components.loc + unit * shift))
 
-    def descent(shift: jax.Array) -> jax.Array:
-        # The weights are at their maximum, so their own movement adds nothing to the slope.
-        weights = fit_weights(rows, moved(shift), penalty, True).prior.weights
+    def descent(shift: jax.Array) -> tuple[jax.Array, jax.Array]:
+        found = best_weights(Table.of(rows, moved(shift)), distances, penalty)[0]
+        live = with_weight(rows, found.weights)
+        weights, components = jax.tree.map(lambda x: x[live], (found.weights, moved(shift).components))
+        own = with_components(rows, len(weights))
+        slope, bend, mixed = own.sum(_mode_sums, weights, components, unit, compiled=False)
+        # The weights are at their maximum, so their own movement adds to the bend but not to the slope.
+        response = solve_free(size * found.curvature[live][:, live], mixed, weights > 0)
+        return -slope, -bend - (mixed * response).sum()
 
-        def value(x: jax.Array) -> jax.Array:
-            problem = rows.problem(moved(x), penalty)
-            return problem.tally.sum(
-                lambda block, c: jnp.sum(
-                    c * log(jnp.where(c != 0, matmul(weights, problem.likelihoods(block)), 1))
-                )
-            )
+    return moved(find_root(descent, xp.zeros_like(unit), 1.0))
 
-        return -with_slope(value)(shift)[1]
 
-    return moved(find_root(with_slope(descent), jnp.zeros_like(unit), 1.0))
+def with_weight(rows: Rows, weights: jax.Array) -> Any:
+    """An index of the components that have weight. Where shapes are compiled, it takes them all."""
+    return np.flatnonzero(weights) if on_host((rows, weights)) else slice(None)
+
+
+def _mode_sums(
+    data: Likelihood, counts: jax.Array, weights: jax.Array, components: Normal, unit: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The log likelihood's first two derivatives in the mode, and its second in the mode and each weight."""
+    cells = _expand_in_loc(data, jax.tree.map(lambda x: x[:, None], components), unit=unit)
+    logs, slopes, bends = (xp.where(counts[None] != 0, x, 0) for x in cells)
+    table = scaled_exp(logs, weights[:, None] > 0)[0]
+    ratios = table / matmul(weights, table)[None]
+    slope = matmul(weights, ratios * slopes)
+    deviations = slopes - slope[None]
+    bend = matmul(weights, ratios * (bends + deviations**2))
+    return matmul(slope, counts), matmul(bend, counts), matmul(ratios * deviations, counts)
+
+
+@kernel
+def _expand_in_loc(data: Likelihood, prior: Normal, *, unit: jax.Array) -> tuple[jax.Array, ...]:
+    """The log marginal and its first two derivatives in the prior's loc, which is measured in `unit`s."""
+
+    def at(shift: jax.Array) -> jax.Array:
+        return log_marginal(data, prior.replace(loc=prior.loc + unit * shift))
+
+    (value, slope), (_, bend) = with_slope(with_slope(at))(xp.zeros_like(unit))
+    return value, slope, bend
