@@ -53,16 +53,17 @@ class Shares(NamedTuple):
         """The number of rows in a share."""
         return self.rows // self.devices
 
-    def map(self, function: Callable[[T], R], tree: T, axis: int = 0) -> R:
-        """Apply a function to each share, and join the results. Arrays of another length go whole."""
+    def map(self, function: Callable[..., R], tree: Any, axis: int = 0, *, whole: tuple[Any, ...] = ()) -> R:
+        """`function(share, *whole)` for each share, joined. The tree's arrays of another length go whole too."""
         if self.devices == 1:
-            return function(tree)
+            return function(tree, *whole)
         split = PartitionSpec(*[None] * axis, self.axes)
         specs = jax.tree.map(
             lambda x: split if x.shape[axis : axis + 1] == (self.rows,) else PartitionSpec(), tree
         )
-        return jax.shard_map(function, mesh=self.mesh, in_specs=(specs,), out_specs=split, check_vma=False)(
-            tree
+        every = specs, *[PartitionSpec()] * len(whole)
+        return jax.shard_map(function, mesh=self.mesh, in_specs=every, out_specs=split, check_vma=False)(
+            tree, *whole
         )
 
     def sum(self, function: Callable[[T], R], tree: T) -> R:

@@ -139,8 +139,12 @@ def _program(kernel: Kernel[Any]) -> Program:
 def _map_on_device(rows: Rows, kernel: Kernel[R], parameters: Any) -> R:
     shares = Shares.of(rows, len(rows))
     size = block_size(shares.length, rows._cells)
-    evaluate = jax.checkpoint(lambda block: with_dtype(kernel(*block, *parameters), rows.dtype))
-    return shares.map(lambda own: map_blocks(evaluate, own, shares.length, size), (rows.columns, rows.counts))
+
+    def of_share(share: tuple[Any, jax.Array], *parameters: Any) -> R:
+        evaluate = jax.checkpoint(lambda block: with_dtype(kernel(*block, *parameters), rows.dtype))
+        return map_blocks(evaluate, share, shares.length, size)
+
+    return shares.map(of_share, (rows.columns, rows.counts), whole=parameters)
 
 
 @functools.partial(jax.jit, static_argnames=("kernel", "how"))
@@ -148,7 +152,7 @@ def _reduce_on_device(rows: Rows, kernel: Kernel[R], how: str, parameters: Any) 
     shares = Shares.of(rows, len(rows))
     count, size = shares.length, block_size(shares.length, rows._cells)
 
-    def of_share(share: Rows) -> R:
+    def of_share(share: Rows, *parameters: Any) -> R:
         if size == count:
             return with_dtype(kernel(share.columns, share.counts, *parameters), rows.dtype)
 
@@ -173,7 +177,10 @@ def _reduce_on_device(rows: Rows, kernel: Kernel[R], how: str, parameters: Any) 
         empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_block, firsts[0]))
         return lax.scan(advance, empty, firsts)[0]
 
-    results = shares.map(lambda share: jax.tree.map(lambda x: jnp.asarray(x)[None], of_share(share)), rows)
+    def stacked(*arguments: Any) -> R:
+        return jax.tree.map(lambda x: jnp.asarray(x)[None], of_share(*arguments))
+
+    results = shares.map(stacked, rows, whole=parameters)
     return jax.tree.map(lambda x: x.sum(axis=0) if how == "add" else x.max(axis=0), results)
 
 

@@ -167,12 +167,10 @@ def _marginals(table: jax.Array, counts: jax.Array, weights: jax.Array) -> jax.A
 def _sums(columns: Any, counts: jax.Array, mixture: MixtureBlock, weights: jax.Array, chosen: Any) -> Sums:
     table = _likelihoods(columns, counts, mixture)[0]
     marginals = _marginals(table, counts, weights)
-    inverses = 1 / marginals
-    shares = (table if chosen is None else table[chosen]) * (inverses * xp.sqrt(xp.stop_gradient(counts)))[
-        None
-    ]
+    inverses, roots = 1 / marginals, xp.sqrt(xp.stop_gradient(counts))
+    curvature = _gram((table if chosen is None else table[chosen]) * (inverses * roots)[None])
     slope = matmul(table, counts * inverses) - counts.sum()
-    return (counts * log(marginals)).sum(), slope, _gram(shares)
+    return (counts * log(marginals)).sum(), slope, curvature
 
 
 def _gram_on_host(columns: Any) -> Any:
