@@ -1,7 +1,10 @@
 """Enriched and Normal-Wishart priors, and the fit of a multivariate normal."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
 from reference import central_difference, load
@@ -191,3 +194,54 @@ def test_the_multivariate_fit_has_the_derivatives_of_its_objective(x64):
         return fit(ESTIMATE + t * ESTIMATE**2, COVARIANCE * (1 + t)).posterior().mean.sum()
 
     assert jax.jit(jax.grad(total))(0.0) == pytest.approx(central_difference(total, 0.0), rel=1e-7)
+
+
+def monotone_posterior(estimate, lacking):
+    """For unit noise, where the first rows lack their second outcome. The ML fit is then a regression."""
+    with mpmath.workdps(60):
+        x, y = (np.array([mpmath.mpf(v) for v in column]) for column in estimate.T)
+        dx, dy = x[lacking:] - x[lacking:].mean(), y[lacking:] - y[lacking:].mean()
+        slope, spread = dx @ dy / (dx @ dx), ((x - x.mean()) ** 2).mean()
+        mean = mpmath.matrix([x.mean(), y[lacking:].mean() + slope * (x.mean() - x[lacking:].mean())])
+        rest = ((dy - slope * dx) ** 2).mean()
+        total = mpmath.matrix([[spread, slope * spread], [slope * spread, rest + slope**2 * spread]])
+        shrinkage = total**-1
+        rows = [mpmath.matrix(row) for row in estimate[lacking:]]
+        means = [list(row - shrinkage * (row - mean)) for row in rows]
+        return np.array(means, float), np.array([mpmath.sqrt(1 - shrinkage[j, j]) for j in (0, 1)], float)
+
+
+def with_a_far_group(distance, lacking):
+    estimate = np.random.default_rng(0).normal(0, 1.5, (50, 2))
+    estimate[-1], estimate[:lacking, 1] = distance, np.nan
+    return estimate
+
+
+@pytest.mark.parametrize("lacking", [0, 10])
+@pytest.mark.parametrize(("distance", "tolerance"), [(1e4, 1e-8), (1e6, 1e-5), (1e8, 2e-2)])
+def test_a_far_group_leaves_the_others_their_shrinkage(distance, tolerance, lacking):
+    """The tolerances are those of rounding the fitted covariance, whose entries are distance² / 50."""
+    estimate = with_a_far_group(distance, lacking)
+    with pytest.warns(jb.NumericalWarning, match="inaccurate") if distance > 1e7 else contextlib.nullcontext():
+        fitted = fit(estimate, np.eye(2))
+    assert fitted.status == Status.INACCURATE * (distance > 1e7)
+    mean, sd = monotone_posterior(estimate, lacking)
+    np.testing.assert_allclose(fitted.posterior().mean[lacking:], mean, atol=tolerance, rtol=1e-15)
+    np.testing.assert_allclose(fitted.posterior().sd[lacking:], [sd] * len(mean), rtol=tolerance)
+
+
+@pytest.mark.parametrize("size", [2, 3, 8])
+@pytest.mark.parametrize("spread", [1e6, 1e14, 1e17, 1e24])
+def test_a_posterior_is_no_wider_than_its_noise_however_vague_the_prior(spread, size, x64):
+    estimate = np.arange(size)
+
+    def moments(covariance):
+        data = likelihoods.MultivariateNormal(estimate, np.eye(size))
+        found = jb.posterior(data, dist.MultivariateNormal(np.zeros(size), covariance))
+        return found.mean, found.sd
+
+    # The common level is all but free. Contrasts are halved, or are left alone once rounding has lost them.
+    exact, rounding = np.sqrt(0.5 + 0.5 / size), 1e-6 + 1e-15 * spread
+    for mean, sd in (moments(spread + np.eye(size)), jax.jit(moments)(spread + np.eye(size))):
+        assert np.all((sd > exact - min(rounding, 0.05)) & (sd <= min(exact + rounding, 1)))
+        assert np.all(abs(mean - estimate) <= abs(estimate - estimate.mean()) / 2 + 0.1)

@@ -60,7 +60,10 @@ class condition:  # noqa: N801 - reads like a function
     @functools.cached_property
     def mean(self) -> jax.Array:
         """m + K (y - H m)."""
-        return self._start + self._last(_dot(self._cross, self._solve(self._residual)), 1)
+        shift = self._last(_dot(self._cross, self._solve(self._residual)), 1)
+        if self.design is not None:
+            return self.loc + shift
+        return xp.where(self._last(self._precise, 1), self.value, self.loc) + shift
 
     @functools.cached_property
     def gain(self) -> jax.Array:
@@ -91,7 +94,9 @@ class condition:  # noqa: N801 - reads like a function
         (residual, *cross), inverses = self._whiten([self._residual, *cross])
         gains = [[x * inverse for x, inverse in zip(column, inverses, strict=True)] for column in cross]
         variances = [xp.where(precise[j], noise[j, j], image[j, j]) - _dot(gains[j], cross[j]) for j in each]
-        return self._start + _vector([_dot(gain, residual) for gain in gains]), xp.maximum(
+        value, loc = self._first(self.value, 1), self._first(self.loc, 1)
+        means = [xp.where(precise[j], value[j], loc[j]) + _dot(gains[j], residual) for j in each]
+        return _vector(means), xp.maximum(
             _vector(variances), 0
         )
 
@@ -114,7 +119,8 @@ class condition:  # noqa: N801 - reads like a function
             factors = [functools.reduce(operator.mul, inverses)] if squares.dtype == np.float64 else inverses
             log_determinant = -functools.reduce(operator.add, map(log, factors))
         count = self.seen.sum(axis=-1).astype(log_determinant.dtype)
-        return -(squares + log_determinant + count * LOG_2PI) / 2
+        # XLA stores a true quotient. It would compute anything cheaper again for each of its uses.
+        return -(squares + log_determinant + count * LOG_2PI) / xp.where(squares < np.inf, 2, count)
 
     @functools.cached_property
     def precision(self) -> jax.Array:
@@ -130,12 +136,6 @@ class condition:  # noqa: N801 - reads like a function
         """
         noise, prior = (self._first(diagonal(x), 1) for x in (self.noise, self.image))
         return self._seen & (noise <= prior)
-
-    @property
-    def _start(self) -> jax.Array:
-        if self.design is not None:
-            return self.loc
-        return xp.where(self._last(self._precise, 1), self.value, self.loc)
 
     @functools.cached_property
     def _cross(self) -> list[jax.Array]:
@@ -218,8 +218,7 @@ class condition:  # noqa: N801 - reads like a function
 
 
 def _vector(entries: list[jax.Array]) -> jax.Array:
-    """The division makes XLA compute each entry in a loop of its own, which vectorises."""
-    return xp.stack(xp.broadcast_arrays(*(x / (1 + 0 * x) for x in entries)), axis=-1)
+    return xp.stack(xp.broadcast_arrays(*entries), axis=-1)
 
 
 def _dot(left: Sequence[jax.Array], right: Sequence[jax.Array]) -> jax.Array:
