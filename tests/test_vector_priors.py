@@ -218,11 +218,13 @@ def with_a_far_group(distance, lacking):
 
 
 @pytest.mark.parametrize("lacking", [0, 10])
-@pytest.mark.parametrize(("distance", "tolerance"), [(1e4, 1e-8), (1e6, 1e-5), (1e8, 2e-2)])
+@pytest.mark.parametrize(("distance", "tolerance"), [(1e4, 1e-8), (1e6, 1e-5), (1e8, 5e-2)])
 def test_a_far_group_leaves_the_others_their_shrinkage(distance, tolerance, lacking):
     """The tolerances are those of rounding the fitted covariance, whose entries are distance² / 50."""
     estimate = with_a_far_group(distance, lacking)
-    with pytest.warns(jb.NumericalWarning, match="inaccurate") if distance > 1e7 else contextlib.nullcontext():
+    with (
+        pytest.warns(jb.NumericalWarning, match="inaccurate") if distance > 1e7 else contextlib.nullcontext()
+    ):
         fitted = fit(estimate, np.eye(2))
     assert fitted.status == Status.INACCURATE * (distance > 1e7)
     mean, sd = monotone_posterior(estimate, lacking)

@@ -109,7 +109,7 @@ def _choose(request: Request) -> Fit:
     if isinstance(data, likelihoods.MultivariateNormal) and kind is MultivariateNormal:
         if request.fixed or request.method == "bayes":
             raise ValueError("a MultivariateNormal is fitted by ml with nothing fixed; or pass a function")
-        return fit_objective(multivariate.covariance_objective(data, weights), request)
+        return multivariate.fit_covariance(data, weights, request.optimizer)
     if issubclass(kind, LocationScale | Transformed):
         start = location.default_start(kind) if request.given is None else request.given
         objective = location.location_objective(data, weights, start, request.fixed, request.fit_noise)

@@ -15,7 +15,7 @@ from jaxbayes.distributions.multivariate_normal import covariance_rules, require
 from jaxbayes.families.likelihood import Likelihood
 from jaxbayes.numerics.covariance import identity_like, independent
 from jaxbayes.numerics.gaussian import condition
-from jaxbayes.numerics.linear import diagonal, matvec, restrict
+from jaxbayes.numerics.linear import diagonal, restrict
 from jaxbayes.numerics.support import REAL
 
 
@@ -92,11 +92,6 @@ class MultivariateNormal(Likelihood):
     def log_marginal(self, loc: jax.Array, covariance: jax.Array) -> jax.Array:
         """The log density of each row's observed outcomes under a normal prior."""
         return self.update(loc, covariance, definite=True).log_density
-
-    def precision(self, loc: jax.Array, covariance: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Each row's inverse marginal covariance, padded with zeros, and its product with the residual."""
-        precision = self.update(loc, covariance, definite=True).precision
-        return precision, matvec(precision, xp.where(self.observed, self.estimate - loc, 0))
 
     def _log_prob(self, parameter: jax.Array) -> jax.Array:
         return self.log_marginal(parameter, xp.zeros_like(self.covariance))

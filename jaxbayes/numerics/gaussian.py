@@ -96,9 +96,12 @@ class condition:  # noqa: N801 - reads like a function
         variances = [xp.where(precise[j], noise[j, j], image[j, j]) - _dot(gains[j], cross[j]) for j in each]
         value, loc = self._first(self.value, 1), self._first(self.loc, 1)
         means = [xp.where(precise[j], value[j], loc[j]) + _dot(gains[j], residual) for j in each]
-        return _vector(means), xp.maximum(
-            _vector(variances), 0
-        )
+        return _vector(means), xp.maximum(_vector(variances), 0)
+
+    @property
+    def residual(self) -> jax.Array:
+        """y - H m, with zeros for the components that were not seen."""
+        return xp.where(self.seen, self.value - self._expected, 0)
 
     def error(self, covariance: jax.Array, noise: jax.Array) -> jax.Array:
         """The error matrix of `mean` if P and R are really these, by Joseph's sum of two covariances."""
@@ -154,9 +157,12 @@ class condition:  # noqa: N801 - reads like a function
 
     @functools.cached_property
     def _residual(self) -> list[jax.Array]:
-        expected = self.loc if self.design is None else matvec(self.design, self.loc)
-        terms = zip(self._seen, self._first(self.value, 1), self._first(expected, 1), strict=True)
+        terms = zip(self._seen, self._first(self.value, 1), self._first(self._expected, 1), strict=True)
         return [xp.where(seen, value - mean, 0) for seen, value, mean in terms]
+
+    @property
+    def _expected(self) -> jax.Array:
+        return self.loc if self.design is None else matvec(self.design, self.loc)
 
     _seen = functools.cached_property(lambda self: self._first(self.seen, 1))
     _noise = functools.cached_property(lambda self: self._first(self.noise, 2))
