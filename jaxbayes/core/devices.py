@@ -54,7 +54,7 @@ class Shares(NamedTuple):
         return self.rows // self.devices
 
     def map(self, function: Callable[..., R], tree: Any, axis: int = 0, *, whole: tuple[Any, ...] = ()) -> R:
-        """`function(share, *whole)` for each share, joined. The tree's arrays of another length go whole too."""
+        """`function(share, *whole)` for each share, joined. Arrays of another length go whole too."""
         if self.devices == 1:
             return function(tree, *whole)
         split = PartitionSpec(*[None] * axis, self.axes)

@@ -73,19 +73,7 @@ class Rows(Node):
         One is drawn from each of equal stretches, so that no period can follow them. Given each row's
         `interest`, the stretches are half as many, and each also keeps its row of most interest.
         """
-        random = np.random.default_rng(0)
-        if interest is None:
-            multiples: Any = len(self) / size
-            chosen: Any = ((np.arange(size) + random.random(size)) * multiples).astype(np.intp)
-        else:
-            stretches = size // 2
-            length = len(self) // stretches
-            top = interest[: stretches * length].reshape(stretches, length).argmax(axis=1)
-            other = (top + random.integers(1, length, stretches, np.int32)) % length
-            chosen = (xp.stack([top, other]) + length * np.arange(stretches, dtype=np.int32)[None]).ravel()
-            multiples = np.repeat([1, length - 1], stretches)
-        sample = to_host(jax.tree.map(lambda x: x if len(x) == 1 else x[chosen], self))
-        return sample.replace(counts=sample.counts * np.asarray(multiples, self.dtype))
+        return to_host((_sample if on_host((self, interest)) else _sample_on_device)(self, size, interest))
 
     def _reduce(self, kernel: Kernel[R], how: str, parameters: Any, compiled: bool | None) -> R:
         if not on_host((self, parameters)):
@@ -128,6 +116,25 @@ class Rows(Node):
     @property
     def _cells(self) -> int:
         return max(self.cells, cells_per_row(self.columns))
+
+
+def _sample(rows: Rows, size: int, interest: jax.Array | None) -> Any:
+    random = np.random.default_rng(0)
+    if interest is None:
+        multiples: Any = len(rows) / size
+        chosen: Any = ((np.arange(size) + random.random(size)) * multiples).astype(np.intp)
+    else:
+        stretches = size // 2
+        length = len(rows) // stretches
+        top = interest[: stretches * length].reshape(stretches, length).argmax(axis=1)
+        other = (top + random.integers(1, length, stretches, np.int32)) % length
+        chosen = (xp.stack([top, other]) + length * np.arange(stretches, dtype=np.int32)[None]).ravel()
+        multiples = np.repeat([1, length - 1], stretches)
+    sample = jax.tree.map(lambda x: x if len(x) == 1 else x[chosen], rows)
+    return sample.replace(counts=sample.counts * np.asarray(multiples, rows.dtype))
+
+
+_sample_on_device = jax.jit(_sample, static_argnames="size")  # step by step, it would gather sharded rows
 
 
 @functools.cache
