@@ -5,14 +5,14 @@ import jax
 from jaxbayes import distributions, likelihoods
 from jaxbayes.core import xp
 from jaxbayes.core.summaries import uses_xp
-from jaxbayes.inference.engines.quadrature import QuadraturePosterior
+from jaxbayes.inference.engines.quadrature import SpecialPairPosterior
 from jaxbayes.numerics.elementary import expm1, log
 from jaxbayes.numerics.quadrature.summaries import Integral
 from jaxbayes.numerics.tails import Sides, log_sum, log_tilted_tail, overshoot
 
 
 @uses_xp
-class LaplacePosterior(QuadraturePosterior):
+class LaplacePosterior(SpecialPairPosterior):
     """Closed forms give all but the quantiles, and reach tails that are too small for quadrature."""
 
     data: likelihoods.Normal

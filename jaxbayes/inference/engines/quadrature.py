@@ -19,6 +19,7 @@ from jaxbayes.core.records import batch_shape, map_numbers, on_host
 from jaxbayes.core.status import Status, flag
 from jaxbayes.core.summaries import all_use_xp, uses_xp
 from jaxbayes.distributions import Distribution
+from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.numerics.quadrature import summaries
 from jaxbayes.numerics.quadrature.driver import SWEEP_ONLY
@@ -46,10 +47,7 @@ class _Pinned(NamedTuple):
 
 @uses_xp
 class QuadraturePosterior(Posterior):
-    """A posterior that is known through integrals of the prior times the likelihood.
-
-    A subclass for a special pair overrides `_integral` and `_log_sides`.
-    """
+    """A posterior that is known through integrals of the prior times the likelihood."""
 
     moments: Integral
     """One integration gives them all, so they are computed together, by `completed`."""
@@ -117,16 +115,6 @@ class QuadraturePosterior(Posterior):
         """`_sides`, which may be anything in a pinned or invalid row."""
         return Sides.of(*summaries.shares(QuadraturePosterior._factors, self, self.support.to_line(value)))
 
-    def _prior_if_absent(self, found: Integral, order: int) -> Integral:
-        """For a special pair, whose formulas need an observation."""
-        absent, zero = self.data.absent, xp.zeros_like(found.error)
-        prior = (self.prior._mean(), self.prior._variance()) if order else (zero, zero)
-        return Integral(*(xp.where(absent, *pair) for pair in zip((zero, *prior, zero), found, strict=True)))
-
-    def _prior_sides_if_absent(self, found: Sides, value: jax.Array) -> Sides:
-        pairs = zip(self.prior._sides(value), found, strict=True)
-        return Sides(*(xp.where(self.data.absent, *pair) for pair in pairs))
-
     def _log_joint(self, value: jax.Array) -> jax.Array:
         """The log of the prior times the likelihood, less the parts that pin the value."""
         prior, batches = self._history()
@@ -142,12 +130,15 @@ class QuadraturePosterior(Posterior):
         found, pinned = found + sum(data.log_constant for data in self._history()[1]), self._pinned()
         if on_host(pinned) and not pinned.rows.any():
             return found
-        # The other rows may sit on a pole here, and their NaN derivatives must not get through.
-        gated = map_numbers(
+        return xp.where(pinned.rows, self._log_joint_if_pinned(pinned), found)
+
+    def _log_joint_if_pinned(self, pinned: _Pinned) -> jax.Array:
+        """The other rows may sit on a pole here, and their NaN derivatives must not get through."""
+        gated, value = map_numbers(
             lambda x, ndim: xp.where(per_event(pinned.rows, ndim), x, xp.stop_gradient(x)),
             (self, pinned.value),
         )
-        return xp.where(pinned.rows, gated[0]._log_joint(gated[1]), found)
+        return gated._log_joint(value)
 
     def _summary(self, order: int, unwanted: jax.Array | None) -> Integral:
         """With the log marginal of the latest data, and with the rules for special rows applied."""
@@ -195,37 +186,60 @@ class QuadraturePosterior(Posterior):
         return xp.stack(_several_quantiles(self._inputs(), *probabilities))
 
 
+class SpecialPairPosterior(QuadraturePosterior):
+    """One observation under a built-in prior, with formulas of its own for `_integral` and `_log_sides`."""
+
+    prior: LocationScale
+
+    def _prior_if_absent(self, found: Integral, order: int) -> Integral:
+        absent, zero = self.data.absent, xp.zeros_like(found.error)
+        prior = (self.prior._mean(), self.prior._variance()) if order else (zero, zero)
+        return Integral(*(xp.where(absent, *pair) for pair in zip((zero, *prior, zero), found, strict=True)))
+
+    def _prior_sides_if_absent(self, found: Sides, value: jax.Array) -> Sides:
+        pairs = zip(self.prior._sides(value), found, strict=True)
+        return Sides(*(xp.where(self.data.absent, *pair) for pair in pairs))
+
+    def _log_joint_if_pinned(self, pinned: _Pinned) -> jax.Array:
+        prior = self.prior.harmless()  # whose only pole is at its loc
+        return self._log_joint(xp.where(pinned.rows, pinned.value, prior.loc + prior.scale))
+
+
 def _is_large(count: int, cells: int) -> bool:
     return count > FEW_ROWS or count * cells > 16 * FEW_ROWS
 
 
-def _blocks(count: int, cells: int) -> tuple[int, bool]:
-    """A large block is many of the rules' own, so that its few hard rows can be gathered into one."""
-    if _is_large(count, cells):
-        return max(block_size(2**22, cells), min(16 * block_size(2**22, cells), 2**15, 2**20 // cells)), True
-    return block_size(SWEEP_ONLY, 4 * cells), cells > _LONG_ROW**2
+def _blocks(count: int, cells: int, skips_filler: bool) -> tuple[int, bool]:
+    """The rows in a kernel's block, and whether its code is optimised."""
+    if not _is_large(count, cells):
+        return block_size(SWEEP_ONLY, 4 * cells), cells > _LONG_ROW**2
+    # Where filling it is free, a block is many of the rules' own, so that its hard rows can share one.
+    least = min(2**15, 2**19 // cells) if skips_filler else 0
+    return max(least, block_size(2**22, max(cells, 16))), True
 
 
-def _by_rows(function: Callable[..., T]) -> Callable[..., T]:
-    """A function of a posterior's inputs, values for its rows, and last the rows that merely fill a block.
+def _by_rows(function: Callable[..., T], skips_filler: bool = False) -> Callable[..., T]:
+    """For a function of a posterior's inputs and of values for its rows.
 
-    Few host rows go through NumPy if their classes allow it, and other host rows through a kernel.
+    Few host rows go through NumPy if their classes allow it, and other host rows through a kernel. A
+    function that `skips_filler` is then also told which rows merely fill up the block.
     """
 
     def on_block(index: Any, *rows: Any) -> T:
-        return function(*rows, xp.concatenate([np.zeros(1, bool), index[1:] == index[:-1]]))
+        filler = xp.concatenate([np.zeros(1, bool), index[1:] == index[:-1]])
+        return function(*rows, filler) if skips_filler else function(*rows)
 
     on_block.__name__ = function.__name__
     on_device = jax.jit(function)
 
     @functools.cache
     def in_blocks(cells: int) -> Callable[..., T]:  # a kernel would take a single row's cells as shared
-        return kernel(on_block, blocks=lambda count, _: _blocks(count, cells))
+        return kernel(on_block, blocks=lambda count, _: _blocks(count, cells, skips_filler))
 
     @functools.wraps(function)
     def call(posterior: QuadraturePosterior, *values: jax.Array) -> T:
         if not on_host((posterior, values)):
-            return on_device(posterior, *values, None)
+            return on_device(posterior, *values)
         count = math.prod(shape := batch_shape((posterior, *values)))
         cells = max(
             x.shape[-1] if x.ndim > len(posterior.batch_shape) else 1 for x in jax.tree.leaves(posterior.data)
@@ -233,7 +247,7 @@ def _by_rows(function: Callable[..., T]) -> Callable[..., T]:
         # The densities of bounded parameters are kernels, which would be called anew for every panel.
         is_plain = posterior.support == REAL and all_use_xp(posterior)
         if is_plain and cells <= _LONG_ROW and not _is_large(count, cells):
-            return function(posterior, *values, None)
+            return function(posterior, *values)
         return in_blocks(cells)(np.arange(count, dtype=float).reshape(shape), posterior, *values)
 
     return call
@@ -244,22 +258,22 @@ def _accuracy(found: Integral) -> jax.Array:
 
 
 @public
-@_by_rows
-def _moments(posterior: QuadraturePosterior, filler: jax.Array | None) -> Integral:
+@functools.partial(_by_rows, skips_filler=True)
+def _moments(posterior: QuadraturePosterior, filler: jax.Array | None = None) -> Integral:
     return posterior._summary(2, filler)
 
 
 @public
-@_by_rows
-def _marginal(posterior: QuadraturePosterior, filler: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+@functools.partial(_by_rows, skips_filler=True)
+def _marginal(posterior: QuadraturePosterior, filler: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
     absent = posterior.data.absent
     found = posterior._summary(0, absent if filler is None else absent | filler)
     return found.log_integral, xp.where(posterior.invalid, 0, _accuracy(found))
 
 
 @_by_rows
-def _moments_on_line(posterior: QuadraturePosterior, filler: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    found, pinned = posterior._by_general_rule(2, filler, REAL), posterior._pinned()
+def _moments_on_line(posterior: QuadraturePosterior) -> tuple[jax.Array, jax.Array]:
+    found, pinned = posterior._by_general_rule(2, None, REAL), posterior._pinned()
     mean = xp.where(pinned.rows, posterior.support.to_line(pinned.value), found.mean)
     return posterior._unless_invalid(mean), posterior._unless_invalid(
         xp.where(pinned.rows, 0, found.variance)
@@ -267,7 +281,7 @@ def _moments_on_line(posterior: QuadraturePosterior, filler: jax.Array | None) -
 
 
 @_by_rows
-def _log_prob(posterior: QuadraturePosterior, value: jax.Array, _: jax.Array | None) -> jax.Array:
+def _log_prob(posterior: QuadraturePosterior, value: jax.Array) -> jax.Array:
     pinned, density = posterior._pinned(), posterior._log_joint(value) - posterior._log_evidence()
     return xp.where(
         pinned.rows, xp.where(value == pinned.value, xp.full_like(density, np.inf), -np.inf), density
@@ -275,12 +289,12 @@ def _log_prob(posterior: QuadraturePosterior, value: jax.Array, _: jax.Array | N
 
 
 @_by_rows
-def _sides(posterior: QuadraturePosterior, value: jax.Array, _: jax.Array | None) -> Sides:
+def _sides(posterior: QuadraturePosterior, value: jax.Array) -> Sides:
     pinned = posterior._pinned()
     return posterior._log_sides(value).pinned(pinned.rows, pinned.value - value)
 
 
-def _find_quantile(posterior: QuadraturePosterior, probability: jax.Array, _: jax.Array | None) -> jax.Array:
+def _find_quantile(posterior: QuadraturePosterior, probability: jax.Array) -> jax.Array:
     pinned, on_line = (
         posterior._pinned(),
         summaries.quantile(QuadraturePosterior._factors, posterior, probability),
@@ -292,6 +306,6 @@ _quantile = _by_rows(_find_quantile)
 
 
 @_by_rows
-def _several_quantiles(posterior: QuadraturePosterior, *probabilities: Any) -> tuple[jax.Array, ...]:
+def _several_quantiles(posterior: QuadraturePosterior, *probabilities: jax.Array) -> tuple[jax.Array, ...]:
     """They share one sweep."""
-    return tuple(_find_quantile(posterior, xp.stack(probabilities[:-1]), None))
+    return tuple(_find_quantile(posterior, xp.stack(probabilities)))

@@ -14,7 +14,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.precision import epsilon
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.location_scale import LocationScale
-from jaxbayes.inference.engines.quadrature import QuadraturePosterior
+from jaxbayes.inference.engines.quadrature import SpecialPairPosterior
 from jaxbayes.numerics.elementary import log
 from jaxbayes.numerics.quadrature import scale_mixture
 from jaxbayes.numerics.quadrature.summaries import Integral
@@ -22,10 +22,8 @@ from jaxbayes.numerics.tails import Sides
 
 
 @uses_xp
-class ScaleMixturePosterior(QuadraturePosterior):
+class ScaleMixturePosterior(SpecialPairPosterior):
     """A normal estimate under a prior that has a `mixing` density, or the other way round."""
-
-    prior: LocationScale
 
     @staticmethod
     def suits(data: likelihoods.Likelihood, prior: distributions.Distribution) -> bool:
@@ -52,16 +50,20 @@ class ScaleMixturePosterior(QuadraturePosterior):
 
     def _integral(self, order: int, unwanted: jax.Array | None) -> Integral:
         mixing, ratio, z, sd = self._standardised()
-        found = scale_mixture.shares(mixing, ratio, z)
-        share = found.mixture if isinstance(self.data, likelihoods.Normal) else found.normal
-        variance = found.mixture + z * z * found.variance
-        rounding = epsilon(z) * z * z * found.normal if order else 0
-        mean, error = self.prior.loc + sd * z * share, xp.stop_gradient(found.error + rounding)
-        lost = xp.where(found.error < np.inf, xp.zeros_like(mean), np.nan)
-        return self._prior_if_absent(
-            Integral(found.log_marginal - log(sd) + lost, mean + lost, sd * sd * variance + lost, error),
-            order,
+        if order:
+            log_marginal, error, mixture, normal, spread = scale_mixture.shares(mixing, ratio, z)
+            mean = self.prior.loc + sd * z * (
+                mixture if isinstance(self.data, likelihoods.Normal) else normal
+            )
+            found = log_marginal - log(sd), mean, sd * sd * (mixture + z * z * spread)
+            error = error + epsilon(z) * z * z * normal  # the spread is a difference
+        else:
+            log_marginal, error = scale_mixture.log_marginal(mixing, ratio, z)
+            found = (log_marginal - log(sd),) * 3
+        integral = Integral._make(
+            [*(xp.where(error < np.inf, x, np.nan) for x in found), xp.stop_gradient(error)]
         )
+        return self._prior_if_absent(integral, order)
 
     def _log_sides(self, value: jax.Array) -> Sides:
         if isinstance(self.data, likelihoods.Normal):  # a pole, or a far tail, would need many more nodes

@@ -6,6 +6,7 @@ a finite one whose density has the same small relative error everywhere. So the 
 follow from the mixing density in advance, and rows that share that density share their nodes.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -99,19 +100,27 @@ class Shares(NamedTuple):
 
     log_marginal: jax.Array
     """The log density of the sum."""
+    error: jax.Array
+    """The relative error from the nodes: infinite where the rule would need too many."""
     mixture: jax.Array
     """E w."""
     normal: jax.Array
     """E (1 - w), to its own precision."""
     variance: jax.Array
-    error: jax.Array
-    """The relative error from the nodes: infinite where the rule would need too many."""
+
+
+def log_marginal(mixing: Mixing, ratio: jax.Array, total: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The log density of the sum at `total`, and its error."""
+    log_mass, error = _by_blocks(functools.partial(_means, lambda *_: ()), mixing, ratio, total * total)
+    return log_mass + (mixing.log_normaliser() - LOG_2PI / 2), error
 
 
 def shares(mixing: Mixing, ratio: jax.Array, total: jax.Array) -> Shares:
     """Given the sum `total`, the mixture has mean w total and variance w, and the normal is the rest."""
-    found = _by_blocks(_shares, mixing, ratio, total * total)
-    return found._replace(log_marginal=found.log_marginal + (mixing.log_normaliser() - LOG_2PI / 2))
+    means = functools.partial(_means, lambda w, rest: (w, rest, w * rest))
+    log_mass, error, mixture, normal, product = _by_blocks(means, mixing, ratio, total * total)
+    log_mass = log_mass + (mixing.log_normaliser() - LOG_2PI / 2)
+    return Shares(log_mass, error, mixture, normal, mixture * normal - product)
 
 
 def normal_part_sides(mixing: Mixing, ratio: jax.Array, total: jax.Array, value: jax.Array) -> Sides:
@@ -121,22 +130,21 @@ def normal_part_sides(mixing: Mixing, ratio: jax.Array, total: jax.Array, value:
     return Sides(below - whole, xp.full_like(below, -np.inf), above - whole)
 
 
-def _shares(mixing: Mixing, ratio: jax.Array, square: jax.Array) -> Shares:
+def _means(terms: Callable[..., Any], mixing: Mixing, ratio: jax.Array, square: jax.Array) -> Any:
+    """The log of the whole mass, its error, and the mean of each of `terms(w, 1 - w)`."""
+
     def add(state: Any, logs: jax.Array, weights: jax.Array, mixture: jax.Array, normal: jax.Array) -> Any:
         top = xp.maximum(state[0], xp.stop_gradient(logs).max(axis=0, keepdims=True))
         masses, rescale = xp.exp(logs - top) * (weights * xp.sqrt(normal)), xp.exp(state[0] - top)
-        terms = masses * mixture, masses * normal, masses * mixture * normal
+        parts = masses, *(masses * x for x in terms(mixture, normal))
         return top, *(
-            old * rescale + x.sum(axis=0, keepdims=True) for old, x in zip(state[1:], terms, strict=True)
+            old * rescale + x.sum(0, keepdims=True) for old, x in zip(state[1:], parts, strict=True)
         )
 
     zero = xp.zeros_like(square)
-    (top, mixture, normal, product), error = _over_nodes(
-        add, (zero - np.inf, zero, zero, zero), mixing, ratio, square, square
-    )
-    mass = mixture + normal
-    mixture, normal, product = (x * reciprocal(mass) for x in (mixture, normal, product))
-    return Shares(top + log(mass), mixture, normal, mixture * normal - product, error)
+    start = zero - np.inf, zero, *terms(zero, zero)
+    (top, mass, *sums), error = _over_nodes(add, start, mixing, ratio, square, square)
+    return top + log(mass), error, *(x * reciprocal(mass) for x in sums)
 
 
 def _log_masses(mixing: Mixing, ratio: jax.Array, total: jax.Array, value: jax.Array) -> Any:
