@@ -15,6 +15,7 @@ from jaxbayes.core.programs import FEW_ROWS
 from jaxbayes.distributions import mixture_block
 from jaxbayes.inference.bayes.posteriors import fitted_posterior
 from jaxbayes.inference.bayes.predictive import GridPredictive, LinePredictive
+from jaxbayes.inference.bayes.recognition import digest_of
 from jaxbayes.numerics.chebyshev import interpolate
 
 MANY = FEW_ROWS + 1000
@@ -150,3 +151,33 @@ def test_a_quantile_that_underflows_ends_the_search(monkeypatch):
     monkeypatch.setattr(mixture_block, "locate_root", counted)
     assert dist.Mixture([0.5, 0.5], dist.Beta([1e-3, 2e-3], 50)).quantile(0.025) < 1e-306
     assert len(steps) < 10
+
+
+def test_draws_of_similar_row_counts_share_a_program():
+    def draw(rows):
+        return dist.Normal(np.arange(rows), 1e-3).sample(jax.random.key(0), 2)
+
+    draw(33)
+    with programs() as compiled:
+        for rows in 34, 50, 64:
+            np.testing.assert_allclose(draw(rows), [np.arange(rows)] * 2, atol=0.01)
+    assert compiled == []
+
+
+def test_a_digest_of_host_rows_compiles_nothing_and_is_the_traced_one(x64):
+    with programs() as compiled:
+        digests = [digest_of(binomial(rows)) for rows in (5, MANY)]
+    assert compiled == []
+    np.testing.assert_array_equal(digests[1], jax.jit(digest_of)(binomial(MANY)))
+
+
+@pytest.mark.parametrize("shapes", [[(2,), (3,)], [(0,), (2,)], [(4, 1), (3, 5)]])
+def test_shapes_that_do_not_broadcast_are_named(shapes):
+    first, second = map(np.ones, shapes)
+    with pytest.raises(ValueError, match=r"do not broadcast together: loc \("):
+        dist.Normal(first, second)
+    with pytest.raises(ValueError, match="do not broadcast with priors of shape"):
+        jb.log_marginal(likelihoods.Normal(first, 1), dist.Normal(second, 1))
+    with pytest.raises(ValueError, match=r"values of shape \(.* do not broadcast with rows"):
+        dist.Normal(first, 1).cdf(second)
+    assert dist.Normal(first[..., None], second.ravel()).batch_shape == (*first.shape, second.size)

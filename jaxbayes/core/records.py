@@ -139,11 +139,16 @@ def map_numbers(
     )
 
 
-def batch_shape(tree: Any) -> tuple[int, ...]:
-    """The shape of all the arrays broadcast together, less their event axes."""
+def row_shapes(tree: Any) -> set[tuple[int, ...]]:
+    """The shapes of the arrays, less their event axes."""
     shapes: set[tuple[int, ...]] = set()
     map_numbers(lambda x, event: shapes.add((shape := getattr(x, "shape", ()))[: len(shape) - event]), tree)
-    shapes.discard(())
+    return shapes - {()}
+
+
+def batch_shape(tree: Any) -> tuple[int, ...]:
+    """The shape of all the arrays broadcast together, less their event axes."""
+    shapes = row_shapes(tree)
     return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
 
 

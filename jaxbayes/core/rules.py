@@ -10,7 +10,8 @@ import numpy as np
 from jaxbayes.core import xp
 from jaxbayes.core.devices import mesh_of, with_automatic_axes
 from jaxbayes.core.precision import as_array
-from jaxbayes.core.records import Node, is_traced, map_numbers, on_host
+from jaxbayes.core.records import Node, is_traced, map_numbers, on_host, row_shapes
+from jaxbayes.core.shapes import require_broadcastable
 
 
 class InvalidValueError(ValueError):
@@ -114,14 +115,16 @@ class Checked(Node):
                 vars(self)[name] = value if isinstance(value, Node) else as_array(value)
             except (TypeError, ValueError) as error:
                 raise ValueError(f"{name} must be a numeric array: {error}") from None
-        for name in arrays:
-            if not isinstance(arrays[name], Node) and np.ndim(vars(self)[name]) < self.event_ndim_of(name):
+        shapes = {name: np.shape(vars(self)[name]) for name in arrays}
+        for name, shape in shapes.items():
+            if not isinstance(arrays[name], Node) and len(shape) < self.event_ndim_of(name):
                 raise ValueError(f"{name} needs at least {self.event_ndim_of(name)} axes")
-        try:
-            _ = self.batch_shape
-        except ValueError:
-            shapes = ", ".join(f"{name} {np.shape(vars(self)[name])}" for name in arrays)
-            raise ValueError(f"the shapes do not broadcast together: {shapes}") from None
+        require_broadcastable(
+            row_shapes(self),
+            lambda: (
+                "the shapes do not broadcast together: " + ", ".join(f"{k} {v}" for k, v in shapes.items())
+            ),
+        )
         if is_traced(self):
             return
         with jax.core.eval_context():

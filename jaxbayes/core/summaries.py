@@ -14,8 +14,9 @@ import jax
 from jaxbayes.core.kernels import kernel
 from jaxbayes.core.precision import derived, public
 from jaxbayes.core.programs import FEW_ROWS
-from jaxbayes.core.records import Node, batch_shape, on_host, static
+from jaxbayes.core.records import Node, batch_shape, on_host, row_shapes, static
 from jaxbayes.core.rules import Checked
+from jaxbayes.core.shapes import require_broadcastable
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -49,6 +50,8 @@ def by_rows(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def call(record: Any, *args: Any, **kwargs: Any) -> T:
         values = [_Values(x, len(record.event_shape)) for x in (*args, *kwargs.values())]
+        if values:
+            require_broadcastable(row_shapes((record, *values)), lambda: _mismatch(record, values))
         return (on_values if _runs_in_python(record, values) else compiled)(record, *values)
 
     return cast(Callable[P, T], call)
@@ -70,6 +73,10 @@ class _Values(Node):
 
     def event_ndim_of(self, name: str) -> int:
         return 0 if isinstance(self.values, Node) else self.event_ndim
+
+
+def _mismatch(record: Any, values: list[_Values]) -> str:
+    return f"values of shape {values[0].batch_shape} do not broadcast with rows of shape {record.batch_shape}"
 
 
 def _runs_in_python(record: Any, values: list[_Values]) -> bool:

@@ -12,7 +12,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.layout import per_event
 from jaxbayes.core.precision import ArrayLike, as_array, public
 from jaxbayes.core.programs import FEW_ROWS
-from jaxbayes.core.records import describe, is_traced, on_host
+from jaxbayes.core.records import describe, is_traced, map_numbers, on_host
 from jaxbayes.core.rules import Checked, enforce, positive, within
 from jaxbayes.core.summaries import by_rows, row_method, row_property
 from jaxbayes.numerics.elementary import safe_sqrt
@@ -229,7 +229,24 @@ def _with_ends(distribution: Distribution, probability: jax.Array, values: jax.A
     return distribution._unless_invalid(values)
 
 
-@functools.partial(jax.jit, static_argnames="draws")
 def _sample(distribution: Distribution, key: jax.Array, draws: tuple[int, ...]) -> jax.Array:
+    """Rows may share parts of a draw, so they cannot go in blocks. Host rows are padded to a few lengths."""
+    rows = distribution.batch_shape[-1:]
+    if not on_host(distribution) or rows in ((), (0,), (1,)):
+        return _draws(distribution, key, draws)
+    (count,) = rows
+    step = 1 << (count - 1).bit_length() - (4 if count > FEW_ROWS else 0)
+    index = np.minimum(np.arange(-(-count // step) * step), count - 1)
+
+    def padded(array: Any, event_ndim: int) -> Any:
+        axis = np.ndim(array) - event_ndim - 1
+        return np.take(array, index, axis) if axis >= 0 and array.shape[axis] == count else array
+
+    found: Any = np.asarray(_draws(map_numbers(padded, distribution, integers=True), key, draws))
+    return found[(..., slice(count), *[slice(None)] * len(distribution.event_shape))]
+
+
+@functools.partial(jax.jit, static_argnames="draws")
+def _draws(distribution: Distribution, key: jax.Array, draws: tuple[int, ...]) -> jax.Array:
     shape = draws + distribution.batch_shape + distribution.event_shape
     return distribution._unless_invalid(distribution._sample(key, shape))

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.precision import ArrayLike, as_array
+from jaxbayes.core.programs import FEW_ROWS
 from jaxbayes.core.records import batch_shape, describe, events, is_traced, map_numbers, static
 from jaxbayes.core.rules import Rule, non_negative
 from jaxbayes.core.summaries import uses_xp
@@ -19,8 +20,6 @@ from jaxbayes.distributions.centred import Centred
 from jaxbayes.distributions.mixture_block import MixtureBlock, hull
 from jaxbayes.distributions.point_mass import PointMass
 from jaxbayes.numerics.support import Support
-
-_MANY_ROWS = 2**15
 
 
 @uses_xp
@@ -98,11 +97,11 @@ class Mixture(AbstractMixture):
         """A fitted prior leaves most components empty. For few rows, few sizes are used, to reuse code."""
         if isinstance(self.components, tuple) or is_traced(self.weights) or math.prod(self.batch_shape) > 1:
             return None
-        live, step = np.asarray(self.weights) != 0, 4 if rows < _MANY_ROWS else 1
+        live, step = np.asarray(self.weights) != 0, 4 if rows <= FEW_ROWS else 1
         count, points = -(-int(live.sum()) // step) * step, 0
         # A beta or a gamma of no width costs as much as any other, and many times a `PointMass`.
         costly = isinstance(self.components, Centred) and not self.event_shape
-        if rows >= _MANY_ROWS and costly and not is_traced(self.components):
+        if rows > FEW_ROWS and costly and not is_traced(self.components):
             points = int(np.sum(live & (np.asarray(self.components.dispersion) == 0)))
         return Capacity(count, points) if count < self.size or points else None
 

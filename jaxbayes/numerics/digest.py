@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxbayes.core.layout import array_library
+from jaxbayes.core import xp
+from jaxbayes.core.layout import per_event
 
 _SEEDS = np.array([0x9E3779B9, 0x7F4A7C15], np.uint32)
 
@@ -14,13 +15,17 @@ def row_hashes(cells: Any) -> Any:
 
     A float32 has the hash of the float64 that equals it.
     """
-    xp = array_library(cells)
+    cells = xp.moveaxis(cells, -1, 0).copy()  # NumPy is slow on a short last axis
     with np.errstate(over="ignore", invalid="ignore"):
         head = cells.astype(np.float32)
-        halves = (xp.where(xp.isnan(x) | (x == 0), 0, x) for x in (head, (cells - head).astype(np.float32)))
-        words = xp.concatenate([half.view(np.uint32) for half in halves], axis=-1)
-    places = _mix(np.arange(words.shape[-1], dtype=np.uint32) + _SEEDS[:, None])
-    return _mix(_mix(words[..., None, :] ^ places).sum(axis=-1, dtype=np.uint32))
+        halves = (
+            xp.where(xp.isnan(x) | (x == 0), 0, x)
+            for x in (head, (cells - head.astype(cells.dtype)).astype(np.float32))
+        )
+        words = xp.concatenate([half.view(np.uint32) for half in halves])
+    places = _mix(np.arange(len(words), dtype=np.uint32) + _SEEDS[:, None])
+    mixed = _mix(words[None] ^ per_event(places, words.ndim - 1))
+    return xp.moveaxis(_mix(mixed.sum(axis=1, dtype=np.uint32)), 0, -1)
 
 
 def _mix(words: Any) -> Any:

@@ -91,7 +91,7 @@ class PartlyFittedPosterior(MixturePosterior):
         prior = self.prior.blend()
         if isinstance(self.prior, LinePredictive):
             prior = prior._replace(
-                parts=select(self.counted.absent, prior.parts, self.prior.at_modes().parts)
+                parts=select(self.counted.absent[None], prior.parts, self.prior.at_modes().parts)
             )
             return self.blend()._replace(parts=self._component_posteriors(prior).parts), prior
         posteriors = self._component_posteriors(prior)

@@ -1,15 +1,17 @@
 """Telling the rows that a two-stage prior was fitted to from new ones, which would update it again."""
 
 import functools
+import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxbayes.core import xp
+from jaxbayes.core.blocks import map_rows
 from jaxbayes.core.layout import align, flatten, per_event
-from jaxbayes.core.precision import compiled, public
-from jaxbayes.core.programs import jit_with
-from jaxbayes.core.records import is_traced
+from jaxbayes.core.precision import public, uncompiled
+from jaxbayes.core.records import is_traced, on_host
+from jaxbayes.core.summaries import by_rows
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.bayes.posteriors import fitted_posterior, partly_fitted_posterior
 from jaxbayes.inference.engines.choose import posterior_after_fit
@@ -35,16 +37,19 @@ def posterior_counted_once(
     return (fitted_posterior if is_own.all() else posterior_after_fit)(data, prior, status)
 
 
-@jit_with("fit_ndim")
 def _digest(data: Likelihood, fit_ndim: int) -> jax.Array:
-    shape = data.batch_shape
-    rows = flatten(jax.lax.stop_gradient(data.reduced()), shape)
-    leaves = jnp.broadcast_arrays(*(x.reshape(len(x), -1) for x in jax.tree.leaves(rows)))
-    hashes = jnp.where(rows.absent[:, None], 0, row_hashes(jnp.concatenate(leaves, axis=1)))
-    return hashes.reshape(*shape[:fit_ndim], -1, 2).sum(axis=-2, dtype=np.uint32)
+    hashes = map_rows(_hashes, data) if on_host(data) else _hashes(data)
+    return hashes.reshape(*data.batch_shape[:fit_ndim], -1, 2).sum(axis=-2, dtype=np.uint32)
 
 
-@compiled
+@by_rows
+def _hashes(data: Likelihood) -> jax.Array:
+    rows = flatten(jax.tree.map(xp.stop_gradient, data.reduced()), data.batch_shape)
+    leaves = xp.broadcast_arrays(*(x.reshape(len(x), math.prod(x.shape[1:])) for x in jax.tree.leaves(rows)))
+    return xp.where(rows.absent[:, None], 0, row_hashes(xp.concatenate(leaves, axis=1)))
+
+
+@uncompiled
 def _split(data: Likelihood, is_own: jax.Array) -> tuple[Likelihood, Likelihood]:
     ndim = len(data.batch_shape)
     data, own = align(data.reduced(), ndim), per_event(is_own > 0, ndim - is_own.ndim)

@@ -5,22 +5,23 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import numpy as np
 
 from jaxbayes import distributions, likelihoods
 from jaxbayes.core.layout import align
 from jaxbayes.core.precision import public
-from jaxbayes.core.records import is_traced
+from jaxbayes.core.records import is_traced, row_shapes
+from jaxbayes.core.shapes import explained, require_broadcastable
 from jaxbayes.core.status import warn_if_unreliable
 from jaxbayes.distributions import Conjugate, Distribution, PointMass
 from jaxbayes.distributions.abstract_mixture import AbstractMixture
 from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.families.likelihood import ExponentialLikelihood
-from jaxbayes.inference.engines.conjugate import ConjugatePosterior, NormalVectorPosterior
+from jaxbayes.inference.engines.conjugate import ConjugatePosterior, NormalVectorPosterior, PointPosterior
 from jaxbayes.inference.engines.laplace import LaplacePosterior
 from jaxbayes.inference.engines.mixture import MixturePosterior
-from jaxbayes.inference.engines.point import PointPosterior
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.engines.quadrature import QuadraturePosterior
 from jaxbayes.inference.engines.scale_mixture import ScaleMixturePosterior
@@ -127,15 +128,13 @@ def uncomputed_posterior(
         raise TypeError(f"prior must be a distribution, such as Beta(1, 1), but got {prior!r}{hint}")
     if isinstance(prior, Posterior):
         prior = prior.distribution
-    result = public(functools.partial(_assemble, fit_ndim=np.ndim(status), kind=kind, component=component))(
-        data, prior
+    assemble = functools.partial(_assemble, fit_ndim=np.ndim(status), kind=kind, component=component)
+    result = public(assemble)(data, prior)
+    require_broadcastable(
+        row_shapes(result),
+        lambda: f"data of shape {data.batch_shape} do not broadcast with priors of shape {prior.batch_shape}",
     )
-    try:
-        padding = (1,) * (len(result.batch_shape) - np.ndim(status))
-    except ValueError:
-        raise ValueError(
-            f"data of shape {data.batch_shape} do not broadcast with priors of shape {prior.batch_shape}"
-        ) from None
+    padding = (1,) * (len(result.batch_shape) - np.ndim(status))
     return result.replace(fit_status=status.reshape(np.shape(status) + padding))
 
 
@@ -161,10 +160,9 @@ def _assemble(
     if kind is not ConjugatePosterior:
         pairs = (pair for pair in FAST_PAIRS if component or not pair.only_in_mixtures)
         kind = next((pair.engine for pair in pairs if pair.suits(data, prior)), kind)
-    if prior.event_shape != data.event_shape:
-        raise ValueError(
-            f"a row of data has shape {data.event_shape}, but the prior's has {prior.event_shape}"
-        )
+    shapes = data.event_shape, prior.event_shape
+    with explained(lambda: "a row of data has shape {}, but the prior's has {}".format(*shapes)):
+        chex.assert_equal(*shapes)
     ndim = max(len(data.batch_shape), len(prior.batch_shape))
     fields = {
         "data": align(data, ndim),

@@ -1,4 +1,4 @@
-"""The closed-form engine: an exponential family with its conjugate prior."""
+"""The closed-form engines: data with their conjugate prior, or with a point mass."""
 
 import jax
 import numpy as np
@@ -130,3 +130,27 @@ class NormalVectorPosterior(ClosedFormPosterior):
         return flag((self.prior.covariance == 0).all(axis=(-2, -1)), Status.BOUNDARY) | flag(
             exact, Status.EXACT
         )
+
+
+@uses_xp
+class PointPosterior(ClosedFormPosterior):
+    """The data cannot move a point mass, unless they are exact."""
+
+    prior: distributions.PointMass
+
+    @property
+    def invalid(self) -> jax.Array:
+        low, high = self.data.support
+        return super().invalid | (self.prior.loc < low) | (self.prior.loc > high)
+
+    def _updated(self) -> distributions.PointMass:
+        loc = self.prior.loc
+        if isinstance(self.data, likelihoods.Normal):
+            loc = xp.where(self.data.exact, self.data.estimate, loc)
+        return distributions.PointMass.unchecked(loc=xp.broadcast_to(loc, self.batch_shape))
+
+    def _log_marginal(self) -> jax.Array:
+        return self.data.log_prob(self.prior.loc)
+
+    def _status(self) -> jax.Array:
+        return flag(True, Status.BOUNDARY)
