@@ -125,7 +125,7 @@ def _design(
 ) -> tuple[jax.Array, Basis, jax.Array, jax.Array]:
     """The design, its basis, the size of each column, and whether the covariates are unusable."""
     known = xp.isfinite(matrix).all(axis=1)
-    basis = Basis.of(matrix, xp.where(known, counts, 0), terms)
+    basis = Basis.of(xp.stop_gradient(matrix), xp.stop_gradient(xp.where(known, counts, 0)), terms)
     design = basis.design(xp.where(known[:, None], matrix, basis.centre))
     largest = xp.stop_gradient(xp.max(abs(design), axis=0, where=counts[:, None] > 0, initial=1))
     return design, basis, largest, ((counts > 0) & ~known).any() | (basis.redundant.any() & counts.any())

@@ -150,14 +150,12 @@ class Basis(Node):
     @classmethod
     def of(cls, matrix: jax.Array, counts: jax.Array, terms: Terms = (), *, centred: bool = True) -> "Basis":
         """For flat rows that count this often. Unless `centred`, the covariates keep their origin."""
-        matrix, counts = xp.stop_gradient((matrix, counts))
         shares = ratio(counts, counts.sum(), 0)
         matrix = xp.where(counts[:, None] > 0, matrix, 0)
         rough = matmul(shares, matrix) * float(centred)
         matrix = matrix - rough
         rest = matmul(shares, matrix) * float(centred)  # what rounding left of the mean
-        matrix = matrix * xp.sqrt(shares)[:, None]
-        root = square_root(matmul(matrix.T, matrix) - outer(rest), epsilon(shares) ** 0.8)
+        root = square_root(matmul(matrix.T * shares, matrix) - outer(rest), epsilon(shares) ** 0.8)
         new = root.diagonal() > 100 * epsilon(root) * abs(rough)
         rotation = whitening(xp.where(new, root, 0)).T
         return cls(rough + rest, xp.where(new, rotation, 0), terms)
