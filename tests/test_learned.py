@@ -318,6 +318,26 @@ def test_weights_differentiate_twice(x64):
     np.testing.assert_allclose(bend, second, rtol=1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "summary",
+    [
+        lambda x: jb.fit(normal(X, SE), dist.AdaptiveShrinkage(SCALES, null_penalty=9 * x)).prior.weights[0],
+        lambda x: jb.fit(normal(X, SE), dist.PointNormal(mode=x - 0.9)).prior.weights[0],
+        lambda x: (
+            jb.fit(
+                likelihoods.Normal(X + x * X**2 / 9, SE), dist.AdaptiveShrinkage(SCALES, fit_mode=True)
+            ).prior.mean
+        ),
+    ],
+    ids=["penalty", "given mode", "fitted mode"],
+)
+def test_options_and_a_fitted_mode_differentiate(summary, x64):
+    np.testing.assert_allclose(
+        jax.jit(jax.grad(summary))(1.0), central_difference(summary, 1.0, 1e-4), rtol=1e-5
+    )
+
+
 COUNTS = likelihoods.Poisson([0, 3])
 
 

@@ -69,8 +69,8 @@ def test_one_small_input_compiles_all_that_few_rows_need(make, layout):
     [
         (normal, dist.AdaptiveShrinkage(fit_mode=True)),
         (normal, dist.PointNormal),
-        (normal, dist.PointLaplace),
-        (vectors, dist.AdaptiveShrinkage),
+        pytest.param(normal, dist.PointLaplace, marks=pytest.mark.slow),
+        pytest.param(vectors, dist.AdaptiveShrinkage, marks=pytest.mark.slow),
         (counts, dist.Nonparametric(np.linspace(0.1, 20, 30))),
     ],
 )

@@ -27,7 +27,7 @@ _SIGNIFICANT = 4.0  # chance gives up to 3, as many directions are tried
 
 def lacks_fit(table: Table, estimates: RoughEstimates, prior: Mixture) -> jax.Array:
     """Whether the test rejects adaptive shrinkage, in any outcome. The table is that of the prior's fit."""
-    estimates, prior = xp.stop_gradient(estimates), xp.stop_gradient(prior)
+    estimates, prior = xp.stop_gradient((estimates, prior))
     if not prior.event_shape:
         return _rejects(table, estimates, prior)
     live = with_weight(table.rows, prior.weights)

@@ -44,9 +44,9 @@ class _Coordinates(Node):
 def fit_slab(rows: Rows, estimates: RoughEstimates, layout: SpikeAndSlab) -> Solution:
     """Give each of some scales its best weight, and polish the best of them."""
     mode, *ends = estimates.mode_and_scales(layout)
-    finest, top = (xp.stop_gradient(x) for x in ends)
+    finest, top = xp.stop_gradient(ends)
     coordinates = _Coordinates(mode, 10 * finest, top, layout.slab)
-    frozen_rows, frozen = xp.stop_gradient(rows), xp.stop_gradient(coordinates)
+    frozen_rows, frozen = xp.stop_gradient((rows, coordinates))
     size, distances = to_host(frozen_rows.counts.sum()), estimates.distances(mode)
     size, lowest, length = xp.where(size > 0, size, 1), xp.log(finest / top), 2 + layout.fit_mode
 

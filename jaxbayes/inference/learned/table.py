@@ -109,10 +109,12 @@ def log_likelihoods(data: Likelihood, counts: jax.Array, mixture: MixtureBlock) 
 
 def log_marginal(data: Likelihood, component: Distribution) -> jax.Array:
     """For valid rows with noise, and components that broadcast with them."""
-    if type(data) is likelihoods.Normal and type(component) is distributions.PointMass:
-        return _log_peaks(data) - ((data.estimate - component.loc) * (0.5**0.5 / data.se)) ** 2
-    if type(data) is likelihoods.Normal and type(component) is distributions.Normal:
-        return data.log_marginal(component.hyper)
+    if type(data) is likelihoods.Normal:
+        rows = align(data, len(component.batch_shape))
+        if type(component) is distributions.PointMass:
+            return _log_peaks(rows) - ((rows.estimate - component.loc) * (0.5**0.5 / rows.se)) ** 2
+        if type(component) is distributions.Normal:
+            return rows.log_marginal(component.hyper)
     if type(data) is likelihoods.MultivariateNormal and type(component) is distributions.MultivariateNormal:
         return _vector_log_marginals(data, component)
     return component_marginals(data, MixtureBlock(xp.ones(1), (component,)))[0]

@@ -47,11 +47,7 @@ def best_weights(
 
     Many rows start from the maximum of a sample, which keeps the rows at the greatest `distances`.
     """
-    frozen, distances, fixed_penalty = (
-        xp.stop_gradient(table),
-        xp.stop_gradient(distances),
-        xp.stop_gradient(penalty),
-    )
+    frozen, distances, fixed_penalty = xp.stop_gradient((table, distances, penalty))
     frozen = frozen.stored()
     problem, start = frozen.problem(fixed_penalty), frozen.mixture.weights[:, 0]
     if is_sampled := len(table.rows) >= 4 * _LEAST_SAMPLE:
