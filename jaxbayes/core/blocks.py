@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,12 +15,14 @@ from jax import lax
 
 from jaxbayes.core import xp
 from jaxbayes.core.devices import Shares
-from jaxbayes.core.layout import flatten, per_event
+from jaxbayes.core.layout import flatten
 from jaxbayes.core.programs import FEW_ROWS
 from jaxbayes.core.records import batch_shape, on_host
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_WORTH_PAIRING = 64  # terms
 
 
 def block_size(rows: int, cells: int, *, host: bool = False) -> int:
@@ -86,39 +87,27 @@ def _cut(rows: T, count: int, start: int, size: int) -> T:
     return jax.tree.map(lambda x: x[start : start + size] if x.shape[:1] == (count,) else x, rows)
 
 
-def sum_rows(terms: Callable[[T], R], rows: T, *, short: bool) -> R:
-    """Sum the arrays in `terms(rows)` over flat rows. This has no reverse-mode derivative.
+@jax.custom_jvp
+def _add_up_together(terms: list[jax.Array]) -> list[jax.Array]:
+    def reduce(arrays: list[jax.Array], axis: int) -> list[jax.Array]:
+        zeros = [np.zeros((), x.dtype) for x in arrays]
+        return lax.reduce(arrays, zeros, lambda a, b: [*map(jnp.add, a, b)], (axis % arrays[0].ndim,))
 
-    If the code for the terms is `short`, one loop computes them all. A long loop does not vectorise.
+    terms = jnp.broadcast_arrays(*terms)
+    if (count := terms[0].shape[-1]) % 2 or count < _WORTH_PAIRING:
+        return reduce(terms, -1)
+    # Only a reduction can have several outputs, and only one over pairs vectorises.
+    return list(jnp.stack(reduce([x.reshape(*x.shape[:-1], 2, -1) for x in terms], -2)).sum(axis=-1))
+
+
+@_add_up_together.defjvp
+def _add_up_tangents(primals: Any, tangents: Any) -> Any:
+    return _add_up_together(*primals), [x.sum(axis=-1) for x in jnp.broadcast_arrays(*tangents[0])]
+
+
+def add_up(terms: list[jax.Array], *, short: bool) -> list[jax.Array]:
+    """The sum of each array over its last axis.
+
+    If the code for the terms is `short`, one compiled loop computes them all. A long loop does not vectorise.
     """
-    chex.assert_equal_shape_prefix(jax.tree.leaves(rows), 1)
-    return Shares.of(rows, len(jax.tree.leaves(rows)[0])).sum(
-        lambda own: _sum_blocks(terms, own, short), rows
-    )
-
-
-def _sum_blocks(terms: Callable[[T], R], rows: T, short: bool) -> R:
-    count = len(jax.tree.leaves(rows)[0])
-    size = block_size(count, cells_per_row(rows))
-    if size == count:
-        return _sum(terms(rows), short)
-
-    def block_terms(index: jax.Array | int) -> R:
-        # The last block ends at the last row, and skips the rows that it shares with its neighbour.
-        start = jnp.minimum(index * size, count - size)
-        fresh = jnp.arange(size, dtype=jnp.int32) >= jnp.int32(index * size - start)
-        values = terms(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), rows))
-        values = jax.tree.map(lambda x: jnp.where(per_event(fresh, x.ndim - 1), x, 0), values)
-        # Only a reduction can have several outputs, and only one over pairs vectorises.
-        return _sum(jax.tree.map(lambda x: x.reshape(2, -1), values), short) if short else values
-
-    zero = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(block_terms, 0))
-    total = lax.fori_loop(0, -(-count // size), lambda i, t: jax.tree.map(jnp.add, t, block_terms(i)), zero)
-    return _sum(total, False)
-
-
-def _sum(terms: R, together: bool) -> R:
-    if not together:
-        return jax.tree.map(lambda x: x.sum(axis=0), terms)
-    zeros = jax.tree.map(lambda x: np.zeros((), x.dtype), terms)
-    return lax.reduce(terms, zeros, lambda a, b: jax.tree.map(jnp.add, a, b), (0,))
+    return _add_up_together(terms) if short and not on_host(terms) else [x.sum(axis=-1) for x in terms]

@@ -87,8 +87,9 @@ class Rows(Node):
         if not (is_large if compiled is None else compiled):
             yield from (with_dtype(kernel(*block, *parameters), self.dtype) for block in self._views)
             return
+        leaves, structure = jax.tree.flatten(parameters)  # once, as it outlasts a short kernel
         for first in range(0, len(self._blocks), IN_FLIGHT):
-            calls = ((*block, *parameters) for block in self._blocks[first : first + IN_FLIGHT])
+            calls = ((*block, structure, leaves) for block in self._blocks[first : first + IN_FLIGHT])
             yield from jax.tree.map(np.asarray, _program(kernel).run(calls, optimised=is_large))
 
     @functools.cached_property
@@ -99,14 +100,15 @@ class Rows(Node):
 
     @functools.cached_property
     def _blocks(self) -> list[tuple[Any, Any]]:
-        """Blocks for a program. They move to the device once, for all passes."""
+        """Blocks for a program. They move to an accelerator once, for all passes."""
         size = block_size(2**22 if len(self) > FEW_ROWS else SMALL_BLOCK, self._cells)
         *blocks, (columns, counts) = (self._cut(start, size) for start in range(0, len(self), size))
         columns = jax.tree.map(
             lambda x, whole: fill(x, size) if len(whole) == len(self) else x, columns, self.columns
         )
+        blocks.append((columns, np.pad(counts, (0, size - len(counts)))))
         with jax.core.eval_context():
-            return jax.device_put([*blocks, (columns, np.pad(counts, (0, size - len(counts))))])
+            return blocks if jax.default_backend() == "cpu" else jax.device_put(blocks)
 
     def _cut(self, start: int, size: int) -> tuple[Any, Any]:
         return jax.tree.map(
@@ -139,7 +141,11 @@ _sample_on_device = jax.jit(_sample, static_argnames="size")  # step by step, it
 
 @functools.cache
 def _program(kernel: Kernel[Any]) -> Program:
-    return Program(kernel)
+    def on_block(columns: Any, counts: jax.Array, structure: Any, leaves: list[Any]) -> Any:
+        return kernel(columns, counts, *jax.tree.unflatten(structure, leaves))
+
+    on_block.__name__ = kernel.__name__
+    return Program(on_block, ("structure",))
 
 
 @functools.partial(jax.jit, static_argnames="kernel")

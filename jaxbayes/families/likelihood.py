@@ -232,6 +232,8 @@ class ExponentialLikelihood(Likelihood):
     # What `fit` asks of a likelihood. It measures the centre by an offset from the chart's
     # origin, and the dispersion in the chart's unit.
 
+    short_terms: ClassVar[bool] = False
+    """Whether `fit_terms` takes only a few operations."""
     centre_step: ClassVar[float] = 2.0
     """The longest sensible step in the offset."""
 

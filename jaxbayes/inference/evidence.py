@@ -1,5 +1,6 @@
 """What every fit asks of the rows: which of them count, and their log likelihood."""
 
+import math
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jaxbayes.core.devices import mesh_of
 from jaxbayes.core.kernels import rowwise
 from jaxbayes.core.layout import flatten
 from jaxbayes.core.programs import FEW_ROWS, to_host
-from jaxbayes.core.records import is_traced
+from jaxbayes.core.records import is_traced, on_host
 from jaxbayes.core.rows import Rows
 from jaxbayes.core.rules import non_negative
 from jaxbayes.distributions import Distribution
@@ -48,7 +49,14 @@ def census(data: Likelihood, weights: jax.Array | None) -> tuple[jax.Array, jax.
 
 def fitted_rows(data: Likelihood, weights: jax.Array | None) -> tuple[Rows, jax.Array, jax.Array]:
     """The rows, with harmless values where they take no part, and their `census`."""
-    data, weights = flatten(near_host((data, weights)), data.batch_shape, keep_shared=True)
+    shape = data.batch_shape
+    data, weights = flatten(near_host((data, weights)), shape, keep_shared=True)
+    if on_host((data, weights)):  # most rows need no screening, which would copy them
+        counts = np.ones((), jax.tree.leaves(data)[0].dtype) if weights is None else weights
+        rows = Rows(data, xp.broadcast_to(counts, math.prod(shape)))
+        size, unfit = rows.sum(_block_census)
+        if not unfit:
+            return rows, size, unfit != 0
     data, counts, impossible = _screened(data, weights)
     return Rows(data, counts), *to_host((counts.sum(), impossible.any()))
 
@@ -59,6 +67,10 @@ def near_host(tree: Any) -> Any:
         return tree
     is_few = all(np.size(leaf) <= FEW_ROWS for leaf in jax.tree.leaves(tree))
     return to_host(tree) if is_few or jax.default_backend() == "cpu" else tree
+
+
+def _block_census(data: Likelihood, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return counts.sum(), (~data.fittable | non_negative("weights", counts).broken).sum()
 
 
 @rowwise

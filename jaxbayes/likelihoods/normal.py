@@ -33,6 +33,7 @@ class Normal(ExponentialLikelihood):
 
     family = families.normal
     form = distributions.Normal
+    short_terms: ClassVar[bool] = True
     centre_step: ClassVar[float] = float("inf")
 
     def __init__(self, estimate: ArrayLike, se: ArrayLike) -> None:

@@ -23,7 +23,7 @@ from jaxbayes.inference.evidence import fitted_rows, near_host
 from jaxbayes.inference.marginal import terms
 from jaxbayes.inference.marginal.covariates import Basis
 from jaxbayes.inference.marginal.objective import Objective, Parametrisation
-from jaxbayes.inference.marginal.terms import Cells, Columns, PseudoData
+from jaxbayes.inference.marginal.terms import Cells, Columns, Derivatives, PseudoData
 from jaxbayes.inference.predictor import Line
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
@@ -71,6 +71,10 @@ class ConjugateParametrisation(Parametrisation):
     @property
     def patience(self) -> int:  # type: ignore[override]
         return 0 if self.basis is None else 30
+
+    @property
+    def least_sample(self) -> int:  # type: ignore[override]
+        return 2**15 if self.basis is None else 2**13
 
     @property
     def is_normal(self) -> bool:
@@ -149,7 +153,9 @@ class ConjugateParametrisation(Parametrisation):
 
     def log_likelihood(self, rows: Objective, point: jax.Array) -> jax.Array:
         value = rows.sum(_block_value, self._row_free, self._balanced(point))
-        return value + self._restriction(rows, point, 0)[0] if self.options.restricted else value
+        if not self.options.restricted:
+            return value
+        return value - _solved(rows.sum(_block_precision, self._row_free, point), [])[1] / 2
 
     def block_log_likelihood(self, data: Any, counts: jax.Array, point: jax.Array) -> jax.Array:
         return _block_value(data, counts, self, point)
@@ -159,10 +165,10 @@ class ConjugateParametrisation(Parametrisation):
             return super(ConjugateParametrisation, self._row_free).expand(rows, point)
         # Several points are more cells for the kernel within. One point is quicker in a program of its own.
         balanced = self._balanced(point)
-        found = rows.sum(_block_derivatives, self._row_free, balanced, compiled=point.ndim == 1 or None)
+        compiled = point.ndim == 1 or None
+        found, grams = rows.sum(_block_derivatives, self._row_free, balanced, compiled=compiled)
         if self.options.restricted:
-            value, slope, bend = self._restriction(rows, point, 2)
-            found = found._replace(value=found.value + value, u=found.u + slope, uu=found.uu + bend)
+            found = _restricted(found, grams, point[-1])
         return (
             found.expansion()
             if balanced is point
@@ -177,8 +183,8 @@ class ConjugateParametrisation(Parametrisation):
     def mean_covariance(self, rows: Objective, point: jax.Array) -> jax.Array | None:
         if not self.is_normal:
             return None
-        matrix = rows.sum(_block_precisions, self._row_free, point, np.ones(1))[0]
-        return self.chart.unit * solve_positive(_regular(matrix), xp.eye(len(matrix), dtype=matrix.dtype))[0]
+        matrix = rows.sum(_block_precision, self._row_free, point)
+        return self.chart.unit * _solved(matrix, [xp.eye(len(matrix), dtype=matrix.dtype)])[0][0]
 
     def log_pseudo_density(self, rows: Objective, point: jax.Array) -> jax.Array | float:
         """The part of `log_likelihood` that comes from the `pseudo_data`."""
@@ -215,19 +221,6 @@ class ConjugateParametrisation(Parametrisation):
         total = self.example.centre_at(self.chart, point[..., :-1]).sum(axis=-1, keepdims=True)
         return xp.concatenate([point[..., :-1] - xp.log(total), point[..., -1:]], axis=-1)
 
-    def _restriction(self, rows: Objective, point: jax.Array, order: int) -> list[jax.Array]:
-        """REML's -½ log det M, where M = Σ x xᵀ p for the rows' precisions p, and its derivatives in u."""
-        matrix, *higher = rows.sum(_block_precisions, self._row_free, point, np.ones(order + 1))
-        solved, log_determinant = solve_positive(
-            _regular(matrix), xp.stack(higher) if order else matrix[..., :1]
-        )
-        if not order:
-            return [-log_determinant / 2]
-        # A precision has the derivative -p² e^u.
-        squares, cubes = (xp.exp(k * point[-1]) * x for k, x in zip((1, 2), solved, strict=True))
-        slope = diagonal(squares).sum() / 2
-        return [-log_determinant / 2, slope, slope - diagonal(cubes).sum() + (squares * squares.T).sum() / 2]
-
 
 def with_columns(rows: Rows, design: jax.Array | None, centres: jax.Array | None) -> Rows:
     """Rows of data, with what else is known about each. That has the data's shape."""
@@ -239,9 +232,18 @@ def with_columns(rows: Rows, design: jax.Array | None, centres: jax.Array | None
     return rows.replace(columns=Columns(rows.columns, design, centres))
 
 
-def _regular(matrix: jax.Array) -> jax.Array:
-    """With ones on the diagonal for columns that nothing informs."""
-    return xp.where(np.eye(len(matrix), dtype=bool) & (matrix == 0), 1, matrix)
+def _solved(matrix: jax.Array, rights: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """`solve_positive`, with ones on the diagonal for columns that nothing informs."""
+    matrix = xp.where(np.eye(len(matrix), dtype=bool) & (matrix == 0), 1, matrix)
+    return solve_positive(matrix, xp.stack(rights) if rights else matrix[:, :1])
+
+
+def _restricted(found: Derivatives, grams: list[jax.Array], u: jax.Array) -> Derivatives:
+    """With REML's -½ log det Σ x xᵀ p, from the sums of x xᵀ pᵏ. A precision p has the derivative -p² e^u."""
+    solved, log_determinant = _solved(grams[0], [xp.exp(u) * grams[1], xp.exp(2 * u) * grams[2]])
+    slope = diagonal(solved[0]).sum() / 2
+    bend = slope - diagonal(solved[1]).sum() + (solved[0] * solved[0].T).sum() / 2
+    return found._replace(value=found.value - log_determinant / 2, u=found.u + slope, uu=found.uu + bend)
 
 
 def _block_value(
@@ -256,7 +258,9 @@ def _block_derivatives(
     columns: Columns, counts: jax.Array, model: ConjugateParametrisation, point: Any
 ) -> Any:
     found = terms.derivatives(model.cells(columns, point))
-    return terms.summed(found, counts, columns.design, len(columns.data.event_shape))
+    # A normal row's precision is minus its second derivative in the offset.
+    precisions = [counts * (-found.aa) ** k for k in (1, 2, 3)] if model.options.restricted else []
+    return terms.summed(found, precisions, columns, counts)
 
 
 def _block_pseudo_terms(
@@ -265,13 +269,12 @@ def _block_pseudo_terms(
     return terms.weighted(model.cells(columns, point).pseudo_terms(), counts).sum()
 
 
-def _block_precisions(
-    columns: Any, counts: jax.Array, model: ConjugateParametrisation, point: Any, orders: Any
-) -> Any:
-    """Σ x xᵀ pᵏ for as many powers k as there are `orders`, in the chart's unit."""
+def _block_precision(
+    columns: Any, counts: jax.Array, model: ConjugateParametrisation, point: Any
+) -> jax.Array:
+    """Σ x xᵀ p for the precisions p of normal rows, in the chart's unit."""
     cells = model._cells(columns.data, None, point[0], point[-1])
-    precisions = columns.data.precision_terms(cells.chart, cells.dispersion)
-    return [terms.gram(columns.design, counts * precisions ** (k + 1)) for k in range(len(orders))]
+    return terms.gram(columns.design, counts * columns.data.precision_terms(cells.chart, cells.dispersion))
 
 
 @jit

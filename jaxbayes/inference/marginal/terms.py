@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxbayes.core import xp
+from jaxbayes.core.blocks import add_up
 from jaxbayes.core.kernels import kernel
 from jaxbayes.core.layout import per_event
 from jaxbayes.core.records import Node, static
@@ -139,16 +140,22 @@ def weighted(values: jax.Array | float, counts: jax.Array, event_ndim: int = 0) 
     return counts * xp.where(counts != 0, values, 0)
 
 
-def summed(found: Derivatives, counts: jax.Array, design: jax.Array | None, event_ndim: int) -> Derivatives:
-    """The derivatives of the rows' total, in the coefficients if there is a design."""
+def summed(
+    found: Derivatives, precisions: list[jax.Array], columns: Columns, counts: jax.Array
+) -> tuple[Derivatives, list[jax.Array]]:
+    """The derivatives of the rows' total, in the coefficients if there are any, and each `gram` matrix."""
+    design, event_ndim, short = columns.design, len(columns.data.event_shape), columns.data.short_terms
     found = Derivatives(*(weighted(x, counts, event_ndim) for x in found))
-    value, u, uu = (x.sum(axis=tuple(range(-1 - event_ndim, 0))) for x in (found.value, found.u, found.uu))
     if design is not None:
-        return Derivatives(
-            value, matmul(found.a, design), u, gram(design, found.aa), matmul(found.au, design), uu
-        )
-    a, aa, au = (x.sum(axis=-1 - event_ndim, keepdims=not event_ndim) for x in (found.a, found.aa, found.au))
-    return Derivatives(value, a, u, aa, au, uu)
+        value, u, uu = add_up([found.value, found.u, found.uu], short=short)
+        a, au = (matmul(x, design) for x in (found.a, found.au))
+        return Derivatives(value, a, u, gram(design, found.aa), au, uu), [gram(design, x) for x in precisions]
+    # Each component of the offset gets an axis, in front of the rows.
+    value, a, u, aa, au, uu, *grams = add_up(
+        [x.mT if event_ndim else x[..., None, :] for x in (*found, *precisions)], short=short
+    )
+    value, u, uu = (x.sum(axis=-1) for x in (value, u, uu))
+    return Derivatives(value, a, u, aa, au, uu), [x[..., None] for x in grams]
 
 
 def gram(design: jax.Array | None, weights: jax.Array) -> jax.Array:
