@@ -7,12 +7,12 @@ take part only if the other rows rule out so narrow a prior.
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core import xp
 from jaxbayes.core.layout import flatten
-from jaxbayes.core.precision import epsilon
-from jaxbayes.core.programs import jit
+from jaxbayes.core.precision import epsilon, uncompiled
 from jaxbayes.core.records import is_traced
 from jaxbayes.inference.request import Request
 from jaxbayes.numerics.covariance import independent
@@ -35,11 +35,11 @@ def noise_floor(request: Request) -> jax.Array | None:
     return (_vector_floor if data.event_shape else _scalar_floor)(request)
 
 
-@jit
+@uncompiled
 def _scalar_floor(request: Request) -> jax.Array:
-    request = jax.lax.stop_gradient(request)
+    request = xp.stop_gradient(request)
     data, weights = flatten((request.data, request.weights), request.data.batch_shape)
-    counts = data.usable * (jnp.ones_like(data.se) if weights is None else weights)
+    counts = data.usable * (xp.ones_like(data.se) if weights is None else weights)
     data, exact = data.only(counts > 0), data.exact * counts
     variance = _smallest_variance(data.estimate, data.se**2, exact, counts > exact)
     tiny, small, fixed = epsilon(variance) * variance, epsilon(variance) ** 0.5 * variance, set(request.fixed)
@@ -50,49 +50,49 @@ def _scalar_floor(request: Request) -> jax.Array:
     variances, is_normal = data.with_noise_floor(small).se ** 2, request.kind in _NORMAL
     if fixed & {"loc", "mean"} and not isinstance(request.given, distributions.Transformed):
         centres = request.given.parameters().get("loc", request.given.mean)
-        residuals = data.estimate - jnp.broadcast_to(centres, request.data.batch_shape).ravel()
-        ties, rank = jnp.sum(exact * (residuals == 0)), jnp.zeros((), int)
+        residuals = data.estimate - xp.broadcast_to(centres, request.data.batch_shape).ravel()
+        ties, rank = xp.sum(exact * (residuals == 0)), xp.zeros((), int)
     else:
         known = () if request.covariates is None else (request.covariates.reshape(len(counts), -1),)
-        columns = jnp.column_stack([*known, data.estimate])
+        columns = xp.column_stack([*known, data.estimate])
         residuals, spanning = _residuals(columns, counts / variances), _spanning(columns, exact)
-        ties = jnp.where(spanning[-1], 0, exact.sum()) if is_normal else _commonest(data.estimate, exact)
+        ties = xp.where(spanning[-1], 0, exact.sum()) if is_normal else _commonest(data.estimate, exact)
         rank = 1 + spanning[:-1].sum()
     # One exact row elsewhere rules out a narrow normal. Under a Cauchy's tails it cancels only one tie.
-    excess = jnp.where(is_normal & (ties < exact.sum()), 0, 2 * ties - exact.sum())
+    excess = xp.where(is_normal & (ties < exact.sum()), 0, 2 * ties - exact.sum())
     # So does each coefficient that is integrated out, and the default hyperprior.
     is_default = request.method == "bayes" and request.hyperprior.name == "uniform-shrinkage"
     has_limit = excess <= rank * (request.method != "ml") + is_default
-    spread = jnp.sum(counts * residuals**2) / counts.sum()
-    narrow, wide = (jnp.sum(counts * (log(v) + residuals**2 / v)) for v in (variances, variances + spread))
-    return jnp.where(has_limit, tiny, jnp.where((wide < narrow) & (is_normal | (excess <= 1)), small, 0))
+    spread = xp.sum(counts * residuals**2) / counts.sum()
+    narrow, wide = (xp.sum(counts * (log(v) + residuals**2 / v)) for v in (variances, variances + spread))
+    return xp.where(has_limit, tiny, xp.where((wide < narrow) & (is_normal | (excess <= 1)), small, 0))
 
 
-@jit
+@uncompiled
 def _vector_floor(request: Request) -> jax.Array:
     """The rows that are exact wherever any row is must vary in every direction among those outcomes."""
-    data, weights = flatten(jax.lax.stop_gradient((request.data, request.weights)), request.data.batch_shape)
+    data, weights = flatten(xp.stop_gradient((request.data, request.weights)), request.data.batch_shape)
     variances = diagonal(data.covariance)
-    weights = data.usable * (jnp.ones(len(variances), variances.dtype) if weights is None else weights)
+    weights = data.usable * (xp.ones(len(variances), variances.dtype) if weights is None else weights)
     seen = data.observed & (weights > 0)[:, None]
     exact = seen & (variances == 0)
     floor = jax.vmap(_smallest_variance, 1)(data.estimate, variances, exact * weights[:, None], seen & ~exact)
     outcomes = exact.any(axis=0)
-    spanning = _spanning(jnp.where(exact, data.estimate, 0), weights * (exact == outcomes).all(axis=1))
-    return jnp.where(request.is_learned | (spanning == outcomes).all(), epsilon(floor) ** 0.5 * floor, 0)
+    spanning = _spanning(xp.where(exact, data.estimate, 0), weights * (exact == outcomes).all(axis=1))
+    return xp.where(request.is_learned | (spanning == outcomes).all(), epsilon(floor) ** 0.5 * floor, 0)
 
 
 def _smallest_variance(values: jax.Array, variances: jax.Array, counts: jax.Array, noisy: Any) -> jax.Array:
     """The least among the noisy rows' variances and the squared range of the exact values, or else 1."""
-    width = jnp.where(counts > 0, values, -jnp.inf).max() - jnp.where(counts > 0, values, jnp.inf).min()
-    least = jnp.minimum(jnp.where(noisy, variances, jnp.inf).min(), jnp.where(width > 0, width**2, jnp.inf))
-    return jnp.where(least < jnp.inf, least, 1)
+    width = xp.where(counts > 0, values, -np.inf).max() - xp.where(counts > 0, values, np.inf).min()
+    least = xp.minimum(xp.where(noisy, variances, np.inf).min(), xp.where(width > 0, width**2, np.inf))
+    return xp.where(least < np.inf, least, 1)
 
 
 def _centred(columns: jax.Array, weights: jax.Array) -> jax.Array:
     """Less their weighted means, and zero in the rows without weight. A constant leaves no rounding."""
     used = (weights > 0)[:, None]
-    steps = jnp.where(used, columns - jnp.where(used, columns, -jnp.inf).max(axis=0), 0)
+    steps = xp.where(used, columns - xp.where(used, columns, -np.inf).max(axis=0), 0)
     return steps - used * ratio(matmul(weights, steps), weights.sum(), 0)
 
 
@@ -116,4 +116,4 @@ def _residuals(columns: jax.Array, weights: jax.Array) -> jax.Array:
 def _commonest(values: jax.Array, counts: jax.Array) -> jax.Array:
     """How many rows share the weighted median, which is the commonest value if any has a majority."""
     heights = values - values.min()
-    return jnp.sum(counts * (heights == weighted_median(heights, counts)))
+    return xp.sum(counts * (heights == weighted_median(heights, counts)))

@@ -37,6 +37,7 @@ def stirling_error(inverse: jax.Array) -> jax.Array:
     return argument * polynomial(_STIRLING, argument * argument) + xp.where(small, recurrence, 0)
 
 
+@kernel
 def log_gamma_moments(inverse_shape: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The mean and variance of the log of a gamma variable with mean one.
 

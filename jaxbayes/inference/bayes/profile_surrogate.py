@@ -10,8 +10,8 @@ import numpy as np
 from numpy.polynomial.polynomial import polyder, polyval, polyvander
 
 from jaxbayes.core.records import Node
+from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.grid import conditional_modes
-from jaxbayes.inference.bayes.hierarchy import Hierarchy
 from jaxbayes.inference.bayes.surrogate import DEPTH, TERMS, spread_range
 from jaxbayes.numerics.linear import matvec, solve_positive
 from jaxbayes.numerics.newton import Expansion
@@ -52,7 +52,7 @@ class ProfileSurrogate(Node):
         return abs(points[..., -1] - self.middle) <= self.half_width * (1 + 1e-6)
 
 
-def follow(model: Hierarchy, peak: Any) -> ProfileSurrogate | None:
+def follow(model: ConjugateHierarchy, peak: Any) -> ProfileSurrogate | None:
     """The surrogate about the objective's minimum, if a polynomial can follow the path."""
     objective, size = model.likelihood, model.parametrisation.size
     _, gradient, hessian = objective.expand(peak).scaled(size)
@@ -63,9 +63,9 @@ def follow(model: Hierarchy, peak: Any) -> ProfileSurrogate | None:
     for count in 7, TERMS:
         places = np.cos(np.pi * (np.arange(count) + 0.5) / count)
         u = middle + half_width * places.astype(peak.dtype)
-        modes = conditional_modes(
-            model, peak[:-1] + (u - peak[-1])[:, None] * drift, np.log(np.expm1(u)), _NEAR
-        )[0]
+        modes = peak[:-1] + (u - peak[-1])[:, None] * drift
+        if not model.parametrisation.is_normal:  # whose quadratic is exact about any point
+            modes = conditional_modes(model, modes, np.log(np.expm1(u)), _NEAR)[0]
         points = np.column_stack([modes, u])
         values, gradients, hessians = (np.asarray(x, float) for x in objective.expand(points))
         basis = np.linalg.inv(polyvander(places, count - 1))

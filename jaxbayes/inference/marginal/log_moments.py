@@ -3,11 +3,12 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
+from jaxbayes.core import xp
+from jaxbayes.core.kernels import kernel
 from jaxbayes.core.loops import select
-from jaxbayes.core.programs import jit
+from jaxbayes.core.precision import uncompiled
 from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import InverseGamma
 from jaxbayes.distributions.centred import Hyper
@@ -34,9 +35,9 @@ class MomentFit(Fit):
     def _standard_errors(self) -> Any:
         """The infinitesimal jackknife."""
         counts = _counts(self.data, self.weights)
-        influence = jax.jacrev(_parameters, argnums=1)(self.data, counts)
-        errors = jax.tree.map(lambda rows: jnp.sqrt(jnp.sum(counts * rows**2)), influence)
-        return jax.tree.map(lambda error: jnp.where(error > 0, error, jnp.nan), errors)
+        influence = jax.jit(jax.jacrev(_parameters, argnums=1))(self.data, counts)
+        errors = jax.tree.map(lambda rows: xp.sqrt(xp.sum(counts * rows**2)), influence)
+        return jax.tree.map(lambda error: xp.where(error > 0, error, np.nan), errors)
 
 
 def fit_moments(data: Variance, weights: jax.Array | None) -> MomentFit:
@@ -47,7 +48,7 @@ def fit_moments(data: Variance, weights: jax.Array | None) -> MomentFit:
     )
 
 
-@jit
+@uncompiled
 def _fit(data: Variance, weights: jax.Array | None) -> tuple[InverseGamma, jax.Array, jax.Array]:
     counts = _counts(data, weights)
     hyper, size = _estimate(data, counts), counts.sum()
@@ -56,13 +57,13 @@ def _fit(data: Variance, weights: jax.Array | None) -> tuple[InverseGamma, jax.A
         | flag((size <= 1) | (hyper.centre == 0), Status.UNIDENTIFIED)
         | flag(size == 0, Status.NO_DATA)
     )
-    status = jnp.where(census(data, weights)[1], jnp.int32(Status.INVALID), status)
-    return nan_if_invalid(status, InverseGamma.from_hyper(hyper)), status, jnp.zeros_like(size)
+    status = xp.where(census(data, weights)[1], np.int32(Status.INVALID), status)
+    return nan_if_invalid(status, InverseGamma.from_hyper(hyper)), status, xp.zeros_like(size)
 
 
 def _counts(data: Variance, weights: jax.Array | None) -> jax.Array:
     """Zero variances count here, since they are raised to a floor."""
-    return jnp.where(data.usable, 1 if weights is None else weights, 0).astype(data.df.dtype)
+    return xp.where(data.usable, 1 if weights is None else weights, 0).astype(data.df.dtype)
 
 
 def _parameters(data: Variance, counts: jax.Array) -> dict[str, jax.Array]:
@@ -76,20 +77,24 @@ def _estimate(data: Variance, counts: jax.Array) -> Hyper:
     size = counts.sum()
 
     def average(values: jax.Array) -> jax.Array:
-        return ratio(jnp.sum(counts * values), size, 1)
+        return ratio(xp.sum(counts * values), size, 1)
 
     median = weighted_median(data.variance, counts)
-    variance = jnp.maximum(data.variance, _FLOOR * jnp.where(median > 0, median, average(data.variance)))
+    variance = xp.maximum(data.variance, _FLOOR * xp.where(median > 0, median, average(data.variance)))
     bias, noise = log_gamma_moments(2 / data.df)
-    logs = log(jnp.where(variance > 0, variance, 1)) - bias
+    logs = log(xp.where(variance > 0, variance, 1)) - bias
     middle = average(logs)
-    excess = ratio(jnp.sum(counts * (logs - middle) ** 2), size - 1, 0) - average(noise)
+    excess = ratio(xp.sum(counts * (logs - middle) ** 2), size - 1, 0) - average(noise)
 
     spread = (excess > 0) & (average(variance) > 0)
-    target = jnp.where(spread, excess, 1)
-    start = lax.stop_gradient(jnp.log(2 * target / (1 + jnp.sqrt(1 + 2 * target))))
-    dispersion = jnp.exp(
-        find_root(with_slope(lambda x: log_gamma_moments(jnp.exp(x))[1] - target), start, 1.0)
-    )
-    centre = jnp.exp(middle + log_gamma_moments(dispersion)[0])
-    return select(spread, Hyper(centre, dispersion), Hyper(average(variance), jnp.zeros_like(size)))
+    target = xp.where(spread, excess, 1)
+    start = xp.stop_gradient(xp.log(2 * target / (1 + xp.sqrt(1 + 2 * target))))
+    dispersion = xp.exp(find_root(lambda x: _excess_variance(x, target), start, 1.0))
+    centre = xp.exp(middle + log_gamma_moments(dispersion)[0])
+    return select(spread, Hyper(centre, dispersion), Hyper(average(variance), xp.zeros_like(size)))
+
+
+@kernel
+def _excess_variance(log_dispersion: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """By how much the variance of the log of an inverse gamma exceeds a target, and the slope of that."""
+    return with_slope(lambda x: log_gamma_moments(xp.exp(x))[1] - target)(log_dispersion)

@@ -1,0 +1,186 @@
+"""What a user waits for: a whole process, from its imports to each group's mean, sd and interval.
+
+`python -m bench.first_answer [SECTION ...]` prints Markdown tables. Nothing is compiled beforehand but
+Python's bytecode, which pip compiles when it installs the package.
+"""
+
+import compileall
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from bench import cases
+
+ROOT = Path(__file__).parents[1]
+REPEATS = 3
+BARE = "import jax; jax.jit(lambda x: x + 1)(1.0).block_until_ready()"
+QUICKEST = ("binomial", "poisson", "normal", "variance", "credibility")
+OURS = """
+import sys, numpy as np
+from bench.cases import CASES
+CASES[sys.argv[1]].in_python(dict(np.load(sys.argv[2])))
+"""
+WITH_COVARIATES = """
+import sys, numpy as np, jaxbayes as jb
+from jaxbayes import likelihoods
+columns = dict(np.load(sys.argv[2]))
+covariates, data = {"x": columns.pop("x")}, getattr(likelihoods, sys.argv[1].title())(**columns)
+post = jb.fit(data, data.form, covariates=covariates).posterior()
+post.mean, post.sd, post.interval(0.95)
+"""
+SCIPY = """
+import sys, numpy as np
+from scipy import optimize, special
+columns = np.load(sys.argv[1])
+k, n = columns["successes"].astype(float), columns["trials"].astype(float)
+def loss(logs):
+    a, b = np.exp(logs)
+    value = special.betaln(a, b) - special.betaln(a + k, b + n - k).mean()
+    common = special.digamma(a + b) - special.digamma(a + b + n).mean()
+    slopes = [special.digamma(x + y).mean() - special.digamma(x) + common for x, y in ((a, k), (b, n - k))]
+    return value, -np.exp(logs) * slopes
+share = k.sum() / n.sum()
+a, b = np.exp(optimize.minimize(loss, np.log([10 * share, 10 - 10 * share]), jac=True, method="L-BFGS-B").x)
+a, b = a + k, b + n - k
+a / (a + b), np.sqrt(a * b / (a + b + 1)) / (a + b), [special.betaincinv(a, b, p) for p in (0.025, 0.975)]
+"""
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+
+    def __str__(self):
+        return f"{self.seconds:.2f} s, {self.megabytes:.0f} MB"
+
+
+def once(*arguments, **environment):
+    start = time.perf_counter()
+    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"} | environment
+    process = subprocess.Popen(
+        [sys.executable, *arguments], cwd=ROOT, env=environment, stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise subprocess.CalledProcessError(status, arguments)
+    return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024)
+
+
+def median(*arguments, **environment):
+    """Of a few runs, or the first alone if it is long."""
+    first = once(*arguments, **environment)
+    others = [once(*arguments, **environment) for _ in range(REPEATS - 1) if first.seconds < 5]
+    return sorted([first, *others])[len(others) // 2]
+
+
+def saved(folder, columns):
+    np.savez(path := f"{folder}/data.npz", **columns)
+    return path
+
+
+def with_cache(folder):
+    return {
+        "JAX_ENABLE_COMPILATION_CACHE": "true",
+        "JAX_COMPILATION_CACHE_DIR": tempfile.mkdtemp(dir=folder),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+
+
+def against(cost, bare, target):
+    ratio = cost.seconds / bare.seconds
+    return f"{cost} | {ratio:.1f}×" if ratio <= target else f"{cost} | **{ratio:.1f}×**"
+
+
+def models(folder, bare):
+    yield "| Model or prior | Target | 70 groups | Ratio | 1e4 groups | Ratio |\n|---|--:|--:|--:|--:|--:|"
+    jobs = [(name, name, OURS) for name in cases.CASES]
+    jobs += [(f"{name}, with a covariate", name, WITH_COVARIATES) for name in ("normal", "binomial")]
+    for title, name, script in jobs:
+        target, cells = 3 if title in QUICKEST else 6, []
+        for size in 70, 10**4:
+            columns = cases.CASES[name].draw(rng := np.random.default_rng(size), size)
+            if script is WITH_COVARIATES:
+                columns["x"] = rng.normal(size=size)
+            cells.append(against(median("-c", script, name, saved(folder, columns)), bare, target))
+        yield f"| {title} | {target}× | {' | '.join(cells)} |"
+
+
+def command_line(folder, bare):
+    yield "| Small file | First run | Ratio (4×) | Later runs | Ratio (2.5×) |\n|---|--:|--:|--:|--:|"
+    for name in "binomial", "poisson", "normal":
+        arguments, cache = ("-m", "jaxbayes", "fit", "--config", f"configs/{name}.toml"), with_cache(folder)
+        first = sorted(once(*arguments, **with_cache(folder)) for _ in range(REPEATS))[REPEATS // 2]
+        once(*arguments, **cache)
+        yield f"| {name} | {against(first, bare, 4)} | {against(median(*arguments, **cache), bare, 2.5)} |"
+
+
+def million(folder, _):
+    yield "| A million binomial groups | Process | SciPy's time over ours | Target |\n|---|--:|--:|--:|"
+    data, cache = saved(folder, cases.binomial(np.random.default_rng(1), 10**6)), with_cache(folder)
+    peer = median("-c", SCIPY, data)
+    yield f"| SciPy: L-BFGS-B, then `betaincinv` | {peer} | | |"
+    once("-c", OURS, "binomial", data, **cache)
+    for title, environment, target in ("nothing cached", {}, 1.3), ("with JAX's cache", cache, 2):
+        cost = median("-c", OURS, "binomial", data, **environment)
+        yield f"| jaxbayes, {title} | {cost} | {peer.seconds / cost.seconds:.2f}× | {target}× |"
+
+
+def hard_data(folder, _):
+    yield "| Data | Groups | Process | Ordinary data | Ratio (3×) |\n|---|--:|--:|--:|--:|"
+    changes = {
+        "no successes": lambda rng, c: {"successes": 0 * c["trials"]},
+        "no spread": lambda rng, c: {"successes": rng.binomial(c["trials"], 0.16)},
+        "20 events": lambda rng, c: {"count": rng.poisson(20 * c["exposure"] / c["exposure"].sum())},
+        "no effects": lambda rng, c: {"estimate": rng.normal(0, c["se"])},
+    }
+    for name, change, size in (
+        ("binomial", "no successes", 100),
+        ("binomial", "no successes", 1100),
+        ("binomial", "no spread", 10**5),
+        ("poisson", "20 events", 10**5),
+        ("student-t", "no effects", 10**5),
+    ):
+        columns = cases.CASES[name].draw(rng := np.random.default_rng(size), size)
+        usual = once("-c", OURS, name, saved(folder, columns))
+        hard = once("-c", OURS, name, saved(folder, columns | changes[change](rng, columns)))
+        yield f"| {name}, {change} | {size:,} | {hard} | {usual} | {hard.seconds / usual.seconds:.1f}× |"
+
+
+def wide(folder, _):
+    yield "| Job | Process | Target |\n|---|--:|--:|"
+    columns = cases.normal(rng := np.random.default_rng(2), 10**5)
+    levels = rng.integers(0, 100, 10**5)
+    columns |= {"estimate": columns["estimate"] + rng.normal(size=100)[levels], "x": levels.astype(str)}
+    cost = median("-c", WITH_COVARIATES, "normal", saved(folder, columns))
+    yield f"| 1e5 normal groups, a covariate of 100 levels | {cost} | 3 s, 1 GB |"
+    pl.DataFrame(cases.binomial(rng, 50_000) | {"slice": np.arange(50_000) // 10}).write_csv(
+        data := f"{folder}/a.csv"
+    )
+    cost = once(
+        "-m", "jaxbayes", "fit", data, "--model", "binomial", "--by", "slice", "--out", f"{folder}/b.csv"
+    )
+    yield f"| 5,000 binomial slices of 10 groups | {cost} | 20 s |"
+
+
+def main(words):
+    sections = {section.__name__: section for section in (models, command_line, million, hard_data, wide)}
+    if unknown := set(words) - set(sections):
+        sys.exit(f"unknown: {', '.join(unknown)}; choose from {', '.join(sections)}")
+    compileall.compile_dir(ROOT / "jaxbayes", quiet=1)
+    print(f"A bare JAX process: {(bare := median('-c', BARE))}")
+    with tempfile.TemporaryDirectory() as folder:
+        for name in words or sections:
+            print()
+            for line in sections[name](folder, bare):
+                print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
