@@ -50,15 +50,14 @@ def conjugate_objective(
         origin, centres = origin.reshape(-1, *data.event_shape).mean(axis=0), origin
     rows, (origin, dispersion) = with_columns(rows, None, centres), to_host((origin, fixed.dispersion))
     options = Options(restricted, as_conjugate, fixed_centre=origin is not None)
-    frozen, size = xp.stop_gradient((rows, size))
-    example = to_host(jax.tree.map(lambda x: x[:1], frozen.columns.data))
+    example = to_host(jax.tree.map(lambda x: x[:1], xp.stop_gradient(rows.columns.data)))
 
-    exposure, total, informative, errors = frozen.sum(_totals)
+    (exposure, total, informative), errors = rows.sum(_totals)
     if origin is None:
         own_total, own_weight = example.statistics()  # which are harmless values if no row counts
         fallback = own_total[0] / own_weight[0] if data.event_shape else data.support.middle
         origin = xp.where(exposure > 0, total / exposure, fallback)
-    sharpest, farthest, varies, largest_rate = frozen.max(_extremes, xp.stop_gradient(origin))
+    (sharpest, farthest, varies), largest_rate = rows.max(_extremes, xp.stop_gradient(origin))
     # The likelihood has no features at dispersions below the unit or above the top.
     unit = ratio(0.5, sharpest, 1)
     top = xp.log1p(1 + 4 * farthest / unit)
@@ -74,7 +73,7 @@ def conjugate_objective(
     reach = xp.where(pinned, 0, xp.full_like(unit, np.inf))
     status = flag(unidentified & (dispersion is None), Status.UNIDENTIFIED) | flag(size == 0, Status.NO_DATA)
     model = ConjugateParametrisation(
-        size=xp.where(size > 0, size, 1),
+        size=xp.stop_gradient(xp.where(size > 0, size, 1)),
         **_bounds(reach, xp.full_like(reach, data.centre_step), largest, top),
         status=status | flag(invalid, Status.INVALID),
         per_row=False,
@@ -140,26 +139,23 @@ def _bounds(reach: jax.Array, max_step: jax.Array, largest: jax.Array, top: jax.
     return {"box": box, "starts": xp.zeros_like(box.lower)[None], "top": xp.minimum(top, largest)}
 
 
-def _totals(columns: Columns, counts: jax.Array) -> tuple[jax.Array, ...]:
+def _totals(columns: Columns, counts: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+    """What places the chart, without a gradient, and the sum of the errors, which a hyperprior needs."""
     data = columns.data
     total, weight = data.statistics()
-    parts = (
-        counts * weight,
-        data.per_event(counts) * total,
-        counts * data.informs_dispersion,
-        counts * xp.rsqrt(weight),
-    )
-    return tuple(x.sum(axis=0) for x in parts)
+    parts = counts * weight, data.per_event(counts) * total, counts * data.informs_dispersion
+    return [xp.stop_gradient(x).sum(axis=0) for x in parts], (counts * xp.rsqrt(weight)).sum()
 
 
-def _extremes(columns: Columns, counts: jax.Array, origin: jax.Array) -> tuple[jax.Array, ...]:
-    """The largest weight and squared deviation in standard units, and where the data can vary at all."""
-    data, centre = columns.data, origin[None] if columns.centres is None else columns.centres
+def _extremes(columns: Columns, counts: jax.Array, origin: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+    """The largest weight and squared deviation in sds, where the data can vary, and the largest rate."""
+    data, centre = columns.data, origin[None] if columns.centres is None else xp.stop_gradient(columns.centres)
     (total, weight), used = data.statistics(), data.per_event(counts > 0)
-    weight, (variance, slope) = data.per_event(weight), data.unit_variance_and_slope(centre)
+    rate = xp.where(used, (total + 1) / data.per_event(weight), 0)
+    total, weight = xp.stop_gradient((total, data.per_event(weight)))
+    variance, slope = data.unit_variance_and_slope(centre)
     varies = ~(variance <= 100 * epsilon(variance) * abs(centre * slope))
     precision = xp.where(varies, ratio(1, variance, 0), 0)
     deviation = xp.where(used, abs(total / weight - centre), 0)
     sharpest = xp.where(used, weight, 0) * xp.maximum(1, deviation * abs(slope) * precision)
-    rate = xp.where(used, (total + 1) / weight, 0)
-    return sharpest.max(), (deviation**2 * precision).max(), varies.any(axis=0), rate.max()
+    return [sharpest.max(), (deviation**2 * precision).max(), varies.any(axis=0)], rate.max()
