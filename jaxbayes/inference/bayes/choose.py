@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbayes.core.kernels import SMALL_BLOCK
 from jaxbayes.core.records import is_traced
 from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.fit import BayesFit, accurate_grid, fit_bayes
@@ -20,7 +19,7 @@ from jaxbayes.inference.marginal.search import solve
 from jaxbayes.likelihoods import Likelihood
 
 _MOST_HYPERPARAMETERS = 3
-_WORTH_A_SURROGATE = SMALL_BLOCK  # rows in a pass
+_WORTH_A_SURROGATE = 512  # rows in a pass
 
 
 def fit_two_stage(

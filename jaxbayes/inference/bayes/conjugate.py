@@ -45,6 +45,7 @@ class ConjugateHierarchy(Hierarchy):
     def of(cls, objective: Objective, hyperprior: Hyperprior) -> "ConjugateHierarchy":
         """Find the scales of the default hyperprior."""
         model: Any = objective.parametrisation
+        model = model.replace(options=model.options._replace(two_stage=True))
         (origin, unit), scales, data = model.chart, model.scales, model.example
         log_weight = log(unit) - 2 * log(scales.mean_error)
         exposure = ratio(0.25, scales.largest_rate, 0.25) * (data.form is distributions.Gamma)

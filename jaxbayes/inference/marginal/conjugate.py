@@ -40,6 +40,8 @@ class Options(NamedTuple):
     as_conjugate: bool
     """Report the prior as a `Conjugate`, which rules out those with no finite mean."""
     fixed_centre: bool
+    two_stage: bool = False
+    """Few rows then meet any number of points, so only the `derivatives` of their cells are compiled."""
 
 
 class Scales(NamedTuple):
@@ -163,9 +165,7 @@ class ConjugateParametrisation(Parametrisation):
     def expand(self, rows: Objective, point: jax.Array) -> newton.Expansion:
         if not self.example.separable:
             return super(ConjugateParametrisation, self._row_free).expand(rows, point)
-        # Several points are more cells for the kernel within. One point is quicker in a program of its own.
-        balanced = self._balanced(point)
-        compiled = point.ndim == 1 or None
+        balanced, compiled = self._balanced(point), None if self.options.two_stage else True
         found, grams = rows.sum(_block_derivatives, self._row_free, balanced, compiled=compiled)
         if self.options.restricted:
             found = _restricted(found, grams, point[-1])

@@ -149,7 +149,10 @@ def _totals(columns: Columns, counts: jax.Array) -> tuple[list[jax.Array], jax.A
 
 def _extremes(columns: Columns, counts: jax.Array, origin: jax.Array) -> tuple[list[jax.Array], jax.Array]:
     """The largest weight and squared deviation in sds, where the data can vary, and the largest rate."""
-    data, centre = columns.data, origin[None] if columns.centres is None else xp.stop_gradient(columns.centres)
+    data, centre = (
+        columns.data,
+        origin[None] if columns.centres is None else xp.stop_gradient(columns.centres),
+    )
     (total, weight), used = data.statistics(), data.per_event(counts > 0)
     rate = xp.where(used, (total + 1) / data.per_event(weight), 0)
     total, weight = xp.stop_gradient((total, data.per_event(weight)))

@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.blocks import block_size, map_blocks
-from jaxbayes.core.kernels import SMALL_BLOCK
 from jaxbayes.core.records import Node, integers, on_host, static
 from jaxbayes.core.rows import Kernel, Rows
 from jaxbayes.distributions import Distribution
@@ -142,17 +141,11 @@ class Objective(Node):
 
     def value(self, points: jax.Array) -> jax.Array:
         """The objective at each point on the last axis."""
-        return (
-            -self._each(self.parametrisation.log_likelihood, points, together=True)
-            / self.parametrisation.size
-        )
+        return -self._each(self.parametrisation.log_likelihood, points) / self.parametrisation.size
 
     def expand(self, points: jax.Array) -> newton.Expansion:
         """The objective with its derivatives."""
-        together = self.length <= SMALL_BLOCK or not on_host(points)
-        return self._each(self.parametrisation.expand, points, together=together).scaled(
-            -1 / self.parametrisation.size
-        )
+        return self._each(self.parametrisation.expand, points).scaled(-1 / self.parametrisation.size)
 
     def sample(self, size: int) -> "Objective":
         """About the same function, from fewer rows."""
@@ -165,16 +158,14 @@ class Objective(Node):
         first, *others = (part.sum(kernel, *parameters, **options) for part in self.parts)
         return jax.tree.map(lambda x, *rest: sum(rest, x), first, *others) if others else first
 
-    def _each(
-        self, function: Callable[["Objective", jax.Array], R], points: jax.Array, *, together: bool
-    ) -> R:
-        """Few rows may be taken at several points `together`. Only a conjugate prior gets several."""
+    def _each(self, function: Callable[["Objective", jax.Array], R], points: jax.Array) -> R:
+        """Few rows are taken at several points together. Only a conjugate prior gets several."""
         if points.ndim == 1:
             return function(self, points)
         lead, count = points.shape[:-1], math.prod(points.shape[:-1])
         width = points.shape[-1] if points.shape[-1] > 2 else 1
         # For rows on a device, each number of points would be another program.
-        together = together and (on_host(self.parts) or not on_host(points))
+        together = on_host(self.parts) or not on_host(points)
         size = block_size(count, self.length * width, host=on_host(points)) if together else 1
 
         def evaluate(block: jax.Array) -> R:
