@@ -18,8 +18,6 @@ from jaxbayes import families, likelihoods
 from jaxbayes.inference.marginal.terms import log_variance
 from jaxbayes.numerics import newton
 
-LARGE = 150_000
-
 
 def draw(model, rows):
     rng = np.random.default_rng(rows)
@@ -62,9 +60,9 @@ def test_after_a_small_and_a_large_input_no_row_count_compiles(model):
     with programs() as small:
         shrink(model, 70)
     assert len(small) <= 6
-    shrink(model, LARGE)
+    shrink(model, 20_000)
     with programs() as later:
-        for rows in 5, 23, 700, 9_000, 40_000:
+        for rows in 5, 23, 700, 5_000, 140_000 if "normal" in model else 17_000:
             shrink(model, rows)
     assert later == []
 

@@ -117,7 +117,7 @@ class Normal(ExponentialLikelihood):
         noise = self.only(usable).se ** 2
         total = noise + hyper.dispersion
         inverse = 1 / xp.where(total == 0, 1, total)
-        credibility = xp.where(total == 0, 1, hyper.dispersion * inverse)
+        credibility = xp.where(noise == 0, 1, hyper.dispersion * inverse)
         return xp.where(usable, credibility, 0), xp.where(usable, noise * inverse, 1)
 
 
