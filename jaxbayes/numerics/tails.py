@@ -22,9 +22,11 @@ def _each(function: Callable[[float], float], x: Any) -> Any:
 
 
 def _host_ndtri(p: Any) -> Any:
-    inside = (p > 0) & (p < 1)
-    values = _each(statistics.NormalDist().inv_cdf, np.where(inside, p, 0.5))
-    return np.select([inside, p == 0, p == 1], [values, -np.inf, np.inf], np.nan)
+    distinct, places = np.unique(p, return_inverse=True)  # most rows share their probability
+    inside = (distinct > 0) & (distinct < 1)
+    values = _each(statistics.NormalDist().inv_cdf, np.where(inside, distinct, 0.5))
+    values = np.select([inside, distinct == 0, distinct == 1], [values, -np.inf, np.inf], np.nan)
+    return values[places].reshape(np.shape(p))
 
 
 # NumPy lacks these, and SciPy is no dependency.

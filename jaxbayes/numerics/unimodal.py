@@ -16,7 +16,7 @@ from jax import lax
 from jaxbayes.core import xp
 from jaxbayes.core.loops import fori_loop
 from jaxbayes.core.precision import epsilon
-from jaxbayes.core.programs import is_unoptimised
+from jaxbayes.core.programs import FEW_ROWS, is_unoptimised
 from jaxbayes.core.records import on_host
 from jaxbayes.numerics.elementary import log, log1p
 from jaxbayes.numerics.roots import Elementwise, find_root, with_slope
@@ -68,7 +68,11 @@ def integrate_outward(
 
     rule = _legendre(nodes).astype(end.dtype)
     if on_host(end):
-        total = functools.reduce(add, rule[1:], term(rule[0]))
+        # NumPy's calls cost more than its arithmetic on few rows, so those take all the nodes at once.
+        if end.size * nodes <= FEW_ROWS:
+            total = jax.tree.map(lambda x: x.sum(axis=0), term(rule.T.reshape(2, nodes, *[1] * end.ndim)))
+        else:
+            total = functools.reduce(add, rule[1:], term(rule[0]))
     else:
         zero = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), jax.eval_shape(term, rule[0]))
         unroll = 5 if end.size >= 2**14 and not is_unoptimised() else 1
