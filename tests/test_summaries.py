@@ -181,3 +181,15 @@ def test_shapes_that_do_not_broadcast_are_named(shapes):
     with pytest.raises(ValueError, match=r"values of shape \(.* do not broadcast with rows"):
         dist.Normal(first, 1).cdf(second)
     assert dist.Normal(first[..., None], second.ravel()).batch_shape == (*first.shape, second.size)
+
+
+def test_a_callers_strict_settings_do_not_reach_the_summaries():
+    def some(successes):
+        post = jb.posterior(likelihoods.Binomial(successes, 9.0), grid(3))
+        return post.mean, post.cdf(0.2), post.log_marginal
+
+    successes = np.array([0, 3, np.nan])
+    expected = some(successes)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.debug_nans(True):
+        np.testing.assert_array_equal(some(successes), expected)
+        assert jax.eval_shape(some, successes.astype(np.float32))[1].dtype == np.float32

@@ -4,9 +4,10 @@ Given JAX arrays or tracers, a call follows their dtype and stays on the device.
 data, it computes in float64 whatever `jax_enable_x64` says, and returns NumPy arrays.
 """
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import jax
@@ -67,14 +68,21 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
 
         dtype = _device_dtype(inputs)
         if dtype is not None:
-            with np.errstate(all="ignore"):
+            with _usual_arithmetic():
                 result = with_automatic_axes(run, map_numbers(lambda x, _: _to_device(x, dtype), inputs))
             return jax.tree.map(_from_host, with_dtype(result, dtype))
         # Stepping out of any enclosing trace makes it safe to switch on float64.
-        with jax.core.eval_context(), jax.enable_x64(True), np.errstate(all="ignore"):
+        with jax.core.eval_context(), jax.enable_x64(True), jax.debug_nans(False), _usual_arithmetic():
             return jax.tree.map(_to_host, run(map_numbers(lambda x, _: _in_float64(x), inputs)))
 
     return call
+
+
+@contextlib.contextmanager
+def _usual_arithmetic() -> Iterator[None]:
+    """A caller's stricter settings are for the caller's code. Ours broadcasts, and masks NaN and inf."""
+    with np.errstate(all="ignore"), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 def compiled(function: Callable[P, T]) -> Callable[P, T]:

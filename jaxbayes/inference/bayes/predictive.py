@@ -155,8 +155,10 @@ class LinePredictive(Predictive):
         slope = self._unit_variance(prior.centre)  # of the mean in the predictor, as the link is canonical
         if data is not None:
             hyper = data.update(prior)
+            exact = (hyper.dispersion == 0) & (prior.dispersion > 0)  # where Z may round to less than 1
+            shrinkage = xp.where(exact, 0, 1 - data.credibility(prior))
             # A gamma's dispersion moves with its mean.
-            slope = (hyper.centre if self.model.form is Gamma else slope) * (1 - data.credibility(prior))
+            slope = (hyper.centre if self.model.form is Gamma else slope) * shrinkage
         added = ratio(slope**2 * self._errors(), self._unit_variance(hyper.centre), 0)
         quadratic = self.model.family.variance_coefficients[2]
         return self._blend(Hyper(hyper.centre, hyper.dispersion + added * (1 - quadratic * hyper.dispersion)))
