@@ -1,5 +1,6 @@
 """Many small slices in one vmapped call, which spares each the cost of a call of its own."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -7,7 +8,6 @@ import numpy as np
 import polars as pl
 
 from jaxbayes.core.precision import public
-from jaxbayes.core.programs import jit_with
 from jaxbayes.core.records import map_numbers
 from jaxbayes.core.status import Status
 from jaxbayes.tables import covariates, posteriors
@@ -17,6 +17,7 @@ from jaxbayes.tables.labels import index_labels
 from jaxbayes.tables.result import Analysis, Scored
 from jaxbayes.tables.settings import MODELS, Settings
 
+_FEWEST_SLICES = 128  # fewer are fitted in turn sooner than the call compiles
 _TROUBLE = Status.INVALID | Status.NO_DATA | Status.INACCURATE | Status.NOT_CONVERGED
 
 
@@ -37,31 +38,31 @@ def fit_together(columns: Columns, settings: Settings) -> Batch | None:
     )
     small = columns.frame.filter(pl.col("group").n_unique().over("by") <= widest)
     frame = pl.concat([small.clear(), *_valid(columns._replace(frame=small), settings)])
-    if frame["by"].n_unique() < 2:
+    if frame["by"].n_unique() < _FEWEST_SLICES:
         return None
     groups, pooled = pool_slices(columns._replace(frame=frame), settings)
-    labels, lane = index_labels(pooled["by"])
+    labels, member = index_labels(pooled["by"])
     place = pooled.select(pl.int_range(pl.len()).over("by")).to_series().to_numpy()
-    width = _power_of_four(place.max() + 1, 16)
-    lanes = min(_power_of_four(len(labels), 4), most_cells // width)
-    calls = -(-len(labels) // lanes)
+    width = int(place.max()) // 4 * 4 + 4
+    per_call = min(most_cells // width, _FEWEST_SLICES)
+    calls = -(-len(labels) // per_call)
 
     def lay_out(values: np.ndarray, fill: float) -> np.ndarray:
-        cells = np.full((calls * lanes, width), fill, float)
-        cells[lane, place] = values
+        cells = np.full((calls * per_call, width), fill, float)
+        cells[member, place] = values
         cells[len(labels) :] = cells[0]
-        return cells.reshape(calls, lanes, width)
+        return cells.reshape(calls, per_call, width)
 
     counts = covariates.frequencies(columns._replace(frame=pooled, names={}))
     inputs = (
         map_numbers(lambda x, _: lay_out(x, np.nan), groups.data),
         None if counts is None else lay_out(counts, 0),
     )
-    results = [_fit_lanes(_entry(inputs, call), settings) for call in range(calls)]
+    results = [_fit_batch(_entry(inputs, call), settings) for call in range(calls)]
     fits, cells = jax.tree.map(lambda *parts: np.concatenate(parts), *results)
-    rows = {name: np.broadcast_to(x, (len(x), width))[lane, place] for name, x in cells.items()}
+    rows = {name: np.broadcast_to(x, (len(x), width))[member, place] for name, x in cells.items()}
     table = posteriors.score(groups._replace(labels=pooled["by", "group"]), rows, counts).table
-    good, sizes = fits.status[: len(labels)] & _TROUBLE == 0, np.bincount(lane)
+    good, sizes = fits.status[: len(labels)] & _TROUBLE == 0, np.bincount(member)
 
     def analysis(index: int) -> Analysis:
         fitted = _entry(fits, index)
@@ -71,7 +72,7 @@ def fit_together(columns: Columns, settings: Settings) -> Batch | None:
     incomplete = pl.any_horizontal(pl.col(MODELS[settings.model].numbers).is_nan())
     missing = frame.filter(incomplete, pl.col("by").is_in(labels.filter(good).implode())).height
     analyses = {label: analysis(index) for index, label in enumerate(labels) if good[index]}
-    return Batch(Scored(table.filter(good[lane]), missing), analyses)
+    return Batch(Scored(table.filter(good[member]), missing), analyses)
 
 
 def _valid(columns: Columns, settings: Settings) -> list[pl.DataFrame]:
@@ -91,8 +92,8 @@ def _valid(columns: Columns, settings: Settings) -> list[pl.DataFrame]:
 
 
 @public
-@jit_with("settings")
-def _fit_lanes(rows: tuple[Any, Any], settings: Settings) -> Any:
+@functools.partial(jax.jit, static_argnames="settings")
+def _fit_batch(rows: tuple[Any, Any], settings: Settings) -> Any:
     def one(data: Any, counts: Any) -> Any:
         fitted = posteriors.fit_prior(data, counts, settings)
         return fitted, posteriors.fitted_summaries(fitted, settings)
@@ -102,7 +103,3 @@ def _fit_lanes(rows: tuple[Any, Any], settings: Settings) -> Any:
 
 def _entry(tree: Any, index: int) -> Any:
     return jax.tree.map(lambda x: x[index], tree)
-
-
-def _power_of_four(count: int, least: int) -> int:
-    return least if count <= least else _power_of_four(count, 4 * least)

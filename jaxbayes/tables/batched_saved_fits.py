@@ -1,4 +1,4 @@
-"""`apply` for many small slices at once: each group is a lane of one vmapped call, beside its slice's fit."""
+"""`apply` for many small slices at once: one vmapped call takes each group beside its slice's fit."""
 
 import collections
 from typing import Any
@@ -20,7 +20,7 @@ from jaxbayes.tables.result import Scored
 from jaxbayes.tables.settings import Settings
 from jaxbayes.tables.spelling import as_saved
 
-_FEWEST_SLICES, _WIDEST, _LANES = 32, 64, 256
+_FEWEST_SLICES, _WIDEST, _ROWS_PER_CALL = 32, 64, 256
 
 
 def apply_together(documents: Fields, columns: Columns, settings: Settings) -> Scored | None:
@@ -54,8 +54,8 @@ def apply_together(documents: Fields, columns: Columns, settings: Settings) -> S
         data = map_numbers(lambda x, _: x[rows, None], groups.data)
         return _summaries(jax.tree.map(lambda x: x[slices[rows]], stacked), data, settings)
 
-    calls = -(-pooled.height // _LANES)
-    parts = [call(rows) for rows in np.resize(np.arange(pooled.height), (calls, _LANES))]
+    calls = -(-pooled.height // _ROWS_PER_CALL)
+    parts = [call(rows) for rows in np.resize(np.arange(pooled.height), (calls, _ROWS_PER_CALL))]
     cells = jax.tree.map(lambda *blocks: np.concatenate(blocks).ravel(), *parts)
     groups = groups._replace(labels=pooled["by", "group"])
     return posteriors.score(groups, cells, covariates.frequencies(Columns(pooled, columns.names)))
