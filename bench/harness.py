@@ -98,7 +98,7 @@ def _peak_memory(function) -> str:
     try:
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
-    except (OSError, AttributeError):
+    except OSError, AttributeError:
         return ""
     before = megabytes("VmRSS")
     timed(function)

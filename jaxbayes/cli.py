@@ -15,6 +15,7 @@ import jaxbayes
 from jaxbayes.tables.job import Job, load_config
 from jaxbayes.tables.settings import HYPERPRIORS, MODELS, NOISE_DF, NOISES, Settings, suggestion
 from jaxbayes.tables.startup import running_jax
+lazy from jaxbayes.tables import reading, result, saved, shrink, streaming, summary, writing
 
 _MISTAKE = 2
 _DATA = "a CSV, TSV, Parquet or xlsx file, or - for standard input"
@@ -162,15 +163,11 @@ def _fit(job: Job) -> None:
         raise ValueError(
             "--hits needs error rates, which estimates get from a prior such as --prior adaptive"
         )
-    from jaxbayes.tables import reading, writing
-
     if job.plot is not None:
         from jaxbayes.tables import plots  # fails now, and not after the fit, if matplotlib is absent
     with writing.staged(job.files, job.inputs) as scratch, contextlib.ExitStack() as stack:
         table = reading.read(job)
         stack.enter_context(running_jax())
-        from jaxbayes.tables import result, saved, shrink, summary
-
         shrunk = shrink.analyse(table, settings)
         rows = shrunk.table if job.hits is None else result.hits(shrunk.table, job.hits)
         report = [shrunk.summary, ""]
@@ -192,8 +189,6 @@ def _fit(job: Job) -> None:
 
 
 def _apply(job: Job) -> None:
-    from jaxbayes.tables import reading, saved, streaming, summary, writing
-
     fit = saved.load(str(job.config))
     if not isinstance(fit, saved.SavedTableFit):
         raise ValueError(

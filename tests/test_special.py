@@ -22,9 +22,6 @@ SMALL = np.concatenate([np.linspace(-0.99, 3, 60), 10.0 ** np.arange(-18, 2), -(
 @pytest.mark.parametrize(
     ("ours", "exact", "points"),
     [
-        (elementary.log, mp.log, POSITIVE),
-        (elementary.log1p, mp.log1p, SMALL),
-        (elementary.expm1, mp.expm1, SMALL),
         (elementary.log1p_quotient, lambda x: mp.log1p(x) / x, SMALL),
         (lambda x: elementary.log1p_remainder(x, 1 + x), lambda x: (x - mp.log1p(x)) / x**2, SMALL),
         (elementary.softplus, lambda x: mp.log1p(mp.exp(x)), np.linspace(-100, 100, 41)),
@@ -36,21 +33,13 @@ def test_elementary_functions(ours, exact, points):
     )
 
 
-def test_log_at_the_edges():
-    np.testing.assert_equal(
-        np.asarray(elementary.log(jnp.array([0, np.inf, -1, np.nan]))), [-np.inf, np.inf, np.nan, np.nan]
-    )
-
-
 def test_second_derivatives_survive_a_scan():
     """A scan drops custom derivative rules, so the functions must be differentiable as written."""
 
     def total(x):
-        return jax.lax.map(
-            lambda k: elementary.log(k * x) + elementary.log1p(k * x), jnp.array([0.1, 3.0])
-        ).sum()
+        return jax.lax.map(lambda k: k * x * elementary.log1p_quotient(k * x), jnp.array([0.1, 3.0])).sum()
 
-    assert jax.hessian(total)(2.0) == pytest.approx(-0.5 - (0.1 / 1.2) ** 2 - (3 / 7) ** 2, rel=1e-13)
+    assert jax.hessian(total)(2.0) == pytest.approx(-((0.1 / 1.2) ** 2) - (3 / 7) ** 2, rel=1e-13)
 
 
 def test_log_gamma_moments():

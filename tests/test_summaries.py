@@ -13,8 +13,9 @@ from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
 from jaxbayes.core.programs import FEW_ROWS
 from jaxbayes.distributions import mixture_block
+from jaxbayes.inference.bayes.line_predictive import LinePredictive
 from jaxbayes.inference.bayes.posteriors import fitted_posterior
-from jaxbayes.inference.bayes.predictive import GridPredictive, LinePredictive
+from jaxbayes.inference.bayes.predictive import GridPredictive
 from jaxbayes.inference.bayes.recognition import digest_of
 from jaxbayes.numerics.chebyshev import interpolate
 

@@ -6,7 +6,7 @@ vectorises a loop only if its threads get equal shares.
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,6 @@ from jaxbayes.core.devices import Shares
 from jaxbayes.core.layout import flatten
 from jaxbayes.core.programs import FEW_ROWS
 from jaxbayes.core.records import batch_shape, on_host
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _WORTH_PAIRING = 64  # terms
 
@@ -36,7 +33,7 @@ def cells_per_row(rows: Any) -> int:
     return max([1, *(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(rows))])
 
 
-def map_rows(function: Callable[[T], R], tree: T, cells: int = 1, *, keep_shared: bool = False) -> R:
+def map_rows[T, R](function: Callable[[T], R], tree: T, cells: int = 1, *, keep_shared: bool = False) -> R:
     """`function(tree)`, for a function that treats the rows of a record independently.
 
     With `keep_shared`, an array that all rows share is passed with one row, and `cells`, the work
@@ -49,12 +46,12 @@ def map_rows(function: Callable[[T], R], tree: T, cells: int = 1, *, keep_shared
     return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), results)
 
 
-def checkpoint(function: Callable[[T], R]) -> Callable[[T], R]:
+def checkpoint[T, R](function: Callable[[T], R]) -> Callable[[T], R]:
     """`jax.checkpoint`, except on host data. It also stops a loop from stripping derivative rules."""
     return lambda tree: (function if on_host(tree) else jax.checkpoint(lambda x: function(x)))(tree)
 
 
-def map_blocks(function: Callable[[T], R], rows: T, count: int, size: int) -> R:
+def map_blocks[T, R](function: Callable[[T], R], rows: T, count: int, size: int) -> R:
     """Apply a function to `count` flat rows, `size` at a time. Arrays of another length go whole."""
 
     def evaluate(block: T) -> R:
@@ -83,7 +80,7 @@ def map_blocks(function: Callable[[T], R], rows: T, count: int, size: int) -> R:
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], blocks)
 
 
-def _cut(rows: T, count: int, start: int, size: int) -> T:
+def _cut[T](rows: T, count: int, start: int, size: int) -> T:
     return jax.tree.map(lambda x: x[start : start + size] if x.shape[:1] == (count,) else x, rows)
 
 
@@ -91,9 +88,11 @@ def _cut(rows: T, count: int, start: int, size: int) -> T:
 def _add_up_together(terms: list[jax.Array]) -> list[jax.Array]:
     def reduce(arrays: list[jax.Array], axis: int) -> list[jax.Array]:
         zeros = [np.zeros((), x.dtype) for x in arrays]
-        return lax.reduce(arrays, zeros, lambda a, b: [*map(jnp.add, a, b)], (axis % arrays[0].ndim,))
+        return lax.reduce(
+            arrays, zeros, lambda a, b: [*map(jnp.add, a, b, strict=True)], (axis % arrays[0].ndim,)
+        )
 
-    terms = jnp.broadcast_arrays(*terms)
+    terms = list(jnp.broadcast_arrays(*terms))
     if (count := terms[0].shape[-1]) % 2 or count < _WORTH_PAIRING:
         return reduce(terms, -1)
     # Only a reduction can have several outputs, and only one over pairs vectorises.

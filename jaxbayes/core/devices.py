@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,6 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jaxbayes.core.records import batch_shape, is_traced, map_numbers
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _WORTH_SPREADING = 2**16  # rows
 
@@ -38,7 +35,7 @@ class Shares(NamedTuple):
     devices: int = 1
 
     @classmethod
-    def of(cls, tree: Any, rows: int) -> "Shares":
+    def of(cls, tree: Any, rows: int) -> Shares:
         """A traced array does not say how automatic axes split it, so all that divide the rows are used."""
         mesh, shares = mesh_of(tree), cls(rows)
         if mesh is None or not rows or jax.sharding.get_abstract_mesh().manual_axes:
@@ -53,7 +50,9 @@ class Shares(NamedTuple):
         """The number of rows in a share."""
         return self.rows // self.devices
 
-    def map(self, function: Callable[..., R], tree: Any, axis: int = 0, *, whole: tuple[Any, ...] = ()) -> R:
+    def map[R](
+        self, function: Callable[..., R], tree: Any, axis: int = 0, *, whole: tuple[Any, ...] = ()
+    ) -> R:
         """`function(share, *whole)` for each share, joined. Arrays of another length go whole too."""
         if self.devices == 1:
             return function(tree, *whole)
@@ -66,7 +65,7 @@ class Shares(NamedTuple):
             tree, *whole
         )
 
-    def sum(self, function: Callable[[T], R], tree: T) -> R:
+    def sum[T, R](self, function: Callable[[T], R], tree: T) -> R:
         """Apply a function to each share, and add up the results."""
         if self.devices == 1:
             return function(tree)
@@ -96,7 +95,7 @@ def running_total(values: jax.Array) -> jax.Array:
     return (own + (totals.cumsum() - totals)[:, None]).ravel()
 
 
-def with_automatic_axes(function: Callable[[T], R], tree: T) -> R:
+def with_automatic_axes[T, R](function: Callable[[T], R], tree: T) -> R:
     """`function(tree)`, with explicit mesh axes made automatic, since they forbid loops and indexing.
 
     Unlike `jax.sharding.auto_axes`, this needs no shardings in advance: an axis of a result is
@@ -138,7 +137,7 @@ def _retyped(array: Any, mesh: AbstractMesh, spec_for: Callable[[Any], Partition
         )
 
 
-def spread(tree: T) -> T:
+def spread[T](tree: T) -> T:
     """Flat host rows, sharded over this process's devices, in float64 if that is switched on.
 
     The number of devices must divide the rows. With one device or few rows, the rows stay as they are.

@@ -7,7 +7,7 @@ arrays and tracers go through `jax.jit` whole.
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,6 @@ import numpy as np
 from jaxbayes.core.blocks import block_size, cells_per_row
 from jaxbayes.core.programs import FEW_ROWS, Program
 from jaxbayes.core.records import batch_shape, map_numbers, on_host
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 SMALL_BLOCK = 512
 IN_FLIGHT = 16  # blocks whose results wait to be copied out
@@ -32,7 +29,7 @@ def _two_sizes(count: int, cells: int) -> tuple[int, bool]:
     return block_size(2**22 if count > FEW_ROWS else SMALL_BLOCK, cells), count > FEW_ROWS
 
 
-def kernel(
+def kernel[**P, T](
     function: Callable[P, T], static: tuple[str, ...] = (), blocks: Blocks = _two_sizes
 ) -> Callable[P, T]:
     """Always compile the function, because it is costly or takes derivatives.
@@ -60,7 +57,7 @@ def kernel(
     return call
 
 
-def rowwise(function: Callable[P, T], static: tuple[str, ...] = ()) -> Callable[P, T]:
+def rowwise[**P, T](function: Callable[P, T], static: tuple[str, ...] = ()) -> Callable[P, T]:
     """A `kernel` that is written with `xp`, and so needs no compiling for few host rows."""
     compiled = kernel(function, static)
 

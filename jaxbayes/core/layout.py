@@ -1,21 +1,13 @@
 """Reshaping and padding records row by row."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes.core.devices import broadcast_beside
 from jaxbayes.core.records import map_numbers
-
-T = TypeVar("T")
-
-
-def array_library(array: Any) -> Any:
-    """`jax.numpy` for a JAX array, and NumPy for host data."""
-    return jnp if isinstance(array, jax.Array) else np
 
 
 def _event_shape(array: Any, event_ndim: int) -> tuple[int, ...]:
@@ -27,7 +19,7 @@ def per_event(values: jax.Array, event_ndim: int) -> jax.Array:
     return values[(..., *[None] * event_ndim)]
 
 
-def align(tree: T, ndim: int, after: int = 0) -> T:
+def align[T](tree: T, ndim: int, after: int = 0) -> T:
     """Give every array `ndim` row axes, by inserting axes of length one after the first `after`.
 
     An axis that vmap then puts in front lines up across all the arrays.
@@ -40,7 +32,7 @@ def align(tree: T, ndim: int, after: int = 0) -> T:
     return map_numbers(expand, tree)
 
 
-def flatten(tree: T, shape: tuple[int, ...], *, keep_shared: bool = False) -> T:
+def flatten[T](tree: T, shape: tuple[int, ...], *, keep_shared: bool = False) -> T:
     """Broadcast every array to rows of the given shape, and lay those along one axis.
 
     With `keep_shared`, an array that is the same for all rows gets an axis of length one instead.
@@ -70,7 +62,7 @@ def padded_length(rows: int, cells_per_row: int = 1, least_cells: int = 1024) ->
     return length if length * cells_per_row <= 2**16 else rows
 
 
-def pad(tree: T, length: int, fill: float = np.nan) -> T:
+def pad[T](tree: T, length: int, fill: float = np.nan) -> T:
     """Extend flat host arrays to `length` rows. Rows of NaN carry no information."""
 
     def extend(array: Any, _: int) -> Any:
@@ -79,16 +71,3 @@ def pad(tree: T, length: int, fill: float = np.nan) -> T:
         return np.concatenate([array, np.full((length - len(array), *array.shape[1:]), fill)])
 
     return map_numbers(extend, tree)
-
-
-def tally(values: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct values among non-negative host data, and the total weight of each."""
-    if values.max() <= len(values) and ((whole := values.astype(np.intp)) == values).all():
-        totals = np.bincount(whole, weights)
-        seen = np.flatnonzero(totals)
-        return seen.astype(float), totals[seen].astype(float)
-    if weights is None:
-        distinct, totals = np.unique(values, return_counts=True)
-        return distinct, totals.astype(float)
-    distinct, positions = np.unique(values, return_inverse=True)
-    return distinct, np.bincount(positions, weights)

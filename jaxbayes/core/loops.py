@@ -4,7 +4,7 @@ An algorithm that is written with these and with `xp` is the same eagerly and un
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,8 @@ from jax import lax
 from jaxbayes.core import xp
 from jaxbayes.core.records import on_host
 
-T = TypeVar("T")
 
-
-def while_loop(going: Callable[[T], Any], advance: Callable[[T], T], state: T) -> T:
+def while_loop[T](going: Callable[[T], Any], advance: Callable[[T], T], state: T) -> T:
     """`lax.while_loop`. It runs in Python for as long as the state is on the host."""
     while on_host(state) and on_host(verdict := going(state)):
         if not verdict:
@@ -26,7 +24,7 @@ def while_loop(going: Callable[[T], Any], advance: Callable[[T], T], state: T) -
     return lax.while_loop(going, lambda old: _with_types_of(old, advance(old)), state)
 
 
-def fori_loop(count: int, advance: Callable[[Any, T], T], state: T) -> T:
+def fori_loop[T](count: int, advance: Callable[[Any, T], T], state: T) -> T:
     """`lax.fori_loop` from zero. It runs in Python for as long as the state is on the host."""
     for index in range(count):
         if not on_host(state):
@@ -35,7 +33,7 @@ def fori_loop(count: int, advance: Callable[[Any, T], T], state: T) -> T:
     return state
 
 
-def select(condition: Any, chosen: T, otherwise: T) -> T:
+def select[T](condition: Any, chosen: T, otherwise: T) -> T:
     """`where` on each pair of leaves. The condition's axes are their first ones."""
     if not isinstance(condition, jax.Array) and not getattr(condition, "ndim", 0):
         return chosen if condition else otherwise
@@ -46,14 +44,20 @@ def select(condition: Any, chosen: T, otherwise: T) -> T:
     return jax.tree.map(where, chosen, otherwise)
 
 
-def branch(condition: Any, chosen: Callable[[], T], otherwise: Callable[[], T]) -> T:
+def branch[T](condition: Any, chosen: Callable[[], T], otherwise: Callable[[], T]) -> T:
     """`select` for one condition, which on the host evaluates only the branch that it takes."""
     if isinstance(condition, jax.Array):
         return select(condition, chosen(), otherwise())
     return chosen() if condition else otherwise()
 
 
-def update_where(condition: Any, update: Callable[..., T], state: T, *arguments: Any) -> T:
+cond: Callable[..., Any] = xp.either(
+    lambda holds, then, otherwise: then() if holds else otherwise(), lax.cond
+)
+"""`branch`, for one that costs too much to evaluate in vain under a trace."""
+
+
+def update_where[T](condition: Any, update: Callable[..., T], state: T, *arguments: Any) -> T:
     """`update(state, *arguments)` for the rows that meet a condition. The host evaluates only those."""
     if not on_host((condition, state, arguments)):
         return select(condition, update(state, *arguments), state)
@@ -69,5 +73,5 @@ def update_where(condition: Any, update: Callable[..., T], state: T, *arguments:
     return jax.tree.map(put, state, update(own, *rest))
 
 
-def _with_types_of(old: T, new: T) -> T:
+def _with_types_of[T](old: T, new: T) -> T:
     return jax.tree.map(lambda a, b: jnp.asarray(b, jnp.result_type(a)), old, new)

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,10 @@ import numpy as np
 import numpy.typing
 
 from jaxbayes.core.devices import with_automatic_axes
-from jaxbayes.core.programs import jit, with_dtype
-from jaxbayes.core.records import Node, is_traced, map_numbers, on_host
+from jaxbayes.core.programs import jit, jit_on_device, with_dtype
+from jaxbayes.core.records import Node, is_traced, map_numbers
 from jaxbayes.core.snapshots import from_device, read_only, snapshot
 
-P = ParamSpec("P")
-T = TypeVar("T")
 ArrayLike = jax.Array | numpy.typing.ArrayLike
 
 _HOST = (np.ndarray, np.generic, float)  # testing for these is far quicker than for a JAX array
@@ -45,17 +43,17 @@ def _as_floats(array: np.ndarray) -> np.ndarray:
     """Objects or text as numbers. NumPy's own error does not say where it stumbled."""
     try:
         return array.astype(float)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         for index, cell in np.ndenumerate(array.astype(object)):
             try:
                 np.float64(cell)
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 place = f"row {index[0] if len(index) == 1 else index} has" if index else "got"
                 raise ValueError(f"{place} {cell!r}, which is not a number") from None
         raise
 
 
-def public(function: Callable[P, T]) -> Callable[P, T]:
+def public[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Apply the precision rule to a function whose arguments are arrays and records."""
 
     @functools.wraps(function)
@@ -85,23 +83,17 @@ def _usual_arithmetic() -> Iterator[None]:
         yield
 
 
-def compiled(function: Callable[P, T]) -> Callable[P, T]:
+def compiled[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """`public`, with the body under `jax.jit`."""
     return public(jit(function))
 
 
-def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
+def uncompiled[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """`public`, for a body that is written with `xp`. It is under `jax.jit` only for JAX arrays."""
-    jitted = jax.jit(function)
-
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        return (function if on_host((args, kwargs)) else jitted)(*args, **kwargs)
-
-    return public(call)
+    return public(jit_on_device(function))
 
 
-class derived(Generic[T]):  # noqa: N801 - reads like `property`
+class derived[T]:  # noqa: N801 - reads like `property`
     """A property that is computed on first use, through a boundary such as `compiled`, and then kept."""
 
     def __init__(self, function: Callable[[Any], T], boundary: Callable[[Any], Any] = compiled) -> None:
@@ -110,10 +102,10 @@ class derived(Generic[T]):  # noqa: N801 - reads like `property`
         self.__doc__ = inspect.getdoc(function)
 
     @overload
-    def __get__(self, node: None, owner: type) -> "derived[T]": ...
+    def __get__(self, node: None, owner: type) -> derived[T]: ...
     @overload
     def __get__(self, node: Node, owner: type) -> T: ...
-    def __get__(self, node: Node | None, owner: type) -> "T | derived[T]":
+    def __get__(self, node: Node | None, owner: type) -> T | derived[T]:
         if node is None:
             return self
         value = self._compute(node)
@@ -122,7 +114,7 @@ class derived(Generic[T]):  # noqa: N801 - reads like `property`
         return value
 
 
-def cached(function: Callable[[Any], T]) -> derived[T]:
+def cached[T](function: Callable[[Any], T]) -> derived[T]:
     """A `derived` property that is `uncompiled`."""
     return derived(function, uncompiled)
 

@@ -2,16 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxbayes.core.records import on_host
 from jaxbayes.core.snapshots import from_device
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 FEW_ROWS = 2**14
 """Up to this many host rows, compiling takes longer than running."""
@@ -22,8 +19,6 @@ UNOPTIMISED_OPTIONS: dict[str, Any] = {
     "xla_cpu_parallel_codegen_split_count": 1,
 }
 """On a CPU these compile up to five times sooner, for code that runs up to four times slower."""
-if jax.__version_info__ < (0, 11):
-    UNOPTIMISED_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 _unoptimised = jax.make_user_context(False)  # which is part of the key of every trace
 
@@ -50,7 +45,7 @@ class Program:
             return [function(*arguments, **named) for arguments in calls]
 
 
-def jit(function: Callable[P, T], static: tuple[str, ...] = ()) -> Callable[P, T]:
+def jit[**P, T](function: Callable[P, T], static: tuple[str, ...] = ()) -> Callable[P, T]:
     """`jax.jit`, with the names of the static arguments. Host arguments give host results.
 
     Each shape compiles anew, so this is for arrays that do not grow with the rows.
@@ -67,12 +62,25 @@ def jit(function: Callable[P, T], static: tuple[str, ...] = ()) -> Callable[P, T
     return call
 
 
-def jit_with(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """`jit` as a decorator that names the static arguments."""
-    return lambda function: jit(function, static)
+def jit_on_device[**P, T](function: Callable[P, T], static: tuple[str, ...] = ()) -> Callable[P, T]:
+    """`jax.jit` for JAX arrays only. The function is written with `xp`, and takes host arrays as it is."""
+    jitted = jax.jit(function, static_argnames=static or None)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return (function if on_host((args, kwargs)) else jitted)(*args, **kwargs)
+
+    return call
 
 
-def to_host(tree: T) -> T:
+def static_in[**P, T](
+    compiler: Callable[..., Any], *static: str
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """`jit` or `jit_on_device` as a decorator that names the static arguments."""
+    return lambda function: compiler(function, static)
+
+
+def to_host[T](tree: T) -> T:
     """The same, with NumPy arrays for the concrete JAX arrays."""
 
     def fetch(leaf: Any) -> Any:
@@ -82,7 +90,7 @@ def to_host(tree: T) -> T:
     return jax.tree.map(fetch, tree)
 
 
-def with_dtype(tree: T, dtype: np.dtype[Any]) -> T:
+def with_dtype[T](tree: T, dtype: np.dtype[Any]) -> T:
     """The same, with every floating-point number in this dtype. NumPy is apt to widen float32."""
 
     def cast(leaf: Any) -> Any:

@@ -3,14 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Self, TypeVar, cast, dataclass_transform
+from typing import Any, Self, cast, dataclass_transform
 
 import jax
 import numpy as np
 
 from jaxbayes.core import xp
-
-T = TypeVar("T")
 
 _NUMBERS = (np.ndarray, np.generic, float, int, jax.Array)  # the last is by far the slowest to test
 
@@ -84,7 +82,7 @@ class Node:
         return describe(type(self).__name__, {n: vars(self)[n] for n in _fields(type(self))})
 
 
-def _per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+def _per_class[T](function: Callable[[type], T]) -> Callable[[type], T]:
     return functools.cache(function)
 
 
@@ -115,7 +113,7 @@ def describe(title: str, values: dict[str, Any]) -> str:
     return f"{title}({', '.join(f'{name}={show(value)}' for name, value in values.items())})"
 
 
-def map_numbers(
+def map_numbers[T](
     function: Callable[[Any, int], Any], tree: T, event_ndim: int = 0, *, integers: bool = False
 ) -> T:
     """Apply `function(array, event_ndim)` to each numeric array, and to `integers` fields if asked."""

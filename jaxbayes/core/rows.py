@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,7 @@ from jaxbayes.core.kernels import IN_FLIGHT, SMALL_BLOCK, fill
 from jaxbayes.core.programs import FEW_ROWS, Program, to_host, with_dtype
 from jaxbayes.core.records import Node, on_host, static
 
-R = TypeVar("R")
-
-Kernel = Callable[..., R]
+type Kernel[R] = Callable[..., R]
 """`kernel(columns, counts, *parameters)` reduces a block of rows. It is written with `xp`."""
 
 
@@ -45,15 +43,15 @@ class Rows(Node):
         """That of the arithmetic."""
         return self.counts.dtype
 
-    def sum(self, kernel: Kernel[R], *parameters: Any, compiled: bool | None = None) -> R:
+    def sum[R](self, kernel: Kernel[R], *parameters: Any, compiled: bool | None = None) -> R:
         """The kernel's results, added over the blocks."""
         return self._reduce(kernel, "add", with_dtype(parameters, self.dtype), compiled)
 
-    def max(self, kernel: Kernel[R], *parameters: Any, compiled: bool | None = None) -> R:
+    def max[R](self, kernel: Kernel[R], *parameters: Any, compiled: bool | None = None) -> R:
         """The greatest of the kernel's results over the blocks."""
         return self._reduce(kernel, "maximum", with_dtype(parameters, self.dtype), compiled)
 
-    def map(self, kernel: Kernel[R], *parameters: Any, compiled: bool | None = None) -> R:
+    def map[R](self, kernel: Kernel[R], *parameters: Any, compiled: bool | None = None) -> R:
         """The results of a kernel that has one for each row. They stay where the rows are."""
         parameters = with_dtype(parameters, self.dtype)
         if not on_host((self, parameters)):
@@ -75,13 +73,13 @@ class Rows(Node):
         """
         return to_host((_sample if on_host((self, interest)) else _sample_on_device)(self, size, interest))
 
-    def _reduce(self, kernel: Kernel[R], how: str, parameters: Any, compiled: bool | None) -> R:
+    def _reduce[R](self, kernel: Kernel[R], how: str, parameters: Any, compiled: bool | None) -> R:
         if not on_host((self, parameters)):
             return to_host(_reduce_on_device(self, kernel, how, parameters))
         results = self._on_host(kernel, parameters, compiled)
         return functools.reduce(lambda a, b: jax.tree.map(getattr(np, how), a, b), results)
 
-    def _on_host(self, kernel: Kernel[R], parameters: Any, compiled: bool | None) -> Iterator[R]:
+    def _on_host[R](self, kernel: Kernel[R], parameters: Any, compiled: bool | None) -> Iterator[R]:
         """Each block's results."""
         is_large = len(self) > FEW_ROWS
         if not (is_large if compiled is None else compiled):
@@ -149,7 +147,7 @@ def _program(kernel: Kernel[Any]) -> Program:
 
 
 @functools.partial(jax.jit, static_argnames="kernel")
-def _map_on_device(rows: Rows, kernel: Kernel[R], parameters: Any) -> R:
+def _map_on_device[R](rows: Rows, kernel: Kernel[R], parameters: Any) -> R:
     shares = Shares.of(rows, len(rows))
     size = block_size(shares.length, rows._cells)
 
@@ -161,7 +159,7 @@ def _map_on_device(rows: Rows, kernel: Kernel[R], parameters: Any) -> R:
 
 
 @functools.partial(jax.jit, static_argnames=("kernel", "how"))
-def _reduce_on_device(rows: Rows, kernel: Kernel[R], how: str, parameters: Any) -> R:
+def _reduce_on_device[R](rows: Rows, kernel: Kernel[R], how: str, parameters: Any) -> R:
     shares = Shares.of(rows, len(rows))
     count, size = shares.length, block_size(shares.length, rows._cells)
 

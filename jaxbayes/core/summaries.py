@@ -7,7 +7,7 @@ Otherwise it is a `kernel`. Either way, no row count compiles anything of its ow
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, cast
 
 import jax
 
@@ -18,14 +18,10 @@ from jaxbayes.core.records import Node, batch_shape, on_host, row_shapes, static
 from jaxbayes.core.rules import Checked
 from jaxbayes.core.shapes import require_broadcastable
 
-P = ParamSpec("P")
-T = TypeVar("T")
-C = TypeVar("C", bound=type)
-
 _USING_XP: set[type] = set()
 
 
-def uses_xp(cls: C) -> C:
+def uses_xp[C: type](cls: C) -> C:
     """Declare that a distribution's or a likelihood's methods compile nothing but kernels on host arrays.
 
     Subclasses do not inherit this, so a user's may use `jax.numpy`. A class whose `calls_kernels` is true
@@ -35,7 +31,7 @@ def uses_xp(cls: C) -> C:
     return cls
 
 
-def by_rows(function: Callable[P, T]) -> Callable[P, T]:
+def by_rows[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """A function of a record and of values of its event shape, whose results have a row for each of theirs.
 
     This leaves the precision rule to the caller.
@@ -57,12 +53,12 @@ def by_rows(function: Callable[P, T]) -> Callable[P, T]:
     return cast(Callable[P, T], call)
 
 
-def row_method(function: Callable[P, T]) -> Callable[P, T]:
+def row_method[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """`by_rows`, with the precision rule."""
     return public(by_rows(function))
 
 
-def row_property(function: Callable[[Any], T]) -> derived[T]:
+def row_property[T](function: Callable[[Any], T]) -> derived[T]:
     """A `row_method` without arguments, which is computed on first use and then kept."""
     return derived(function, row_method)
 

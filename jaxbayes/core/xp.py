@@ -4,8 +4,9 @@ Code that is written with it compiles nothing for host data, and is an ordinary 
 trace. NumPy arrays have no `.at`, and `x += y` would change them in place, so such code uses neither.
 """
 
+import builtins
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +21,11 @@ if TYPE_CHECKING:
     from jax.numpy.linalg import slogdet as slogdet
     from jax.numpy.linalg import solve as solve
 
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 
 _HOST = frozenset({np.ndarray, np.float64, np.bool_, float, int, bool})  # quicker to test than a JAX array
 
 
-def any_jax(values: Iterable[Any]) -> bool:
+def any_jax(values: Iterable[Any]) -> builtins.bool:
     """Whether a JAX array or a tracer is among the values, or in their lists and tuples."""
     for value in values:
         if type(value) not in _HOST and (
@@ -36,7 +35,7 @@ def any_jax(values: Iterable[Any]) -> bool:
     return False
 
 
-def either(on_host: Callable[..., Any], on_device: F) -> F:
+def either[F: Callable[..., Any]](on_host: Callable[..., Any], on_device: F) -> F:
     """One function from its NumPy and JAX versions."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -47,7 +46,7 @@ def either(on_host: Callable[..., Any], on_device: F) -> F:
     return cast(F, call)
 
 
-def stop_gradient(tree: T) -> T:
+def stop_gradient[T](tree: T) -> T:
     """`lax.stop_gradient` for the JAX arrays in a tree."""
     return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if any_jax([x]) else x, tree)
 

@@ -1,7 +1,7 @@
 """Weighted observations of groups: the input of every estimator of structure parameters."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -9,16 +9,15 @@ import numpy as np
 from jaxbayes.core import xp
 from jaxbayes.core.blocks import map_blocks
 from jaxbayes.core.layout import flatten, per_event
-from jaxbayes.core.loops import select
+from jaxbayes.core.loops import cond, select
 from jaxbayes.core.precision import ArrayLike, epsilon
+from jaxbayes.core.programs import jit_on_device
 from jaxbayes.core.records import Node, is_traced, map_numbers, on_host, static
 from jaxbayes.core.rules import Rule, amount, enforce, measurement
 from jaxbayes.core.status import Status, warn_if_unreliable
-from jaxbayes.credibility.boundary import borrow, cond, jit_on_device, on_borrowed, require_broadcast
+from jaxbayes.credibility.boundary import borrow, on_borrowed, require_broadcast
 from jaxbayes.credibility.grouping import Grouping, group_rows
 from jaxbayes.numerics.elementary import ratio
-
-T = TypeVar("T")
 
 _HEAD_ROWS = 64
 _BLOCK_CELLS = 2**17
@@ -103,7 +102,7 @@ class Experience(Node):
         rules = [measurement("value", self.value), amount("weight", self.weight)]
         return rules if self.covariates is None else [*rules, measurement("covariates", self.covariates)]
 
-    def estimate(self, estimator: Callable[..., T], *others: Any, **options: Any) -> T:
+    def estimate[T](self, estimator: Callable[..., T], *others: Any, **options: Any) -> T:
         """`estimator(self, *others)` by the precision rule. It raises or warns if its status calls for it."""
         result: Any = on_borrowed(estimator, self, *others, **options)
         if not is_traced(result.status) and np.any(np.asarray(result.status) & Status.INVALID):
@@ -144,7 +143,7 @@ class Experience(Node):
         weight, value = heaviest(_HEAD_ROWS)
         return cond(weight.max() > 0, lambda: value, lambda: heaviest(None)[1])
 
-    @jit_on_device()
+    @jit_on_device
     def averages(self) -> Averages:
         """Each group's weighted mean, for scalar values. The rows are read once, if that is accurate."""
         origin = self.origin()
@@ -188,7 +187,7 @@ _greatest_pair = xp.either(_greatest_on_host, _greatest_on_device)
 def _sums(rows: Experience, centre: jax.Array) -> Sequence[jax.Array]:
     """Each group's Σw, Σw r, Σw r² and count, where r is the distance from its centre or a common one."""
     # Masks are most of NumPy's work.
-    plain = on_host(rows) and rows.weight.min() > 0 and np.isfinite(rows.weight.max() + rows.value.sum())
+    plain = on_host(rows) and rows.weight.min() > 0 and xp.isfinite(rows.weight.max() + rows.value.sum())
     rows, counted = (rows, None) if plain else rows.cleaned()
     residual = rows.value - (rows.grouping.spread(centre) if centre.ndim else centre)
     weighted = (weight := xp.broadcast_to(rows.weight, rows.row_shape)) * residual

@@ -20,7 +20,7 @@ MAX_GROUPS = 10**8
 def _sum_periods(terms: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
     """One loop for all the terms, which reads the rows once."""
     zeros = tuple(np.zeros((), term.dtype) for term in terms)
-    return tuple(lax.reduce(terms, zeros, lambda a, b: tuple(map(jnp.add, a, b)), (1,)))
+    return tuple(lax.reduce(terms, zeros, lambda a, b: tuple(map(jnp.add, a, b, strict=True)), (1,)))
 
 
 @_sum_periods.defjvp

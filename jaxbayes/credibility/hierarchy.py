@@ -7,12 +7,14 @@ import jax
 import numpy as np
 
 from jaxbayes.core import xp
+from jaxbayes.core.loops import cond
 from jaxbayes.core.precision import ArrayLike, as_array, uncompiled
+from jaxbayes.core.programs import jit_on_device, static_in
 from jaxbayes.core.records import Node, describe, integers, static
 from jaxbayes.core.rules import Rule, enforce, finite, measurement, non_negative
 from jaxbayes.core.status import Status, flag
 from jaxbayes.credibility.between import METHODS, Between, Level
-from jaxbayes.credibility.boundary import cond, jit_on_device, require_broadcast, require_choice
+from jaxbayes.credibility.boundary import require_broadcast, require_choice
 from jaxbayes.credibility.experience import Averages, Experience
 from jaxbayes.credibility.grouping import ALL, Grouping, integer_labels, match_nodes, number_nodes
 from jaxbayes.credibility.premiums import Premiums, settled, void_invalid
@@ -212,7 +214,7 @@ def _fit(
     return _fit_averages(rows.averages(), nodes.levels, tariff, within, method)
 
 
-@jit_on_device("method", "lost_df")
+@static_in(jit_on_device, "method", "lost_df")
 def _fit_averages(
     averages: Averages,
     nodes: tuple[jax.Array, ...],
@@ -280,7 +282,7 @@ def _fit_averages(
     return CredibilityFit(*structure, tuple(levels), None if tariff is None else origin, (), status, method)
 
 
-@jit_on_device()
+@jit_on_device
 def _apply(rows: Experience, fit: CredibilityFit, matches: _Indices, tariff: jax.Array | None) -> Premiums:
     averages = rows.averages()
     mean = fit.collective_mean[None] if tariff is None else xp.atleast_1d(tariff)

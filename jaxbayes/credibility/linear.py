@@ -16,10 +16,11 @@ from jaxbayes.core.blocks import block_size, map_blocks
 from jaxbayes.core.kernels import rowwise
 from jaxbayes.core.layout import flatten, per_event
 from jaxbayes.core.precision import ArrayLike, as_array, public, uncompiled
+from jaxbayes.core.programs import jit_on_device, static_in
 from jaxbayes.core.records import events, is_traced, map_numbers, on_host
 from jaxbayes.core.rules import Checked, Rule, amount, enforce, finite, measurement, non_negative
 from jaxbayes.core.status import Status, flag
-from jaxbayes.credibility.boundary import borrow, jit_on_device, on_borrowed
+from jaxbayes.credibility.boundary import borrow, on_borrowed
 from jaxbayes.credibility.premiums import Premiums
 from jaxbayes.distributions.multivariate_normal import covariance_rules
 from jaxbayes.numerics import covariance as cov
@@ -214,7 +215,7 @@ def _answers(problem: _Problem, answer: Callable[[_Problem], jax.Array]) -> jax.
 _by_rows = rowwise(_answers, ("answer",))
 
 
-@jit_on_device("answer")
+@static_in(jit_on_device, "answer")
 def _solve(problem: _Problem, answer: Callable[[_Problem], jax.Array]) -> tuple[jax.Array, jax.Array]:
     """The answer, with NaN in invalid rows, and whether any row is not finite."""
     result = _by_rows(problem, answer=answer)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxbayes.core import xp
 from jaxbayes.core.kernels import kernel
 from jaxbayes.core.precision import epsilon, public
-from jaxbayes.credibility.boundary import jit_on_device
+from jaxbayes.core.programs import jit_on_device, static_in
 from jaxbayes.distributions import Conjugate, Distribution, Enriched
 from jaxbayes.families import ExponentialFamily
 from jaxbayes.numerics import covariance as cov
@@ -27,7 +27,7 @@ class Moments(NamedTuple):
     within: jax.Array
     between: jax.Array
 
-    def drop(self, component: int = -1) -> "Moments":
+    def drop(self, component: int = -1) -> Moments:
         """The moments of a vector without one component, such as a multinomial's redundant category."""
         within, between = (xp.delete(xp.delete(x, component, -1), component, -2) for x in self[1:])
         return Moments(xp.delete(self.mean, component, -1), within, between)
@@ -55,7 +55,7 @@ def moments(family: ExponentialFamily | Sequence[ExponentialFamily], prior: Dist
     return public(functools.partial(_vector if family.event_ndim else _scalar, family=family))(prior)
 
 
-@jit_on_device("families")
+@static_in(jit_on_device, "families")
 def _enriched(prior: Enriched, families: tuple[ExponentialFamily, ...]) -> Moments:
     parts = [_scalar(component, family) for component, family in zip(prior.components, families, strict=True)]
     mean, within, between = (xp.stack(xp.broadcast_arrays(*x), axis=-1) for x in zip(*parts, strict=True))
@@ -65,7 +65,7 @@ def _enriched(prior: Enriched, families: tuple[ExponentialFamily, ...]) -> Momen
     )
 
 
-@jit_on_device("family")
+@static_in(jit_on_device, "family")
 def _scalar(prior: Distribution, family: ExponentialFamily) -> Moments:
     if isinstance(prior, Conjugate) and prior.family is None:
         prior = prior.replace(family=family)

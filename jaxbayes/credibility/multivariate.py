@@ -4,9 +4,11 @@ import jax
 import numpy as np
 
 from jaxbayes.core import xp
+from jaxbayes.core.loops import cond
 from jaxbayes.core.precision import ArrayLike
+from jaxbayes.core.programs import jit_on_device, static_in
 from jaxbayes.credibility.between import METHODS
-from jaxbayes.credibility.boundary import cond, jit_on_device, require_choice
+from jaxbayes.credibility.boundary import require_choice
 from jaxbayes.credibility.experience import Experience
 from jaxbayes.credibility.premiums import VectorPremiums, void_invalid
 from jaxbayes.credibility.vector import OwnEstimates, Parameters, VectorFit, finished, require_size
@@ -52,7 +54,7 @@ def multivariate_buhlmann_straub(
     return rows.estimate(_fit, method=method)
 
 
-@jit_on_device("method")
+@static_in(jit_on_device, "method")
 def _fit(rows: Experience, method: str) -> MultivariateFit:
     origin, size = rows.origin(), rows.value.shape[-1]
     rows, counted = rows.cleaned()
@@ -78,7 +80,7 @@ def _fit(rows: Experience, method: str) -> MultivariateFit:
     return MultivariateFit(*structure, premiums, status, method)
 
 
-@jit_on_device()
+@jit_on_device
 def _apply(rows: Experience, fit: MultivariateFit) -> VectorPremiums:
     rows, counted = rows.cleaned()
     origin = fit.collective_mean

@@ -1,7 +1,7 @@
 """Credibility estimates of groups, with their errors."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,10 +15,8 @@ from jaxbayes.core.status import Status, flag
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import diagonal
 
-T = TypeVar("T")
 
-
-def _summary(function: Callable[[Any], T]) -> derived[T]:
+def _summary[T](function: Callable[[Any], T]) -> derived[T]:
     return derived(function, lambda method: public(rowwise(method)))
 
 
@@ -124,7 +122,7 @@ def settled(status: jax.Array) -> jax.Array:
     return xp.where(status & Status.INVALID, np.int32(Status.INVALID), status)
 
 
-def void_invalid(status: jax.Array, tree: T) -> T:
+def void_invalid[T](status: jax.Array, tree: T) -> T:
     """NaN in each array wherever the status, which covers its leading axes, is invalid."""
     invalid = status & Status.INVALID
     return map_numbers(lambda x, _: xp.where(per_event(invalid, x.ndim - invalid.ndim), np.nan, x), tree)

@@ -6,10 +6,12 @@ import jax
 import numpy as np
 
 from jaxbayes.core import xp
+from jaxbayes.core.loops import cond
 from jaxbayes.core.precision import ArrayLike, as_array, uncompiled
+from jaxbayes.core.programs import jit_on_device, static_in
 from jaxbayes.core.records import Node, static
 from jaxbayes.credibility.between import METHODS, Level
-from jaxbayes.credibility.boundary import cond, jit_on_device, require_choice
+from jaxbayes.credibility.boundary import require_choice
 from jaxbayes.credibility.experience import Experience
 from jaxbayes.credibility.grouping import ALL
 from jaxbayes.credibility.premiums import VectorPremiums, void_invalid
@@ -31,7 +33,7 @@ class Coordinates(Node):
     intercept: str | None = static()
 
     @classmethod
-    def of(cls, rows: Experience, intercept: str | None) -> "Coordinates":
+    def of(cls, rows: Experience, intercept: str | None) -> Coordinates:
         """For cleaned rows. A redundant covariate stays as it is, for each group to leave out."""
         assert rows.covariates is not None
         weight, centred = rows.weight.ravel(), intercept is not None
@@ -162,7 +164,7 @@ class _Lines(NamedTuple):
     rows: jax.Array
 
     @classmethod
-    def of(cls, rows: Experience, counted: jax.Array, coordinates: Coordinates) -> "_Lines":
+    def of(cls, rows: Experience, counted: jax.Array, coordinates: Coordinates) -> _Lines:
         assert rows.covariates is not None
         design, value, grouping = (
             coordinates.design(rows.covariates),
@@ -192,7 +194,7 @@ class _Lines(NamedTuple):
         return OwnEstimates(self.coefficients, reach, noise, assumed, self.weight, xp.isnan(self.rows))
 
 
-@jit_on_device("method", "intercept")
+@static_in(jit_on_device, "method", "intercept")
 def _fit(rows: Experience, method: str, intercept: str | None) -> RegressionFit:
     rows, counted = rows.cleaned()
     coordinates = Coordinates.of(rows, intercept)
@@ -224,7 +226,7 @@ def _fit(rows: Experience, method: str, intercept: str | None) -> RegressionFit:
     return RegressionFit(*structure, premiums, status, method, coordinates, working)
 
 
-@jit_on_device()
+@jit_on_device
 def _apply(rows: Experience, fit: RegressionFit) -> VectorPremiums:
     estimates = _Lines.of(*rows.cleaned(), fit.coordinates).estimates(fit.within, fit.coordinates.intercept)
     return fit.coordinates.premiums(estimates.premiums(fit.working, fit.status))

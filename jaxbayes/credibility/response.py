@@ -9,10 +9,11 @@ import numpy as np
 from jaxbayes.core import loops, xp
 from jaxbayes.core.blocks import block_size, map_blocks
 from jaxbayes.core.precision import ArrayLike, as_array, public
+from jaxbayes.core.programs import jit_on_device, static_in
 from jaxbayes.core.records import on_host
 from jaxbayes.core.rules import Rule, amount, enforce, finite, measurement
 from jaxbayes.core.status import Status, flag
-from jaxbayes.credibility.boundary import jit_on_device, require_broadcast
+from jaxbayes.credibility.boundary import require_broadcast
 from jaxbayes.credibility.premiums import void_invalid
 from jaxbayes.distributions import MultivariateNormal
 from jaxbayes.families import ExponentialFamily
@@ -83,7 +84,7 @@ def _too_wide(spread: jax.Array) -> Rule:
     return Rule("the prior sd of design times β", f"be at most {limit:g}", spread, spread > limit)
 
 
-@jit_on_device("family")
+@static_in(jit_on_device, "family")
 def _estimate(
     total: jax.Array,
     design: jax.Array,

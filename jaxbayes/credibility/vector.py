@@ -173,7 +173,7 @@ class _Iteration(NamedTuple):
     groups: jax.Array
 
     @classmethod
-    def at(cls, between: jax.Array, estimates: OwnEstimates) -> "_Iteration":
+    def at(cls, between: jax.Array, estimates: OwnEstimates) -> _Iteration:
         complete = estimates.complete
         precisions = cov.inverse(cov.nonsingular(between + estimates.noise))
         precisions = xp.where(complete[:, None, None], precisions, 0)

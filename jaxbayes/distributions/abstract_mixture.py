@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -18,8 +18,6 @@ from jaxbayes.core.summaries import all_use_xp
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.numerics.tails import Sides
-
-R = TypeVar("R")
 
 
 class Capacity(NamedTuple):
@@ -49,7 +47,7 @@ class AbstractMixture(Distribution):
         """The mixture that this one is, or is a posterior of."""
         return self
 
-    def with_source(self, source: "AbstractMixture") -> "AbstractMixture":
+    def with_source(self, source: AbstractMixture) -> AbstractMixture:
         """The same data, if any, under another mixture."""
         return source
 
@@ -66,7 +64,9 @@ class AbstractMixture(Distribution):
         """The weights and components of flat rows. An array that all rows share has one row."""
         raise NotImplementedError
 
-    def by_block(self, function: Callable[..., R], *arguments: jax.Array, event_ndim: int | None = None) -> R:
+    def by_block[R](
+        self, function: Callable[..., R], *arguments: jax.Array, event_ndim: int | None = None
+    ) -> R:
         """`function(rows, *arguments)` for all rows. The arguments broadcast against them, as values do.
 
         The function is a key of compiled code, so on host data it must not be made anew for each call.
@@ -79,7 +79,7 @@ class AbstractMixture(Distribution):
             query, function=function
         )
 
-    def _inputs(self) -> "AbstractMixture":
+    def _inputs(self) -> AbstractMixture:
         """The same, without what `blend` does not need."""
         return self
 
@@ -120,7 +120,7 @@ class AbstractMixture(Distribution):
     def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return self.source._sample_rows(self, key, shape)
 
-    def _sample_rows(self, rows: "AbstractMixture", key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    def _sample_rows(self, rows: AbstractMixture, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         """Draws from rows whose source this is. Each row picks its own component."""
         choice, value = jax.random.split(key)
         batch = rows.batch_shape
@@ -156,7 +156,7 @@ def _suits_kernel(query: _Query) -> bool:
     return bool(query.rows.event_shape) and not all_use_xp(query)
 
 
-def _in_blocks(query: _Query, function: Callable[..., R]) -> R:
+def _in_blocks[R](query: _Query, function: Callable[..., R]) -> R:
     rows, is_vector = query.rows, isinstance(query, _VectorQuery) and query.arguments
     cells = rows.size * math.prod(query.arguments[0].shape[-1:] if is_vector else rows.event_shape)
     evaluate: Callable[[_Query], R] = checkpoint(lambda block: function(block.rows, *block.arguments))

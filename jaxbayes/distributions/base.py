@@ -136,7 +136,7 @@ class Distribution(Checked):
         below = self._cdf(value)
         return Sides.of(below, 1 - below).pinned(self._variance() == 0, self._mean() - value)
 
-    def _marginals(self) -> "Distribution":
+    def _marginals(self) -> Distribution:
         """Each component of a vector as a scalar distribution."""
         if self.event_shape:
             raise self._lacks("marginals")

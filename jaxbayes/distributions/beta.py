@@ -12,7 +12,7 @@ from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.base import Names, positive_arguments
 from jaxbayes.distributions.centred import Centred, StandardForm
 from jaxbayes.distributions.gamma import draw_log_gamma, log_power_limit
-from jaxbayes.numerics.elementary import expm1, log, log1p, ratio
+from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.special import log_gamma_peak
 from jaxbayes.numerics.support import POSITIVE, UNIT
 from jaxbayes.numerics.unimodal import Unimodal
@@ -27,14 +27,16 @@ def _log_ratio_density(a: jax.Array, b: jax.Array) -> Unimodal:
 
     def log_kernel(z: jax.Array) -> jax.Array:
         capped = xp.minimum(t := sign * z, overflow)
-        return smaller * t - total * (log1p(share * expm1(capped)) + (t - capped))
+        return smaller * t - total * (xp.log1p(share * xp.expm1(capped)) + (t - capped))
 
     def slope(z: jax.Array) -> jax.Array:
-        growth = expm1(xp.minimum(sign * z, overflow))
+        growth = xp.expm1(xp.minimum(sign * z, overflow))
         return sign * smaller * (share - 1) * (growth / (1 + share * growth))
 
     log_peak = log_gamma_peak(a) + log_gamma_peak(b) - log_gamma_peak(total)
-    return Unimodal(log_kernel, log_peak, xp.sqrt(1 / a + 1 / b), log((1 + 1 / a) / (1 + 1 / b)), slope=slope)
+    return Unimodal(
+        log_kernel, log_peak, xp.sqrt(1 / a + 1 / b), xp.log((1 + 1 / a) / (1 + 1 / b)), slope=slope
+    )
 
 
 class _GammaRatio(Centred):

@@ -1,7 +1,7 @@
 """Enriched conjugate priors (F4.7, F4.8), whose time constant is a full matrix."""
 
 from collections.abc import Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,6 @@ from jaxbayes.distributions.normal import Normal
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import determinant_sign, matvec
-
-T = TypeVar("T")
 
 
 class Enriched(Distribution):
@@ -71,7 +69,7 @@ class Enriched(Distribution):
     def rules(self) -> list[Rule]:
         return mixing_rules(self.matrix)
 
-    def one_each(self, choice: T | Sequence[T]) -> tuple[T, ...]:
+    def one_each[T](self, choice: T | Sequence[T]) -> tuple[T, ...]:
         """One choice for each component, from one for all or a list."""
         return one_each(choice, len(self.components))
 
@@ -128,7 +126,7 @@ def similar(matrix: jax.Array, eigenvalues: jax.Array) -> jax.Array:
     return cov.product(matrix * eigenvalues[..., None, :], jnp.linalg.inv(matrix))
 
 
-def one_each(choice: T | Sequence[T], size: int) -> tuple[T, ...]:
+def one_each[T](choice: T | Sequence[T], size: int) -> tuple[T, ...]:
     """One choice for each of `size` components, from one for all or a list."""
     choices = tuple(choice) if isinstance(choice, Sequence) else (choice,) * size
     if len(choices) != size:

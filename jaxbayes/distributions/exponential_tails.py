@@ -11,7 +11,6 @@ from jaxbayes.core.precision import ArrayLike
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.gamma import draw_log_gamma
 from jaxbayes.distributions.location_scale import Symmetric, gamma_hyperprior, shape
-from jaxbayes.numerics.elementary import expm1, log, log1p
 
 
 def _magnitude(z: jax.Array) -> jax.Array:
@@ -60,11 +59,11 @@ class Logistic(Symmetric, init=False):
     """The density exp(-z) / (1 + exp(-z))²."""
 
     def _log_standard(self, z: jax.Array) -> jax.Array:
-        return -_magnitude(z) - 2 * log1p(xp.exp(-_magnitude(z)))
+        return -_magnitude(z) - 2 * xp.log1p(xp.exp(-_magnitude(z)))
 
     def _log_ratio(self, z: jax.Array, origin: jax.Array, step: jax.Array) -> jax.Array:
         rounding = (1 + xp.exp(-_magnitude(z))) * (1 / (1 + xp.exp(-_magnitude(origin))))
-        return -_magnitude_gain(z, origin, step) - 2 * log(rounding)
+        return -_magnitude_gain(z, origin, step) - 2 * xp.log(rounding)
 
     def _outline(self) -> tuple[float, float]:
         return 1.55, 1 / 7
@@ -74,7 +73,7 @@ class Logistic(Symmetric, init=False):
         return xp.where(z < 0, tail, 1) / (1 + tail)
 
     def _standard_quantile(self, probability: jax.Array) -> jax.Array:
-        return log(probability / (1 - probability))
+        return xp.log(probability / (1 - probability))
 
     def _standard_variance(self) -> float:
         return math.pi**2 / 3
@@ -92,7 +91,7 @@ class ExponentialPower(Symmetric):
         self._store(power=power, loc=loc, scale=scale)
 
     def _raised(self, z: jax.Array) -> jax.Array:
-        return xp.where(z == 0, 0, xp.exp(self.power * log(xp.where(z == 0, 1, _magnitude(z)))))
+        return xp.where(z == 0, 0, xp.exp(self.power * xp.log(xp.where(z == 0, 1, _magnitude(z)))))
 
     def _log_standard(self, z: jax.Array) -> jax.Array:
         return -self._raised(z)
@@ -105,7 +104,7 @@ class ExponentialPower(Symmetric):
 
     def _log_ratio(self, z: jax.Array, origin: jax.Array, step: jax.Array) -> jax.Array:
         near = abs(step) < abs(origin) / 2
-        growth = expm1(self.power * log1p(xp.where(near, step, 0) / xp.where(near, origin, 1)))
+        growth = xp.expm1(self.power * xp.log1p(xp.where(near, step, 0) / xp.where(near, origin, 1)))
         return -xp.where(near, self._raised(origin) * growth, self._raised(z) - self._raised(origin))
 
     def _outline(self) -> tuple[jax.Array, jax.Array]:

@@ -10,7 +10,7 @@ from jaxbayes.core.precision import ArrayLike, cached
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.base import Names, positive_arguments
 from jaxbayes.distributions.centred import Centred, StandardForm
-from jaxbayes.numerics.elementary import expm1, log1p, ratio
+from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.special import log_gamma_peak
 from jaxbayes.numerics.support import POSITIVE
 from jaxbayes.numerics.unimodal import Unimodal
@@ -21,12 +21,14 @@ def log_gamma_density(shape: jax.Array, sign: int) -> Unimodal:
 
     def log_kernel(z: jax.Array) -> jax.Array:
         t = z if sign > 0 else -z
-        return shape * (t - expm1(t))
+        return shape * (t - xp.expm1(t))
 
     def slope(z: jax.Array) -> jax.Array:
-        return -sign * shape * expm1(sign * z)
+        return -sign * shape * xp.expm1(sign * z)
 
-    return Unimodal(log_kernel, log_gamma_peak(shape), xp.rsqrt(shape), sign * log1p(1 / shape), slope=slope)
+    return Unimodal(
+        log_kernel, log_gamma_peak(shape), xp.rsqrt(shape), sign * xp.log1p(1 / shape), slope=slope
+    )
 
 
 def _standard_form(width: jax.Array, sign: int) -> StandardForm:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxbayes.core import xp
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.location_scale import Symmetric
-from jaxbayes.numerics.elementary import log, polynomial, share_derivatives
+from jaxbayes.numerics.elementary import polynomial, share_derivatives
 from jaxbayes.numerics.quadrature.scale_mixture import HalfCauchyScale, Mixing
 
 _SERIES_UP_TO = 4.0
@@ -31,9 +31,9 @@ def _log_density(z: jax.Array) -> jax.Array:
     x = z * z / 2
     near = x < _SERIES_UP_TO
     small, inverse = xp.where(near, x, 1), 1 / xp.where(near, _SERIES_UP_TO, x)
-    integral = small * polynomial(_SERIES, small) - np.euler_gamma - log(small)
+    integral = small * polynomial(_SERIES, small) - np.euler_gamma - xp.log(small)
     scaled = inverse * polynomial(_NUMERATOR, inverse) / polynomial(_DENOMINATOR, inverse)
-    return log(xp.where(near, integral, scaled)) + xp.where(near, x, 0) - math.log(2 * math.pi**3) / 2
+    return xp.log(xp.where(near, integral, scaled)) + xp.where(near, x, 0) - math.log(2 * math.pi**3) / 2
 
 
 @uses_xp

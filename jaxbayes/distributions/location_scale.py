@@ -15,7 +15,6 @@ from jaxbayes.core.precision import ArrayLike, epsilon
 from jaxbayes.core.rules import Rule, finite, non_negative, positive
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.distributions.shifts import Shifts
-from jaxbayes.numerics.elementary import log
 from jaxbayes.numerics.quadrature import summaries
 from jaxbayes.numerics.quadrature.integrand import Integrand, lay_out
 from jaxbayes.numerics.quadrature.scale_mixture import Mixing
@@ -99,7 +98,7 @@ def shape(
 
 def gamma_hyperprior(rate: float) -> LogDensity:
     """The gamma of shape 2, which at a rate of 0.1 is Juárez and Steel's (2010) prior for Student's df."""
-    return lambda value: log(rate**2 * value) - rate * value
+    return lambda value: xp.log(rate**2 * value) - rate * value
 
 
 class LocationScale(Distribution):
@@ -232,7 +231,7 @@ class LocationScale(Distribution):
     def _points(self, *values: float) -> jax.Array:
         """Values of z along a new first axis."""
         ones = (1,) * max(np.ndim(x) for x in jax.tree.leaves(self))
-        return np.array(values, self.loc.dtype).reshape(-1, *ones) + xp.zeros_like(self.loc, shape=())
+        return xp.zeros_like(self.loc, shape=()) + np.array(values, self.loc.dtype).reshape(-1, *ones)
 
     def _standard_cdf(self, z: jax.Array) -> jax.Array:
         return summaries.shares(_alone, self._standard(), z)[0]

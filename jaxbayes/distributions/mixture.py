@@ -105,7 +105,7 @@ class Mixture(AbstractMixture):
             points = int(np.sum(live & (np.asarray(self.components.dispersion) == 0)))
         return Capacity(count, points) if count < self.size or points else None
 
-    def compacted(self, capacity: Capacity) -> "Mixture":
+    def compacted(self, capacity: Capacity) -> Mixture:
         """The same distribution, with fewer components. "clip" serves a parameter that they share."""
         spread = self.components.dispersion != 0 if capacity.points else 0
         chosen = xp.argsort(xp.where(self.weights == 0, 2, spread).ravel(), stable=True)[

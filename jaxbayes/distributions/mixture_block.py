@@ -6,7 +6,7 @@ The components are reached through `by_rows`, so on host data no program depends
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,12 +19,9 @@ from jaxbayes.core.records import map_numbers, on_host
 from jaxbayes.core.summaries import by_rows
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.distributions.centred import Centred
-from jaxbayes.numerics.elementary import log
 from jaxbayes.numerics.roots import implicit_root, locate_root
 from jaxbayes.numerics.support import REAL, Support
 from jaxbayes.numerics.tails import Sides, log_sum, ndtri
-
-D = TypeVar("D", bound=Distribution)
 
 _Outline = tuple[jax.Array, jax.Array, jax.Array]
 """A mixture's mean and variance, and the least positive variance of a component."""
@@ -59,7 +56,7 @@ class MixtureBlock(NamedTuple):
         weights = xp.where(finite, weights, xp.stop_gradient(weights))
         return xp.sum(weights * xp.where((weights > 0) | finite, values, 0), axis=0)
 
-    def reweighted(self, log_factors: jax.Array) -> tuple["MixtureBlock", jax.Array]:
+    def reweighted(self, log_factors: jax.Array) -> tuple[MixtureBlock, jax.Array]:
         """The weights times the factors, normalised, and the log of what they summed to."""
         peak = xp.stop_gradient(xp.max(xp.where(self.weights > 0, log_factors, -np.inf), axis=0))
         # An infinite peak leaves the components that reach it.
@@ -69,8 +66,8 @@ class MixtureBlock(NamedTuple):
         weights = self.weights * xp.where(~regular & (log_factors < peak), 0, xp.exp(excess))
         total = weights.sum(axis=0)
         logs = self._logs() + xp.where(regular, log_factors - peak, xp.where(log_factors < peak, -np.inf, 0))
-        logs = xp.where(self._logs() > -np.inf, logs - log(total), -np.inf)
-        return MixtureBlock(weights * (1 / total), self.parts, logs), peak + log(total)
+        logs = xp.where(self._logs() > -np.inf, logs - xp.log(total), -np.inf)
+        return MixtureBlock(weights * (1 / total), self.parts, logs), peak + xp.log(total)
 
     def moments(self) -> tuple[jax.Array, jax.Array]:
         """The mean, and the variance: that within components plus that between them."""
@@ -141,7 +138,7 @@ class MixtureBlock(NamedTuple):
     def _logs(self) -> jax.Array:
         if self.log_weights is not None:
             return self.log_weights
-        return xp.where(self.weights > 0, log(xp.where(self.weights > 0, self.weights, 1)), -np.inf)
+        return xp.where(self.weights > 0, xp.log(xp.where(self.weights > 0, self.weights, 1)), -np.inf)
 
     def _solve(
         self, mass: jax.Array, outline: _Outline, skip: jax.Array, is_atom: jax.Array | None
@@ -169,7 +166,7 @@ class MixtureBlock(NamedTuple):
             )
             # The logit is nearly straight in the tails, where the cdf itself is far from it.
             held = xp.clip(total(held) / available, 0, 1)
-            gap = log(held * (available - mass) / ((1 - held) * mass))
+            gap = xp.log(held * (available - mass) / ((1 - held) * mass))
             rate = slope / (available * held * (1 - held))
             curvature = (nudged / slope - 1) / nudge - rate * (1 - 2 * held)
             # A root beyond the limits rounds to the end of the support, so the search can stop.
@@ -234,7 +231,7 @@ def _on_cells(part: Distribution, first: Any, second: Any) -> tuple[jax.Array, j
     return xp.broadcast_to(first, shape), xp.broadcast_to(second, shape)
 
 
-def pick(part: D, index: jax.Array) -> D:
+def pick[D: Distribution](part: D, index: jax.Array) -> D:
     """A part's components at an index of shape (draws, rows)."""
     return map_numbers(lambda x, event_ndim: take(x, per_event(index, event_ndim), 0), part)
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.records import static
-from jaxbayes.numerics.elementary import log
 from jaxbayes.numerics.quadrature.integrand import Factor, Kinks, Landmarks
 
 _FEW = 32
@@ -53,7 +52,7 @@ class Shifts(Factor):
         return exponents.sum(axis=0, keepdims=True)
 
     def log_normaliser(self) -> jax.Array:
-        logs = self.density._log_normaliser() - log(self.density.scale)
+        logs = self.density._log_normaliser() - xp.log(self.density.scale)
         return xp.where(self._present, logs, 0).sum(axis=0, keepdims=True)
 
     def log_reference(self, origin: jax.Array) -> jax.Array:

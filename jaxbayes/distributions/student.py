@@ -12,7 +12,7 @@ from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.gamma import draw_log_gamma
 from jaxbayes.distributions.location_scale import Symmetric, gamma_hyperprior, shape
 from jaxbayes.distributions.shifts import Shifts
-from jaxbayes.numerics.elementary import log, log1p, ratio, reciprocal
+from jaxbayes.numerics.elementary import ratio, reciprocal
 from jaxbayes.numerics.quadrature.scale_mixture import GammaPrecision, Mixing
 from jaxbayes.numerics.special import LOG_2PI, stirling_error
 
@@ -24,7 +24,7 @@ def _log_product(factors: jax.Array) -> jax.Array:
     if missing := chunks * size - len(factors):
         factors = xp.pad(factors, [(0, missing), (0, 0), (0, 0)], constant_values=1)
     # The division makes XLA store the product, where it would otherwise compute it twice.
-    return -log(1 / math.prod(xp.split(factors, size))).sum(axis=0)
+    return -xp.log(1 / math.prod(xp.split(factors, size))).sum(axis=0)
 
 
 _traced_log_product = jax.custom_jvp(_log_product)
@@ -41,7 +41,7 @@ class _PowerTailed(Symmetric, init=False):
         return GammaPrecision(self._df / 2)
 
     def _log_standard(self, z: jax.Array) -> jax.Array:
-        return -(self._df + 1) / 2 * log1p(z * z / self._df)
+        return -(self._df + 1) / 2 * xp.log1p(z * z / self._df)
 
     def _sum_log_ratios(
         self, z: jax.Array, origin: jax.Array, step: jax.Array, present: jax.Array
@@ -85,7 +85,7 @@ class StudentT(_PowerTailed):
 
     def _log_normaliser(self) -> jax.Array:
         errors = stirling_error(2 / xp.stack([self.df + 1, self.df]))
-        return (self.df * log1p(1 / self.df) - 1 - LOG_2PI) / 2 + errors[0] - errors[1]
+        return (self.df * xp.log1p(1 / self.df) - 1 - LOG_2PI) / 2 + errors[0] - errors[1]
 
 
 @uses_xp

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import gammaln, xlogy
 
+from jaxbayes.core import xp
 from jaxbayes.families.exponential import ExponentialFamily
-from jaxbayes.numerics.elementary import log, minus_log1mexp, softplus
+from jaxbayes.numerics.elementary import minus_log1mexp, softplus
 from jaxbayes.numerics.special import LOG_2PI
 
 _NEGATIVE = (-math.inf, 0.0)
@@ -34,7 +35,7 @@ multivariate_normal = ExponentialFamily(
 """Identity covariance."""
 
 poisson = ExponentialFamily(
-    jnp.exp, lambda count, exposure: xlogy(count, exposure) - gammaln(count + 1), event_ndim=0, link=log
+    jnp.exp, lambda count, exposure: xlogy(count, exposure) - gammaln(count + 1), event_ndim=0, link=xp.log
 )
 """The weight is the exposure."""
 
@@ -42,7 +43,7 @@ binomial = ExponentialFamily(
     softplus,
     lambda successes, trials: _log_arrangements(successes, trials - successes),
     event_ndim=0,
-    link=lambda mean: log(mean / (1 - mean)),
+    link=lambda mean: xp.log(mean / (1 - mean)),
 )
 """The weight is the number of trials."""
 
@@ -50,12 +51,12 @@ multinomial = ExponentialFamily(
     jax.nn.logsumexp,
     lambda counts, trials: gammaln(trials + 1) - gammaln(counts + 1).sum(),
     event_ndim=1,
-    link=log,
+    link=xp.log,
 )
 """One parameter per category, of which one is redundant."""
 
 gamma = ExponentialFamily(
-    lambda eta: -log(-eta),
+    lambda eta: -xp.log(-eta),
     lambda total, shape: xlogy(shape - 1, total) - gammaln(shape),
     _NEGATIVE,
     event_ndim=0,

@@ -87,7 +87,7 @@ def _event_ndim(log_normalizer: Function) -> int:
     def returns_scalar(shape: tuple[int, ...]) -> bool:
         try:
             return bool(jax.eval_shape(log_normalizer, jax.ShapeDtypeStruct(shape, jnp.float32)).shape == ())
-        except (TypeError, ValueError, IndexError):
+        except TypeError, ValueError, IndexError:
             return False
 
     return int(not returns_scalar(()) or returns_scalar((97,)))

@@ -80,11 +80,11 @@ class Likelihood(Checked):
         """The prior, ready for a closed-form update, or None if it is not conjugate."""
         return None
 
-    def reduced(self) -> "Likelihood":
+    def reduced(self) -> Likelihood:
         """The same likelihood from a sufficient statistic, if there is a shorter one."""
         return self
 
-    def with_noise_scale(self, scale: jax.Array | None) -> "Likelihood":
+    def with_noise_scale(self, scale: jax.Array | None) -> Likelihood:
         """The same data under a fitted noise scale, if they have one to replace."""
         return self
 

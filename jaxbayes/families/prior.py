@@ -36,7 +36,7 @@ class ConjugateFamily(LogNormalizer):
         """What the mean of a proper prior must satisfy."""
         return [finite(argument, centre), within(argument, centre, self.data_range)]
 
-    def from_hyper(self, hyper: Hyper) -> "FamilyPrior":
+    def from_hyper(self, hyper: Hyper) -> FamilyPrior:
         """The conjugate prior with x₀ / n₀ as its centre and 1 / n₀ as its dispersion."""
         kind = VectorPrior if self.event_ndim else ScalarPrior
         return kind.unchecked(centre=hyper.centre, dispersion=hyper.dispersion, family=self)

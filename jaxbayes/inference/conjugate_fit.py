@@ -9,7 +9,6 @@ from jaxbayes.core import xp
 from jaxbayes.core.layout import align
 from jaxbayes.distributions import Conjugate, Distribution, InverseGamma
 from jaxbayes.families.likelihood import ExponentialLikelihood
-from jaxbayes.inference.bayes.choose import fit_two_stage
 from jaxbayes.inference.engines.choose import posterior
 from jaxbayes.inference.marginal import parametric
 from jaxbayes.inference.marginal.conjugate_start import (
@@ -19,11 +18,12 @@ from jaxbayes.inference.marginal.conjugate_start import (
     with_covariates,
 )
 from jaxbayes.inference.marginal.fit import fit_ml
-from jaxbayes.inference.marginal.log_moments import fit_moments
 from jaxbayes.inference.marginal.objective import Objective
 from jaxbayes.inference.predictor import nan_if_invalid
 from jaxbayes.inference.request import Request
 from jaxbayes.inference.result import Fit
+lazy from jaxbayes.inference.bayes.choose import fit_two_stage
+lazy from jaxbayes.inference.marginal.log_moments import fit_moments
 
 MAX_CATEGORIES = 2000
 

@@ -16,7 +16,7 @@ from jaxbayes.core.precision import epsilon, uncompiled
 from jaxbayes.core.records import is_traced
 from jaxbayes.inference.request import Request
 from jaxbayes.numerics.covariance import independent
-from jaxbayes.numerics.elementary import log, ratio
+from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import diagonal, matmul, solve_positive
 from jaxbayes.numerics.median import weighted_median
 
@@ -64,7 +64,7 @@ def _scalar_floor(request: Request) -> jax.Array:
     is_default = request.method == "bayes" and request.hyperprior.name == "uniform-shrinkage"
     has_limit = excess <= rank * (request.method != "ml") + is_default
     spread = xp.sum(counts * residuals**2) / counts.sum()
-    narrow, wide = (xp.sum(counts * (log(v) + residuals**2 / v)) for v in (variances, variances + spread))
+    narrow, wide = (xp.sum(counts * (xp.log(v) + residuals**2 / v)) for v in (variances, variances + spread))
     return xp.where(has_limit, tiny, xp.where((wide < narrow) & (is_normal | (excess <= 1)), small, 0))
 
 

@@ -17,12 +17,12 @@ from jaxbayes.inference.bayes.hierarchy import HyperpriorLike
 from jaxbayes.inference.conjugate_fit import fit_conjugate, fit_objective
 from jaxbayes.inference.engines.choose import require_quadrature
 from jaxbayes.inference.exact_rows import noise_floor
-from jaxbayes.inference.learned.fit import fit_learned
-from jaxbayes.inference.marginal import location, multivariate, parametric
 from jaxbayes.inference.request import Prior, Request
 from jaxbayes.inference.result import Fit
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.newton import Optimizer
+lazy from jaxbayes.inference.learned.fit import fit_learned
+lazy from jaxbayes.inference.marginal import location, multivariate, parametric
 
 
 def fit(

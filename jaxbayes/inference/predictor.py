@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -15,17 +15,15 @@ from jaxbayes.core.precision import public, uncompiled
 from jaxbayes.core.records import Node, describe, events, integers, is_traced, map_numbers, static
 from jaxbayes.core.status import Status
 from jaxbayes.distributions import Distribution, MultivariateNormal, Normal
-from jaxbayes.inference.bayes.predictive import LinePredictive, hyper_on_line
+from jaxbayes.inference.bayes.line_predictive import LinePredictive, hyper_on_line
 from jaxbayes.inference.bayes.recognition import posterior_counted_once
 from jaxbayes.inference.engines.choose import posterior_after_fit, require_likelihood
 from jaxbayes.inference.engines.posterior import Posterior
-from jaxbayes.inference.learned.extrapolation import Coverage, posterior_of_new_rows
 from jaxbayes.inference.marginal.covariates import Basis, encode, require_known_values, row_shape
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.linear import diagonal, matmul
-
-T = TypeVar("T")
+lazy from jaxbayes.inference.learned.extrapolation import Coverage, posterior_of_new_rows
 
 
 class Line(Node):
@@ -149,14 +147,14 @@ class Predictor(Node):
         return public(over_fits(_design, self.status))(self.basis, matrix, absent)
 
 
-def over_fits(function: Callable[..., T], status: jax.Array) -> Callable[..., T]:
+def over_fits[T](function: Callable[..., T], status: jax.Array) -> Callable[..., T]:
     """The function, mapped over the axes that a batch of fits has in front."""
     if not np.ndim(status):
         return function
     return jax.jit(functools.reduce(lambda f, _: jax.vmap(f), range(np.ndim(status)), function))
 
 
-def nan_if_invalid(status: jax.Array, tree: T) -> T:
+def nan_if_invalid[T](status: jax.Array, tree: T) -> T:
     """NaN in every array, if the status says so."""
     if not isinstance(status, jax.Array) and not status & Status.INVALID:
         return tree

@@ -14,12 +14,12 @@ from jaxbayes.distributions import Distribution, Mixture
 from jaxbayes.distributions.layouts import Layout
 from jaxbayes.inference.bayes.hierarchy import NAMED_HYPERPRIORS, Hyperprior, HyperpriorLike
 from jaxbayes.inference.engines.choose import require_likelihood
-from jaxbayes.inference.learned.fit import require_suitable
 from jaxbayes.inference.marginal.conjugate import LINEAR_MODELS
 from jaxbayes.inference.marginal.covariates import Terms, encode, require_known_values
 from jaxbayes.inference.predictor import absent_rows
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.newton import Optimizer
+lazy from jaxbayes.inference.learned.fit import require_suitable
 
 Prior = type[Distribution | Layout] | Distribution | Layout | Callable[[Any], Distribution]
 
@@ -58,7 +58,7 @@ class Request(Node):
         params: Any,
         optimizer: Optimizer,
         fit_noise: bool,
-    ) -> "Request":
+    ) -> Request:
         """Fill in the defaults, and raise for arguments that make no sense together."""
         require_likelihood(data)
         if 0 in data.batch_shape:

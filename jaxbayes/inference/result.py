@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,17 +20,15 @@ from jaxbayes.inference.predictor import Predictor, blup_se, nan_if_invalid, ove
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.linear import diagonal
 
-T = TypeVar("T")
 
-
-def per_fit(function: Callable[[Any], T]) -> derived[T]:
+def per_fit[T](function: Callable[[Any], T]) -> derived[T]:
     """A cached property that is NaN for an invalid fit, and works on the batch of fits that vmap returns."""
 
-    def checked(fit: "Fit") -> T:
+    def checked(fit: Fit) -> T:
         return nan_if_invalid(fit.status, function(fit))
 
     @functools.wraps(function)
-    def mapped(fit: "Fit") -> T:
+    def mapped(fit: Fit) -> T:
         return over_fits(checked, fit.status)(fit)
 
     return cached(mapped)

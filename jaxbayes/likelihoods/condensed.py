@@ -13,7 +13,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.rows import Rows, distinct
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import Chart, ExponentialLikelihood
-from jaxbayes.numerics.elementary import log, log1p_quotient
+from jaxbayes.numerics.elementary import log1p_quotient
 from jaxbayes.numerics.special import log_gamma_poisson, log_negative_binomial
 
 _LARGEST_MEAN_COUNT = 1e5
@@ -91,5 +91,5 @@ class _CountTerms(_MeanTerms):
 
 
 def _mean_terms(count: jax.Array, mean: jax.Array, inverse_shape: jax.Array) -> jax.Array:
-    gain = count * log(xp.where(count == 0, 1, mean))
+    gain = count * xp.log(xp.where(count == 0, 1, mean))
     return gain - (1 + inverse_shape * count) * mean * log1p_quotient(inverse_shape * mean)

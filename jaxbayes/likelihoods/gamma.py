@@ -10,7 +10,7 @@ from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.gamma import log_power_limit
 from jaxbayes.likelihoods.condensed import NegativeBinomialMarginal
-from jaxbayes.numerics.elementary import log, reciprocal
+from jaxbayes.numerics.elementary import reciprocal
 from jaxbayes.numerics.special import log_negative_binomial
 
 
@@ -26,7 +26,7 @@ class _GammaTotal(NegativeBinomialMarginal):
 
     def log_marginal(self, hyper: Hyper) -> jax.Array:
         total, shape = self.statistics()
-        density = log(shape / xp.where(total == 0, 1, total)) + log_negative_binomial(
+        density = xp.log(shape / xp.where(total == 0, 1, total)) + log_negative_binomial(
             *self.negative_binomial(hyper)
         )
         return xp.where(total == 0, log_power_limit(shape - 1, 1 / hyper.centre), density)
@@ -74,4 +74,4 @@ class Variance(_GammaTotal):
         return self.variance * self.df / 2, self.df / 2
 
     def log_marginal(self, hyper: Hyper) -> jax.Array:
-        return super().log_marginal(hyper) + log(self.df / 2)
+        return super().log_marginal(hyper) + xp.log(self.df / 2)

@@ -66,7 +66,7 @@ class Location(Likelihood):
         median = values[..., 0] if values.shape[-1] == 1 else xp.nanmedian(values, axis=-1)
         return median, xp.where(xp.isnan(values), 0, self.noise.scale**-2).sum(axis=-1) ** -0.5
 
-    def with_noise_scale(self, scale: jax.Array | None) -> "Location":
+    def with_noise_scale(self, scale: jax.Array | None) -> Location:
         if scale is None:
             return self
         return self.replace(
@@ -84,7 +84,7 @@ class Location(Likelihood):
         factor = self.noise.harmless().replace(loc=points).as_shifts(sign=-1)
         return factor if support == REAL else Warped(factor, support)
 
-    def only(self, keep: jax.Array) -> "Location":
+    def only(self, keep: jax.Array) -> Location:
         return self.replace(y=xp.where(keep[..., None], self.y, 0), noise=self.noise.harmless())
 
     def _log_prob(self, parameter: jax.Array) -> jax.Array:

@@ -3,12 +3,13 @@
 import jax
 
 from jaxbayes import distributions, families
+from jaxbayes.core import xp
 from jaxbayes.core.precision import ArrayLike
 from jaxbayes.core.rules import Rule, amount
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import ExponentialLikelihood
-from jaxbayes.numerics.elementary import log1p, reciprocal
+from jaxbayes.numerics.elementary import reciprocal
 from jaxbayes.numerics.special import log_beta_binomial
 
 
@@ -40,4 +41,4 @@ class NegativeBinomial(ExponentialLikelihood):
         failure = reciprocal(1 + hyper.centre)
         shares = hyper.centre * failure, failure
         trials = log_beta_binomial(self.count, self.size, shares, hyper.dispersion * failure)
-        return trials - log1p(self.count / self.size)
+        return trials - xp.log1p(self.count / self.size)

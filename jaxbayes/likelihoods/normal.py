@@ -14,7 +14,7 @@ from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.shifts import Shifts
 from jaxbayes.families.likelihood import Chart, ExponentialLikelihood
-from jaxbayes.numerics.elementary import log, reciprocal
+from jaxbayes.numerics.elementary import reciprocal
 from jaxbayes.numerics.quadrature.factors import Warped
 from jaxbayes.numerics.quadrature.integrand import Factor, lay_out
 from jaxbayes.numerics.special import LOG_2PI
@@ -122,4 +122,4 @@ class Normal(ExponentialLikelihood):
 
 
 def _log_kernel(residual: jax.Array, variance: jax.Array) -> jax.Array:
-    return -(log(variance) + residual * (residual * reciprocal(variance))) / 2
+    return -(xp.log(variance) + residual * (residual * reciprocal(variance))) / 2

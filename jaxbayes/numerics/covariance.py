@@ -146,7 +146,10 @@ def relative_eigenvalues(matrix: jax.Array, scale: jax.Array) -> jax.Array:
 
 def _eigh_on_host(matrix: Any) -> tuple[Any, Any]:
     """NumPy raises where JAX gives NaN."""
-    return np.linalg.eigh(matrix) if np.isfinite(matrix).all() else (matrix[0] * np.nan, matrix * np.nan)
+    values, vectors = (
+        np.linalg.eigh(matrix) if np.isfinite(matrix).all() else (matrix[0] * np.nan, matrix * np.nan)
+    )
+    return values, vectors
 
 
 eigh = xp.either(_eigh_on_host, jnp.linalg.eigh)

@@ -1,21 +1,15 @@
 """Elementary functions where JAX's own are slow, inexact or unsafe to differentiate."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxbayes.core import xp
 from jaxbayes.core.precision import epsilon
-from jaxbayes.core.programs import is_unoptimised
-
-_SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
-_MANTISSA_BITS = 52
 
 
 def polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
@@ -61,65 +55,6 @@ _reciprocal.defjvps(lambda tangent, value, _: -(tangent * value) * value)
 reciprocal = xp.either(lambda x: np.divide(1, x), _reciprocal)
 
 
-def _power_of_two(exponent: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type((exponent + 1023) << _MANTISSA_BITS, jnp.float64)
-
-
-def _is_worth_own_log(x: jax.Array) -> bool:
-    """Ours is some fifty operations, and a third of all the time to compile."""
-    return x.dtype == jnp.float64 and not is_unoptimised()
-
-
-def _log(x: jax.Array, less_one: jax.Array) -> jax.Array:
-    """The float64 logarithm, from x and x - 1."""
-    exponent = (lax.bitcast_convert_type(x, jnp.int64) - _SQRT_HALF_BITS) >> _MANTISSA_BITS
-    # Scale by multiplying: inside a scan, second derivatives bypass the custom rule and land here.
-    half = exponent >> 1
-    fraction = jnp.where(
-        exponent == 0, less_one, x * _power_of_two(-half) * _power_of_two(half - exponent) - 1
-    )
-    s = fraction / (2 + fraction)
-    value = exponent.astype(x.dtype) * math.log(2) + 2 * (s + s * s * s * _atanh_excess(s * s))
-    edge = jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, x, jnp.nan))
-    return jnp.where((x > 0) & (x < jnp.inf), value, edge)
-
-
-@jax.custom_jvp
-@jax.jit
-def _jax_log(x: jax.Array) -> jax.Array:
-    """The logarithm. Before JAX 0.12 the float64 one stops a whole CPU loop from vectorising."""
-    return _log(x, x - 1) if _is_worth_own_log(x) else jnp.log(x)
-
-
-_jax_log.defjvps(lambda tangent, _, x: tangent * reciprocal(x))
-log = xp.either(np.log, _jax_log)
-
-
-@jax.custom_jvp
-@jax.jit
-def _jax_log1p(x: jax.Array) -> jax.Array:
-    """log(1 + x). Before JAX 0.12 the float64 one is off by up to 120 ulp."""
-    return _log(1 + x, x) if x.dtype == jnp.float64 else jnp.log1p(x)
-
-
-_jax_log1p.defjvps(lambda tangent, _, x: tangent * reciprocal(1 + x))
-log1p = xp.either(np.log1p, _jax_log1p)
-
-
-@jax.custom_jvp
-@jax.jit
-def _jax_expm1(x: jax.Array) -> jax.Array:
-    """exp(x) - 1. JAX's takes a tanh as well as an exp, and four times as long."""
-    near = abs(x) < 0.25
-    terms = 12 if x.dtype == jnp.float64 else 7
-    series = x * polynomial([1 / math.factorial(k + 1) for k in range(terms)], jnp.where(near, x, 0))
-    return jnp.where(near, series, jnp.exp(x) - 1)
-
-
-_jax_expm1.defjvps(lambda tangent, _, x: tangent * jnp.exp(x))
-expm1 = xp.either(np.expm1, _jax_expm1)
-
-
 @share_derivatives
 def _small_log1p_remainder(x: jax.Array) -> jax.Array:
     inverse = reciprocal(2 + x)
@@ -135,7 +70,7 @@ def log1p_remainder(x: jax.Array, one_plus_x: jax.Array) -> jax.Array:
     near = abs(x) < 0.29
     inverse = reciprocal(xp.where(near, 1, x))
     return xp.where(
-        near, _small_log1p_remainder(xp.where(near, x, 0)), (1 - log(one_plus_x) * inverse) * inverse
+        near, _small_log1p_remainder(xp.where(near, x, 0)), (1 - xp.log(one_plus_x) * inverse) * inverse
     )
 
 
@@ -144,7 +79,7 @@ def log1p_quotient(x: jax.Array) -> jax.Array:
     """log(1 + x) / x, which is smooth through zero."""
     near = abs(x) < epsilon(x) ** 0.2
     series = polynomial([(-1) ** k / (k + 1) for k in range(7)], xp.where(near, x, 0))
-    return xp.where(near, series, log1p(x) * reciprocal(xp.where(near, 1, x)))
+    return xp.where(near, series, xp.log1p(x) * reciprocal(xp.where(near, 1, x)))
 
 
 @jax.custom_jvp
@@ -166,7 +101,7 @@ def ratio(numerator: jax.Array | float, denominator: jax.Array, otherwise: float
 @jax.custom_jvp
 def _softplus(x: jax.Array) -> jax.Array:
     """log(1 + exp(x)), with derivatives that keep both tails. JAX's second one is 0 at 40."""
-    return jnp.where(x > 0, x, 0) + log1p(jnp.exp(jnp.where(x > 0, -x, x)))
+    return jnp.where(x > 0, x, 0) + xp.log1p(jnp.exp(jnp.where(x > 0, -x, x)))
 
 
 @jax.custom_jvp
@@ -182,7 +117,7 @@ _sigmoid.defjvps(lambda tangent, value, x: tangent * value * _sigmoid(-x))
 @jax.custom_jvp
 def minus_log1mexp(x: jax.Array) -> jax.Array:
     """-log(1 - exp(x)) for negative x, with derivatives that keep both tails."""
-    return -jnp.where(x > -1, log(-jnp.expm1(x)), log1p(-jnp.exp(x)))
+    return -jnp.where(x > -1, xp.log(-jnp.expm1(x)), xp.log1p(-jnp.exp(x)))
 
 
 minus_log1mexp.defjvps(lambda tangent, _, x: -tangent * jnp.exp(x) * reciprocal(jnp.expm1(x)))

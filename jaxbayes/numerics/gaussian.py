@@ -18,7 +18,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.precision import epsilon
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics import unrolled
-from jaxbayes.numerics.elementary import log, ratio
+from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import UNROLLED_SIZE, diagonal, matvec, restrict, solve_positive
 from jaxbayes.numerics.special import LOG_2PI
 
@@ -120,7 +120,7 @@ class condition:  # noqa: N801 - reads like a function
             squares = _dot([x**2 for x in residual], inverses)
             # In single precision a product of pivots would overflow.
             factors = [functools.reduce(operator.mul, inverses)] if squares.dtype == np.float64 else inverses
-            log_determinant = -functools.reduce(operator.add, map(log, factors))
+            log_determinant = -functools.reduce(operator.add, map(xp.log, factors))
         count = self.seen.sum(axis=-1).astype(log_determinant.dtype)
         # XLA stores a true quotient. It would compute anything cheaper again for each of its uses.
         return -(squares + log_determinant + count * LOG_2PI) / xp.where(squares < np.inf, 2, count)

@@ -6,7 +6,7 @@ are evenly spaced across a peak of any width, and ever sparser in the tails.
 
 import math
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,8 +16,6 @@ from jaxbayes.core.loops import select, while_loop
 from jaxbayes.core.precision import epsilon
 from jaxbayes.numerics.elementary import softmax
 from jaxbayes.numerics.roots import locate_root
-
-T = TypeVar("T")
 
 _MOST_ROUNDS = 10
 _WIDTH = 3.0  # of the map, in the peak's standard deviations
@@ -48,7 +46,7 @@ class Span(NamedTuple):
         return t, xp.log((x[1] - x[0]) / mismatch(t)[1])
 
 
-class LineRule(NamedTuple, Generic[T]):
+class LineRule[T](NamedTuple):
     """Nodes, with the log density at each and whatever else was found there."""
 
     nodes: jax.Array
@@ -57,7 +55,7 @@ class LineRule(NamedTuple, Generic[T]):
     found: T
 
 
-def place(
+def place[T](
     evaluate: Callable[[jax.Array, LineRule[T]], tuple[jax.Array, T]], span: Span, first: LineRule[T]
 ) -> LineRule[T]:
     """Refine the span until it settles. `evaluate` gets new nodes and the last rule, to start from."""

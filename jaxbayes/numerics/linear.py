@@ -96,7 +96,7 @@ def _solve_on_host(matrix: Any, right: Any) -> tuple[Any, Any]:
         if matrix.ndim == 2:
             return np.full_like(right, np.nan), matrix.dtype.type(np.nan)
         rights = np.broadcast_to(right, matrix.shape[:-2] + right.shape[-2:])
-        solutions, logs = zip(*map(_solve_on_host, matrix, rights), strict=True)
+        solutions, logs = zip(*map(_solve_on_host, matrix, rights, strict=True), strict=True)
         return np.array(solutions), np.array(logs)
 
 

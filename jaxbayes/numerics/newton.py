@@ -4,7 +4,7 @@ Points have their coordinates on the last axis. Any axes in front are independen
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jaxbayes.numerics.linear import diagonal, matvec, restrict, solve_convexifi
 from jaxbayes.numerics.roots import with_slope
 
 Scalar = Callable[[jax.Array], jax.Array]
-Optimizer: TypeAlias = optax.GradientTransformation | None
+type Optimizer = optax.GradientTransformation | None
 """None stands for `newton`."""
 
 NEWTON_STEPS = 100
@@ -37,11 +37,11 @@ class Expansion(NamedTuple):
         """The quadratic with this expansion at a point."""
         return lambda x: self.value + _dot(x - here, self.gradient + matvec(self.hessian, x - here) / 2)
 
-    def without_last(self) -> "Expansion":
+    def without_last(self) -> Expansion:
         """With the last coordinate held."""
         return Expansion(self.value, self.gradient[..., :-1], self.hessian[..., :-1, :-1])
 
-    def scaled(self, factor: Any) -> "Expansion":
+    def scaled(self, factor: Any) -> Expansion:
         """That of a multiple of the function."""
         return Expansion(*(factor * part for part in self))
 
@@ -54,7 +54,7 @@ class Box(NamedTuple):
     max_step: jax.Array
 
     @classmethod
-    def unbounded(cls, like: jax.Array, max_step: Any) -> "Box":
+    def unbounded(cls, like: jax.Array, max_step: Any) -> Box:
         """A box that limits only the length of a step."""
         return cls(*(xp.full_like(like, x) for x in (-np.inf, np.inf, max_step)))
 
@@ -79,7 +79,7 @@ class Minimum(NamedTuple):
     steps: jax.Array
 
     @classmethod
-    def unknown(cls, point: jax.Array) -> "Minimum":
+    def unknown(cls, point: jax.Array) -> Minimum:
         """Before the first step."""
         far = xp.full_like(point, np.inf, shape=point.shape[:-1])
         return cls(point, far, far, xp.ones_like(point, bool), far < 0, xp.zeros_like(far, np.int32))
@@ -176,7 +176,7 @@ class Run(NamedTuple):
     state: NewtonState
 
     @classmethod
-    def start(cls, point: jax.Array, box: Box) -> "Run":
+    def start(cls, point: jax.Array, box: Box) -> Run:
         """Before the first step."""
         return cls(Minimum.unknown(point), newton(box).init(point))
 
@@ -185,7 +185,7 @@ class Run(NamedTuple):
         is_lost = (self.found.steps > 0) & (self.state.accepted.value == np.inf)
         return self.found.converged | (self.found.steps >= most_steps) | is_lost
 
-    def advance(self, local: Expansion, box: Box, tolerance: float | None = None) -> "Run":
+    def advance(self, local: Expansion, box: Box, tolerance: float | None = None) -> Run:
         """Take one step, given the expansion at the current point."""
         point, steps = self.found.point, self.found.steps + 1
         updates, state = newton(box, tolerance).update(

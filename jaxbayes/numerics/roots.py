@@ -1,7 +1,7 @@
 """Elementwise root finding."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,7 +12,6 @@ from jaxbayes.core.loops import while_loop
 from jaxbayes.core.precision import epsilon
 from jaxbayes.core.records import on_host
 
-T = TypeVar("T")
 Elementwise = Callable[[jax.Array], jax.Array]
 WithSlope = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
 
@@ -28,7 +27,7 @@ class _Search(NamedTuple):
     steps: Any
 
 
-def with_slope(function: Callable[[jax.Array], T]) -> Callable[[jax.Array], tuple[T, T]]:
+def with_slope[T](function: Callable[[jax.Array], T]) -> Callable[[jax.Array], tuple[T, T]]:
     """An elementwise function together with its derivative, by JAX. Host data need a kernel around it."""
     return lambda x: jax.jvp(function, (x,), (xp.ones_like(x),))
 

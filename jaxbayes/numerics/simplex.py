@@ -15,7 +15,6 @@ from jax import lax
 from jaxbayes.core import xp
 from jaxbayes.core.loops import select, while_loop
 from jaxbayes.core.precision import epsilon
-from jaxbayes.numerics.elementary import log
 from jaxbayes.numerics.nonnegative import bounded_step, solve_free
 
 _MAX_PASSES = 200
@@ -132,7 +131,7 @@ class Problem(NamedTuple):
         null = xp.where(self.penalty > 0, weights[0], 1)
         pull = xp.where(np.arange(len(weights)) == 0, 1 / null, 0)
         return (
-            (value + self.penalty * log(null)) / self.size,
+            (value + self.penalty * xp.log(null)) / self.size,
             (slope + self.penalty * (pull - 1)) / self.size,
             (curvature + self.penalty * xp.diag(pull**2)) / self.size,
         )

@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxbayes.core import xp
 from jaxbayes.core.kernels import kernel
-from jaxbayes.numerics.elementary import log, log1p_remainder, polynomial, reciprocal, share_derivatives
+from jaxbayes.numerics.elementary import log1p_remainder, polynomial, reciprocal, share_derivatives
 
 LOG_2PI = math.log(2 * math.pi)
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156, -3617 / 122400)
@@ -32,7 +32,7 @@ def stirling_error(inverse: jax.Array) -> jax.Array:
     x = reciprocal(safe)
     step = reciprocal(x + shift)
     product = math.prod(((x + k) * step for k in range(2, shift)), start=(x + 1) * step)
-    recurrence = (x + 0.5) * log(1 + shift * safe) - log(product) - shift
+    recurrence = (x + 0.5) * xp.log(1 + shift * safe) - xp.log(product) - shift
     argument = xp.where(small, step, inverse)
     return argument * polynomial(_STIRLING, argument * argument) + xp.where(small, recurrence, 0)
 
@@ -59,7 +59,9 @@ def log_poisson(count: jax.Array, mean: jax.Array) -> jax.Array:
     excess = (mean - count - 1) * inverse
     remainder = log1p_remainder(excess, jnp.where(mean == 0, 1, quotient))
     value = (
-        (log(inverse) - LOG_2PI) / 2 - stirling_error(inverse) - excess * (1 + count * (excess * remainder))
+        (xp.log(inverse) - LOG_2PI) / 2
+        - stirling_error(inverse)
+        - excess * (1 + count * (excess * remainder))
     )
     return jnp.where(mean == 0, jnp.where(count > 0, -jnp.inf, -mean), value)
 
@@ -75,7 +77,7 @@ def log_negative_binomial(count: jax.Array, mean: jax.Array, inverse_shape: jax.
     peaks = (
         stirling_error(inverse_shape * reciprocal(narrowing))
         - stirling_error(inverse_shape)
-        - log(narrowing) / 2
+        - xp.log(narrowing) / 2
     )
     return _best_compromise(count, mean, inverse_shape) + peaks
 
@@ -145,4 +147,4 @@ def log_beta_binomial(
 
 def log_gamma_peak(shape: jax.Array) -> jax.Array:
     """The log density of the log of a gamma variable, at its mode."""
-    return (log(shape) - LOG_2PI) / 2 - stirling_error(1 / shape)
+    return (xp.log(shape) - LOG_2PI) / 2 - stirling_error(1 / shape)

@@ -17,7 +17,7 @@ class Support(NamedTuple):
     def __str__(self) -> str:
         return f"({self.low:g}, {self.high:g})"
 
-    def covers(self, other: "Support") -> bool:
+    def covers(self, other: Support) -> bool:
         """Whether the other interval lies within this one."""
         return self.low <= other.low and other.high <= self.high
 

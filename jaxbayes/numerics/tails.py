@@ -11,7 +11,7 @@ from jax import lax
 from jax.scipy import special
 
 from jaxbayes.core import xp
-from jaxbayes.numerics.elementary import log, log1p, polynomial
+from jaxbayes.numerics.elementary import polynomial
 
 _MILLS_SERIES = [(-1) ** k * math.prod(range(1, 2 * k, 2)) for k in range(8)]
 
@@ -47,7 +47,7 @@ class Sides(NamedTuple):
         """The probability of lying below the value or at it."""
         return xp.exp(self.below) + xp.exp(self.at)
 
-    def pinned(self, rows: jax.Array, offset: jax.Array) -> "Sides":
+    def pinned(self, rows: jax.Array, offset: jax.Array) -> Sides:
         """The same, but some rows are certain to lie at this offset from the value."""
         certain = offset < 0, offset == 0, offset > 0
         return Sides(
@@ -58,9 +58,9 @@ class Sides(NamedTuple):
         )
 
     @classmethod
-    def of(cls, below: jax.Array, above: jax.Array) -> "Sides":
+    def of(cls, below: jax.Array, above: jax.Array) -> Sides:
         """From the two probabilities of a distribution that has a density."""
-        logs = (xp.where(p <= 0, -np.inf, log(xp.where(p <= 0, 1, p))) for p in (below, 0 * below, above))
+        logs = (xp.where(p <= 0, -np.inf, xp.log(xp.where(p <= 0, 1, p))) for p in (below, 0 * below, above))
         return cls(*logs)
 
 
@@ -70,7 +70,7 @@ def _normal_tail(size: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     large = xp.where(far, size, 36)
     tail = erfc(xp.where(far, 0, size) * math.sqrt(0.5)) / 2
     mills = polynomial(_MILLS_SERIES, 1 / large**2) / (large * math.sqrt(2 * math.pi))
-    return log(xp.where(far, mills, tail)), xp.where(far, 0, log1p(-tail)), far
+    return xp.log(xp.where(far, mills, tail)), xp.where(far, 0, xp.log1p(-tail)), far
 
 
 def normal_sides(z: jax.Array) -> Sides:
@@ -106,7 +106,7 @@ def log_sum(logs: jax.Array) -> jax.Array:
     """The log of the sum of exponentials over the first axis. If all are zero, its gradient is too."""
     peak = xp.stop_gradient(logs.max(axis=0))
     empty = peak == -np.inf
-    return peak + log(xp.where(empty, 1, xp.exp(logs - xp.where(empty, 0, peak)).sum(axis=0)))
+    return peak + xp.log(xp.where(empty, 1, xp.exp(logs - xp.where(empty, 0, peak)).sum(axis=0)))
 
 
 def running_mean(rates: jax.Array) -> jax.Array:

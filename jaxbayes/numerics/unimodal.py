@@ -7,7 +7,7 @@ One rule serves the incomplete beta and gamma functions and a user's conjugate p
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,11 +18,8 @@ from jaxbayes.core.loops import fori_loop
 from jaxbayes.core.precision import epsilon
 from jaxbayes.core.programs import FEW_ROWS, is_unoptimised
 from jaxbayes.core.records import on_host
-from jaxbayes.numerics.elementary import log, log1p
 from jaxbayes.numerics.roots import Elementwise, find_root, with_slope
 from jaxbayes.numerics.tails import ndtri
-
-T = TypeVar("T")
 
 _BISECTIONS = 9
 
@@ -48,7 +45,7 @@ def _legendre(nodes: int) -> np.ndarray:
     return np.stack([points + 1, weights], axis=1) / 2
 
 
-def integrate_outward(
+def integrate_outward[T](
     integrand: Callable[[jax.Array], T], end: jax.Array, knee: jax.Array | float, nodes: int
 ) -> T:
     """Gauss-Legendre over (0, end), spaced evenly up to `knee` and geometrically beyond it.
@@ -56,7 +53,7 @@ def integrate_outward(
     Nodes are visited in turn, so memory does not grow with their number.
     """
     knee = xp.stop_gradient(xp.minimum(knee, 4 * end))
-    span = log1p(end / knee)
+    span = xp.log1p(end / knee)
 
     def term(node: Any) -> T:
         growth = xp.exp(span * node[0])
@@ -103,7 +100,7 @@ class Unimodal(NamedTuple):
     def quantile(self, probability: jax.Array) -> jax.Array:
         """The inverse of `cdf`, for probabilities strictly between 0 and 1."""
         lower = probability < 0.5
-        target = log(xp.where(lower, probability, 1 - probability))
+        target = xp.log(xp.where(lower, probability, 1 - probability))
         sign = _sign(lower, probability)
 
         # The log of a tail is concave, or nearly so, which suits Halley's method.
@@ -115,7 +112,7 @@ class Unimodal(NamedTuple):
 
         def mismatch(z: jax.Array) -> tuple[jax.Array, jax.Array]:
             log_tail, same = self._log_tail(z), (z < self.pivot) == lower
-            log_mass = xp.where(same, log_tail, log1p(-xp.exp(xp.where(same, -1, log_tail))))
+            log_mass = xp.where(same, log_tail, xp.log1p(-xp.exp(xp.where(same, -1, log_tail))))
             # The mass within a short step is cheap, so each tail integral pays for two steps.
             step = halley(z, log_mass)
             gained = step * integrate_outward(
@@ -124,7 +121,7 @@ class Unimodal(NamedTuple):
                 4.0,
                 5,
             )
-            second = halley(z + step, log_mass + log1p(sign * gained))
+            second = halley(z + step, log_mass + xp.log1p(sign * gained))
             step = step + xp.where(abs(second) < abs(step) / 4, second, 0)
             return sign * (log_mass - target), sign * (target - log_mass) / step
 
@@ -140,7 +137,7 @@ class Unimodal(NamedTuple):
         def improve(_: int, z: jax.Array) -> jax.Array:
             log_kernel, slope = self._with_slope(z)
             root = xp.sign(z) * xp.sqrt(-2 * log_kernel)
-            shift = xp.where(abs(root) > 0.1, log(root / (-slope * self.width)) / root, skew)
+            shift = xp.where(abs(root) > 0.1, xp.log(root / (-slope * self.width)) / root, skew)
             step = (score + shift - root) * xp.where(abs(root) > 0.1, root / -slope, width)
             return z + xp.where(xp.isfinite(step), xp.clip(step, -width - abs(z), width + abs(z)), 0)
 
@@ -162,7 +159,7 @@ class Unimodal(NamedTuple):
 
         end = reach(log_ratio, xp.broadcast_to(self.width, start.shape))
         area = integrate_outward(lambda t: xp.exp(log_ratio(t)), end, self.knee, self.nodes)
-        return xp.where(remote, -np.inf, self.log_peak + start + log(area))
+        return xp.where(remote, -np.inf, self.log_peak + start + xp.log(area))
 
 
 def _sign(positive: jax.Array, like: jax.Array) -> jax.Array:

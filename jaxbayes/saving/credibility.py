@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxbayes.core import xp
 from jaxbayes.credibility import CredibilityFit, Premiums, RegressionFit
 from jaxbayes.credibility.grouping import match_nodes
 from jaxbayes.credibility.regression import Coordinates
@@ -42,7 +43,7 @@ class SavedHierarchy(NamedTuple):
     credibilities: list[np.ndarray]
 
     @classmethod
-    def read(cls, document: Fields, depth: int, has_tariff: bool) -> "SavedHierarchy":
+    def read(cls, document: Fields, depth: int, has_tariff: bool) -> SavedHierarchy:
         """The inverse of `hierarchy_document`."""
         parents, status = document.field("parents").entries(), document.field("status").status()
         paths = [[x.of_type(str) for x in parent.field("labels").entries()] for parent in parents]
@@ -118,7 +119,7 @@ def read_regression(document: Fields, covariates: int, intercept: str) -> Regres
     shaped[:, 0] = np.eye(len(shaped))[0]
     if np.any(abs(whitening - shaped) > _SLACK * abs(whitening).max(axis=1, keepdims=True)):
         raise document.field("whitening").complain("lower triangular, with the identity's first column")
-    basis = Basis(document.field("barycentre").numbers((covariates,)), shaped[1:, 1:].T, ())
+    basis = Basis(document.field("barycentre").numbers((covariates,)), xp.asarray(shaped[1:, 1:].T), ())
     return RegressionFit.unchecked(
         **dict.fromkeys(("collective_mean", "collective_mse", "between", "untruncated", "premiums")),
         within=within,

@@ -14,23 +14,23 @@ class Fields(NamedTuple):
     value: Any
     place: str = ""
 
-    def field(self, name: str) -> "Fields":
+    def field(self, name: str) -> Fields:
         """A field of this object, which must be there even if it is null."""
         place = f"{self.place}.{name}".lstrip(".")
         if name not in self.of_type(dict):
             raise ValueError(f"{place} is missing")
         return Fields(self.value[name], place)
 
-    def optional(self, name: str) -> "Fields | None":
+    def optional(self, name: str) -> Fields | None:
         """A field, or None if it is null."""
         field = self.field(name)
         return None if field.value is None else field
 
-    def if_present(self, name: str) -> "Fields | None":
+    def if_present(self, name: str) -> Fields | None:
         """A field that may be null, or absent from a file that an earlier version wrote."""
         return self.optional(name) if name in self.of_type(dict) else None
 
-    def entries(self) -> list["Fields"]:
+    def entries(self) -> list[Fields]:
         """The entries of this list."""
         return [Fields(entry, f"{self.place}[{i}]") for i, entry in enumerate(self.of_type(list))]
 

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxbayes import distributions, likelihoods
-from jaxbayes.inference.bayes.predictive import GridPredictive, LinePredictive
+from jaxbayes.inference.bayes.line_predictive import LinePredictive
+from jaxbayes.inference.bayes.predictive import GridPredictive
 from jaxbayes.inference.learned.extrapolation import Coverage
 from jaxbayes.inference.marginal.covariates import Basis, Term, column_names
 from jaxbayes.inference.predictor import Line, Predictor

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from jaxbayes.core.precision import public
-from jaxbayes.core.programs import jit_with
+from jaxbayes.core.programs import jit, static_in
 from jaxbayes.core.records import map_numbers
 from jaxbayes.saving.fields import Fields
 from jaxbayes.saving.fits import read_fit
@@ -67,7 +67,7 @@ def _suits(settings: Settings) -> bool:
 
 
 @public
-@jit_with("settings")
+@static_in(jit, "settings")
 def _summaries(fits: Any, data: Any, settings: Settings) -> dict[str, Any]:
     return jax.vmap(lambda fit, row: posteriors.saved_summaries(fit, fit.apply(row), None, settings))(
         fits, data

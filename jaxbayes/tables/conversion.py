@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+lazy import pandas
 
 _NATIVE = (str, bool, float, datetime.date, datetime.time, datetime.timedelta)
 
@@ -32,8 +33,6 @@ def unwrapped(column: Any) -> Any:
 
 # Polars' own conversion needs pyarrow, which pandas does not bring, and refuses mixed objects.
 def _from_pandas(column: Any) -> pl.Series:
-    import pandas
-
     dtype = column.dtype
     if isinstance(dtype, pandas.CategoricalDtype):
         codes = pl.Series(column.cat.codes.to_numpy()).replace(-1, None)

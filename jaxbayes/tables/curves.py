@@ -27,7 +27,7 @@ class Influence(NamedTuple):
     """How the posterior mean answers to the data, for a light, a typical and a heavy group."""
 
     points: np.ndarray
-    lines: dict[str, np.ndarray]
+    lines: dict[str, Any]
     residuals: np.ndarray | None = None
     """For the location model, whose points are distances: those of the observed values, thinned."""
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxbayes import likelihoods
 from jaxbayes.core.status import Status
-from jaxbayes.inference.bayes.predictive import LinePredictive
+from jaxbayes.inference.bayes.line_predictive import LinePredictive
 from jaxbayes.tables.priors import in_words
 from jaxbayes.tables.result import Description, counted, normal_reach, numbers, uncertainty
 from jaxbayes.tables.settings import HYPERPRIORS, LEARNED, NOISES, Settings

@@ -14,6 +14,7 @@ from jaxbayes.tables.columns import Columns, Table
 from jaxbayes.tables.header import folded
 from jaxbayes.tables.passthrough import in_users_names
 from jaxbayes.tables.settings import MODELS, Settings
+lazy from jaxbayes.tables import pandas_index, pandas_result
 
 Restore = Callable[[pl.DataFrame, Columns], Any]
 """From a result under the names of roles, and the rows behind it, to the user's kind of table."""
@@ -36,8 +37,6 @@ def adopt(table: Any, settings: Settings) -> tuple[Table, Restore]:
         plain = _table(header, columns, settings, metadata["index_columns"] if metadata else ())
         named, cells = pandas_metadata.applied(plain, plain.cells.lazy(), metadata)
         return named._replace(cells=cells.collect()), lambda *result: as_polars(*result).to_arrow()
-    from jaxbayes.tables import pandas_index, pandas_result
-
     levels = pandas_index.named_levels(table)
     header, columns = [*levels, *header], [*levels.values(), *columns]
     group = folded(str(settings.columns.get("group", "group")))

@@ -48,7 +48,7 @@ class Job:
     sheet: str | None = None
 
     @classmethod
-    def from_values(cls, values: dict[str, Any]) -> "Job":
+    def from_values(cls, values: dict[str, Any]) -> Job:
         """Raise for a setting that makes no sense."""
         if "data" not in values:
             raise ValueError("name the data file, or a --config that does")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import polars as pl
+lazy from matplotlib import pyplot
 
 from jaxbayes.credibility import RegressionFit
 from jaxbayes.inference.result import Fit
@@ -54,8 +55,6 @@ def plot(
     names = [choose(name, available, "panel for this model") for name in asked]
 
     if figure is None:
-        from matplotlib import pyplot
-
         figure = pyplot.figure()
     shape = (2, 2) if (len(views), len(names)) == (1, 4) else (len(views), len(names))
     figure.set(layout_engine="constrained", size_inches=(5.2 * shape[1], 4.2 * shape[0]))

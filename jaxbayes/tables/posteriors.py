@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -29,11 +29,8 @@ from jaxbayes.tables.recognition import COUNTED
 from jaxbayes.tables.result import Analysis, Estimates, Scored, Scorer, require_information, tabulate
 from jaxbayes.tables.settings import LEARNED, MODELS, Settings
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
-
-def _in_float64(function: Callable[P, T]) -> Callable[P, T]:
+def _in_float64[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Rows that are spread over devices would otherwise fall to float32."""
     return jax.enable_x64(True)(function)
 

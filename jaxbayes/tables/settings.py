@@ -155,7 +155,7 @@ class Structure(NamedTuple):
     threshold: float | None = None
 
     @classmethod
-    def checked(cls, model: str, given: Mapping[str, Any]) -> "Structure":
+    def checked(cls, model: str, given: Mapping[str, Any]) -> Structure:
         """Raise for a setting that the model does not take, or that makes no sense."""
         values = {name: _converted(name, value) for name, value in given.items() if _is_set(value)}
         if foreign := values.keys() - {"keep", *MODELS[model].options}:
@@ -246,7 +246,7 @@ class Settings:
         level: float = 0.95,
         by: str | None = None,
         **structure: Any,
-    ) -> "Settings":
+    ) -> Settings:
         """Fill in the defaults, and raise for a setting that makes no sense."""
         if model is None:
             raise ValueError(f"name a model with --model: {', '.join(MODELS)}")

@@ -10,6 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+lazy import jax
+lazy from jax.experimental.compilation_cache.compilation_cache import reset_cache
+
 import jaxbayes
 
 _MOST_CACHED_BYTES = 2**28
@@ -29,9 +32,6 @@ def running_jax() -> Iterator[None]:
 @contextlib.contextmanager
 def compile_cache() -> Iterator[None]:
     """Switch JAX's persistent cache on for a while. A setting in the environment has the last word."""
-    import jax
-    from jax.experimental.compilation_cache.compilation_cache import reset_cache
-
     wanted: dict[str, Any] = {"jax_persistent_cache_min_compile_time_secs": 0}
     if (
         jax.config.values["jax_enable_compilation_cache"]
@@ -59,7 +59,7 @@ def _private_folder() -> str | None:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxbayes" / "jax"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         found = folder.stat()
-    except (OSError, RuntimeError):  # no home, or one that is read-only
+    except OSError, RuntimeError:  # no home, or one that is read-only
         return None
     if os.name == "posix" and (found.st_uid != os.getuid() or found.st_mode & (stat.S_IWGRP | stat.S_IWOTH)):
         return None

@@ -7,7 +7,6 @@ import itertools
 import sys
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
 
 import polars as pl
 
@@ -24,7 +23,6 @@ from jaxbayes.tables.slices import first_rows
 from jaxbayes.tables.spelling import spelt
 from jaxbayes.tables.summary import Tally
 
-T = TypeVar("T")
 _BAR_WIDTH = 30
 
 
@@ -35,7 +33,7 @@ def results(
     past: reading.Batches | None,
     folder: Path,
     tally: Tally,
-) -> Generator[pl.DataFrame, None, None]:
+) -> Generator[pl.DataFrame]:
     """The result for the data and their history, in order and in parts. `folder` takes what must wait."""
     batches, count, score = _with_roles(data, settings, tally), data.number, fit.scorer(settings)
     first = next(batches)
@@ -170,7 +168,7 @@ def _in_order(parts: Iterable[tuple[pl.DataFrame, Columns]], bins: _Bins) -> Ite
         ranked = ranked[table.height :]
 
 
-def _progress(items: Iterable[T], count: int, title: str) -> Iterator[T]:
+def _progress[T](items: Iterable[T], count: int, title: str) -> Iterator[T]:
     """The items, with a bar on a terminal that is wiped at the end."""
     if count < 2 or not sys.stderr.isatty():
         yield from items

@@ -24,7 +24,7 @@ class View(NamedTuple):
     scale: str
 
     @classmethod
-    def of(cls, rows: pl.DataFrame, labels: pl.DataFrame, fit: Any, component: int) -> "View":
+    def of(cls, rows: pl.DataFrame, labels: pl.DataFrame, fit: Any, component: int) -> View:
         values = finite(rows["raw"].append(rows["posterior_mean"]))
         tail = _TAIL if rows.height > MOST_POINTS else 0
         shares = [tail, 0.1, 0.5, 0.9, 1 - tail]
@@ -51,7 +51,9 @@ class View(NamedTuple):
         return [plain(short_label(" / ".join(map(str, row)))) for row in self.labels[positions].iter_rows()]
 
     def edges(self, bins: int) -> np.ndarray:
-        return (np.geomspace if self.scale == "log" else np.linspace)(*self.span, bins + 1)
+        return (
+            np.geomspace(*self.span, bins + 1) if self.scale == "log" else np.linspace(*self.span, bins + 1)
+        )
 
     def raw_axis(self, axes: Any) -> None:
         outside = self.rows.height - self.rows["raw"].is_between(*self.span).sum()

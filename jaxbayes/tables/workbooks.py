@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import polars as pl
+lazy import openpyxl
+lazy from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
 
 from jaxbayes.tables import numerals
 from jaxbayes.tables.cells import UNCALCULATED
@@ -66,8 +68,6 @@ def read(name: str, job: Job) -> Table:
 
 def _sheet(content: bytes, name: str | None, data_only: bool) -> tuple[Any, list[str]]:
     """A sheet, with its formulas or with their results, and the names of all sheets."""
-    import openpyxl
-
     book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=data_only)
     names = [sheet.title for sheet in sorted(book.worksheets, key=lambda x: x.sheet_state != "visible")]
     sheet = book[choose(name, names, "sheet of the workbook")]
@@ -112,9 +112,6 @@ def _text(value: Any, decimal: str) -> str | None:
 
 def write(parts: Iterable[pl.DataFrame], path: Path) -> None:
     """Labels become text cells, so none is run as a formula or read as a number."""
-    import openpyxl
-    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
-
     result = pl.DataFrame()
     for part in parts:
         if (result := pl.concat([result, part], how="diagonal")).height > MAX_ROWS:
@@ -144,5 +141,5 @@ def write(parts: Iterable[pl.DataFrame], path: Path) -> None:
 
     sheet.append(list(map(cell, result.columns)))
     for row in result.iter_rows():
-        sheet.append(list(map(cell, row, formats)))
+        sheet.append(list(map(cell, row, formats, strict=True)))
     book.save(path)

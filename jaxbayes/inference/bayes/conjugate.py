@@ -20,7 +20,7 @@ from jaxbayes.inference.marginal.conjugate import LINEAR_MODELS, ConjugateParame
 from jaxbayes.inference.marginal.objective import Objective
 from jaxbayes.inference.marginal.terms import PseudoData, log_variance
 from jaxbayes.numerics import newton
-from jaxbayes.numerics.elementary import log, ratio, softplus
+from jaxbayes.numerics.elementary import ratio, softplus
 from jaxbayes.numerics.linear import diagonal, matmul
 from jaxbayes.numerics.roots import with_slope
 from jaxbayes.numerics.special import LOG_2PI
@@ -42,12 +42,12 @@ class ConjugateHierarchy(Hierarchy):
     """Jeffreys' prior for a mean of counts. For a rate it is cut off far above the data, to be proper."""
 
     @classmethod
-    def of(cls, objective: Objective, hyperprior: Hyperprior) -> "ConjugateHierarchy":
+    def of(cls, objective: Objective, hyperprior: Hyperprior) -> ConjugateHierarchy:
         """Find the scales of the default hyperprior."""
         model: Any = objective.parametrisation
         model = model.replace(options=model.options._replace(two_stage=True))
         (origin, unit), scales, data = model.chart, model.scales, model.example
-        log_weight = log(unit) - 2 * log(scales.mean_error)
+        log_weight = xp.log(unit) - 2 * xp.log(scales.mean_error)
         exposure = ratio(0.25, scales.largest_rate, 0.25) * (data.form is distributions.Gamma)
         pseudo_data = PseudoData(xp.ones_like(unit), exposure)
         if not model.options.fixed_centre and data.support != REAL:
@@ -171,8 +171,8 @@ class ConjugateHierarchy(Hierarchy):
             log_unit_variance = log_variance(data, model.coefficients(inner)[..., 0])
         else:
             variance = data.unit_variance(model.chart.origin)
-            log_unit_variance = log(xp.where(variance > 0, variance, 1))
-        shortfall = log(_LEAST_EVENTS * model.chart.unit) - log_unit_variance - self.log_weight
+            log_unit_variance = xp.log(xp.where(variance > 0, variance, 1))
+        shortfall = xp.log(_LEAST_EVENTS * model.chart.unit) - log_unit_variance - self.log_weight
         return log_odds + softplus(2 * shortfall) / 2
 
     def laplace_error(self, rows: Objective, inner: jax.Array, t: jax.Array, covariance: jax.Array) -> Any:
@@ -184,7 +184,9 @@ class ConjugateHierarchy(Hierarchy):
     def _log_hyperprior(self, centre: jax.Array, t: jax.Array) -> jax.Array:
         """The log density of the coordinates, given the first inner one, if any. The others' is flat."""
         model = self.parametrisation
-        slopes = 0 if model.basis is None else log(model.offset_unit * diagonal(model.basis.rotation)).sum()
+        slopes = (
+            0 if model.basis is None else xp.log(model.offset_unit * diagonal(model.basis.rotation)).sum()
+        )
         # A fixed dispersion leaves t idle, and any proper density will do for it.
         idle = 0 if self.has_spread else -(t * t + LOG_2PI) / 2
         if self.hyperprior.function is not None:
@@ -200,11 +202,11 @@ class ConjugateHierarchy(Hierarchy):
         """Jeffreys' prior. With covariates the rows share it by leverage, and only constants are left."""
         model, data = self.parametrisation, self.parametrisation.example
         if model.is_normal:
-            return log(model.offset_unit)
+            return xp.log(model.offset_unit)
         if not self.has_line:
             return _log_jeffreys(centre[..., 0], model=model)
         is_gamma = data.form is distributions.Gamma
-        constant = (log(math.pi * self.pseudo_data.exposure) / 2 if is_gamma else 0) - math.log(math.pi)
+        constant = (xp.log(math.pi * self.pseudo_data.exposure) / 2 if is_gamma else 0) - math.log(math.pi)
         if model.basis is not None:
             return constant * xp.ones_like(model.size) * len(self.max_step)
         return constant + self.pseudo_data.log_density(data, model.coefficients(centre)[..., 0])
@@ -218,7 +220,7 @@ class _Nodes(Node):
 @kernel
 def _log_jeffreys(offset: jax.Array, *, model: ConjugateParametrisation) -> jax.Array:
     centre, slope = with_slope(lambda x: model.example.centre_at(model.chart, x))(offset)
-    return log(abs(slope)) - log(model.example.unit_variance(centre)) / 2
+    return xp.log(abs(slope)) - xp.log(model.example.unit_variance(centre)) / 2
 
 
 @kernel

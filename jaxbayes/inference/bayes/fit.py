@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,8 +17,9 @@ from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.grid import LEVELS, Grid, integrate
 from jaxbayes.inference.bayes.hierarchy import Hierarchy
 from jaxbayes.inference.bayes.hyperposterior import Hyperposterior, summarise
+from jaxbayes.inference.bayes.line_predictive import LinePredictive
 from jaxbayes.inference.bayes.posteriors import fitted_posterior
-from jaxbayes.inference.bayes.predictive import GridPredictive, LinePredictive, Predictive
+from jaxbayes.inference.bayes.predictive import GridPredictive, Predictive
 from jaxbayes.inference.bayes.recognition import digest_of
 from jaxbayes.inference.bayes.thinning import with_few_nodes
 from jaxbayes.inference.engines.posterior import Posterior
@@ -28,8 +29,6 @@ from jaxbayes.inference.marginal.objective import Objective
 from jaxbayes.inference.predictor import nan_if_invalid
 from jaxbayes.inference.result import Fit, per_fit
 from jaxbayes.numerics.elementary import softmax
-
-T = TypeVar("T")
 
 _IMPROPER = 1e-3
 _JITTER = 0.25  # in sds: half the spacing of the inner nodes
@@ -130,7 +129,7 @@ def accurate_grid(model: Hierarchy) -> Grid:
     return grid
 
 
-def _run(function: Callable[..., T], model: Hierarchy, *arguments: Any, **static: Any) -> T:
+def _run[T](function: Callable[..., T], model: Hierarchy, *arguments: Any, **static: Any) -> T:
     if model.needs_jit:
         function = jax.jit(function, static_argnames=tuple(static))
     return to_host(function(model, *arguments, **static))

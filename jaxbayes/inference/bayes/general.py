@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
+from jaxbayes.core import xp
 from jaxbayes.core.blocks import block_size, map_blocks
 from jaxbayes.core.layout import flatten
 from jaxbayes.core.records import map_numbers
@@ -19,7 +20,7 @@ from jaxbayes.inference.marginal.location import LocationParametrisation
 from jaxbayes.inference.marginal.objective import Objective
 from jaxbayes.inference.marginal.parametric import FreeParametrisation
 from jaxbayes.numerics import newton
-from jaxbayes.numerics.elementary import log, ratio
+from jaxbayes.numerics.elementary import ratio
 
 
 class GeneralHierarchy(Hierarchy):
@@ -86,7 +87,7 @@ class LocationHierarchy(GeneralHierarchy):
     """The scale at which a typical row's Z would be a half."""
 
     @classmethod
-    def of(cls, objective: Objective, hyperprior: Hyperprior) -> "LocationHierarchy":
+    def of(cls, objective: Objective, hyperprior: Hyperprior) -> LocationHierarchy:
         """The default hyperprior is scaled by the mean, over the rows, of roughly their standard error."""
         model: Any = objective.parametrisation
         return cls(model, objective, hyperprior, _mean_error(objective))
@@ -136,7 +137,7 @@ class LocationHierarchy(GeneralHierarchy):
         if not self.has_spread:
             return total
         scale = free["scale"]
-        return total + self.hyperprior.log_density(scale, 2 * log(scale / self.noise)) - log(scale / 2)
+        return total + self.hyperprior.log_density(scale, 2 * xp.log(scale / self.noise)) - xp.log(scale / 2)
 
 
 @jax.jit

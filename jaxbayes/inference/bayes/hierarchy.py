@@ -4,7 +4,7 @@ The last coordinate t is the log of a squared spread, where the prior has one. T
 """
 
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,9 @@ from jaxbayes.core.status import Status
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.marginal.objective import Parametrisation
 from jaxbayes.numerics import newton
-from jaxbayes.numerics.elementary import log, softplus
+from jaxbayes.numerics.elementary import softplus
 
-HyperpriorLike: TypeAlias = str | Distribution | Callable[[Any], jax.Array] | None
+type HyperpriorLike = str | Distribution | Callable[[Any], jax.Array] | None
 NAMED_HYPERPRIORS = ("uniform-shrinkage", "flat")
 
 
@@ -32,9 +32,9 @@ class Hyperprior(Node):
     def log_density(self, spread: jax.Array, log_odds: jax.Array) -> jax.Array:
         """That of the log of spread². `log_odds` is that of a typical row's Z."""
         if (prior := self.on_spread) is not None:
-            positive = log(1 - prior.cdf(0.0)) if prior.support.low < 0 else 0
-            return prior.log_prob(spread) - positive + log(spread / 2)
-        return log(spread / 2) if self.name == "flat" else log_odds - 2 * softplus(log_odds)
+            positive = xp.log(1 - prior.cdf(0.0)) if prior.support.low < 0 else 0
+            return prior.log_prob(spread) - positive + xp.log(spread / 2)
+        return xp.log(spread / 2) if self.name == "flat" else log_odds - 2 * softplus(log_odds)
 
 
 class Hierarchy(Node):

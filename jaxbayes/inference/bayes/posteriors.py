@@ -11,8 +11,8 @@ from jaxbayes.core.loops import select
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.mixture_block import MixtureBlock
-from jaxbayes.inference.bayes.draws import joint_draws
-from jaxbayes.inference.bayes.predictive import LinePredictive, Predictive
+from jaxbayes.inference.bayes.line_predictive import LinePredictive
+from jaxbayes.inference.bayes.predictive import Predictive, joint_draws
 from jaxbayes.inference.engines.choose import posterior_after_fit
 from jaxbayes.inference.engines.mixture import MixturePosterior, Summary
 from jaxbayes.inference.engines.posterior import Posterior

@@ -1,30 +1,19 @@
-"""The prior that a two-stage fit gives a group."""
+"""The prior that a two-stage fit gives a group, and joint draws under it."""
 
-from typing import Any, Self
+import math
+from typing import Self
 
 import jax
+import jax.numpy as jnp
 
 from jaxbayes.core import xp
-from jaxbayes.core.layout import per_event
-from jaxbayes.core.records import describe, events, map_numbers, static
-from jaxbayes.core.rules import Rule, finite
+from jaxbayes.core.blocks import map_rows
+from jaxbayes.core.layout import align, per_event
+from jaxbayes.core.records import Node, describe, events, map_numbers
 from jaxbayes.core.summaries import uses_xp
-from jaxbayes.distributions import Distribution, Gamma, Mixture
+from jaxbayes.distributions import Distribution, Mixture
 from jaxbayes.distributions.abstract_mixture import AbstractMixture
-from jaxbayes.distributions.centred import Hyper
-from jaxbayes.distributions.mixture_block import MixtureBlock, take
-from jaxbayes.families.likelihood import ExponentialLikelihood
-from jaxbayes.inference.bayes.draws import joint_draws
-from jaxbayes.numerics.covariance import square_root
-from jaxbayes.numerics.elementary import log1p, ratio, safe_sqrt
-from jaxbayes.numerics.linear import matmul, matvec
-from jaxbayes.numerics.support import REAL, Support
-
-
-def hyper_on_line(form: Any, predictor: jax.Array, squared_spread: jax.Array) -> Hyper:
-    """The prior whose mean has this value, log or logit. A gamma's spread is relative to its mean."""
-    centre = form.support.from_line(predictor)
-    return Hyper(centre, squared_spread * centre if form is Gamma else squared_spread)
+from jaxbayes.distributions.mixture_block import pick, take
 
 
 class Predictive(AbstractMixture):
@@ -92,109 +81,46 @@ class GridPredictive(Predictive, Mixture, init=False):
         return self._take(xp.argsort(means, axis=-1)) if means.shape == self.weights.shape else self
 
 
-@uses_xp
-class LinePredictive(Predictive):
-    """At each node, a conjugate prior whose mean has a value, log or logit that is itself normal.
+class _Block(Node):
+    rows: AbstractMixture
+    nodes: Predictive
+    """One for each draw."""
+    uniforms: jax.Array = events(1)
+    normals: jax.Array = events(2)
+    seeds: jax.Array = events(1)
 
-    That uncertainty widens the node's prior or posterior. This is exact for normal data, and right
-    in the mean and variance to first order for counts.
+
+def joint_draws(
+    rows: AbstractMixture, prior: Predictive, key: jax.Array, shape: tuple[int, ...], *, reweighted: bool
+) -> jax.Array:
+    """Draws from rows whose source is this prior, and whose data may have `reweighted` its nodes.
+
+    The rows of one draw share the uniform that picks a node, and the normals that move its coefficients.
+    Each row's own distribution stays what its summaries describe.
     """
+    batch, keys = rows.batch_shape, jax.random.split(key, 4)
+    count = math.prod(shape) // math.prod(batch + rows.event_shape)
+    prior = align(prior, len(batch)).in_order()
+    uniforms = prior._uniform(keys[0], (*prior.weights.shape[:-1], count))
+    nodes = prior.at(uniforms)
+    normals = jax.random.normal(keys[1], (*uniforms.shape, prior.coefficient_count), uniforms.dtype)
+    rows = rows.with_source(prior if reweighted else nodes)._inputs()
 
-    design: jax.Array = events(1)
-    coefficients: jax.Array = events(2)
-    covariances: jax.Array = events(3)
-    squared_spreads: jax.Array = events(1)
-    model: Any = static()
-    """The class of the likelihood."""
-
-    @property
-    def size(self) -> int:
-        return self.weights.shape[-1]
-
-    @property
-    def support(self) -> Support:
-        return self.model.form.support
-
-    @property
-    def coefficient_count(self) -> int:
-        return self.coefficients.shape[-1]
-
-    def with_known_coefficients(self) -> Self:
-        return self.replace(covariances=xp.zeros_like(self.covariances))
-
-    def given(self, widened: Any, known: Any, normals: jax.Array) -> Distribution:
-        """Each mean moves on the scale of the link, by as much as gives the `widened` variance."""
-        shifts = self._dot(matvec(square_root(self.covariances), normals))
-        scores = ratio(shifts, safe_sqrt(self._errors()), 0)
-        centre, dispersion = widened.hyper.centre, known.hyper.dispersion
-        _, linear, quadratic = self.model.family.variance_coefficients
-        added = widened._variance() * (1 - quadratic * dispersion) - self._unit_variance(centre) * dispersion
-        error = ratio(xp.maximum(added, 0), self._unit_variance(centre) ** 2, 0)
-        error = error if self.support == REAL else log1p(error)
-        offsets = safe_sqrt(error) * scores - (linear + 2 * quadratic * centre) * error / 2
-        return known.from_hyper(Hyper(self.support.move(centre, offsets), dispersion))
-
-    def rules(self) -> list[Rule]:
-        return [finite("weights", self.weights), finite("design", self.design)]
-
-    def blend(self) -> MixtureBlock:
-        return self.updated(None)
-
-    def for_rows(self, design: jax.Array) -> "LinePredictive":
-        """The same nodes, with this design in place of the one that they had."""
-        nodes = map_numbers(lambda x, ndim: x.reshape(x.shape[x.ndim - ndim :]), self.replace(design=None))
-        return nodes.replace(design=design)
-
-    def at_modes(self) -> MixtureBlock:
-        """The nodes' priors, with the coefficients taken as known."""
-        return self._blend(self._modes())
-
-    def updated(self, data: ExponentialLikelihood | None) -> MixtureBlock:
-        """The nodes' priors or posteriors, with the variance that the predictor's error adds."""
-        hyper = prior = self._modes()
-        slope = self._unit_variance(prior.centre)  # of the mean in the predictor, as the link is canonical
-        if data is not None:
-            hyper = data.update(prior)
-            exact = (hyper.dispersion == 0) & (prior.dispersion > 0)  # where Z may round to less than 1
-            shrinkage = xp.where(exact, 0, 1 - data.credibility(prior))
-            # A gamma's dispersion moves with its mean.
-            slope = (hyper.centre if self.model.form is Gamma else slope) * shrinkage
-        added = ratio(slope**2 * self._errors(), self._unit_variance(hyper.centre), 0)
-        quadratic = self.model.family.variance_coefficients[2]
-        return self._blend(Hyper(hyper.centre, hyper.dispersion + added * (1 - quadratic * hyper.dispersion)))
-
-    def matching(self, mean: jax.Array, variance: jax.Array) -> Distribution:
-        """The conjugate prior with this mean and variance."""
-        quadratic = self.model.family.variance_coefficients[2]
-        return self.model.form.from_hyper(
-            Hyper(mean, ratio(variance, self._unit_variance(mean) + quadratic * variance, 0))
+    def draw(block: _Block) -> jax.Array:
+        blend, known = (
+            block.rows.blend(),
+            block.rows.with_source(block.rows.source.with_known_coefficients()).blend(),
         )
+        parts = [blend.parts[0], known.parts[0]]
+        if reweighted:
+            parts = [pick(part, blend.choose(block.uniforms.T)) for part in parts]
+        # A block does not know its place, so its own seeds make its key.
+        own = keys[2]
+        for column in jax.lax.bitcast_convert_type(block.seeds, jnp.uint32).swapaxes(0, 1):
+            own = jax.random.fold_in(own, column.sum(dtype=jnp.uint32))
+        given = block.nodes.given(parts[0], parts[1], block.normals)
+        return given._sample(own, (count, len(block.seeds), *rows.event_shape)).swapaxes(0, 1)
 
-    def _take(self, index: jax.Array) -> Self:
-        return Predictive._take(self.replace(design=None), index).replace(design=self.design)
-
-    def _unit_variance(self, mean: jax.Array) -> jax.Array:
-        return self.model.unchecked().unit_variance(mean)
-
-    def _design(self) -> jax.Array:
-        return xp.where(xp.isfinite(self.design), self.design, 0)
-
-    def _modes(self) -> Hyper:
-        return hyper_on_line(self.model.form, self._dot(self.coefficients), self.squared_spreads.T)
-
-    def _dot(self, vectors: jax.Array) -> jax.Array:
-        """Flat rows' designs times a vector for each node, of shape (nodes, rows)."""
-        design = self._design()
-        if len(vectors) == 1 and design.shape[1] > 1:
-            return matmul(vectors[0], design.T)
-        return matvec(vectors, design).T
-
-    def _errors(self) -> jax.Array:
-        """The variances of the predictors."""
-        design = self._design()
-        if len(self.covariances) == 1 and design.shape[1] > 1:
-            return xp.sum(matmul(design, self.covariances[0]) * design, axis=-1)
-        return self._dot(matvec(self.covariances, design[:, None]))
-
-    def _blend(self, hyper: Hyper) -> MixtureBlock:
-        return MixtureBlock(self.weights.T, (self.model.form.from_hyper(hyper),))
+    block = _Block(rows, nodes, uniforms, normals, prior._uniform(keys[3], (*batch, 2)))
+    cells = count * (prior.size if reweighted else 1) * math.prod(rows.event_shape)
+    return jnp.moveaxis(map_rows(draw, block, cells, keep_shared=True), len(batch), 0).reshape(shape)

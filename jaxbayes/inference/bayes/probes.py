@@ -77,7 +77,7 @@ class Probes(NamedTuple):
     """Those of the hyperprior's Z, less t."""
 
     @classmethod
-    def of(cls, model: ConjugateHierarchy, rows: Rows, grid: Grid, *, dense: bool = False) -> "Probes":
+    def of(cls, model: ConjugateHierarchy, rows: Rows, grid: Grid, *, dense: bool = False) -> Probes:
         """From the lightest row to the heaviest, with residuals up to the largest."""
         (best, t), parametrisation = grid.heaviest(), model.parametrisation
         extremes = rows.max(_block_extremes, parametrisation, model.point(best, t))

@@ -74,7 +74,7 @@ def _spread_rules(grid: Grid, log_odds: float) -> Iterator[Grid]:
 def _centre_rules(grid: Grid, chart: GridChart) -> Iterator[Grid]:
     """Ever larger rules in the centre, at each t. A single node has the centre's variance about it."""
     offsets, shares = (
-        grid.inner[..., 0].astype(float),
+        np.asarray(grid.inner[..., 0], float),
         np.exp(np.maximum(grid.log_weights, -600), dtype=float),
     )
     masses = shares.sum(axis=1, keepdims=True)

@@ -6,7 +6,6 @@ from jaxbayes import distributions, likelihoods
 from jaxbayes.core import xp
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.inference.engines.quadrature import SpecialPairPosterior
-from jaxbayes.numerics.elementary import expm1, log
 from jaxbayes.numerics.quadrature.summaries import Integral
 from jaxbayes.numerics.tails import Sides, log_sum, log_tilted_tail, overshoot
 
@@ -38,7 +37,7 @@ class LaplacePosterior(SpecialPairPosterior):
             variance = se**2 * (
                 above * up_variance + below * down_variance + above * below * (up + down) ** 2
             )
-        return self._prior_if_absent(Integral(total - log(2 * scale), mean, variance, zero), order)
+        return self._prior_if_absent(Integral(total - xp.log(2 * scale), mean, variance, zero), order)
 
     def _log_sides(self, value: jax.Array) -> Sides:
         (z, se, scale), offset = self._standardised(), value - self.prior.loc
@@ -47,7 +46,7 @@ class LaplacePosterior(SpecialPairPosterior):
         # One call for all three is a third of the code to compile.
         own, other, beyond = log_tilted_tail(xp.stack([z, -z, z - start]), rate)
         beyond = beyond - rate * start
-        between = Sides.of(-expm1(xp.where(start > 0, beyond - own, 0)), xp.ones_like(z)).below + own
+        between = Sides.of(-xp.expm1(xp.where(start > 0, beyond - own, 0)), xp.ones_like(z)).below + own
         rest, total = (log_sum(xp.stack([other, x])) for x in (between, own))
         below, above = (xp.where(offset < 0, a, b) - total for a, b in ((beyond, rest), (rest, beyond)))
         return self._prior_sides_if_absent(Sides(below, xp.full_like(below, -xp.inf), above), value)

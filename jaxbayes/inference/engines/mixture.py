@@ -78,10 +78,10 @@ class MixturePosterior(AbstractMixture, Posterior):
     def source(self) -> AbstractMixture:
         return self.prior.source
 
-    def with_source(self, source: AbstractMixture) -> "MixturePosterior":
+    def with_source(self, source: AbstractMixture) -> MixturePosterior:
         return self.replace(prior=self.prior.with_source(source))
 
-    def completed(self) -> "MixturePosterior":
+    def completed(self) -> MixturePosterior:
         posterior = self.replace(capacity=self._capacity())
         return posterior.replace(summary=_summarise(posterior))
 
@@ -114,7 +114,7 @@ class MixturePosterior(AbstractMixture, Posterior):
             lambda part: xp.broadcast_arrays(*self.engine_for(data, part, component=True).marginal_alone())
         )
 
-    def _inputs(self) -> "MixturePosterior":
+    def _inputs(self) -> MixturePosterior:
         prior = self.prior.compacted(self.capacity) if self.capacity else self.prior._inputs()  # type: ignore[attr-defined]
         return self.replace(prior=prior, fit_status=None, summary=None, capacity=None)
 

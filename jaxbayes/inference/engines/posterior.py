@@ -25,7 +25,7 @@ class Posterior(Distribution):
     data: Likelihood
     prior: Distribution
     fit_status: jax.Array = integers()
-    engine_for: Callable[..., "Posterior"] = static()
+    engine_for: Callable[..., Posterior] = static()
     """`uncomputed_posterior`, for further data and for a mixture's components."""
 
     @row_property
@@ -89,7 +89,7 @@ class Posterior(Distribution):
         wrong = log_sum(xp.stack(xp.broadcast_arrays(at, xp.minimum(below, above))))
         return self._unless_invalid(xp.minimum(at, 0)), self._unless_invalid(xp.minimum(wrong, 0))
 
-    def completed(self) -> "Posterior":
+    def completed(self) -> Posterior:
         """The same, with whatever its summaries share computed."""
         return self
 

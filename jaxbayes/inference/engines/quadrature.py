@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -27,8 +27,6 @@ from jaxbayes.numerics.quadrature.integrand import Factor, Integrand
 from jaxbayes.numerics.quadrature.summaries import Integral
 from jaxbayes.numerics.support import REAL, Support
 from jaxbayes.numerics.tails import Sides
-
-T = TypeVar("T")
 
 _LONG_ROW = 32  # observations; each may be a kink, and in NumPy each panel costs a millisecond
 
@@ -63,7 +61,7 @@ class QuadraturePosterior(Posterior):
         """Each row's estimated relative error from quadrature, in the marginal or the variance."""
         return self.moments.error
 
-    def completed(self) -> "QuadraturePosterior":
+    def completed(self) -> QuadraturePosterior:
         return self.replace(moments=_moments(self._inputs()))
 
     def marginal_alone(self) -> tuple[jax.Array, jax.Array]:
@@ -74,7 +72,7 @@ class QuadraturePosterior(Posterior):
         """The mean and variance of the log or the logit of a parameter that is bounded."""
         return _moments_on_line(self._inputs())
 
-    def _inputs(self) -> "QuadraturePosterior":
+    def _inputs(self) -> QuadraturePosterior:
         earlier = self.prior._inputs() if isinstance(self.prior, QuadraturePosterior) else self.prior
         return self.replace(prior=earlier, fit_status=None, moments=None)
 
@@ -218,7 +216,7 @@ def _blocks(count: int, cells: int, skips_filler: bool) -> tuple[int, bool]:
     return max(least, block_size(2**22, max(cells, 16))), True
 
 
-def _by_rows(function: Callable[..., T], skips_filler: bool = False) -> Callable[..., T]:
+def _by_rows[T](function: Callable[..., T], skips_filler: bool = False) -> Callable[..., T]:
     """For a function of a posterior's inputs and of values for its rows.
 
     Few host rows go through NumPy if their classes allow it, and other host rows through a kernel. A

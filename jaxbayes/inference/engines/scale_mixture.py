@@ -15,7 +15,6 @@ from jaxbayes.core.precision import epsilon
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.inference.engines.quadrature import SpecialPairPosterior
-from jaxbayes.numerics.elementary import log
 from jaxbayes.numerics.quadrature import scale_mixture
 from jaxbayes.numerics.quadrature.summaries import Integral
 from jaxbayes.numerics.tails import Sides
@@ -55,11 +54,11 @@ class ScaleMixturePosterior(SpecialPairPosterior):
             mean = self.prior.loc + sd * z * (
                 mixture if isinstance(self.data, likelihoods.Normal) else normal
             )
-            found = log_marginal - log(sd), mean, sd * sd * (mixture + z * z * spread)
+            found = log_marginal - xp.log(sd), mean, sd * sd * (mixture + z * z * spread)
             error = error + epsilon(z) * z * z * normal  # the spread is a difference
         else:
             log_marginal, error = scale_mixture.log_marginal(mixing, ratio, z)
-            found = (log_marginal - log(sd),) * 3
+            found = (log_marginal - xp.log(sd),) * 3
         integral = Integral._make(
             [*(xp.where(error < np.inf, x, np.nan) for x in found), xp.stop_gradient(error)]
         )

@@ -44,7 +44,7 @@ class LearnedPosterior(MixturePosterior):
         if not self.event_shape:
             return self.data.log_prob(np.zeros(1, prior.weights.dtype))
         (part,), (outcomes,) = prior.parts, self.event_shape
-        kept = 1 - np.eye(outcomes, dtype=prior.weights.dtype)[None, :, None]
+        kept = 1 - xp.eye(outcomes, dtype=prior.weights.dtype)[None, :, None]
         zeroed = part.replace(loc=part.loc[:, None] * kept, covariance=part.covariance[:, None] * outer(kept))
         zeroed = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), zeroed)
         logs = self.component_marginals(self.data, prior._replace(parts=(zeroed,)))[0]

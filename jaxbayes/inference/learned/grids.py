@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -12,33 +12,31 @@ from jaxbayes import distributions
 from jaxbayes.core import xp
 from jaxbayes.core.devices import Shares
 from jaxbayes.core.layout import per_event
-from jaxbayes.core.programs import to_host, with_dtype
+from jaxbayes.core.programs import jit_on_device, to_host, with_dtype
 from jaxbayes.core.records import on_host
 from jaxbayes.core.summaries import by_rows
 from jaxbayes.distributions import AdaptiveShrinkage, Distribution, Mixture, Nonparametric
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.layouts import SpikeAndSlab
 from jaxbayes.families.likelihood import ExponentialLikelihood, Likelihood
-from jaxbayes.numerics.elementary import log, ratio
+from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import diagonal
 from jaxbayes.numerics.median import weighted_median
 
 _MAX_SCALES = 64
 _BINS = 2**13
 
-F = TypeVar("F", bound=Callable[..., Any])
 
 _rough = by_rows(lambda data: data.rough())
 
 
-def _summary(method: F) -> F:
+def _summary[F: Callable[..., Any]](method: F) -> F:
     """A small result of all the rows, on the host unless it is traced. It is compiled only for JAX arrays."""
-    jitted = jax.jit(method)
+    compute = jit_on_device(method)
 
     @functools.wraps(method)
     def call(*args: Any) -> Any:
-        found = (method if on_host(args) else jitted)(*args)
-        return with_dtype(to_host(found), args[0].centre.dtype)
+        return with_dtype(to_host(compute(*args)), args[0].centre.dtype)
 
     return cast(F, call)
 
@@ -51,7 +49,7 @@ class RoughEstimates(NamedTuple):
     counts: jax.Array
 
     @classmethod
-    def of(cls, data: Likelihood, counts: jax.Array) -> "RoughEstimates":
+    def of(cls, data: Likelihood, counts: jax.Array) -> RoughEstimates:
         """Those of the flat rows that count. The others must hold harmless values."""
         (centre, width), keep = _rough(data), per_event(counts != 0, len(data.event_shape))
         return cls(xp.where(keep, centre, 0), xp.where(keep, width, np.inf), counts)
@@ -70,7 +68,7 @@ class RoughEstimates(NamedTuple):
     @_summary
     def typical_error(self) -> jax.Array:
         """The geometric mean of the standard errors."""
-        return xp.stop_gradient(xp.exp(self._average(log(self.width))))
+        return xp.stop_gradient(xp.exp(self._average(xp.log(self.width))))
 
     def distances(self, origin: jax.Array) -> jax.Array:
         """How many errors each row is from the origin, in its farthest outcome."""
@@ -127,7 +125,7 @@ class RoughEstimates(NamedTuple):
         excess = xp.where(known, effects**2 - xp.where(known, self.width, 0) ** 2, 0).max()
         return finest, 2 * xp.sqrt(xp.maximum(excess, (4 * finest) ** 2))
 
-    def _binned(self) -> "RoughEstimates":
+    def _binned(self) -> RoughEstimates:
         """Few enough rows to sort: each bin's least estimate and error, and its count, whatever the order.
 
         Bins widen with their distance from the median. The greatest estimate has one of its own.

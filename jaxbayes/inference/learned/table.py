@@ -13,12 +13,11 @@ from jaxbayes.core.kernels import fill, kernel
 from jaxbayes.core.layout import align, flatten
 from jaxbayes.core.programs import FEW_ROWS, to_host, with_dtype
 from jaxbayes.core.records import Node, on_host
-from jaxbayes.core.rows import Kernel, R, Rows
+from jaxbayes.core.rows import Kernel, Rows
 from jaxbayes.distributions import Distribution, Mixture
 from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.inference.engines.choose import component_marginals
 from jaxbayes.likelihoods import Likelihood
-from jaxbayes.numerics.elementary import log
 from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.simplex import Problem, Sums
 from jaxbayes.numerics.special import LOG_2PI
@@ -54,7 +53,7 @@ class Table(Node):
         columns = data, self.rows.map(_tabulate, self.mixture, compiled=False)
         return self.replace(rows=self.rows.replace(columns=columns, cells=max(size // 4, 1)))
 
-    def sum(self, kernel: Kernel[R], *parameters: Any) -> R:
+    def sum[R](self, kernel: Kernel[R], *parameters: Any) -> R:
         """The sum over blocks of `kernel(columns, counts, mixture, *parameters)`."""
         compiled = False if jax.default_backend() == "cpu" else None
         return self.rows.sum(kernel, self.mixture, *parameters, compiled=compiled)
@@ -81,7 +80,7 @@ def with_components(rows: Rows, count: int) -> Rows:
 def log_densities(columns: Any, counts: jax.Array, mixture: MixtureBlock, weights: jax.Array) -> jax.Array:
     """For a block of a table's rows, the log density of each under these weights."""
     table, log_scales = _likelihoods(columns, counts, mixture)
-    return log_scales + log(_marginals(table, counts, weights))
+    return log_scales + xp.log(_marginals(table, counts, weights))
 
 
 def scaled_exp(logs: jax.Array, used: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -154,7 +153,7 @@ def _normal_likelihoods(data: likelihoods.Normal, mixture: MixtureBlock) -> tupl
 
 
 def _log_peaks(data: Any) -> jax.Array:
-    return -log(data.se) - LOG_2PI / 2
+    return -xp.log(data.se) - LOG_2PI / 2
 
 
 def _tabulate(columns: Any, counts: jax.Array, mixture: MixtureBlock) -> tuple[jax.Array, jax.Array]:
@@ -172,7 +171,7 @@ def _sums(columns: Any, counts: jax.Array, mixture: MixtureBlock, weights: jax.A
     inverses, roots = 1 / marginals, xp.sqrt(xp.stop_gradient(counts))
     curvature = _gram((table if chosen is None else table[chosen]) * (inverses * roots)[None])
     slope = matmul(table, counts * inverses) - counts.sum()
-    return (counts * log(marginals)).sum(), slope, curvature
+    return (counts * xp.log(marginals)).sum(), slope, curvature
 
 
 def _gram_on_host(columns: Any) -> Any:

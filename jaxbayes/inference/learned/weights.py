@@ -33,7 +33,7 @@ class Solution(NamedTuple):
     """Whether the prior can give every row."""
 
     @classmethod
-    def of(cls, start: Mixture, found: Weights) -> "Solution":
+    def of(cls, start: Mixture, found: Weights) -> Solution:
         """The mixture with the weights that were found."""
         slope = xp.where(found.weights > 0, found.slope, xp.maximum(found.slope, 0))
         norm, possible = xp.sqrt((slope**2).sum()), xp.isfinite(found.value)

@@ -203,7 +203,7 @@ class ConjugateParametrisation(Parametrisation):
         return cells.replace(pseudo_data=PseudoData(*(leverage * x for x in self.pseudo_data)))
 
     @property
-    def _row_free(self) -> "ConjugateParametrisation":
+    def _row_free(self) -> ConjugateParametrisation:
         return self if self.centres is None else self.replace(centres=None)
 
     def _cells(self, data: ExponentialLikelihood, centres: Any, offset: jax.Array, u: jax.Array) -> Cells:

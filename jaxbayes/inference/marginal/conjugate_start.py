@@ -9,8 +9,7 @@ import numpy as np
 from jaxbayes import likelihoods
 from jaxbayes.core import xp
 from jaxbayes.core.precision import epsilon
-from jaxbayes.core.programs import to_host
-from jaxbayes.core.records import on_host
+from jaxbayes.core.programs import jit_on_device, static_in, to_host
 from jaxbayes.core.rows import Rows
 from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import Gamma
@@ -101,8 +100,7 @@ def with_covariates(plain: Objective, matrix: jax.Array, terms: Terms) -> Object
     """The objective in which flat, independent covariates move the centre, its log or its logit."""
     model: Any = plain.parametrisation
     matrix, counts = near_host(matrix), xp.stop_gradient(plain.rows.counts)
-    build = _design if on_host((matrix, counts)) else jax.jit(_design, static_argnames="terms")
-    design, basis, largest, invalid = build(matrix, counts, terms=terms)
+    design, basis, largest, invalid = _design(matrix, counts, terms=terms)
     basis, largest, invalid = to_host((basis, largest, invalid))
     basis.require_independent(matrix, counts)
     saturated = (model.size <= design.shape[1]) & (model.fixed_dispersion is None)
@@ -119,6 +117,7 @@ def with_covariates(plain: Objective, matrix: jax.Array, terms: Terms) -> Object
     return Objective.of(model, Rows(plain.rows.columns._replace(design=design), plain.rows.counts))
 
 
+@static_in(jit_on_device, "terms")
 def _design(
     matrix: jax.Array, counts: jax.Array, terms: Terms
 ) -> tuple[jax.Array, Basis, jax.Array, jax.Array]:

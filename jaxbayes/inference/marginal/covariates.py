@@ -148,7 +148,7 @@ class Basis(Node):
     terms: Terms = static()
 
     @classmethod
-    def of(cls, matrix: jax.Array, counts: jax.Array, terms: Terms = (), *, centred: bool = True) -> "Basis":
+    def of(cls, matrix: jax.Array, counts: jax.Array, terms: Terms = (), *, centred: bool = True) -> Basis:
         """For flat rows that count this often. Unless `centred`, the covariates keep their origin."""
         shares = ratio(counts, counts.sum(), 0)
         matrix = xp.where(counts[:, None] > 0, matrix, 0)

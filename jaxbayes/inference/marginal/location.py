@@ -16,8 +16,8 @@ from jaxbayes.core.blocks import map_blocks
 from jaxbayes.core.devices import running_total
 from jaxbayes.core.layout import flatten
 from jaxbayes.core.precision import epsilon
-from jaxbayes.core.programs import to_host
-from jaxbayes.core.records import on_host, static
+from jaxbayes.core.programs import jit_on_device, static_in, to_host
+from jaxbayes.core.records import static
 from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.location_scale import LocationScale, Shape
@@ -134,10 +134,11 @@ def location_objective(
     inputs: tuple[Any, Any, Any] = near_host(
         (data, weights, jax.tree.map(lambda x: xp.asarray(x, dtype), start))
     )
-    model = _initialise(*inputs, free) if on_host(inputs) else to_host(_initialise_on_device(*inputs, free))
+    model = to_host(_initialise(*inputs, free))
     return Objective.of(model, model.rows(data, weights))
 
 
+@static_in(jit_on_device, "free")
 def _initialise(
     data: likelihoods.Likelihood, weights: jax.Array | None, template: Distribution, free: tuple[str, ...]
 ) -> LocationParametrisation:
@@ -191,9 +192,6 @@ def _initialise(
         noise_start=noise_start,
         free=free,
     )
-
-
-_initialise_on_device = jax.jit(_initialise, static_argnames="free")
 
 
 def _coordinate_names(free: tuple[str, ...]) -> list[str]:

@@ -16,7 +16,7 @@ from jaxbayes.inference.evidence import census
 from jaxbayes.inference.predictor import nan_if_invalid
 from jaxbayes.inference.result import Fit
 from jaxbayes.likelihoods import Variance
-from jaxbayes.numerics.elementary import log, ratio
+from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.median import weighted_median
 from jaxbayes.numerics.roots import find_root, with_slope
 from jaxbayes.numerics.special import log_gamma_moments
@@ -82,7 +82,7 @@ def _estimate(data: Variance, counts: jax.Array) -> Hyper:
     median = weighted_median(data.variance, counts)
     variance = xp.maximum(data.variance, _FLOOR * xp.where(median > 0, median, average(data.variance)))
     bias, noise = log_gamma_moments(2 / data.df)
-    logs = log(xp.where(variance > 0, variance, 1)) - bias
+    logs = xp.log(xp.where(variance > 0, variance, 1)) - bias
     middle = average(logs)
     excess = ratio(xp.sum(counts * (logs - middle) ** 2), size - 1, 0) - average(noise)
 

@@ -64,7 +64,7 @@ class CovarianceParametrisation(Parametrisation):
         total = rows.sum(_block_sums, self, point).mean_mean
         return cov.sandwich(self._to_user, cov.inverse(cov.nonsingular(total)))
 
-    def aligned(self, point: jax.Array) -> "CovarianceParametrisation":
+    def aligned(self, point: jax.Array) -> CovarianceParametrisation:
         """The same, along axes that whiten a typical row's marginal covariance at this point."""
         return self.replace(axes=self._marginal_root(point, epsilon(point) ** 0.75))
 

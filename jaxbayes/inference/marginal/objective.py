@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -15,8 +15,6 @@ from jaxbayes.distributions import Distribution
 from jaxbayes.inference.evidence import fitted_rows, frequencies, log_likelihood
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics import newton
-
-R = TypeVar("R")
 
 
 class Parametrisation(Node):
@@ -78,23 +76,23 @@ class Parametrisation(Node):
         """The log marginal likelihood of a block of rows."""
         return log_likelihood(data, counts, self.prior(point))
 
-    def log_likelihood(self, rows: "Objective", point: jax.Array) -> jax.Array:
+    def log_likelihood(self, rows: Objective, point: jax.Array) -> jax.Array:
         """The log marginal likelihood, or that less a constant."""
         return rows.sum(_block_value, self, point, compiled=True)
 
-    def expand(self, rows: "Objective", point: jax.Array) -> newton.Expansion:
+    def expand(self, rows: Objective, point: jax.Array) -> newton.Expansion:
         """`log_likelihood` with its derivatives. The Hessian need only be good enough to steer by."""
         return rows.sum(_block_expansion, self, point, compiled=True)
 
-    def gradient(self, rows: "Objective", point: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def gradient(self, rows: Objective, point: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`log_likelihood` and its gradient."""
         return rows.sum(_block_gradient, self, point, compiled=True)
 
-    def information(self, rows: "Objective", point: jax.Array) -> jax.Array:
+    def information(self, rows: Objective, point: jax.Array) -> jax.Array:
         """The observed information."""
         return -self.expand(rows, point).hessian
 
-    def mean_covariance(self, rows: "Objective", point: jax.Array) -> jax.Array | None:
+    def mean_covariance(self, rows: Objective, point: jax.Array) -> jax.Array | None:
         """The error matrix of a normal prior's mean, with its spread taken as known."""
         return None
 
@@ -117,7 +115,7 @@ class UnsplitRows(Rows):
     def __len__(self) -> int:
         return 1
 
-    def sum(self, kernel: Kernel[R], *parameters: Any, **_: Any) -> R:
+    def sum[R](self, kernel: Kernel[R], *parameters: Any, **_: Any) -> R:
         return kernel(self.columns, self.counts, *parameters)
 
 
@@ -130,7 +128,7 @@ class Objective(Node):
     """What is summed in place of the rows."""
 
     @classmethod
-    def of(cls, parametrisation: Parametrisation, rows: Rows) -> "Objective":
+    def of(cls, parametrisation: Parametrisation, rows: Rows) -> Objective:
         """For rows as `Parametrisation.rows` gives them."""
         return cls(parametrisation, rows, parametrisation.condense(rows))
 
@@ -147,18 +145,18 @@ class Objective(Node):
         """The objective with its derivatives."""
         return self._each(self.parametrisation.expand, points).scaled(-1 / self.parametrisation.size)
 
-    def sample(self, size: int) -> "Objective":
+    def sample(self, size: int) -> Objective:
         """About the same function, from fewer rows."""
         rows = self.rows.sample(size)
         counts = rows.counts * (self.parametrisation.size / max(rows.counts.sum(), np.finfo(rows.dtype).eps))
         return Objective.of(self.parametrisation, rows.replace(counts=counts))
 
-    def sum(self, kernel: Kernel[R], *parameters: Any, **options: Any) -> R:
+    def sum[R](self, kernel: Kernel[R], *parameters: Any, **options: Any) -> R:
         """A kernel's results, added over all the rows. This is for the parametrisation."""
         first, *others = (part.sum(kernel, *parameters, **options) for part in self.parts)
         return jax.tree.map(lambda x, *rest: sum(rest, x), first, *others) if others else first
 
-    def _each(self, function: Callable[["Objective", jax.Array], R], points: jax.Array) -> R:
+    def _each[R](self, function: Callable[[Objective, jax.Array], R], points: jax.Array) -> R:
         """Few rows are taken at several points together. Only a conjugate prior gets several."""
         if points.ndim == 1:
             return function(self, points)

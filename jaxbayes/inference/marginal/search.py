@@ -16,7 +16,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.blocks import map_blocks
 from jaxbayes.core.loops import branch, select, while_loop
 from jaxbayes.core.precision import epsilon
-from jaxbayes.core.programs import jit, jit_with
+from jaxbayes.core.programs import jit, static_in
 from jaxbayes.core.records import is_traced
 from jaxbayes.inference.marginal.objective import Objective
 from jaxbayes.numerics import newton
@@ -104,7 +104,7 @@ def _from_each_start(objective: Objective) -> Solution:
     return Solution(jax.tree.map(lambda x: x[best], runs), xp.where(xp.ptp(runs.value) < 1e-6, np.inf, -1))
 
 
-@jit_with("optimizer")
+@static_in(jit, "optimizer")
 def _by_optimizer(objective: Objective, optimizer: optax.GradientTransformation) -> Solution:
     """From the best start, or the best of some spreads."""
     model, starts = objective.parametrisation, objective.parametrisation.starts
@@ -123,7 +123,7 @@ class _Profile(NamedTuple):
     slope: jax.Array
 
     @classmethod
-    def near(cls, point: jax.Array, local: Expansion, box: Box) -> "_Profile":
+    def near(cls, point: jax.Array, local: Expansion, box: Box) -> _Profile:
         free = box.free(point, local.gradient, local.hessian) & ~_is_spread(point)
         step = newton.limit(newton.newton_direction(local.gradient, local.hessian, free), box.max_step)
         step = box.clip(point + step) - point
@@ -141,7 +141,7 @@ class _Scan(NamedTuple):
     best: _Profile
     second: _Profile
 
-    def visit(self, here: _Profile, is_first: jax.Array, is_last: jax.Array) -> "_Scan":
+    def visit(self, here: _Profile, is_first: jax.Array, is_last: jax.Array) -> _Scan:
         last = self.last
         here = select(xp.isfinite(here.value + here.point.sum()), here, last._replace(slope=abs(last.slope)))
         # A dip is where the slope turns upwards, or at an end towards which the profile falls.
@@ -172,7 +172,7 @@ class _Search(NamedTuple):
     found: Minimum
 
     @classmethod
-    def start(cls, point: jax.Array, top: jax.Array, box: Box) -> "_Search":
+    def start(cls, point: jax.Array, top: jax.Array, box: Box) -> _Search:
         zero, run = xp.zeros_like(top), Run.start(point, box)
         intervals = xp.minimum(xp.ceil(top / _SPACING), _MOST_INTERVALS)
         nothing = _Profile(point, zero + np.inf, zero - 1)
@@ -197,12 +197,12 @@ class _Search(NamedTuple):
         """Whether each dip has had its run."""
         return self.runs_done > xp.isfinite(self.scan.second.value).astype(self.runs_done.dtype)
 
-    def advance(self, local: Expansion, box: Box, patience: int) -> "_Search":
+    def advance(self, local: Expansion, box: Box, patience: int) -> _Search:
         return branch(
             self.is_scanning, lambda: self._visit(local, box, patience), lambda: self._step(local, box)
         )
 
-    def _visit(self, local: Expansion, box: Box, patience: int) -> "_Search":
+    def _visit(self, local: Expansion, box: Box, patience: int) -> _Search:
         here = _Profile.near(self.point, local, box)
         scan = self.scan.visit(here, self.visits == 0, self.visits == self.intervals)
         moved = self._replace(visits=self.visits + 1, scan=scan, run=Run.start(scan.best.point, box))
@@ -211,7 +211,7 @@ class _Search(NamedTuple):
         settling = self.scan._replace(last=self.scan.last._replace(point=here.point))
         return select(waits, self._replace(waited=self.waited + 1, scan=settling), moved)
 
-    def _step(self, local: Expansion, box: Box) -> "_Search":
+    def _step(self, local: Expansion, box: Box) -> _Search:
         run = self.run.advance(local, box)
 
         def next_run() -> _Search:

@@ -12,7 +12,7 @@ from jaxbayes.core.kernels import kernel
 from jaxbayes.core.layout import per_event
 from jaxbayes.core.records import Node, static
 from jaxbayes.families.likelihood import Chart, ExponentialLikelihood
-from jaxbayes.numerics.elementary import expm1, softplus
+from jaxbayes.numerics.elementary import softplus
 from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.newton import Expansion
 
@@ -68,7 +68,7 @@ class Cells(Node):
         """In the chart's unit."""
         if self.fixed_dispersion is not None:
             return self.fixed_dispersion / self.unit
-        return expm1(self.u) * xp.exp(self.offset) if self.keeps_shape else expm1(self.u)
+        return xp.expm1(self.u) * xp.exp(self.offset) if self.keeps_shape else xp.expm1(self.u)
 
     @property
     def chart(self) -> Chart:

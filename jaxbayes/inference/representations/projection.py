@@ -1,7 +1,7 @@
 """Masreliez's update of a normal vector θ that data see only through H θ (X3)."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
@@ -14,10 +14,8 @@ from jaxbayes.numerics.covariance import sandwich
 from jaxbayes.numerics.gaussian import condition
 from jaxbayes.numerics.linear import matvec
 
-T = TypeVar("T")
 
-
-def masreliez_update(
+def masreliez_update[T](
     data: Likelihood, prior: MultivariateNormal, design: jax.Array, moments: Callable[[Likelihood, Any], T]
 ) -> tuple[MultivariateNormal, T]:
     """The posterior moments of θ, and the result of `moments`, which has the mean and variance of H θ.

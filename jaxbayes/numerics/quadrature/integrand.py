@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -18,10 +18,7 @@ import numpy as np
 from jaxbayes.core import xp
 from jaxbayes.core.loops import fori_loop
 from jaxbayes.core.records import Node, static
-from jaxbayes.numerics.elementary import expm1
 from jaxbayes.numerics.support import POSITIVE, REAL, Support
-
-T = TypeVar("T")
 
 _CENTRING_STEPS = 4
 _UNROLLED = 12  # a sum this short is cheaper written out, since it then fuses with its terms
@@ -185,13 +182,13 @@ def deviation(support: Support, origin: jax.Array, offset: jax.Array) -> jax.Arr
     if support == REAL:
         return offset
     if support == POSITIVE:
-        return expm1(offset)
+        return xp.expm1(offset)
     sign = 2 * (offset > 0).astype(offset.dtype) - 1
-    rise = -expm1(-sign * offset)
+    rise = -xp.expm1(-sign * offset)
     return sign * rise / (rise / (1 + xp.exp(-sign * origin)) + xp.exp(-sign * offset))
 
 
-def lay_out(rows: T) -> T:
+def lay_out[T](rows: T) -> T:
     """Flat rows, with at most one axis of their own, in the layout that quadrature uses."""
     return jax.tree.map(lambda x: x[None] if x.ndim == 1 else x.T, rows)
 

@@ -10,7 +10,6 @@ from jaxbayes.core import xp
 from jaxbayes.core.blocks import block_size, map_blocks
 from jaxbayes.core.loops import select, while_loop
 from jaxbayes.core.precision import epsilon
-from jaxbayes.numerics.elementary import log
 from jaxbayes.numerics.quadrature.integrand import Derivatives, Integrand, Sums
 from jaxbayes.numerics.quadrature.panels import PLACES, POWER, WEIGHTS, Panel
 from jaxbayes.numerics.quadrature.sweep import Trail, sweep
@@ -57,7 +56,7 @@ def _within(
 
     def depth(mass: jax.Array) -> jax.Array:
         """Close to a straight line in the tail of a normal."""
-        return xp.sqrt(0.2 - log(mass / total))
+        return xp.sqrt(0.2 - xp.log(mass / total))
 
     def mismatch(place: jax.Array) -> tuple[jax.Array, jax.Array]:
         inside = xp.clip(place, least, 1)
@@ -73,7 +72,7 @@ def _within(
     inner, outer = depth(before + within), depth(before)
     share = xp.clip((depth(tail) - inner) / (outer - inner), 0.02, 0.98)
     share = xp.where(edge > 0, share, 1 - share)
-    start = xp.where(panel.crowded, xp.exp(log(share) / POWER), share)
+    start = xp.where(panel.crowded, xp.exp(xp.log(share) / POWER), share)
     place = xp.clip(locate_root(mismatch, start, 0.5, tolerance=epsilon(total) ** 0.39), 0, 1)
     return origin + (panel.base + panel.nodes(place, np.ones((1, 1)))[0])
 

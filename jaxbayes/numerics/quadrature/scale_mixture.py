@@ -9,7 +9,7 @@ follow from the mixing density in advance, and rows that share that density shar
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,12 +19,10 @@ from jaxbayes.core import xp
 from jaxbayes.core.blocks import map_rows
 from jaxbayes.core.loops import while_loop
 from jaxbayes.core.records import Node, on_host
-from jaxbayes.numerics.elementary import log, log1p, polynomial, reciprocal
+from jaxbayes.numerics.elementary import polynomial, reciprocal
 from jaxbayes.numerics.quadrature.integrand import negligible
 from jaxbayes.numerics.special import LOG_2PI, stirling_error
 from jaxbayes.numerics.tails import Sides, log_sum, normal_sides
-
-T = TypeVar("T")
 
 _CHUNK = 16  # nodes at a time
 _MOST_NODES = 2**14
@@ -61,7 +59,7 @@ class GammaPrecision(Mixing):
         return -self.shape * xp.where(near, u * u * series, xp.exp(-u) - 1 + u)
 
     def log_normaliser(self) -> jax.Array:
-        return (log(self.shape) - LOG_2PI) / 2 - stirling_error(1 / self.shape)
+        return (xp.log(self.shape) - LOG_2PI) / 2 - stirling_error(1 / self.shape)
 
     def decay(self) -> tuple[Any, Any]:
         return None, self.shape + 0.5
@@ -72,9 +70,9 @@ class GammaPrecision(Mixing):
             return by + xp.minimum(xp.sqrt(2 * by), 1)
 
         shape, left = self.shape, depth / (self.shape + 0.5)
-        low = -log1p(0.5 / shape) - log1p(xp.sqrt(2 * left) + left)
+        low = -xp.log1p(0.5 / shape) - xp.log1p(xp.sqrt(2 * left) + left)
         # Past the u at which the mixture explains the sum; or sooner, if that cannot repay its rarity.
-        explained = log1p((square + 1) / (2 * shape * ratio)) + fallen(depth / (shape + 1.5))
+        explained = xp.log1p((square + 1) / (2 * shape * ratio)) + fallen(depth / (shape + 1.5))
         too_rare = fallen((depth + square / (2 + 2 * ratio)) / xp.maximum(shape - 1, 1e-9))
         return low, xp.minimum(explained, too_rare)
 
@@ -83,7 +81,7 @@ class HalfCauchyScale(Mixing):
     """exp(u / 2) is half-Cauchy, which gives the horseshoe."""
 
     def log_density(self, u: jax.Array) -> jax.Array:
-        return -abs(u) / 2 - log(1 + xp.exp(-abs(u)))
+        return -abs(u) / 2 - xp.log(1 + xp.exp(-abs(u)))
 
     def log_normaliser(self) -> float:
         return -math.log(math.pi)
@@ -92,7 +90,7 @@ class HalfCauchyScale(Mixing):
         return 0.5, 1.0
 
     def ends(self, ratio: jax.Array, square: jax.Array, depth: float) -> tuple[jax.Array, jax.Array]:
-        return -log1p(ratio.max(keepdims=True)) - depth / 1.5, log1p((square + 1) / ratio) + depth / 2
+        return -xp.log1p(ratio.max(keepdims=True)) - depth / 1.5, xp.log1p((square + 1) / ratio) + depth / 2
 
 
 class Shares(NamedTuple):
@@ -144,13 +142,13 @@ def _means(terms: Callable[..., Any], mixing: Mixing, ratio: jax.Array, square: 
     zero = xp.zeros_like(square)
     start = zero - np.inf, zero, *terms(zero, zero)
     (top, mass, *sums), error = _over_nodes(add, start, mixing, ratio, square, square)
-    return top + log(mass), error, *(x * reciprocal(mass) for x in sums)
+    return top + xp.log(mass), error, *(x * reciprocal(mass) for x in sums)
 
 
 def _log_masses(mixing: Mixing, ratio: jax.Array, total: jax.Array, value: jax.Array) -> Any:
     def add(state: Any, logs: jax.Array, weights: jax.Array, mixture: jax.Array, normal: jax.Array) -> Any:
         below, _, above = normal_sides((value - total * normal) * xp.rsqrt(mixture))
-        logs = logs + log(weights * weights * normal) / 2
+        logs = logs + xp.log(weights * weights * normal) / 2
         pairs = zip(state, (below, above), strict=True)
         return tuple(log_sum(xp.concatenate([old, logs + side]))[None] for old, side in pairs)
 
@@ -158,7 +156,7 @@ def _log_masses(mixing: Mixing, ratio: jax.Array, total: jax.Array, value: jax.A
     return _over_nodes(add, (nothing, nothing), mixing, ratio, total * total, xp.nan_to_num(reach))[0]
 
 
-def _over_nodes(
+def _over_nodes[T](
     add: Callable[..., T], state: T, mixing: Mixing, ratio: jax.Array, square: jax.Array, reach: jax.Array
 ) -> tuple[T, jax.Array]:
     """Fold `add(state, logs, weights, w, 1 - w)` over chunks of nodes, and give each row's error.
@@ -189,7 +187,7 @@ def _over_nodes(
     return state, xp.where(covered, xp.full_like(square, 5 * negligible(square)), np.inf)
 
 
-def _by_blocks(function: Callable[..., T], mixing: Mixing, ratio: jax.Array, *rows: jax.Array) -> T:
+def _by_blocks[T](function: Callable[..., T], mixing: Mixing, ratio: jax.Array, *rows: jax.Array) -> T:
     def on_block(block: Any) -> T:
         mixing, ratio, *rows = block
         leaves, structure = jax.tree.flatten(
@@ -205,7 +203,7 @@ def _by_blocks(function: Callable[..., T], mixing: Mixing, ratio: jax.Array, *ro
     return map_rows(on_block, (mixing, ratio, *rows), _CHUNK, keep_shared=True)
 
 
-def _with_reverse_mode(function: Callable[..., T], shielded: bool = False) -> Callable[..., T]:
+def _with_reverse_mode[T](function: Callable[..., T], shielded: bool = False) -> Callable[..., T]:
     """An elementwise function of a few arrays, whose loops have only a forward mode, to any order."""
 
     def rule(primals: tuple[jax.Array, ...], tangents: tuple[Any, ...]) -> tuple[T, T]:

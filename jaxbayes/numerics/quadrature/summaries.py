@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,7 +19,6 @@ from jaxbayes.numerics.quadrature.derivatives import integrate
 from jaxbayes.numerics.quadrature.driver import RowSums
 from jaxbayes.numerics.quadrature.integrand import Factor, Integrand
 
-T = TypeVar("T")
 Factors = tuple[Factor, ...]
 
 
@@ -65,7 +64,7 @@ def moments(integrand: Integrand) -> Integral:
     return Integral(*(x[0] for x in (log_integral, mean, variance, error)))
 
 
-def shares(factors: Callable[[T], Factors], source: T, point: jax.Array) -> tuple[jax.Array, jax.Array]:
+def shares[T](factors: Callable[[T], Factors], source: T, point: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The shares of each integral below and above a point on the line, each to full precision.
 
     `factors` gets flat rows of the source, against which the point broadcasts.
@@ -79,7 +78,7 @@ def shares(factors: Callable[[T], Factors], source: T, point: jax.Array) -> tupl
     return xp.where(finite, below / total, end), xp.where(finite, above / total, 1 - end)
 
 
-def quantile(factors: Callable[[T], Factors], source: T, probability: jax.Array) -> jax.Array:
+def quantile[T](factors: Callable[[T], Factors], source: T, probability: jax.Array) -> jax.Array:
     """The inverse of `shares`. Leading axes that only the probabilities have share one integration."""
     shape = np.broadcast_shapes(batch_shape(source), probability.shape)
     if 0 in shape:

@@ -65,7 +65,7 @@ class Trail(NamedTuple):
     """The index of each row's first panel since its last restart."""
     lost: jax.Array
 
-    def extended(self, panel: Panel, mass: jax.Array, restarted: jax.Array) -> "Trail":
+    def extended(self, panel: Panel, mass: jax.Array, restarted: jax.Array) -> Trail:
         """With one more panel."""
         panels, masses = jax.tree.map(
             lambda whole, x: _stored(whole, x, self.length), self[:2], (panel, mass)

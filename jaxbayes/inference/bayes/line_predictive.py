@@ -1,0 +1,133 @@
+"""A two-stage prior whose mean is linear in normal coefficients at each node."""
+
+from typing import Any, Self
+
+import jax
+
+from jaxbayes.core import xp
+from jaxbayes.core.records import events, map_numbers, static
+from jaxbayes.core.rules import Rule, finite
+from jaxbayes.core.summaries import uses_xp
+from jaxbayes.distributions import Distribution, Gamma
+from jaxbayes.distributions.centred import Hyper
+from jaxbayes.distributions.mixture_block import MixtureBlock
+from jaxbayes.families.likelihood import ExponentialLikelihood
+from jaxbayes.inference.bayes.predictive import Predictive
+from jaxbayes.numerics.covariance import square_root
+from jaxbayes.numerics.elementary import ratio, safe_sqrt
+from jaxbayes.numerics.linear import matmul, matvec
+from jaxbayes.numerics.support import REAL, Support
+
+
+def hyper_on_line(form: Any, predictor: jax.Array, squared_spread: jax.Array) -> Hyper:
+    """The prior whose mean has this value, log or logit. A gamma's spread is relative to its mean."""
+    centre = form.support.from_line(predictor)
+    return Hyper(centre, squared_spread * centre if form is Gamma else squared_spread)
+
+
+@uses_xp
+class LinePredictive(Predictive):
+    """At each node, a conjugate prior whose mean has a value, log or logit that is itself normal.
+
+    That uncertainty widens the node's prior or posterior. This is exact for normal data, and right
+    in the mean and variance to first order for counts.
+    """
+
+    design: jax.Array = events(1)
+    coefficients: jax.Array = events(2)
+    covariances: jax.Array = events(3)
+    squared_spreads: jax.Array = events(1)
+    model: Any = static()
+    """The class of the likelihood."""
+
+    @property
+    def size(self) -> int:
+        return self.weights.shape[-1]
+
+    @property
+    def support(self) -> Support:
+        return self.model.form.support
+
+    @property
+    def coefficient_count(self) -> int:
+        return self.coefficients.shape[-1]
+
+    def with_known_coefficients(self) -> Self:
+        return self.replace(covariances=xp.zeros_like(self.covariances))
+
+    def given(self, widened: Any, known: Any, normals: jax.Array) -> Distribution:
+        """Each mean moves on the scale of the link, by as much as gives the `widened` variance."""
+        shifts = self._dot(matvec(square_root(self.covariances), normals))
+        scores = ratio(shifts, safe_sqrt(self._errors()), 0)
+        centre, dispersion = widened.hyper.centre, known.hyper.dispersion
+        _, linear, quadratic = self.model.family.variance_coefficients
+        added = widened._variance() * (1 - quadratic * dispersion) - self._unit_variance(centre) * dispersion
+        error = ratio(xp.maximum(added, 0), self._unit_variance(centre) ** 2, 0)
+        error = error if self.support == REAL else xp.log1p(error)
+        offsets = safe_sqrt(error) * scores - (linear + 2 * quadratic * centre) * error / 2
+        return known.from_hyper(Hyper(self.support.move(centre, offsets), dispersion))
+
+    def rules(self) -> list[Rule]:
+        return [finite("weights", self.weights), finite("design", self.design)]
+
+    def blend(self) -> MixtureBlock:
+        return self.updated(None)
+
+    def for_rows(self, design: jax.Array) -> LinePredictive:
+        """The same nodes, with this design in place of the one that they had."""
+        nodes = map_numbers(lambda x, ndim: x.reshape(x.shape[x.ndim - ndim :]), self.replace(design=None))
+        return nodes.replace(design=design)
+
+    def at_modes(self) -> MixtureBlock:
+        """The nodes' priors, with the coefficients taken as known."""
+        return self._blend(self._modes())
+
+    def updated(self, data: ExponentialLikelihood | None) -> MixtureBlock:
+        """The nodes' priors or posteriors, with the variance that the predictor's error adds."""
+        hyper = prior = self._modes()
+        slope = self._unit_variance(prior.centre)  # of the mean in the predictor, as the link is canonical
+        if data is not None:
+            hyper = data.update(prior)
+            exact = (hyper.dispersion == 0) & (prior.dispersion > 0)  # where Z may round to less than 1
+            shrinkage = xp.where(exact, 0, 1 - data.credibility(prior))
+            # A gamma's dispersion moves with its mean.
+            slope = (hyper.centre if self.model.form is Gamma else slope) * shrinkage
+        added = ratio(slope**2 * self._errors(), self._unit_variance(hyper.centre), 0)
+        quadratic = self.model.family.variance_coefficients[2]
+        return self._blend(Hyper(hyper.centre, hyper.dispersion + added * (1 - quadratic * hyper.dispersion)))
+
+    def matching(self, mean: jax.Array, variance: jax.Array) -> Distribution:
+        """The conjugate prior with this mean and variance."""
+        quadratic = self.model.family.variance_coefficients[2]
+        return self.model.form.from_hyper(
+            Hyper(mean, ratio(variance, self._unit_variance(mean) + quadratic * variance, 0))
+        )
+
+    def _take(self, index: jax.Array) -> Self:
+        return Predictive._take(self.replace(design=None), index).replace(design=self.design)
+
+    def _unit_variance(self, mean: jax.Array) -> jax.Array:
+        return self.model.unchecked().unit_variance(mean)
+
+    def _design(self) -> jax.Array:
+        return xp.where(xp.isfinite(self.design), self.design, 0)
+
+    def _modes(self) -> Hyper:
+        return hyper_on_line(self.model.form, self._dot(self.coefficients), self.squared_spreads.T)
+
+    def _dot(self, vectors: jax.Array) -> jax.Array:
+        """Flat rows' designs times a vector for each node, of shape (nodes, rows)."""
+        design = self._design()
+        if len(vectors) == 1 and design.shape[1] > 1:
+            return matmul(vectors[0], design.T)
+        return matvec(vectors, design).T
+
+    def _errors(self) -> jax.Array:
+        """The variances of the predictors."""
+        design = self._design()
+        if len(self.covariances) == 1 and design.shape[1] > 1:
+            return xp.sum(matmul(design, self.covariances[0]) * design, axis=-1)
+        return self._dot(matvec(self.covariances, design[:, None]))
+
+    def _blend(self, hyper: Hyper) -> MixtureBlock:
+        return MixtureBlock(self.weights.T, (self.model.form.from_hyper(hyper),))
