@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CORE := $(addprefix tests/test_,$(addsuffix .py,special laws fit_cases location_cases learned_cases bayes credibility))
 
-.PHONY: demo test test-all test-end-to-end test-forms test-optimised test-core test-install lint bench device
+.PHONY: demo test test-all test-end-to-end test-forms test-core test-install lint bench device
 
 demo: $(VENV)/.base
 	$(BIN)/jaxbayes fit --config configs/poisson.toml
@@ -19,10 +19,6 @@ test-end-to-end: $(VENV)/.test
 
 test-forms: $(VENV)/.test
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m forms
-
-# Tests compile without optimisation unless XLA_FLAGS is set, if only to nothing.
-test-optimised: $(VENV)/.test
-	XLA_FLAGS= $(BIN)/pytest -q -n auto --maxprocesses 4 -m "cases and not slow"
 
 test-core: $(VENV)/.test
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(CORE)

@@ -1,17 +1,10 @@
 import contextlib
-import os
 
 import jax
 import pytest
 from hypothesis import settings
 
-from jaxbayes.core import programs
 from jaxbayes.tables import startup
-
-# Compiling is nearly all of the suite's time. Set XLA_FLAGS to compile as users' programs do.
-os.environ.setdefault(
-    "XLA_FLAGS", " ".join(f"--{k}={v}".lower() for k, v in programs.UNOPTIMISED_OPTIONS.items())
-)
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")

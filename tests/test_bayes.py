@@ -33,7 +33,6 @@ def check(fit, reference, tolerance):
 
 
 @pytest.mark.parametrize(("name", "hyperprior"), [("flat", "flat"), ("half_cauchy", dist.Cauchy(scale=5.0))])
-@pytest.mark.cases
 def test_eight_schools(name, hyperprior):
     fit, expected = (
         jb.fit(likelihoods.Normal(Y, SE), dist.Normal, hyperprior=hyperprior),
@@ -58,7 +57,6 @@ def test_eight_schools(name, hyperprior):
     SCHOOLS.check(post.credibility * Y + (1 - post.credibility) * post.prior_mean, expected["posterior_mean"])
 
 
-@pytest.mark.cases
 def test_rats():
     data = likelihoods.Binomial(RATS.columns["successes"], RATS.columns["trials"])
     fit = jb.fit(data, dist.Beta, hyperprior=lambda prior: -2.5 * jnp.log(prior.alpha + prior.beta))

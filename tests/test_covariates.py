@@ -35,7 +35,6 @@ def from_2000(coefficients):
 
 
 @pytest.mark.parametrize("method", ["ml", "reml"])
-@pytest.mark.cases
 def test_bcg_trials_by_latitude(method):
     fit, expected = jb.fit(TRIALS, dist.Normal, method=method, covariates=LATITUDE), BCG.values[method]
     post = fit.posterior()

@@ -86,7 +86,6 @@ def oracle(value, weight, nest, method):
 
 @pytest.mark.parametrize("method", ["unbiased", "iterative"])
 @pytest.mark.parametrize("name", ["buhlmann_hachemeister", "buhlmann_straub_hachemeister"])
-@pytest.mark.cases
 def test_the_buhlmann_straub_cases(name, method):
     case = load(name)
     fit = credibility.buhlmann_straub(*panel(case), method=method)
@@ -103,14 +102,12 @@ def test_the_buhlmann_straub_cases(name, method):
     case.check(premiums.sd**2, expected["mse_estimated_mean"])
 
 
-@pytest.mark.cases
 def test_buhlmann_has_equal_weights():
     case = load("buhlmann_hachemeister")
     case.check(credibility.buhlmann(panel(case)[0]).posterior().mean, case.values["unbiased"]["premium"])
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.cases
 def test_the_hierarchical_case(method):
     case = load("hierarchical_hachemeister")
     sector = case.columns["sector"][::12].astype(int)
@@ -124,7 +121,6 @@ def test_the_hierarchical_case(method):
 
 
 @pytest.mark.parametrize("scale", ["arcsine", "raw"])
-@pytest.mark.cases
 def test_the_james_stein_case(scale):
     case = load("james_stein_efron_morris")
     expected = case.values[scale]

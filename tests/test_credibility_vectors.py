@@ -43,7 +43,6 @@ def plain_iteration(own, noise, steps=3000):
     return between, own - residual + moves
 
 
-@pytest.mark.cases
 def test_the_regression_case_at_the_origin():
     fit, expected = (
         credibility.hachemeister(VALUE, WEIGHT, covariates=PERIOD),
@@ -61,7 +60,6 @@ def test_the_regression_case_at_the_origin():
 
 @pytest.mark.parametrize("method", ["unbiased", "iterative"])
 @pytest.mark.parametrize("offset", [0, 1e9])
-@pytest.mark.cases
 def test_the_regression_case_at_the_barycentre(method, offset):
     fit = credibility.hachemeister(
         VALUE + offset, WEIGHT, covariates=PERIOD + offset / 1e6, method=method, intercept="barycentre"

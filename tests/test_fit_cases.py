@@ -8,8 +8,6 @@ import jaxbayes as jb
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
 
-pytestmark = pytest.mark.cases
-
 
 def check_rows(case, fit, values):
     posterior = fit.posterior()

@@ -29,7 +29,6 @@ def expected(problem):
 
 
 @pytest.mark.parametrize(("noise", "prior"), PAIRS)
-@pytest.mark.cases
 def test_every_pair(noise, prior):
     cases = [p for p in PROBLEMS if (p["noise"]["family"], p["prior"]["family"]) == (noise, prior)]
     rng = np.random.default_rng(PAIRS.index((noise, prior)))
@@ -54,7 +53,6 @@ def test_the_slow_reference_agrees_with_the_cases():
     ("name", "prior"),
     [("laplace", dist.Laplace()), ("cauchy", dist.Cauchy()), ("student_t3", dist.StudentT(3))],
 )
-@pytest.mark.cases
 def test_robust_normal_mean(name, prior):
     case = load("robust_normal_mean")
     posterior = jb.posterior(likelihoods.Normal(case.columns["estimate"], case.columns["se"]), prior)

@@ -126,7 +126,6 @@ def fit(estimate, covariance, **options):
 
 
 @pytest.mark.parametrize(("unit", "origin"), [(np.ones(2), 0), (np.array([1e8, 1e-8]), 0), (np.ones(2), 1e6)])
-@pytest.mark.cases
 def test_the_multivariate_case(unit, origin):
     fitted, expected = fit(origin + unit * ESTIMATE, np.outer(unit, unit) * COVARIANCE), BERKEY.values
     assert fitted.status == Status.OK

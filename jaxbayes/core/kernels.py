@@ -14,19 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes.core.blocks import block_size, cells_per_row
-from jaxbayes.core.programs import FEW_ROWS, Program
+from jaxbayes.core.programs import FEW_ROWS, run
 from jaxbayes.core.records import batch_shape, map_numbers, on_host
 
 SMALL_BLOCK = 512
 IN_FLIGHT = 16  # blocks whose results wait to be copied out
 
 
-Blocks = Callable[[int, int], tuple[int, bool]]
-"""From the number of rows and the cells in each: the size of a block, and whether to optimise its code."""
+Blocks = Callable[[int, int], int]
+"""From the number of rows and the cells in each: the size of a block."""
 
 
-def _two_sizes(count: int, cells: int) -> tuple[int, bool]:
-    return block_size(2**22 if count > FEW_ROWS else SMALL_BLOCK, cells), count > FEW_ROWS
+def _two_sizes(count: int, cells: int) -> int:
+    return block_size(2**22 if count > FEW_ROWS else SMALL_BLOCK, cells)
 
 
 def kernel[**P, T](
@@ -46,7 +46,7 @@ def kernel[**P, T](
         )
 
     on_block.__name__ = function.__name__
-    program = Program(on_block, ("structure", *static))
+    program = jax.jit(on_block, static_argnames=("structure", *static))
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -79,7 +79,7 @@ class _Structure(tuple[Any, int]):
     size = property(lambda self: self[1])
 
 
-def _in_blocks(program: Program, args: Any, named: dict[str, Any], blocks: Blocks) -> Any:
+def _in_blocks(program: Callable[..., Any], args: Any, named: dict[str, Any], blocks: Blocks) -> Any:
     shape = batch_shape(args)
     count = math.prod(shape)
     is_large = count > FEW_ROWS
@@ -95,7 +95,7 @@ def _in_blocks(program: Program, args: Any, named: dict[str, Any], blocks: Block
 
     leaves, tree = jax.tree.flatten(map_numbers(flat, args, integers=True))
     cells = cells_per_row([leaf.array for leaf in leaves if isinstance(leaf, _Split)])
-    size, optimised = blocks(count, cells)
+    size = blocks(count, cells)
     structure = _Structure((tree, size))
 
     def calls(starts: range) -> Iterator[tuple[Any, ...]]:
@@ -105,7 +105,7 @@ def _in_blocks(program: Program, args: Any, named: dict[str, Any], blocks: Block
     starts, wholes = range(0, max(count, 1), size), None
     for first in range(0, len(starts), IN_FLIGHT):
         some = starts[first : first + IN_FLIGHT]
-        for start, found in zip(some, program.run(calls(some), optimised=optimised, **named), strict=True):
+        for start, found in zip(some, run(program, calls(some), **named), strict=True):
             parts, layout = jax.tree.flatten(found)
             wholes = wholes or [np.empty((count, *x.shape[1:]), x.dtype) for x in parts]
             for whole, part in zip(wholes, parts, strict=True):

@@ -1,7 +1,7 @@
 """`jax.jit`, for a user who waits for the compiler as well as for the result."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -13,36 +13,11 @@ from jaxbayes.core.snapshots import from_device
 FEW_ROWS = 2**14
 """Up to this many host rows, compiling takes longer than running."""
 
-UNOPTIMISED_OPTIONS: dict[str, Any] = {
-    "xla_backend_optimization_level": 0,
-    "xla_llvm_disable_expensive_passes": True,
-    "xla_cpu_parallel_codegen_split_count": 1,
-}
-"""On a CPU these compile up to five times sooner, for code that runs up to four times slower."""
 
-_unoptimised = jax.make_user_context(False)  # which is part of the key of every trace
-
-
-def is_unoptimised() -> bool:
-    """Whether the code being traced had better be short than fast."""
-    return bool(_unoptimised.value)
-
-
-class Program:
-    """A function that is compiled for host arrays. Its results are JAX arrays that may not be ready yet."""
-
-    def __init__(self, function: Callable[..., Any], static: tuple[str, ...] = ()) -> None:
-        self.jitted = jax.jit(function, static_argnames=static or None)
-        self._unoptimised = jax.jit(
-            function, static_argnames=static or None, compiler_options=UNOPTIMISED_OPTIONS
-        )
-
-    def run(self, calls: Any, *, optimised: bool, **named: Any) -> list[Any]:
-        """The result for each tuple of arguments, outside any enclosing trace."""
-        optimised = optimised or jax.default_backend() != "cpu"
-        function = self.jitted if optimised else self._unoptimised
-        with jax.core.eval_context(), _unoptimised(not optimised):
-            return [function(*arguments, **named) for arguments in calls]
+def run(program: Callable[..., Any], calls: Iterable[tuple[Any, ...]], **named: Any) -> list[Any]:
+    """A program's result for each tuple of host arguments, outside any trace. They may not be ready yet."""
+    with jax.core.eval_context():
+        return [program(*arguments, **named) for arguments in calls]
 
 
 def jit[**P, T](function: Callable[P, T], static: tuple[str, ...] = ()) -> Callable[P, T]:
@@ -50,14 +25,13 @@ def jit[**P, T](function: Callable[P, T], static: tuple[str, ...] = ()) -> Calla
 
     Each shape compiles anew, so this is for arrays that do not grow with the rows.
     """
-    program = Program(function, static)
+    jitted = jax.jit(function, static_argnames=static or None)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        if not on_host(leaves := jax.tree.leaves((args, kwargs))):
-            return program.jitted(*args, **kwargs)
-        is_large = any(getattr(leaf, "size", 0) > FEW_ROWS for leaf in leaves)
-        return to_host(program.run([args], optimised=is_large, **kwargs)[0])
+        if not on_host((args, kwargs)):
+            return jitted(*args, **kwargs)
+        return to_host(run(jitted, [args], **kwargs)[0])
 
     return call
 

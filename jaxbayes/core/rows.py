@@ -13,7 +13,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.blocks import block_size, cells_per_row, map_blocks
 from jaxbayes.core.devices import Shares
 from jaxbayes.core.kernels import IN_FLIGHT, SMALL_BLOCK, fill
-from jaxbayes.core.programs import FEW_ROWS, Program, to_host, with_dtype
+from jaxbayes.core.programs import FEW_ROWS, run, to_host, with_dtype
 from jaxbayes.core.records import Node, on_host, static
 
 type Kernel[R] = Callable[..., R]
@@ -81,14 +81,13 @@ class Rows(Node):
 
     def _on_host[R](self, kernel: Kernel[R], parameters: Any, compiled: bool | None) -> Iterator[R]:
         """Each block's results."""
-        is_large = len(self) > FEW_ROWS
-        if not (is_large if compiled is None else compiled):
+        if not (len(self) > FEW_ROWS if compiled is None else compiled):
             yield from (with_dtype(kernel(*block, *parameters), self.dtype) for block in self._views)
             return
         leaves, structure = jax.tree.flatten(parameters)  # once, as it outlasts a short kernel
         for first in range(0, len(self._blocks), IN_FLIGHT):
             calls = ((*block, structure, leaves) for block in self._blocks[first : first + IN_FLIGHT])
-            yield from jax.tree.map(np.asarray, _program(kernel).run(calls, optimised=is_large))
+            yield from jax.tree.map(np.asarray, run(_program(kernel), calls))
 
     @functools.cached_property
     def _views(self) -> list[tuple[Any, Any]]:
@@ -138,12 +137,12 @@ _sample_on_device = jax.jit(_sample, static_argnames="size")  # step by step, it
 
 
 @functools.cache
-def _program(kernel: Kernel[Any]) -> Program:
+def _program(kernel: Kernel[Any]) -> Callable[..., Any]:
     def on_block(columns: Any, counts: jax.Array, structure: Any, leaves: list[Any]) -> Any:
         return kernel(columns, counts, *jax.tree.unflatten(structure, leaves))
 
     on_block.__name__ = kernel.__name__
-    return Program(on_block, ("structure",))
+    return jax.jit(on_block, static_argnames="structure")
 
 
 @functools.partial(jax.jit, static_argnames="kernel")

@@ -20,6 +20,8 @@ from jaxbayes.numerics.quadrature.integrand import Factor
 from jaxbayes.numerics.support import REAL, UNIT, Support
 from jaxbayes.numerics.tails import Sides
 
+_WORTH_SHARING = 256  # rows
+
 Names = tuple[str, ...]
 
 
@@ -191,7 +193,7 @@ def _interval(distribution: Distribution, level: jax.Array) -> tuple[jax.Array, 
 
 
 def _at_shared(distribution: Distribution, *probabilities: jax.Array) -> jax.Array | None:
-    if not on_host((distribution, probabilities)) or math.prod(distribution.batch_shape) <= FEW_ROWS:
+    if not on_host((distribution, probabilities)) or math.prod(distribution.batch_shape) <= _WORTH_SHARING:
         return None
     if any(p.ndim or not 0 < p < 1 for p in probabilities):
         return None

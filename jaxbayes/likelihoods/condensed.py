@@ -13,10 +13,12 @@ from jaxbayes.core import xp
 from jaxbayes.core.rows import Rows, distinct
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import Chart, ExponentialLikelihood
+from jaxbayes.numerics.chebyshev import interpolatory_rule
 from jaxbayes.numerics.elementary import log1p_quotient
 from jaxbayes.numerics.special import log_gamma_poisson, log_negative_binomial
 
 _LARGEST_MEAN_COUNT = 1e5
+_WORTH_INTERPOLATING = 512  # rows
 
 
 class CountFactors(ExponentialLikelihood):
@@ -65,29 +67,43 @@ class NegativeBinomialMarginal(ExponentialLikelihood):
         values, totals = distinct(np.broadcast_to(getattr(self, self.count_field), counts.shape), counts)
         if np.average(values, weights=totals) > _LARGEST_MEAN_COUNT:
             return []
+        unit, hyper = jax.tree.map(lambda _: np.ones(1), self), Hyper._make(np.array([1.0, 0.0]))
         table = jax.tree.map(lambda _: np.ones_like(values), self).replace(**{self.count_field: values})
-        return [Rows(_MeanTerms(self), counts), Rows(_CountTerms(table), xp.asarray(totals))]
+        count, mean, _ = self.negative_binomial(hyper)
+        exposure = mean / unit.negative_binomial(hyper)[1]
+        *columns, weights = _on_few_exposures(*np.broadcast_arrays(count, exposure, counts))
+        return [Rows(_MeanTerms(unit, *columns), weights), Rows(_CountTerms(table), xp.asarray(totals))]
 
 
-class _MeanTerms(ExponentialLikelihood):
-    """The part of a negative binomial's log probability that involves its mean."""
+def _on_few_exposures(count: Any, exposure: Any, weights: Any) -> tuple[Any, Any, Any]:
+    """Rows with the same sum of any function that is linear in the count and smooth in the log exposure."""
+    if len(weights) <= _WORTH_INTERPOLATING:
+        return count, exposure, weights
+    logs, (rows, events) = interpolatory_rule(np.log(exposure), [weights, weights * count])
+    return np.repeat([0.0, 1.0], len(logs)), np.tile(np.exp(logs), 2), np.concatenate([rows - events, events])
+
+
+class _CountTerms(ExponentialLikelihood):
+    """The part of a negative binomial's log probability that is the same at any mean."""
 
     rows: NegativeBinomialMarginal
-
-    def statistics(self) -> tuple[jax.Array, jax.Array]:
-        return self.rows.statistics()
-
-    def fit_terms(self, chart: Chart, offset: jax.Array, dispersion: jax.Array) -> jax.Array:
-        return _mean_terms(*self.rows.negative_binomial(self.rows.hyper_at(chart, offset, dispersion)))
-
-
-class _CountTerms(_MeanTerms):
-    """The rest, which is the same at any mean."""
 
     def fit_terms(self, chart: Chart, offset: jax.Array, dispersion: jax.Array) -> jax.Array:
         count, _, inverse_shape = self.rows.negative_binomial(self.rows.hyper_at(chart, offset, dispersion))
         arguments = count, count + 1, inverse_shape
         return log_negative_binomial(*arguments) - _mean_terms(*arguments)
+
+
+class _MeanTerms(ExponentialLikelihood):
+    """The rest. A row's mean is that of the `unit` row times its exposure."""
+
+    unit: NegativeBinomialMarginal
+    count: jax.Array
+    exposure: jax.Array
+
+    def fit_terms(self, chart: Chart, offset: jax.Array, dispersion: jax.Array) -> jax.Array:
+        _, mean, inverse_shape = self.unit.negative_binomial(self.unit.hyper_at(chart, offset, dispersion))
+        return _mean_terms(self.count, self.exposure * mean, inverse_shape)
 
 
 def _mean_terms(count: jax.Array, mean: jax.Array, inverse_shape: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""A costly smooth function of two variables at many host points, by piecewise Chebyshev interpolation."""
+"""Smooth functions at many host points, and their sums, by piecewise Chebyshev interpolation."""
 
 import functools
 from collections.abc import Callable
@@ -8,24 +8,26 @@ from numpy.polynomial import chebyshev
 
 Function = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
-_NODES = 32  # on each axis
-_BLOCK = 2**12  # points; it also takes about this many to repay a fit
-_TOLERANCE = 2e-15
+_PIECE, _PIECE_NODES = 0.5, 10
+_BLOCK = 2**12  # points that are evaluated together
+_POINTS_PER_NODE = 4  # it takes about this many to repay a fit
 
 
-def interpolate(function: Function, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """`function(x, y)`, which maps flat arrays to (outputs, points), to about 1e-13 (1 + |value|).
+def interpolate(
+    function: Function, x: np.ndarray, y: np.ndarray, nodes: int = 32, tolerance: float = 2e-15
+) -> np.ndarray:
+    """`function(x, y)`, which maps flat arrays to (outputs, points), to about 50 `tolerance` (1 + |value|).
 
-    The box that holds the points is halved until the last coefficients are negligible. Where that
-    leaves few points, the function itself is evaluated.
+    The box that holds the points is halved until the last coefficients, of `nodes` on each axis, are
+    negligible. Where that leaves few points, the function itself is evaluated.
     """
-    if len(x) <= _BLOCK:
-        return function(x, y)
     boxes = [(v.min(), v.max()) for v in (x, y)]
-    (x_nodes, x_transform), (y_nodes, y_transform) = (_rule(*box) for box in boxes)
+    (x_nodes, x_transform), (y_nodes, y_transform) = (_rule(*box, nodes) for box in boxes)
+    if len(x) <= _POINTS_PER_NODE * len(x_nodes) * len(y_nodes):
+        return function(x, y)
     values = function(np.repeat(x_nodes, len(y_nodes)), np.tile(y_nodes, len(x_nodes)))
     coefficients = x_transform @ values.reshape(-1, len(x_nodes), len(y_nodes)) @ y_transform.T
-    sizes = np.nan_to_num(abs(coefficients) / (_TOLERANCE * (1 + abs(values).min())), nan=np.inf)
+    sizes = np.nan_to_num(abs(coefficients) / (tolerance * (1 + abs(values).min())), nan=np.inf)
     sizes_by_degree = sizes.max(axis=(0, 2)), sizes.max(axis=(0, 1))
     errors = [s[-4:].max() if len(s) > 1 else 0 for s in sizes_by_degree]
     if max(errors) <= 1:
@@ -38,16 +40,34 @@ def interpolate(function: Function, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     lower = (x, y)[axis] <= min((low + high) / 2, np.nextafter(high, low))
     results = np.empty((len(values), len(x)))
     for half in np.flatnonzero(lower), np.flatnonzero(~lower):
-        results[:, half] = interpolate(function, x[half], y[half])
+        results[:, half] = interpolate(function, x[half], y[half], nodes, tolerance)
     return results
 
 
-def _rule(low: float, high: float) -> tuple[np.ndarray, np.ndarray]:
+def interpolatory_rule(x: np.ndarray, weights: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Few points, and each set of weights moved to them, with the same sums of smooth functions of x.
+
+    A function that is analytic within π of the real line keeps about 13 digits. New weights may be negative.
+    """
+    first = np.floor(x.min() / _PIECE)
+    pieces = int(x.max() / _PIECE - first) + 1
+    moments = np.zeros((len(weights), _PIECE_NODES, pieces))
+    for start in range(0, len(x), 4 * _BLOCK):
+        own = slice(start, start + 4 * _BLOCK)
+        index = (place := x[own] / _PIECE - first).astype(np.intp)
+        basis = chebyshev.chebvander(2 * (place - index) - 1, _PIECE_NODES - 1).T
+        moments += [[np.bincount(index, w[own] * terms, pieces) for terms in basis] for w in weights]
+    used, (nodes, transform) = np.flatnonzero(moments.any(axis=(0, 1))), _rule(0, 1, _PIECE_NODES)
+    moved = transform.T @ moments[..., used]
+    return ((first + used + nodes[:, None]) * _PIECE).ravel(), moved.reshape(len(weights), -1)
+
+
+def _rule(low: float, high: float, nodes: int) -> tuple[np.ndarray, np.ndarray]:
     """The nodes of an interval, and the matrix that takes values there to coefficients."""
     if low == high:
         return np.array([low]), np.ones((1, 1))
-    angles = np.pi * (np.arange(_NODES) + 0.5) / _NODES
-    transform = np.linalg.inv(chebyshev.chebvander(np.cos(angles), _NODES - 1))
+    angles = np.pi * (np.arange(nodes) + 0.5) / nodes
+    transform = np.linalg.inv(chebyshev.chebvander(np.cos(angles), nodes - 1))
     return low + (high - low) * np.cos(angles / 2) ** 2, transform
 
 

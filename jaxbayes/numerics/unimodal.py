@@ -16,7 +16,7 @@ from jax import lax
 from jaxbayes.core import xp
 from jaxbayes.core.loops import fori_loop
 from jaxbayes.core.precision import epsilon
-from jaxbayes.core.programs import FEW_ROWS, is_unoptimised
+from jaxbayes.core.programs import FEW_ROWS
 from jaxbayes.core.records import on_host
 from jaxbayes.numerics.roots import Elementwise, find_root, with_slope
 from jaxbayes.numerics.tails import ndtri
@@ -72,7 +72,7 @@ def integrate_outward[T](
             total = functools.reduce(add, rule[1:], term(rule[0]))
     else:
         zero = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), jax.eval_shape(term, rule[0]))
-        unroll = 5 if end.size >= 2**14 and not is_unoptimised() else 1
+        unroll = 5 if end.size >= 2**14 else 1
         total = lax.scan(jax.checkpoint(lambda a, b: (add(a, b), None)), zero, rule, unroll=unroll)[0]
     return jax.tree.map(lambda x: x * (span * knee), total)
 

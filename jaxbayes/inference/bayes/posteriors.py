@@ -87,6 +87,9 @@ class PartlyFittedPosterior(MixturePosterior):
     counted: Likelihood
     fresh: Likelihood
 
+    def _shared_quantiles(self, probabilities: np.ndarray) -> None:
+        """A row's depend on both of its parts."""
+
     def updates(self) -> tuple[MixtureBlock, MixtureBlock]:
         prior = self.prior.blend()
         if isinstance(self.prior, LinePredictive):

@@ -2,19 +2,21 @@
 
 import functools
 import math
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from jaxbayes.core import xp
-from jaxbayes.core.layout import per_event
+from jaxbayes.core.layout import flatten, per_event
 from jaxbayes.core.records import Node, static
 from jaxbayes.core.status import Status, flag
 from jaxbayes.core.summaries import row_method, row_property, uses_xp
 from jaxbayes.distributions.abstract_mixture import AbstractMixture, Capacity
 from jaxbayes.distributions.mixture_block import MixtureBlock
+from jaxbayes.inference.engines.count_quantiles import interpolated_quantiles
 from jaxbayes.inference.engines.posterior import Posterior
-from jaxbayes.likelihoods import Likelihood
+from jaxbayes.likelihoods import Binomial, Likelihood, Poisson
 from jaxbayes.numerics.linear import diagonal, matvec, restrict
 
 
@@ -89,6 +91,21 @@ class MixturePosterior(AbstractMixture, Posterior):
     def marginal_alone(self) -> tuple[jax.Array, jax.Array]:
         total, flags = self.by_block(MixturePosterior._block_marginal)
         return self._for_valid_rows(xp.where(self.data.absent, 0, total)), flags
+
+    def _shared_quantiles(self, probabilities: np.ndarray) -> Any:
+        if (
+            type(data := self.data) not in (Binomial, Poisson)
+            or self.has_atoms
+            or math.prod(self.prior.batch_shape) > 1
+        ):
+            return None
+        prior = flatten(self.prior, self.prior.batch_shape, keep_shared=True)
+        bare, levels = self.replace(prior=prior)._inputs(), xp.asarray(probabilities)[:, None]
+        return interpolated_quantiles(
+            cast(Binomial | Poisson, data),
+            lambda rows: bare.replace(data=rows)._quantile(levels),
+            len(levels),
+        )
 
     def updates(self) -> tuple[MixtureBlock, MixtureBlock]:
         """For flat rows, the components' posteriors with their new weights, and the prior."""

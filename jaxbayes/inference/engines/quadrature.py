@@ -207,13 +207,13 @@ def _is_large(count: int, cells: int) -> bool:
     return count > FEW_ROWS or count * cells > 16 * FEW_ROWS
 
 
-def _blocks(count: int, cells: int, skips_filler: bool) -> tuple[int, bool]:
-    """The rows in a kernel's block, and whether its code is optimised."""
+def _blocks(count: int, cells: int, skips_filler: bool) -> int:
+    """The rows in a kernel's block."""
     if not _is_large(count, cells):
-        return block_size(SWEEP_ONLY, 4 * cells), cells > _LONG_ROW**2
+        return block_size(SWEEP_ONLY // 2, 4 * cells)
     # Where filling it is free, a block is many of the rules' own, so that its hard rows can share one.
     least = min(2**15, 2**19 // cells) if skips_filler else 0
-    return max(least, block_size(2**22, max(cells, 16))), True
+    return max(least, block_size(2**22, max(cells, 16)))
 
 
 def _by_rows[T](function: Callable[..., T], skips_filler: bool = False) -> Callable[..., T]:

@@ -133,7 +133,7 @@ def _vector_log_marginals(data: likelihoods.MultivariateNormal, components: Any)
     return xp.concatenate([tiles(first) for first in range(0, count, _TILE_COMPONENTS)])[:count]
 
 
-@functools.partial(kernel, blocks=lambda count, cells: (_TILE_ROWS, True))
+@functools.partial(kernel, blocks=lambda count, cells: _TILE_ROWS)
 def _vector_tile(data: likelihoods.MultivariateNormal, *, components: Any) -> jax.Array:
     # Without the barrier, XLA's inner loop would be the short one over the components.
     return jax.lax.optimization_barrier(data.log_marginal(components.loc, components.covariance)).T

@@ -55,7 +55,7 @@ class _SizeBiased(Symmetric, init=False):
 
 def _in_short_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
     """A row costs milliseconds, so few may be spent on filling a block."""
-    return public(kernel(function, blocks=lambda count, _: (8, False) if count <= 256 else (64, True)))
+    return public(kernel(function, blocks=lambda count, _: 8 if count <= 256 else 64))
 
 
 def _term(function: Callable[[Any], jax.Array]) -> derived[jax.Array]:

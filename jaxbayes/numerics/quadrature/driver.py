@@ -14,7 +14,6 @@ from jax import lax
 from jaxbayes.core import xp
 from jaxbayes.core.blocks import block_size
 from jaxbayes.core.devices import Shares
-from jaxbayes.core.programs import is_unoptimised
 from jaxbayes.core.records import on_host
 from jaxbayes.numerics.quadrature.integrand import Derivatives, Integrand, Sums
 from jaxbayes.numerics.quadrature.inversion import invert
@@ -22,8 +21,8 @@ from jaxbayes.numerics.quadrature.sweep import sweep
 from jaxbayes.numerics.quadrature.trapezoid import trapezoid
 from jaxbayes.numerics.support import REAL
 
-SWEEP_ONLY = 256
-"""For up to this many rows, as in unoptimised code, the trapezoid rule would not repay its compiling."""
+SWEEP_ONLY = 512
+"""For up to this many rows the trapezoid rule would not repay its compiling."""
 
 _SMALL_BLOCK = 32
 
@@ -61,7 +60,7 @@ def run_rules(derivatives: Derivatives, integrand: Integrand) -> RowSums:
     def adaptive(block: Integrand) -> Sums:
         return sweep(block, derivatives)[0] if block.probabilities is None else invert(block, derivatives)
 
-    if compiles and (integrand.rows <= SWEEP_ONLY or is_unoptimised()):  # most rows may be padding
+    if compiles and integrand.rows <= SWEEP_ONLY:  # most rows may be padding
         size = min(size, _SMALL_BLOCK)
     elif _suits_trapezoid(integrand):
         table = lax.fori_loop(0, 2, attempt, table) if compiles else attempt(1, attempt(0, table))
