@@ -9,7 +9,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +21,13 @@ ROOT = Path(__file__).parents[1]
 REPEATS = 3
 BARE = "import jax; jax.jit(lambda x: x + 1)(1.0).block_until_ready()"
 QUICKEST = ("binomial", "poisson", "normal", "variance", "credibility")
+# A child's peak memory starts from its parent's, so a small process stands between.
+LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+"""
 OURS = """
 import sys, numpy as np
 from bench.cases import CASES
@@ -62,15 +68,9 @@ class Cost(NamedTuple):
 
 
 def once(*arguments, **environment):
-    start = time.perf_counter()
     environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"} | environment
-    process = subprocess.Popen(
-        [sys.executable, *arguments], cwd=ROOT, env=environment, stdout=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise subprocess.CalledProcessError(status, arguments)
-    return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024)
+    command = [sys.executable, "-S", "-c", LAUNCHER, sys.executable, *arguments]
+    return Cost(*map(float, subprocess.check_output(command, cwd=ROOT, env=environment).split()))
 
 
 def median(*arguments, **environment):
@@ -174,7 +174,7 @@ def main(words):
     if unknown := set(words) - set(sections):
         sys.exit(f"unknown: {', '.join(unknown)}; choose from {', '.join(sections)}")
     compileall.compile_dir(ROOT / "jaxbayes", quiet=1)
-    print(f"A bare JAX process: {(bare := median('-c', BARE))}")
+    print(f"A bare JAX process: {(bare := sorted(once('-c', BARE) for _ in range(9))[4])}")
     with tempfile.TemporaryDirectory() as folder:
         for name in words or sections:
             print()

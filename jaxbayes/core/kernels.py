@@ -29,6 +29,11 @@ def _two_sizes(count: int, cells: int) -> int:
     return block_size(2**22 if count > FEW_ROWS else SMALL_BLOCK, cells)
 
 
+def light_blocks(count: int, cells: int) -> int:
+    """`Blocks` for a function so quick that a call on a small block would be mostly overhead."""
+    return max(_two_sizes(count, cells), block_size(8 * SMALL_BLOCK, cells))
+
+
 def kernel[**P, T](
     function: Callable[P, T], static: tuple[str, ...] = (), blocks: Blocks = _two_sizes
 ) -> Callable[P, T]:

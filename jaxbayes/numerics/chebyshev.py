@@ -27,7 +27,8 @@ def interpolate(
         return function(x, y)
     values = function(np.repeat(x_nodes, len(y_nodes)), np.tile(y_nodes, len(x_nodes)))
     coefficients = x_transform @ values.reshape(-1, len(x_nodes), len(y_nodes)) @ y_transform.T
-    sizes = np.nan_to_num(abs(coefficients) / (tolerance * (1 + abs(values).min())), nan=np.inf)
+    scales = tolerance * (1 + abs(values).min(axis=1))
+    sizes = np.nan_to_num(abs(coefficients) / scales[:, None, None], nan=np.inf)
     sizes_by_degree = sizes.max(axis=(0, 2)), sizes.max(axis=(0, 1))
     errors = [s[-4:].max() if len(s) > 1 else 0 for s in sizes_by_degree]
     if max(errors) <= 1:

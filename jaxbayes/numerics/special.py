@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from jaxbayes.core import xp
-from jaxbayes.core.kernels import kernel
+from jaxbayes.core.kernels import kernel, light_blocks
 from jaxbayes.numerics.elementary import log1p_remainder, polynomial, reciprocal, share_derivatives
 
 LOG_2PI = math.log(2 * math.pi)
@@ -66,7 +66,7 @@ def log_poisson(count: jax.Array, mean: jax.Array) -> jax.Array:
     return jnp.where(mean == 0, jnp.where(count > 0, -jnp.inf, -mean), value)
 
 
-@kernel
+@functools.partial(kernel, blocks=light_blocks)
 def log_negative_binomial(count: jax.Array, mean: jax.Array, inverse_shape: jax.Array) -> jax.Array:
     """The log probability of a Poisson count whose mean is gamma with the given mean and shape.
 

@@ -10,6 +10,7 @@ from jaxbayes.numerics.chebyshev import interpolate
 
 _NODES = 20
 _TOLERANCE = 1e-9  # in the log or the logit
+_END = 800.0  # a finite log or logit that gives an end of the support
 
 
 def interpolated_quantiles(
@@ -20,7 +21,8 @@ def interpolated_quantiles(
     total, weight, usable = (np.broadcast_to(x, shape).ravel() for x in (*data.statistics(), data.usable))
 
     def on_line(log_weight: np.ndarray, rate: np.ndarray) -> Any:
-        return support.to_line(quantiles(type(data)(rate * np.exp(log_weight), np.exp(log_weight))))
+        rows = type(data)(rate * np.exp(log_weight), np.exp(log_weight))
+        return np.clip(support.to_line(quantiles(rows)), -_END, _END)
 
     results = np.empty((levels, len(total)))
     # Where events are rare, nearly all rows have none, and the others' quantiles are far from theirs.
