@@ -25,17 +25,20 @@ Blocks = Callable[[int, int], int]
 """From the number of rows and the cells in each: the size of a block."""
 
 
-def _two_sizes(count: int, cells: int) -> int:
-    return block_size(2**22 if count > FEW_ROWS else SMALL_BLOCK, cells)
+def block_for(count: int, cells: int) -> int:
+    """The usual `Blocks`. A large one is twice what suits the cache, as a call costs 30,000 light rows."""
+    if count <= FEW_ROWS:
+        return block_size(SMALL_BLOCK, cells)
+    return min(2 * block_size(2**22, cells), 2**22)
 
 
 def light_blocks(count: int, cells: int) -> int:
     """`Blocks` for a function so quick that a call on a small block would be mostly overhead."""
-    return max(_two_sizes(count, cells), block_size(8 * SMALL_BLOCK, cells))
+    return max(block_for(count, cells), block_size(8 * SMALL_BLOCK, cells))
 
 
 def kernel[**P, T](
-    function: Callable[P, T], static: tuple[str, ...] = (), blocks: Blocks = _two_sizes
+    function: Callable[P, T], static: tuple[str, ...] = (), blocks: Blocks = block_for
 ) -> Callable[P, T]:
     """Always compile the function, because it is costly or takes derivatives.
 

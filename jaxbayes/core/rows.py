@@ -12,7 +12,7 @@ from jax import lax
 from jaxbayes.core import xp
 from jaxbayes.core.blocks import block_size, cells_per_row, map_blocks
 from jaxbayes.core.devices import Shares
-from jaxbayes.core.kernels import IN_FLIGHT, SMALL_BLOCK, fill
+from jaxbayes.core.kernels import IN_FLIGHT, block_for, fill
 from jaxbayes.core.programs import FEW_ROWS, run, to_host, with_dtype
 from jaxbayes.core.records import Node, on_host, static
 
@@ -98,7 +98,7 @@ class Rows(Node):
     @functools.cached_property
     def _blocks(self) -> list[tuple[Any, Any]]:
         """Blocks for a program. They move to an accelerator once, for all passes."""
-        size = block_size(2**22 if len(self) > FEW_ROWS else SMALL_BLOCK, self._cells)
+        size = block_for(len(self), self._cells)
         *blocks, (columns, counts) = (self._cut(start, size) for start in range(0, len(self), size))
         columns = jax.tree.map(
             lambda x, whole: fill(x, size) if len(whole) == len(self) else x, columns, self.columns
@@ -196,9 +196,13 @@ def _reduce_on_device[R](rows: Rows, kernel: Kernel[R], how: str, parameters: An
 
 def distinct(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct values among non-negative host data that count, and the total count of each."""
+    is_even = counts.min() == counts.max()
     if values.max() <= len(values) and ((whole := values.astype(np.intp)) == values).all():
-        totals = np.bincount(whole, counts)
+        totals = counts[0] * np.bincount(whole) if is_even else np.bincount(whole, counts)
         seen = np.arange(len(totals), dtype=float)
+    elif is_even:  # a plain sort is several times as quick
+        seen, repeats = np.unique(values, return_counts=True)
+        totals = counts[0] * repeats
     else:
         seen, positions = np.unique(values, return_inverse=True)
         totals = np.bincount(positions, counts)

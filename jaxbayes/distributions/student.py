@@ -101,6 +101,9 @@ class Cauchy(_PowerTailed, init=False):
     def _log_normaliser(self) -> float:
         return -math.log(math.pi)
 
+    def _standard_cdf(self, z: jax.Array) -> jax.Array:
+        return xp.arctan2(xp.ones_like(z), -z) / math.pi
+
     def as_shifts(self, sign: int) -> Shifts:
         # As a Student t, it shares that one's compiled code.
         df = xp.ones_like(self.scale, shape=(len(self.scale), *self._df.shape[1:]))

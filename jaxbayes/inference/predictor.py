@@ -67,6 +67,12 @@ class Predictor(Node):
         """From the fields that are not None."""
         return cls.unchecked(**dict.fromkeys(field.name for field in dataclasses.fields(cls)) | fields)
 
+    @property
+    def predictor(self) -> Predictor:
+        """The same without any rows."""
+        fields = {field.name: vars(self)[field.name] for field in dataclasses.fields(Predictor)}
+        return Predictor.of(**fields | {"prior": self.prior if self.line is None else self.line})
+
     def apply(self, new_data: likelihoods.Likelihood, covariates: Any = None) -> Posterior:
         """The posterior of other rows, under everything that was learned."""
         require_likelihood(new_data)
@@ -74,8 +80,8 @@ class Predictor(Node):
         prior: Any = self.prior_for(data, covariates)
         if self.coverage is not None:
             return posterior_of_new_rows(data, prior, self.status, self.coverage, self.conservative)
-        if self.digest is not None:
-            return posterior_counted_once(data, prior, self.status, self.digest)
+        if (digest := self.predictor.digest) is not None:
+            return posterior_counted_once(data, prior, self.status, digest)
         return posterior_after_fit(data, prior, self.status)
 
     def predict(self, covariates: Any = None) -> Distribution:

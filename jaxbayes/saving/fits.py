@@ -36,8 +36,7 @@ def fit_document(fit: Predictor) -> dict[str, Any]:
     if fit.coverage is not None:
         document["coverage"] = {"rows": plain(fit.coverage.rows), "span": plain(fit.coverage.span)}
         document["conservative"] = bool(fit.conservative)
-    prior = fit.prior if fit.line is None else fit.line
-    return document | {"prior": _prior_document(prior, turn), "noise_scale": plain(fit.noise_scale)}
+    return document | {"prior": _prior_document(fit.prior, turn), "noise_scale": plain(fit.noise_scale)}
 
 
 def _prior_document(prior: Any, turn: np.ndarray) -> dict[str, Any]:

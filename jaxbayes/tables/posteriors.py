@@ -74,7 +74,7 @@ def conclude(scored: Scored, fitted: Fit, data: Any, settings: Settings) -> Anal
     )
 
     def document() -> dict[str, Any]:
-        saved = fit_document(fitted) | {"components": None}
+        saved = fit_document(fitted.predictor) | {"components": None}
         if settings.model == "location":
             saved["noise_scale"] = plain(np.reshape(data.noise.scale, ()))
         if data.event_shape:

@@ -147,7 +147,8 @@ class SavedTableFit:
 def save(fit: Any, path: str | os.PathLike[str]) -> None:
     """Write what `fit`, `shrink` or `load` returned to a JSON file, which holds none of the rows."""
     if isinstance(fit, Predictor):
-        fitted = fit_document(fit) | {"digest": None if fit.digest is None else fit.digest.tolist()}
+        digest = (predictor := fit.predictor).digest
+        fitted = fit_document(predictor) | {"digest": None if digest is None else digest.tolist()}
         document = {"format": FORMAT, "settings": None, "fit": fitted}
     elif hasattr(fit, "document"):
         document = fit.document

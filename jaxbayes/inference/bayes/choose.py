@@ -27,6 +27,7 @@ def fit_two_stage(
 ) -> BayesFit:
     """`fit` by `bayes`, over the hyperparameters of an objective for these data."""
     model: Any = objective.parametrisation
+    hyperprior = hyperprior.normalised()
     if isinstance(model, ConjugateParametrisation):
         if data.event_shape and not model.options.fixed_centre:
             raise ValueError(

@@ -10,6 +10,7 @@ import numpy as np
 from jaxbayes import likelihoods
 from jaxbayes.core import xp
 from jaxbayes.core.layout import align
+from jaxbayes.core.precision import cached
 from jaxbayes.core.programs import to_host
 from jaxbayes.core.records import is_traced
 from jaxbayes.core.status import Status, flag
@@ -26,7 +27,7 @@ from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.evidence import log_likelihood
 from jaxbayes.inference.marginal.conjugate import LINEAR_MODELS
 from jaxbayes.inference.marginal.objective import Objective
-from jaxbayes.inference.predictor import nan_if_invalid
+from jaxbayes.inference.predictor import Predictor, nan_if_invalid
 from jaxbayes.inference.result import Fit, per_fit
 from jaxbayes.numerics.elementary import softmax
 
@@ -72,6 +73,14 @@ class BayesFit(Fit):
         """The same as `log_evidence`."""
         return self.log_evidence
 
+    @property
+    def predictor(self) -> Predictor:
+        return super().predictor.replace(digest=self._digest)
+
+    @cached
+    def _digest(self) -> jax.Array:
+        return digest_of(self.data, np.ndim(self.status))
+
     def posterior(self) -> Posterior:
         return fitted_posterior(self.data, self.prior, self.status, self.smooth_prior)
 
@@ -102,12 +111,11 @@ def fit_bayes(
     model = model.replace(likelihood=None)
     is_line = model.laplace or (few is not None and bool(few.covariances.any()))
     prior, status = _run(_predictive, model, few or grid, is_line=is_line)
-    digest, (data, weights) = digest_of(data), align((data, weights), len(data.batch_shape))
+    data, weights = align((data, weights), len(data.batch_shape))
     return BayesFit.of(
         prior=prior,
         status=status,
         method="bayes",
-        digest=digest,
         data=data,
         weights=weights,
         gradient_norm=xp.zeros_like(grid.error),

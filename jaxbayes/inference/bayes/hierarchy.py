@@ -22,18 +22,25 @@ NAMED_HYPERPRIORS = ("uniform-shrinkage", "flat")
 
 
 class Hyperprior(Node):
-    """A prior for the hyperparameters. Exactly one of its fields is given."""
+    """A prior for the hyperparameters. Exactly one of its first three fields is given."""
 
     on_spread: Distribution | None
     name: str | None = static()
     function: Any = static()
     """A user's log density."""
+    log_positive_mass: Any = 0.0
+    """Of `on_spread`, once it is `normalised`."""
+
+    def normalised(self) -> Hyperprior:
+        """The same, with the constant that makes a density of the positive part of `on_spread`."""
+        if (prior := self.on_spread) is None or prior.support.low >= 0:
+            return self
+        return self.replace(log_positive_mass=xp.log(1 - prior.cdf(0.0)))
 
     def log_density(self, spread: jax.Array, log_odds: jax.Array) -> jax.Array:
         """That of the log of spread². `log_odds` is that of a typical row's Z."""
         if (prior := self.on_spread) is not None:
-            positive = xp.log(1 - prior.cdf(0.0)) if prior.support.low < 0 else 0
-            return prior.log_prob(spread) - positive + xp.log(spread / 2)
+            return prior.log_prob(spread) - self.log_positive_mass + xp.log(spread / 2)
         return xp.log(spread / 2) if self.name == "flat" else log_odds - 2 * softplus(log_odds)
 
 
