@@ -18,3 +18,10 @@ def programs():
         yield names
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@contextlib.contextmanager
+def no_compiling():
+    with programs() as names:
+        yield
+    assert names == []

@@ -64,6 +64,21 @@ def test_the_count_maxima_are_global(seed):
     assert poisson.log_likelihood >= best - 1e-7
 
 
+def test_many_distinct_exposures_have_the_negative_binomials_maximum():
+    rng = np.random.default_rng(0)
+    exposure = 10 ** rng.uniform(-3, 4, 3000)
+    count = rng.poisson(exposure * rng.gamma(3, 0.1, 3000))
+
+    def loss(logs):
+        shape, rate = np.exp(logs)
+        return -stats.nbinom.logpmf(count, shape, rate / (rate + exposure)).sum()
+
+    best = optimize.minimize(loss, [1, 2], method="Nelder-Mead", options={"xatol": 1e-9})
+    fit = fit_ml(likelihoods.Poisson(count, exposure), dist.Gamma)
+    np.testing.assert_allclose([fit.prior.shape, fit.prior.rate], np.exp(best.x), rtol=1e-5)
+    assert fit.log_likelihood == pytest.approx(-best.fun, abs=1e-6)
+
+
 def test_counts_of_1e9_with_an_optimum_near_1e7():
     rng = np.random.default_rng(1)
     trials = rng.integers(10**8, 10**9, 25)

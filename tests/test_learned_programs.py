@@ -1,30 +1,13 @@
 """Learned priors compile nothing for a new number of rows, or for the components that follow from it."""
 
-import contextlib
-
-import jax
 import numpy as np
 import pytest
+from compilations import no_compiling
 
 import jaxbayes as jb
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
 from jaxbayes.core.programs import FEW_ROWS
-
-
-@contextlib.contextmanager
-def programs():
-    seen = []
-
-    def listen(event, _, **details):
-        if event.endswith("backend_compile_duration"):
-            seen.append(details["fun_name"])
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def effects(*shape):
@@ -58,10 +41,9 @@ def test_one_small_input_compiles_all_that_few_rows_need(make, layout):
 
     assert normal(1).unit_variance(0.0) == 1  # a family is differentiated once, on first use
     run(30)
-    with programs() as seen:
+    with no_compiling():
         run(7)
         run(300)
-    assert not seen
 
 
 @pytest.mark.parametrize(
@@ -77,7 +59,6 @@ def test_one_small_input_compiles_all_that_few_rows_need(make, layout):
 def test_a_small_and_a_large_fit_compile_all_that_any_needs(make, layout):
     for rows in 70, FEW_ROWS + 5000:
         jb.fit(make(rows), layout)
-    with programs() as seen:
+    with no_compiling():
         statuses = [jb.fit(make(rows), layout).status for rows in (5, 700, 5000, 2 * FEW_ROWS + 1)]
-    assert not seen
     assert not any(status & ~jb.Status.BOUNDARY for status in statuses)

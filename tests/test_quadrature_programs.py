@@ -1,29 +1,13 @@
 """How many programs quadrature compiles for host data."""
 
-import contextlib
-
 import jax
 import numpy as np
 import pytest
+from compilations import no_compiling
 
 import jaxbayes as jb
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
-
-
-@contextlib.contextmanager
-def programs():
-    seen = []
-
-    def listen(event, _, **details):
-        if event.endswith("backend_compile_duration"):
-            seen.append(details["fun_name"])
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def estimates(rows):
@@ -57,25 +41,22 @@ def summarise(posterior):
     ids=lambda x: getattr(x, "__name__", type(x).__name__),
 )
 def test_few_rows_under_a_built_in_prior_compile_nothing(data, prior):
-    with programs() as seen:
+    with no_compiling():
         posterior = jb.posterior(data(300), prior)
         assert np.isfinite([*summarise(posterior)[:3], posterior.lfsr, posterior.log_prob(0.3)]).all()
-    assert not seen
 
 
 def test_no_other_small_row_count_compiles():
     prior = dist.Transformed(dist.Normal(), "log")
     summarise(jb.posterior(counts(5), prior))
-    with programs() as seen:
+    with no_compiling():
         for rows in 6, 300:
             summarise(jb.posterior(counts(rows), prior))
-    assert not seen
 
 
 def test_no_other_large_row_count_compiles():
     few = jb.posterior(estimates(20_000), dist.Horseshoe())
-    with programs() as seen:
+    with no_compiling():
         assert not jb.posterior(estimates(40_001), dist.Horseshoe()).status.any()
-    assert not seen
     part = jb.posterior(jax.tree.map(lambda x: x[-50:], estimates(20_000)), dist.Horseshoe())
     np.testing.assert_allclose(few.mean[-50:], part.mean, atol=1e-9)

@@ -17,7 +17,7 @@ from reference import CASES
 import jaxbayes as jb
 from jaxbayes import cli, likelihoods
 from jaxbayes import distributions as dist
-from jaxbayes.tables import reading
+from jaxbayes.tables import batched_fits, reading
 from jaxbayes.tables.saved import SavedTableFit
 
 SAVED = Path(__file__).parent / "saved"
@@ -214,7 +214,8 @@ def test_batches_give_the_result_of_the_whole_file(tmp_path, monkeypatch, capsys
 
 
 @pytest.mark.parametrize("options", [{}, {"covariates": "x"}], ids=["together", "one by one"])
-def test_slices_are_independent_and_a_bad_one_spoils_nothing(options):
+def test_slices_are_independent_and_a_bad_one_spoils_nothing(options, monkeypatch):
+    monkeypatch.setattr(batched_fits, "_FEWEST_SLICES", 2)
     slices = {
         "a": BCG,
         "impossible": BCG.with_columns(se=-pl.col("se")),

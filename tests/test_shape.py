@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from compilations import programs
+from compilations import no_compiling, programs
 from scipy import optimize
 
 import jaxbayes as jb
@@ -61,10 +61,9 @@ def test_after_a_small_and_a_large_input_no_row_count_compiles(model):
         shrink(model, 70)
     assert len(small) <= 6
     shrink(model, 20_000)
-    with programs() as later:
+    with no_compiling():
         for rows in 5, 23, 700, 5_000, 140_000 if "normal" in model else 17_000:
             shrink(model, rows)
-    assert later == []
 
 
 @pytest.mark.end_to_end
@@ -80,6 +79,14 @@ def test_a_thousand_row_counts_leave_memory_flat():
     for rows in range(6, 1_005):
         shrink("normal", rows)
     assert (use() - before < [100, 50e6]).all()
+
+
+@pytest.mark.parametrize("model", ["normal", "binomial", "normal reml", "normal covariate"])
+def test_a_predictor_holds_no_rows_and_applies_as_its_fit_does(model):
+    (data, options), (new, other) = draw(model, 311), draw(model, 7)
+    fit, covariates = jb.fit(data, data.form, **options), other.get("covariates")
+    assert not [x for x in jax.tree.leaves(fit.predictor) if 311 in np.shape(x)]
+    np.testing.assert_array_equal(fit.predictor.apply(new, covariates).mean, fit.apply(new, covariates).mean)
 
 
 def test_newtons_method_is_an_optax_transformation(x64):

@@ -1,11 +1,10 @@
 """Row-wise summaries of host data: what they compile, and that each route gives the same numbers."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from compilations import no_compiling, programs
 from scipy import special, stats
 
 import jaxbayes as jb
@@ -17,25 +16,10 @@ from jaxbayes.inference.bayes.line_predictive import LinePredictive
 from jaxbayes.inference.bayes.posteriors import fitted_posterior
 from jaxbayes.inference.bayes.predictive import GridPredictive
 from jaxbayes.inference.bayes.recognition import digest_of
-from jaxbayes.numerics.chebyshev import interpolate
+from jaxbayes.numerics.chebyshev import interpolate, interpolatory_rule
 
 MANY = FEW_ROWS + 1000
 TAILS = np.array([[0.025], [0.975]])
-
-
-@contextlib.contextmanager
-def programs():
-    names = []
-
-    def listen(event, _, **details):
-        if event.endswith("backend_compile_duration"):
-            names.append(details.get("fun_name"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield names
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def binomial(rows):
@@ -71,10 +55,9 @@ def summarise(post):
 def test_a_conjugate_posterior_compiles_for_two_row_counts_only():
     for rows in 10, MANY:
         summarise(jb.posterior(binomial(rows), dist.Beta(5, 35)))
-    with programs() as compiled:
+    with no_compiling():
         for rows in 1, 11, 700, MANY + 1:
             summarise(jb.posterior(binomial(rows), dist.Beta(5, 35)))
-    assert compiled == []
 
 
 @pytest.mark.parametrize("prior", [grid, line])
@@ -85,10 +68,9 @@ def test_a_two_stage_posterior_compiles_nothing_for_its_nodes_or_rows(prior):
 
     both(10, 3)
     both(MANY, 3)
-    with programs() as compiled:
+    with no_compiling():
         for rows, nodes in (7, 2), (30, 200), (MANY + 1, 2), (MANY + 2, 4):
             both(rows, nodes)
-    assert compiled == []
 
 
 class Doubled(dist.PointMass, init=False):
@@ -143,6 +125,41 @@ def test_interpolation_evaluates_a_function_itself_near_a_kink():
     np.testing.assert_allclose(found, function(x, y), atol=1e-13)
 
 
+def test_an_interpolatory_rule_keeps_the_sums_of_smooth_functions():
+    x, *weights = np.random.default_rng(0).normal(0, 4, (3, 40_000))
+    nodes, moved = interpolatory_rule(x, weights)
+    assert len(nodes) < 700
+    for function in np.ones_like, special.expit, lambda x: np.logaddexp(0, x - 3):
+        np.testing.assert_allclose(moved @ function(nodes), weights @ function(x), rtol=1e-11)
+
+
+@pytest.mark.parametrize("rate", [1e-3, 0.2])
+@pytest.mark.parametrize("model", ["binomial", "poisson"])
+def test_interpolated_quantiles_of_a_mixture_have_their_probabilities(model, rate):
+    rng, shapes, shares = np.random.default_rng(0), np.array([0.5, 4, 60]), [0.2, 0.5, 0.3]
+    sizes = rng.integers(0, 40, 20_000)
+    events = rng.binomial(sizes, rate)
+    a, n, k = shapes, sizes[:, None], events[:, None]
+    if model == "binomial":
+        data, parts = likelihoods.Binomial(events, sizes), dist.Beta(a, b := a / rate - a)
+        evidence, updated = (
+            special.betaln(a + k, b + n - k) - special.betaln(a, b),
+            stats.beta(a + k, b + n - k),
+        )
+    else:
+        data, parts = likelihoods.Poisson(events, sizes), dist.Gamma(a, b := a / rate)
+        evidence, updated = stats.nbinom.logpmf(k, a, b / (b + n)), stats.gamma(a + k, scale=1 / (b + n))
+    weights = special.softmax(np.log(shares) + evidence, axis=1)
+    ends = jb.posterior(data, dist.Mixture(shares, parts)).interval()
+    for end, tail in zip(ends, TAILS.ravel(), strict=True):
+        np.testing.assert_allclose((weights * updated.cdf(end[:, None])).sum(axis=1), tail, atol=1e-7)
+
+
+def test_a_cauchy_cdf_keeps_the_digits_of_its_tails():
+    z = np.array([-1e200, -1e12, -3, 0, 1e-20, 0.5, 1e12, np.inf])
+    np.testing.assert_allclose(dist.Cauchy(0, 2).cdf(z), stats.cauchy.cdf(z, scale=2), rtol=1e-14)
+
+
 def test_a_quantile_that_underflows_ends_the_search(monkeypatch):
     steps, locate = [], mixture_block.locate_root
 
@@ -159,16 +176,14 @@ def test_draws_of_similar_row_counts_share_a_program():
         return dist.Normal(np.arange(rows), 1e-3).sample(jax.random.key(0), 2)
 
     draw(33)
-    with programs() as compiled:
+    with no_compiling():
         for rows in 34, 50, 64:
             np.testing.assert_allclose(draw(rows), [np.arange(rows)] * 2, atol=0.01)
-    assert compiled == []
 
 
 def test_a_digest_of_host_rows_compiles_nothing_and_is_the_traced_one(x64):
-    with programs() as compiled:
+    with no_compiling():
         digests = [digest_of(binomial(rows)) for rows in (5, MANY)]
-    assert compiled == []
     np.testing.assert_array_equal(digests[1], jax.jit(digest_of)(binomial(MANY)))
 
 

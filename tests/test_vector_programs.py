@@ -1,10 +1,9 @@
 """Credibility, normal vectors and the scores compile nothing for a new number of host rows."""
 
-import contextlib
-
 import jax
 import numpy as np
 import pytest
+from compilations import no_compiling
 
 import jaxbayes as jb
 from jaxbayes import credibility, likelihoods
@@ -12,22 +11,6 @@ from jaxbayes import distributions as dist
 from jaxbayes.core.programs import FEW_ROWS
 
 PRIOR = dist.MultivariateNormal([0, 1], [[2, 1], [1, 1]])
-
-
-@contextlib.contextmanager
-def no_compiling():
-    compiled = []
-
-    def listen(event, _, **details):
-        if event.endswith("backend_compile_duration"):
-            compiled.append(details.get("fun_name"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-    assert not compiled
 
 
 def estimate_everything(groups):

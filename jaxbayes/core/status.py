@@ -23,7 +23,7 @@ class Status(enum.IntFlag):
     NO_DATA = 2
     """The row carries no information, so its posterior is the prior."""
     EXACT = 4
-    """The row has no noise. It is returned as it is and left out of the fit."""
+    """The row has no noise. It is returned as it is, and informs a fit as a small noise does."""
     UNIDENTIFIED = 8
     """The data cannot determine the prior's dispersion."""
     INVALID = 16
@@ -31,7 +31,7 @@ class Status(enum.IntFlag):
     NOT_CONVERGED = 32
     """The optimiser stopped short of a maximum."""
     INACCURATE = 64
-    """Quadrature missed its tolerance."""
+    """Quadrature missed its tolerance, or rounding limits a fit of vectors."""
     NO_MOMENT = 128
     """The mean or the variance is infinite or undefined."""
     LEFT_OUT = 256
