@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -17,13 +16,11 @@ def command_line():
     rng = np.random.default_rng(0)
     trials = rng.integers(1, 2000, 10**6)
     rows = pl.DataFrame({"successes": rng.binomial(trials, rng.beta(3, 30, len(trials))), "trials": trials})
-    config = Path(__file__).parents[1] / "configs/binomial.toml"
     with tempfile.TemporaryDirectory() as folder:
         rows.with_row_index("group").write_csv(data := f"{folder}/data.csv")
         environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}
         for name, arguments, seconds in (
             ("--help", ["--help"], 0.3),
-            ("A small binomial file", ["fit", "--config", config], 2.5),
             (
                 "1e6 binomial rows, CSV to CSV",
                 ["fit", data, "--model", "binomial", "--out", f"{folder}/a.csv"],

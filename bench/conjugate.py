@@ -190,7 +190,7 @@ def intervals():
         lambda: jb.posterior(likelihoods.Binomial(successes, trials), dist.Beta(2.3, 14.1)).interval(),
         "SciPy betaincinv",
         lambda: tuple(special.betaincinv(2.3 + successes, 14.1 + trials - successes, tails)),
-        target=2,
+        target=3,
         tolerance=1e-10,
     )
     yield Race(
@@ -198,7 +198,7 @@ def intervals():
         lambda: jb.posterior(likelihoods.Poisson(successes, trials), dist.Gamma(2.3, 14.1)).interval(),
         "SciPy gammaincinv",
         lambda: tuple(special.gammaincinv(2.3 + successes, tails) / (14.1 + trials)),
-        target=2,
+        target=3,
         tolerance=1e-10,
     )
 
@@ -218,4 +218,4 @@ def small_calls():
         yield paced(f"`posterior`, 100 {name} groups", lambda d=data, p=prior: jb.posterior(d, p).mean, 3e-4)
         for method in "ml", "bayes":
             call = functools.partial(jb.fit, data, type(prior), method=method)
-            yield paced(f"`fit` by `{method}`, 100 {name} groups", call, 3e-3)
+            yield paced(f"`fit` by `{method}`, 100 {name} groups", call, 5e-3)

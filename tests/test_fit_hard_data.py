@@ -79,6 +79,26 @@ def test_many_distinct_exposures_have_the_negative_binomials_maximum():
     assert fit.log_likelihood == pytest.approx(-best.fun, abs=1e-6)
 
 
+@pytest.mark.parametrize("spread", [1e-4, 2e-3])
+def test_large_counts_on_skewed_exposures_keep_their_digits(spread):
+    rng = np.random.default_rng(1)
+    exposure = rng.lognormal(0, 2.5, 1000)
+    exposure *= 5e4 / exposure.mean()
+    count = rng.poisson(exposure * rng.gamma(spread**-2, spread**2, 1000))
+
+    def slope(log_shape):
+        """Of the negative binomial's log likelihood, at the fitted mean."""
+        a, pairs = mp.exp(log_shape), zip(count.tolist(), exposure * fit.prior.mean, strict=True)
+        return a * sum(
+            mp.psi(0, a + k) - mp.psi(0, a) - mp.log1p(m / a) + (m - k) / (a + m) for k, m in pairs
+        )
+
+    fit = fit_ml(likelihoods.Poisson(count, exposure), dist.Gamma)
+    assert fit.status == Status.OK
+    with mp.workdps(30):
+        assert slope(np.log(fit.prior.shape) - 1e-4) > 0 > slope(np.log(fit.prior.shape) + 1e-4)
+
+
 def test_counts_of_1e9_with_an_optimum_near_1e7():
     rng = np.random.default_rng(1)
     trials = rng.integers(10**8, 10**9, 25)

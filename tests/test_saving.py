@@ -237,6 +237,24 @@ def test_slices_are_independent_and_a_bad_one_spoils_nothing(options, monkeypatc
     assert_frame_equal(result.apply(rows), result.table, rel_tol=1e-9)
 
 
+def test_a_two_stage_conjugate_prior_keeps_its_family(tmp_path):
+    fit = jb.fit(likelihoods.Poisson([1, 5, 2, 9, 0, 3]), dist.Conjugate, method="bayes")
+    jb.save(fit, path := tmp_path / "fit.json")
+    new = likelihoods.Poisson([4, 0])
+    np.testing.assert_allclose(jb.load(path).apply(new).interval(), fit.apply(new).interval())
+
+
+def test_a_learned_prior_that_never_saw_an_outcome_is_saved(tmp_path):
+    estimates = np.random.default_rng(0).normal(0, 2, (40, 2))
+    fit = jb.fit(likelihoods.MultivariateNormal(estimates * [1, np.nan], np.eye(2)), dist.AdaptiveShrinkage)
+    jb.save(fit, path := tmp_path / "fit.json")
+    ours, saved = (
+        x.apply(likelihoods.MultivariateNormal(estimates, np.eye(2))) for x in (fit, jb.load(path))
+    )
+    np.testing.assert_allclose(saved.mean, ours.mean)
+    np.testing.assert_array_equal(saved.status, ours.status)
+
+
 def test_many_saved_slices_share_a_call_and_give_what_each_gives_alone():
     document = copy.deepcopy(jb.load(SAVED / "by.json").document)
     fit = document["fits"]["Public"]

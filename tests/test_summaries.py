@@ -17,6 +17,7 @@ from jaxbayes.inference.bayes.posteriors import fitted_posterior
 from jaxbayes.inference.bayes.predictive import GridPredictive
 from jaxbayes.inference.bayes.recognition import digest_of
 from jaxbayes.numerics.chebyshev import interpolate, interpolatory_rule
+from jaxbayes.numerics.polynomials import sparse_rule
 
 MANY = FEW_ROWS + 1000
 TAILS = np.array([[0.025], [0.975]])
@@ -158,6 +159,32 @@ def test_interpolated_quantiles_of_a_mixture_have_their_probabilities(model, rat
 def test_a_cauchy_cdf_keeps_the_digits_of_its_tails():
     z = np.array([-1e200, -1e12, -3, 0, 1e-20, 0.5, 1e12, np.inf])
     np.testing.assert_allclose(dist.Cauchy(0, 2).cdf(z), stats.cauchy.cdf(z, scale=2), rtol=1e-14)
+
+
+def test_no_rows_give_empty_summaries():
+    nothing, learned = (
+        likelihoods.Normal([], 1),
+        jb.fit(likelihoods.Normal([0, 3, -4], 1), dist.AdaptiveShrinkage),
+    )
+    repeats = likelihoods.Location(np.zeros((0, 3)), dist.StudentT(3))
+    for post in (
+        jb.posterior(nothing, dist.StudentT(3)),
+        jb.posterior(repeats, dist.Normal()),
+        learned.apply(nothing),
+    ):
+        assert np.shape([post.mean, post.sd, post.status, *post.interval()]) == (5, 0)
+
+
+def test_a_sparse_rule_keeps_the_averages_with_few_positive_weights():
+    x = np.linspace(-4, 4, 1500)
+    features, weights = (
+        special.expit(3 * (x[:, None] - np.linspace(-3, 3, 200))),
+        special.softmax(-(x**2) / 2),
+    )
+    few = sparse_rule(features, weights, 1e-7)
+    assert few.min() >= 0
+    assert np.count_nonzero(few) < 80
+    np.testing.assert_allclose(few @ features, weights @ features, atol=1e-7)
 
 
 def test_a_quantile_that_underflows_ends_the_search(monkeypatch):

@@ -87,6 +87,17 @@ def test_multivariate_normal(dtype, rtol, transform):
     np.testing.assert_allclose(log_marginal, expected, rtol=rtol)
 
 
+def test_a_mixture_is_linear_in_an_estimate_with_singular_noise():
+    parts = [dist.MultivariateNormal([x, x], 2 * np.eye(2)) for x in (0, 1)]
+    estimate = np.array([1.0, 1.0])
+    post = jb.posterior(
+        likelihoods.MultivariateNormal(estimate, np.ones((2, 2))), dist.Mixture([0.5, 0.5], parts)
+    )
+    np.testing.assert_allclose(post.credibility, [[0.75, -0.25], [-0.25, 0.75]])
+    np.testing.assert_allclose(post.prior_mean + post.credibility @ (estimate - post.prior_mean), post.mean)
+    np.testing.assert_allclose(*post.prior_mean, rtol=1e-4)
+
+
 def test_a_singular_normal_can_be_sampled():
     singular = np.array([[4.0, 2], [2, 1]])
     draws = dist.MultivariateNormal([0, 0], singular).sample(jax.random.key(2), 20_000)

@@ -75,12 +75,16 @@ class NegativeBinomialMarginal(ExponentialLikelihood):
         return [Rows(_MeanTerms(unit, *columns), weights), Rows(_CountTerms(table), xp.asarray(totals))]
 
 
-def _on_few_exposures(count: Any, exposure: Any, weights: Any) -> tuple[Any, Any, Any]:
-    """Rows with the same sum of any function that is linear in the count and smooth in the log exposure."""
+def _on_few_exposures(count: Any, exposure: Any, weights: Any) -> tuple[Any, Any, Any, Any]:
+    """The columns of `_MeanTerms` and their weights. Its terms are smooth in the log exposure.
+
+    Rows and events get nodes of their own: a sum that mixed them would cancel where counts are large.
+    """
     if len(weights) <= _WORTH_INTERPOLATING:
-        return count, exposure, weights
-    logs, (rows, events) = interpolatory_rule(np.log(exposure), [weights, weights * count])
-    return np.repeat([0.0, 1.0], len(logs)), np.tile(np.exp(logs), 2), np.concatenate([rows - events, events])
+        return np.ones_like(count), count, exposure, weights
+    logs, moved = interpolatory_rule(np.log(exposure), [weights, weights * count])
+    is_event = np.repeat([0.0, 1.0], len(logs))
+    return 1 - is_event, is_event, np.tile(np.exp(logs), 2), moved.ravel()
 
 
 class _CountTerms(ExponentialLikelihood):
@@ -91,21 +95,23 @@ class _CountTerms(ExponentialLikelihood):
     def fit_terms(self, chart: Chart, offset: jax.Array, dispersion: jax.Array) -> jax.Array:
         count, _, inverse_shape = self.rows.negative_binomial(self.rows.hyper_at(chart, offset, dispersion))
         arguments = count, count + 1, inverse_shape
-        return log_negative_binomial(*arguments) - _mean_terms(*arguments)
+        return log_negative_binomial(*arguments) - _mean_terms(1, *arguments)
 
 
 class _MeanTerms(ExponentialLikelihood):
     """The rest. A row's mean is that of the `unit` row times its exposure."""
 
     unit: NegativeBinomialMarginal
+    rows: jax.Array
+    """How many rows of this exposure share the count."""
     count: jax.Array
     exposure: jax.Array
 
     def fit_terms(self, chart: Chart, offset: jax.Array, dispersion: jax.Array) -> jax.Array:
         _, mean, inverse_shape = self.unit.negative_binomial(self.unit.hyper_at(chart, offset, dispersion))
-        return _mean_terms(self.count, self.exposure * mean, inverse_shape)
+        return _mean_terms(self.rows, self.count, self.exposure * mean, inverse_shape)
 
 
-def _mean_terms(count: jax.Array, mean: jax.Array, inverse_shape: jax.Array) -> jax.Array:
+def _mean_terms(rows: Any, count: jax.Array, mean: jax.Array, inverse_shape: jax.Array) -> jax.Array:
     gain = count * xp.log(xp.where(count == 0, 1, mean))
-    return gain - (1 + inverse_shape * count) * mean * log1p_quotient(inverse_shape * mean)
+    return gain - (rows + inverse_shape * count) * mean * log1p_quotient(inverse_shape * mean)

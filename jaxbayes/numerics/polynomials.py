@@ -33,22 +33,42 @@ def sparse_rule(features: np.ndarray, weights: np.ndarray, tolerance: float) -> 
     offered = np.flatnonzero(weights * lengths > tolerance / len(weights) / 10)
     rows = features[offered] / lengths[offered, None]
     chosen, amounts, residual = np.zeros(0, int), np.zeros(0), target
+    span = _Span(len(target))
     for _ in range(_MOST_ADDITIONS):
         if np.linalg.norm(residual) < tolerance or len(chosen) == len(target):
             break
         chosen, amounts = np.append(chosen, np.argmax(rows @ residual)), np.append(amounts, 0)
-        while (best := _least_squares(rows[chosen], target)).min() < 0:
+        while (best := span.least_squares(rows[chosen], target)).min() < 0:
             room = np.where(best < 0, amounts / np.where(best < 0, amounts - best, 1), np.inf)
             amounts = np.delete(amounts + room.min() * (best - amounts), room.argmin())
-            chosen = np.delete(chosen, room.argmin())
+            chosen, span.size = np.delete(chosen, room.argmin()), int(room.argmin())
         amounts, residual = best, target - best @ rows[chosen]
     return np.bincount(offered[chosen], amounts, len(weights)) / lengths
 
 
-def _least_squares(rows: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """The combination of the rows that is nearest to the target. QR is several times as quick as `lstsq`."""
-    upper = np.asarray(np.linalg.qr(np.vstack([rows, target]).T, "r"))[: len(rows)]
-    return np.linalg.solve(upper[:, :-1], upper[:, -1])
+class _Span:
+    """Gram-Schmidt for rows that change only after the first `size`.
+
+    A new QR at each step costs more, and its threads stall for seconds on a busy machine.
+    """
+
+    def __init__(self, columns: int) -> None:
+        self.size, self.basis, self.combinations = 0, *np.zeros((2, columns, columns))
+
+    def least_squares(self, rows: np.ndarray, target: np.ndarray) -> np.ndarray:
+        """The combination of the rows that is nearest to the target."""
+        for k in range(self.size, len(rows)):
+            vector, combination = rows[k], np.arange(len(target)) == k
+            for _ in range(2):  # the second pass restores what rounding lost
+                overlaps = self.basis[:k] @ vector
+                vector, combination = (
+                    vector - overlaps @ self.basis[:k],
+                    combination - overlaps @ self.combinations[:k],
+                )
+            length = np.linalg.norm(vector)
+            self.basis[k], self.combinations[k] = vector / length, combination / length
+        self.size = size = len(rows)
+        return self.basis[:size] @ target @ self.combinations[:size, :size]
 
 
 def interpolation(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:

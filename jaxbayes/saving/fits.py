@@ -34,7 +34,8 @@ def fit_document(fit: Predictor) -> dict[str, Any]:
     if fit.mean_covariance is not None:
         document["mean_covariance"] = plain(turn @ np.asarray(fit.mean_covariance) @ turn.T)
     if fit.coverage is not None:
-        document["coverage"] = {"rows": plain(fit.coverage.rows), "span": plain(fit.coverage.span)}
+        span = np.nan_to_num(np.asarray(fit.coverage.span, float))  # an unseen outcome spans the whole line
+        document["coverage"] = {"rows": plain(fit.coverage.rows), "span": plain(span)}
         document["conservative"] = bool(fit.conservative)
     return document | {"prior": _prior_document(fit.prior, turn), "noise_scale": plain(fit.noise_scale)}
 
@@ -50,6 +51,8 @@ def _prior_document(prior: Any, turn: np.ndarray) -> dict[str, Any]:
             "squared_spreads": plain(nodes.squared_spreads),
         }
     elif isinstance(prior, GridPredictive):
+        if isinstance(prior.components, distributions.Conjugate):  # it would lose its family
+            prior = prior.replace(components=prior.components._member())
         document = prior_document(prior) | {"family": "two-stage"}
     else:
         return prior_document(prior)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.layout import flatten, per_event
+from jaxbayes.core.precision import epsilon
 from jaxbayes.core.records import Node, static
 from jaxbayes.core.status import Status, flag
 from jaxbayes.core.summaries import row_method, row_property, uses_xp
@@ -182,7 +183,9 @@ class MixturePosterior(AbstractMixture, Posterior):
             shrinkage = posteriors.average(shrinkages)
             defined = diagonal(shrinkage) > 0
             pull = posteriors.average(matvec(shrinkages, means - fallback))
-            shift = xp.solve(restrict(shrinkage, defined), xp.where(defined, pull, 0)[..., None])
+            # Singular noise leaves a direction that is not shrunk, in which any mean would do.
+            ridge = 1 + epsilon(pull) ** 0.7 * np.eye(pull.shape[-1], dtype=pull.dtype)
+            shift = xp.solve(restrict(shrinkage, defined) * ridge, xp.where(defined, pull, 0)[..., None])
             return credibility, fallback + shift[..., 0]
         shrinkages = per_event(xp.where(xp.isnan(credibilities), 0, 1 - credibilities), means.ndim - 2)
         shrinkage, pull = posteriors.average(shrinkages), posteriors.average(shrinkages * means)

@@ -63,7 +63,7 @@ class _NewRows(LearnedPosterior):
         centre, width, _ = RoughEstimates.of(self.data.only(self.data.fittable), self.data.fittable)
         low, high = self.coverage.span[..., 0], self.coverage.span[..., 1]
         beyond = xp.maximum(low - centre, centre - high) > (high - low) / 2 + _ERRORS * width
-        return flag(self._guarded()[2] | beyond.reshape(len(beyond), -1).any(axis=1), Status.OUTSIDE)
+        return flag(self._guarded()[2] | beyond.any(axis=tuple(range(1, beyond.ndim))), Status.OUTSIDE)
 
 
 def posterior_of_new_rows(

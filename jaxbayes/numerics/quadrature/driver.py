@@ -108,7 +108,7 @@ _BlockRule = Callable[[Integrand], jax.Array]
 
 def _fill_in_on_host(table: Any, integrand: Integrand, rule: _BlockRule, size: int) -> Any:
     (pending,) = np.nonzero(~(table[:, _ERROR] < np.inf))
-    for start in range(0, len(pending), size):
+    for start in range(0, len(pending), max(size, 1)):
         chosen = pending[start : start + size]
         table[chosen] = rule(jax.tree.map(lambda x: x.take(chosen, 1) if x.shape[1] > 1 else x, integrand))  # noqa: B023
     return table
