@@ -178,6 +178,7 @@ def test_degenerate_lines_are_finite_and_say_so(options):
     assert fit(VALUE, x=np.full_like(PERIOD, 0.1)).status & Status.UNIDENTIFIED
 
 
+@pytest.mark.end_to_end
 def test_gradients_pass_through_a_singular_limit(x64):
     push = np.random.default_rng(0).normal(size=VALUE.shape)
 

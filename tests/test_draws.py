@@ -56,9 +56,8 @@ def test_covariates_correlate_the_rows():
     np.testing.assert_allclose((np.cov(found.T) - expected) / np.outer(sds, sds), 0, atol=0.04)
 
 
-@pytest.mark.parametrize(
-    "covariates", [None, pytest.param(np.linspace(-1, 1, 200), marks=pytest.mark.end_to_end)]
-)
+@pytest.mark.parametrize("covariates", [None, np.linspace(-1, 1, 200)])
+@pytest.mark.end_to_end
 def test_a_total_of_many_rates_has_the_distribution_of_a_pooled_rate(covariates):
     """Counts that hardly differ leave little but the shared mean, of which a thinned grid has few values."""
     counts = stats.poisson.ppf((np.arange(200) * 0.618 + 0.3001) % 1, 5)

@@ -157,6 +157,7 @@ def test_a_users_vector_family_gets_moments_and_the_linear_mean():
         _ = posterior.log_marginal
 
 
+@pytest.mark.end_to_end
 def test_a_users_vector_family_gets_a_fit_once_it_states_its_normaliser():
     family = jb.ExponentialFamily(
         two_of_three_cells,

@@ -29,6 +29,7 @@ def normal_profile(estimate, se, between, restricted=False):
 
 
 @pytest.mark.parametrize("method", ["ml", "reml"])
+@pytest.mark.end_to_end
 def test_the_normal_maximum_is_global(method):
     rng, grid, several = np.random.default_rng(0), np.append(0, np.logspace(-7, 7, 1500)), 0
     for _ in range(300):

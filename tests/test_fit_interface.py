@@ -58,6 +58,7 @@ def test_float32_fits_are_accurate_to_float32(name, unit):
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.end_to_end
 def test_a_gradient_through_a_count_fit():
     pair = BY_NAME["binomial"]
 

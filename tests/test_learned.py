@@ -295,6 +295,7 @@ def test_vectors_with_correlated_noise_missing_outcomes_and_a_singular_pattern()
     np.testing.assert_allclose(fit.posterior().lfdr.T, [shares[:, ::2].sum(axis=1), shares[:, 0]], atol=1e-12)
 
 
+@pytest.mark.end_to_end
 def test_a_batch_of_fits_in_single_precision_keeps_its_lanes_apart():
     """Under a trace the grid has a fixed capacity, of which the smallest scales go unused."""
     eager = jb.fit(normal(X, SE), dist.AdaptiveShrinkage)

@@ -122,6 +122,7 @@ def test_the_scale_mixture_rule_reaches_the_normal_and_flags_what_it_cannot_reac
     assert np.isnan(posterior.mean[2])
 
 
+@pytest.mark.end_to_end
 def test_easy_and_hard_rows_keep_their_places_over_blocks():
     rng = np.random.default_rng(0)
     y = rng.standard_t(2, (40_001, 7)) + rng.normal(0, 3, (40_001, 1))

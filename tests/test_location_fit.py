@@ -124,7 +124,7 @@ def test_a_log_normal_prior_for_counts():
     np.testing.assert_allclose([fit.params["loc"], fit.params["scale"]], best, rtol=1e-6)
 
 
-class SkewLogistic(dist.LocationScale):
+class TiltedLogistic(dist.LocationScale):
     """The logit of a beta variable, whose two shapes have different supports."""
 
     weight: float = dist.shape(2.0, (0.5, 50))
@@ -135,11 +135,12 @@ class SkewLogistic(dist.LocationScale):
         return left * z - self.weight * jax.nn.softplus(z) - jax.scipy.special.betaln(left, right)
 
 
-def skew_logistic(theta, weight, balance, loc, scale):
+def tilted_logistic(theta, weight, balance, loc, scale):
     z, left, right = (theta - loc) / scale, weight * balance, weight * (1 - balance)
     return left * z - weight * np.logaddexp(0, z) - special.betaln(left, right) - np.log(scale)
 
 
+@pytest.mark.end_to_end
 def test_a_new_prior_is_one_class_whose_fields_are_fitted_saved_and_applied(tmp_path):
     rng = np.random.default_rng(5)
     estimate = rng.normal(special.logit(rng.beta(0.6, 1.8, 200)), 0.3)
@@ -147,9 +148,9 @@ def test_a_new_prior_is_one_class_whose_fields_are_fitted_saved_and_applied(tmp_
     rows = stats.norm.logpdf(estimate[:, None], grid, 0.3)
 
     def log_likelihood(parameters):
-        return by_trapezoid(rows, skew_logistic(grid, *parameters), grid)
+        return by_trapezoid(rows, tilted_logistic(grid, *parameters), grid)
 
-    fit = jb.fit(data, SkewLogistic)
+    fit = jb.fit(data, TiltedLogistic)
     best = np.array([fit.params[name] for name in ("weight", "balance", "loc", "scale")])
     assert (fit.status, fit.log_likelihood) == (Status.OK, pytest.approx(log_likelihood(best), abs=1e-6))
     for step in 1e-5 * np.eye(4):
@@ -157,12 +158,12 @@ def test_a_new_prior_is_one_class_whose_fields_are_fitted_saved_and_applied(tmp_
 
     jb.save(fit, path := tmp_path / "fit.json")
     loaded = jb.load(path)
-    assert type(loaded.prior) is SkewLogistic
-    masses = special.softmax(rows + skew_logistic(grid, *best), axis=1)
+    assert type(loaded.prior) is TiltedLogistic
+    masses = special.softmax(rows + tilted_logistic(grid, *best), axis=1)
     np.testing.assert_allclose(loaded.apply(data).mean, masses @ grid, atol=1e-8)
 
     text = path.read_text()
-    path.write_text(text.replace('"skew-logistic"', '"os.system"'))
+    path.write_text(text.replace('"tilted-logistic"', '"os.system"'))
     with pytest.raises(ValueError, match="family must be one of"):
         jb.load(path)
     path.write_text(text.replace('"balance": 0.', '"balance": 1.'))
@@ -171,15 +172,15 @@ def test_a_new_prior_is_one_class_whose_fields_are_fitted_saved_and_applied(tmp_
 
 
 def test_a_declared_prior_has_a_constructor_moments_and_a_hyperprior():
-    prior = SkewLogistic([2.0, 6.0], balance=0.25, scale=2)
+    prior = TiltedLogistic([2.0, 6.0], balance=0.25, scale=2)
     left, right = np.array([0.5, 1.5]), np.array([1.5, 4.5])
     np.testing.assert_allclose(prior.mean, 2 * (special.digamma(left) - special.digamma(right)), rtol=1e-9)
     with pytest.raises(ValueError, match="weight must be positive"):
-        SkewLogistic(-1, 0.5)
+        TiltedLogistic(-1, 0.5)
     with pytest.raises(TypeError, match="balance"):
-        SkewLogistic(1)
+        TiltedLogistic(1)
     with pytest.raises(ValueError, match="must lie in the bounds"):
         dist.shape(3, (0.1, 2))
     values = special.expit(np.linspace(-20, 20, 40_001))
-    density = np.exp(SkewLogistic.shapes["balance"].log_hyperprior(values))
+    density = np.exp(TiltedLogistic.shapes["balance"].log_hyperprior(values))
     assert np.trapezoid(density, values) == pytest.approx(1, abs=1e-6)

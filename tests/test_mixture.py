@@ -168,6 +168,7 @@ def test_updating_twice_equals_updating_once():
     np.testing.assert_allclose([twice.mean, twice.sd], [once.mean, once.sd], rtol=1e-12)
 
 
+@pytest.mark.end_to_end
 def test_many_rows_with_their_own_weights_and_gradients(x64):
     rng = np.random.default_rng(0)
     x, first = rng.normal(size=40_001), rng.random(40_001)

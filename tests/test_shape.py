@@ -55,6 +55,7 @@ def shrink(model, rows):
         "normal covariate",
     ],
 )
+@pytest.mark.end_to_end
 def test_after_a_small_and_a_large_input_no_row_count_compiles(model):
     jax.clear_caches()
     with programs() as small:

@@ -62,6 +62,7 @@ def test_a_conjugate_posterior_compiles_for_two_row_counts_only():
 
 
 @pytest.mark.parametrize("prior", [grid, line])
+@pytest.mark.end_to_end
 def test_a_two_stage_posterior_compiles_nothing_for_its_nodes_or_rows(prior):
     def both(rows, nodes):
         summarise(fitted_posterior(binomial(rows), prior(nodes), np.int32(0)))

@@ -14,7 +14,7 @@ import pytest
 import jaxbayes as jb
 from jaxbayes import credibility, families, likelihoods
 from jaxbayes import distributions as dist
-from jaxbayes.core.layout import array_library
+from jaxbayes.core import xp
 
 RNG = np.random.default_rng(3)
 VALUE = RNG.normal(0, 0.5, (9, 4)) + np.array([-3, 0.1, 2, 4, -0.2, 1, 6, -1, 3])[:, None]
@@ -32,7 +32,6 @@ def normal(y, size):
 
 def events(y, size):
     """Positive where y is known. A product with NaN would itself spoil the gradient."""
-    xp = array_library(y)
     return xp.where(xp.isnan(y), np.nan, xp.nan_to_num(y) ** 2 * size + 0.2)
 
 
@@ -173,7 +172,7 @@ def test_every_public_function_is_listed():
 
 def total(estimator, value, point):
     """One number from all the results, at a table whose values and sizes have each been pushed."""
-    xp, dtype = array_library(point), point.dtype
+    dtype = point.dtype
     value, size, push = (xp.asarray(x, dtype) for x in (value, SIZE, PUSH))
     results = jax.tree.leaves(estimator(value + point[0] * push[0], size + point[1] * push[1]))
     assert all(x.dtype == dtype for x in results)

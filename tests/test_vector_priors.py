@@ -184,6 +184,7 @@ def test_degenerate_outcomes_are_finite_and_say_so():
     np.testing.assert_allclose(exact.prior.loc, fit(ESTIMATE, COVARIANCE, weights=[0, 1, 1, 1, 1]).prior.loc)
 
 
+@pytest.mark.end_to_end
 def test_the_multivariate_fit_has_the_derivatives_of_its_objective(x64):
     fitted = fit(jnp.asarray(ESTIMATE), COVARIANCE)
     objective, point = fitted.objective, jnp.array([0.1, -0.2, 0.7, 0.3, 0.5])
