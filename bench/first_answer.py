@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -73,11 +74,14 @@ def once(*arguments, **environment):
     return Cost(*map(float, subprocess.check_output(command, cwd=ROOT, env=environment).split()))
 
 
-def median(*arguments, **environment):
-    """Of a few runs, or the first alone if it is long."""
-    first = once(*arguments, **environment)
-    others = [once(*arguments, **environment) for _ in range(REPEATS - 1) if first.seconds < 5]
-    return sorted([first, *others])[len(others) // 2]
+def in_turns(*runs):
+    """Each run's median cost. They take turns, since a shared machine's speed drifts."""
+    rounds = [[run() for run in runs] for _ in range(REPEATS)]
+    return [sorted(costs)[REPEATS // 2] for costs in zip(*rounds, strict=True)]
+
+
+def bare():
+    return once("-c", BARE)
 
 
 def saved(folder, columns):
@@ -93,12 +97,12 @@ def with_cache(folder):
     }
 
 
-def against(cost, bare, target):
-    ratio = cost.seconds / bare.seconds
+def against(cost, base, target):
+    ratio = cost.seconds / base.seconds
     return f"{cost} | {ratio:.1f}×" if ratio <= target else f"{cost} | **{ratio:.1f}×**"
 
 
-def models(folder, bare):
+def models(folder):
     yield "| Model or prior | Target | 70 groups | Ratio | 1e4 groups | Ratio |\n|---|--:|--:|--:|--:|--:|"
     jobs = [(name, name, OURS) for name in cases.CASES]
     jobs += [(f"{name}, with a covariate", name, WITH_COVARIATES) for name in ("normal", "binomial")]
@@ -108,31 +112,33 @@ def models(folder, bare):
             columns = cases.CASES[name].draw(rng := np.random.default_rng(size), size)
             if script is WITH_COVARIATES:
                 columns["x"] = rng.normal(size=size)
-            cells.append(against(median("-c", script, name, saved(folder, columns)), bare, target))
+            cells.append(
+                against(*in_turns(partial(once, "-c", script, name, saved(folder, columns)), bare), target)
+            )
         yield f"| {title} | {target}× | {' | '.join(cells)} |"
 
 
-def command_line(folder, bare):
+def command_line(folder):
     yield "| Small file | First run | Ratio (4×) | Later runs | Ratio (2.5×) |\n|---|--:|--:|--:|--:|"
     for name in "binomial", "poisson", "normal":
-        arguments, cache = ("-m", "jaxbayes", "fit", "--config", f"configs/{name}.toml"), with_cache(folder)
-        first = sorted(once(*arguments, **with_cache(folder)) for _ in range(REPEATS))[REPEATS // 2]
-        once(*arguments, **cache)
-        yield f"| {name} | {against(first, bare, 4)} | {against(median(*arguments, **cache), bare, 2.5)} |"
+        run = partial(once, "-m", "jaxbayes", "fit", "--config", f"configs/{name}.toml")
+        (again := partial(run, **with_cache(folder)))()
+        first, later, base = in_turns(lambda run=run: run(**with_cache(folder)), again, bare)
+        yield f"| {name} | {against(first, base, 4)} | {against(later, base, 2.5)} |"
 
 
-def million(folder, _):
+def million(folder):
     yield "| A million binomial groups | Process | SciPy's time over ours | Target |\n|---|--:|--:|--:|"
-    data, cache = saved(folder, cases.binomial(np.random.default_rng(1), 10**6)), with_cache(folder)
-    peer = median("-c", SCIPY, data)
+    data = saved(folder, cases.binomial(np.random.default_rng(1), 10**6))
+    run = partial(once, "-c", OURS, "binomial", data)
+    (again := partial(run, **with_cache(folder)))()
+    peer, first, later = in_turns(partial(once, "-c", SCIPY, data), run, again)
     yield f"| SciPy: L-BFGS-B, then `betaincinv` | {peer} | | |"
-    once("-c", OURS, "binomial", data, **cache)
-    for title, environment, target in ("nothing cached", {}, 1.3), ("with JAX's cache", cache, 2):
-        cost = median("-c", OURS, "binomial", data, **environment)
+    for title, cost, target in ("nothing cached", first, 1.3), ("with JAX's cache", later, 2):
         yield f"| jaxbayes, {title} | {cost} | {peer.seconds / cost.seconds:.2f}× | {target}× |"
 
 
-def hard_data(folder, _):
+def hard_data(folder):
     yield "| Data | Groups | Process | Ordinary data | Ratio (3×) |\n|---|--:|--:|--:|--:|"
     changes = {
         "no successes": lambda rng, c: {"successes": 0 * c["trials"]},
@@ -153,12 +159,12 @@ def hard_data(folder, _):
         yield f"| {name}, {change} | {size:,} | {hard} | {usual} | {hard.seconds / usual.seconds:.1f}× |"
 
 
-def wide(folder, _):
+def wide(folder):
     yield "| Job | Process | Target |\n|---|--:|--:|"
     columns = cases.normal(rng := np.random.default_rng(2), 10**5)
     levels = rng.integers(0, 100, 10**5)
     columns |= {"estimate": columns["estimate"] + rng.normal(size=100)[levels], "x": levels.astype(str)}
-    cost = median("-c", WITH_COVARIATES, "normal", saved(folder, columns))
+    (cost,) = in_turns(partial(once, "-c", WITH_COVARIATES, "normal", saved(folder, columns)))
     yield f"| 1e5 normal groups, a covariate of 100 levels | {cost} | 3 s, 1 GB |"
     pl.DataFrame(cases.binomial(rng, 50_000) | {"slice": np.arange(50_000) // 10}).write_csv(
         data := f"{folder}/a.csv"
@@ -174,11 +180,11 @@ def main(words):
     if unknown := set(words) - set(sections):
         sys.exit(f"unknown: {', '.join(unknown)}; choose from {', '.join(sections)}")
     compileall.compile_dir(ROOT / "jaxbayes", quiet=1)
-    print(f"A bare JAX process: {(bare := sorted(once('-c', BARE) for _ in range(9))[4])}")
+    print(f"A bare JAX process: {in_turns(bare)[0]}")
     with tempfile.TemporaryDirectory() as folder:
         for name in words or sections:
             print()
-            for line in sections[name](folder, bare):
+            for line in sections[name](folder):
                 print(line, flush=True)
 
 
