@@ -22,10 +22,6 @@ _DATA = "a CSV, TSV, Parquet or xlsx file, or - for standard input"
 
 
 class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self._negative_number_matcher = re.compile(r"-\.?\d")  # before Python 3.14, -1e-3 is taken for a flag
-
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
