@@ -273,6 +273,7 @@ def test_transforms(x64):
     assert np.isfinite(slopes[0][2]).all()
 
 
+@pytest.mark.end_to_end
 def test_gradients_and_float32_for_counts():
     events, size = np.array([0.0, 1, 7, 12]), np.array([5.0, 50, 9, 41])
 

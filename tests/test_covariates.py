@@ -143,6 +143,7 @@ def test_a_category_without_events(method):
 
 
 @pytest.mark.parametrize("method", ["reml", "bayes"])
+@pytest.mark.end_to_end
 def test_gradients_in_the_covariates(method, x64):
     def mean(x):
         return jb.fit(TRIALS, dist.Normal, method=method, covariates=x).posterior().mean[0]
@@ -154,6 +155,7 @@ def test_gradients_in_the_covariates(method, x64):
 
 
 @pytest.mark.parametrize("method", ["ml", "bayes"])
+@pytest.mark.end_to_end
 def test_a_batch_of_fits(method, x64):
     def fit(x):
         return jb.fit(TRIALS, dist.Normal, method=method, covariates=x)

@@ -230,6 +230,7 @@ def test_an_outcome_that_is_a_multiple_of_another_adds_nothing():
     np.testing.assert_allclose(fit.posterior().mean, premiums @ mixing, rtol=1e-9)
 
 
+@pytest.mark.end_to_end
 def test_a_negative_direction_is_removed_whatever_the_units(x64):
     value, weight = outcomes(2)
     value[..., 1] -= 0.9 * np.average(value[..., 1], 1, weight)[:, None]

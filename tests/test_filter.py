@@ -89,6 +89,7 @@ def test_the_covariance_survives_a_known_or_a_diffuse_start(variance):
     assert not (track.status & ~Status.NO_DATA).any()
 
 
+@pytest.mark.end_to_end
 def test_float32_gradients_under_vmap_with_an_invalid_lane():
     def run(scale, drift):
         model = MODEL | {"process_covariance": drift * MODEL["process_covariance"]}

@@ -48,6 +48,7 @@ def best_on_grid(log_probability, centres, dispersions):
 
 
 @given(seeds)
+@pytest.mark.end_to_end
 def test_the_count_maxima_are_global(seed):
     rng = np.random.default_rng(seed)
     trials = np.ceil(10 ** rng.uniform(0.2, 4, 6))
@@ -229,6 +230,7 @@ def score_is_zero(fit, log_probability):
     return fit.status == Status.OK
 
 
+@pytest.mark.end_to_end
 def test_shortcuts_for_many_rows_find_the_same_maximum():
     rng, rows = np.random.default_rng(2), 70_001
     size = rng.integers(1, 300, rows)

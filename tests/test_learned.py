@@ -135,6 +135,7 @@ def test_no_rows_with_information():
 
 
 @pytest.mark.parametrize("layout", [ASH, dist.PointNormal])
+@pytest.mark.end_to_end
 def test_a_rare_signal_does_not_collapse_to_the_null(layout, monkeypatch):
     monkeypatch.setattr("jaxbayes.inference.learned.table._STORED_ON_HOST", 2**22)  # so that they stream
     x = np.random.default_rng(0).permutation(
@@ -212,6 +213,7 @@ def test_the_mode_is_found_far_from_zero_and_beside_empty_rows(origin):
     np.testing.assert_allclose(fit.log_likelihood, stats.norm.logpdf(x, mode, se).sum(), rtol=1e-8)
 
 
+@pytest.mark.end_to_end
 def test_student_noise_with_its_own_df_in_each_row():
     y, se = np.append(X[:14], [25, -25]), np.append(SE[:14], [0.5, 0.5])
     df = np.append(np.arange(3, 16), [np.inf, 30, 30])
@@ -309,6 +311,7 @@ def test_a_batch_of_fits_in_single_precision_keeps_its_lanes_apart():
     assert np.isnan(means[1]).all()
 
 
+@pytest.mark.end_to_end
 def test_weights_differentiate_twice(x64):
     def null_share(stretch):
         return jb.fit(normal(X, SE).replace(estimate=X * stretch), ASH).prior.weights[0]

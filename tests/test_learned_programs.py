@@ -9,6 +9,8 @@ from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
 from jaxbayes.core.programs import FEW_ROWS
 
+pytestmark = pytest.mark.end_to_end
+
 
 def effects(*shape):
     """Their range grows with the rows, and so does the number of scales."""

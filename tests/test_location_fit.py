@@ -66,6 +66,7 @@ def test_a_fit_from_a_sample_ends_at_the_maximum_for_all_rows(monkeypatch, sprea
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.end_to_end
 def test_a_fixed_loc_and_the_implicit_derivative():
     def log_likelihood(scale, factor):
         """The Laplace convolved with a normal, in closed form."""
@@ -171,6 +172,7 @@ def test_a_new_prior_is_one_class_whose_fields_are_fitted_saved_and_applied(tmp_
         jb.load(path)
 
 
+@pytest.mark.end_to_end
 def test_a_declared_prior_has_a_constructor_moments_and_a_hyperprior():
     prior = TiltedLogistic([2.0, 6.0], balance=0.25, scale=2)
     left, right = np.array([0.5, 1.5]), np.array([1.5, 4.5])

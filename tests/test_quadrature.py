@@ -106,6 +106,7 @@ def test_poisson_with_a_log_normal_prior():
     np.testing.assert_allclose(summary(posterior), np.transpose(exact), rtol=1e-9)
 
 
+@pytest.mark.end_to_end
 def test_binomial_with_a_logit_normal_prior():
     successes, trials = [0, 12, 700], [5, 12, 2000]
     posterior = jb.posterior(
@@ -153,6 +154,7 @@ def test_a_users_prior_with_declared_modes():
     np.testing.assert_allclose(posterior.mean, y / 401 + 400 / 401 * 40 * np.tanh(40 * y / 401), atol=1e-8)
 
 
+@pytest.mark.end_to_end
 def test_a_users_noise_with_declared_kinks():
     """Uniform noise under a normal prior leaves a truncated normal."""
     uniform = dist.Custom(lambda z: jnp.where(abs(z) <= 1, -jnp.log(2), -jnp.inf), kinks=(-1, 1))
@@ -288,6 +290,7 @@ def moved(case, t):
     ("noise", "prior", "rows"),
     [("student_t", "student_t", 257), ("laplace", "exponential_power", 1), ("normal", "horseshoe", 257)],
 )
+@pytest.mark.end_to_end
 def test_gradients_match_the_reference(noise, prior, rows):
     case = moved(problem(noise, prior), 0.1)
     ours = jax.jit(
@@ -299,6 +302,7 @@ def test_gradients_match_the_reference(noise, prior, rows):
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.end_to_end
 def test_a_second_derivative_through_kinks_is_right_and_a_third_is_refused():
     case = moved(problem("laplace", "laplace"), 0.1)
 
@@ -324,6 +328,7 @@ def test_the_gradient_of_the_cdf():
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.end_to_end
 def test_the_gradient_of_quantiles():
     """Along with a quantile, the reference's cdf must stay at the probability."""
     case, probabilities = problem("student_t", "laplace"), np.array([0.025, 0.9])

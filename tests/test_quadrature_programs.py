@@ -9,6 +9,8 @@ import jaxbayes as jb
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
 
+pytestmark = pytest.mark.end_to_end
+
 
 def estimates(rows):
     rng = np.random.default_rng(rows)

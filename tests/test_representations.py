@@ -106,6 +106,7 @@ def test_the_mle_the_ancillary_and_their_conditional_density():
     assert jb.polson(likelihoods.Location([1, 2, 5, 9], dist.Laplace()), dist.Normal()).mle == 3.5
 
 
+@pytest.mark.end_to_end
 def test_the_laplace_approximation_is_good_for_one_mode_and_bad_for_two():
     y = np.full((2, 200), np.nan)
     y[0, :2], y[1] = (-5, 5), 2 + np.random.default_rng(0).standard_t(7, 200)

@@ -140,6 +140,7 @@ def test_a_quantile_within_a_loop_has_its_second_derivative(summary, monkeypatch
     )
 
 
+@pytest.mark.end_to_end
 def test_cdf_and_quantile_are_differentiable_in_the_shapes():
     slope = float(mp.diff(lambda a: mp.betainc(a, 8, 0, 0.2, regularized=True), 3))
     assert jax.grad(lambda a: dist.Beta(a, 8.0).cdf(0.2))(3.0) == pytest.approx(slope, rel=1e-10)

@@ -53,6 +53,7 @@ def summarise(post):
     return post.mean, post.sd, *post.interval(), post.log_prob(0.1), post.q_value, *rest
 
 
+@pytest.mark.end_to_end
 def test_a_conjugate_posterior_compiles_for_two_row_counts_only():
     for rows in 10, MANY:
         summarise(jb.posterior(binomial(rows), dist.Beta(5, 35)))

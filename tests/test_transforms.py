@@ -218,6 +218,7 @@ def differences(name):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("name", ESTIMATORS)
+@pytest.mark.end_to_end
 def test_float32_stays_float32_and_on_the_device(name):
     function = functools.partial(total, ESTIMATORS[name], VALUE)
     program = str(jax.make_jaxpr(function)(np.zeros(2, np.float32)))
@@ -251,6 +252,7 @@ def test_values_and_two_derivatives_with_masked_and_boundary_rows(name, dtype):
         np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance, equal_nan=False)
 
 
+@pytest.mark.end_to_end
 def test_reverse_mode_goes_twice_through_quadrature_in_a_scan():
     def scanned(scales):
         return jax.lax.map(lambda s: jb.log_marginal(likelihoods.Normal(1.0, s), STUDENT), scales).sum()

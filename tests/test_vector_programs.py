@@ -10,6 +10,8 @@ from jaxbayes import credibility, likelihoods
 from jaxbayes import distributions as dist
 from jaxbayes.core.programs import FEW_ROWS
 
+pytestmark = pytest.mark.end_to_end
+
 PRIOR = dist.MultivariateNormal([0, 1], [[2, 1], [1, 1]])
 
 

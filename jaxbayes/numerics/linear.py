@@ -55,6 +55,13 @@ def solve_positive(matrix: jax.Array, right: jax.Array) -> tuple[jax.Array, jax.
     return _solve_by_cholesky(matrix, right)
 
 
+def solve_consistent(matrix: jax.Array, vector: jax.Array) -> jax.Array:
+    """A solution of systems that have one, but may be singular. A second step takes out a ridge's bias."""
+    ridged = matrix * (1 + epsilon(vector) ** 0.7 * np.eye(vector.shape[-1], dtype=vector.dtype))
+    first = xp.solve(ridged, vector[..., None])[..., 0]
+    return first + xp.solve(ridged, (vector - matvec(matrix, first))[..., None])[..., 0]
+
+
 def solve_convexified(matrix: jax.Array, vector: jax.Array) -> jax.Array:
     """Solve a batch of symmetric systems, first making each matrix positive definite if it is not."""
     size = abs(diagonal(matrix))

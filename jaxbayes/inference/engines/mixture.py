@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.layout import flatten, per_event
-from jaxbayes.core.precision import epsilon
 from jaxbayes.core.records import Node, static
 from jaxbayes.core.status import Status, flag
 from jaxbayes.core.summaries import row_method, row_property, uses_xp
@@ -18,7 +17,7 @@ from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.inference.engines.count_quantiles import interpolated_quantiles
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.likelihoods import Binomial, Likelihood, Poisson
-from jaxbayes.numerics.linear import diagonal, matvec, restrict
+from jaxbayes.numerics.linear import diagonal, matvec, restrict, solve_consistent
 
 
 class Summary(Node):
@@ -182,11 +181,9 @@ class MixturePosterior(AbstractMixture, Posterior):
             shrinkages = np.eye(means.shape[-1], dtype=means.dtype) - credibilities
             shrinkage = posteriors.average(shrinkages)
             defined = diagonal(shrinkage) > 0
-            pull = posteriors.average(matvec(shrinkages, means - fallback))
+            pull = xp.where(defined, posteriors.average(matvec(shrinkages, means - fallback)), 0)
             # Singular noise leaves a direction that is not shrunk, in which any mean would do.
-            ridge = 1 + epsilon(pull) ** 0.7 * np.eye(pull.shape[-1], dtype=pull.dtype)
-            shift = xp.solve(restrict(shrinkage, defined) * ridge, xp.where(defined, pull, 0)[..., None])
-            return credibility, fallback + shift[..., 0]
+            return credibility, fallback + solve_consistent(restrict(shrinkage, defined), pull)
         shrinkages = per_event(xp.where(xp.isnan(credibilities), 0, 1 - credibilities), means.ndim - 2)
         shrinkage, pull = posteriors.average(shrinkages), posteriors.average(shrinkages * means)
         defined = (shrinkage > 0) & per_event(~xp.isnan(credibility), means.ndim - 2)
