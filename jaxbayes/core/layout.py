@@ -54,14 +54,6 @@ def flatten[T](tree: T, shape: tuple[int, ...], *, keep_shared: bool = False) ->
     return map_numbers(spread, tree)
 
 
-def padded_length(rows: int, cells_per_row: int = 1, least_cells: int = 1024) -> int:
-    """One of a few lengths that hold the rows, so that similar inputs share compiled code."""
-    length = 16
-    while length < rows or length * cells_per_row < least_cells:
-        length *= 4
-    return length if length * cells_per_row <= 2**16 else rows
-
-
 def pad[T](tree: T, length: int, fill: float = np.nan) -> T:
     """Extend flat host arrays to `length` rows. Rows of NaN carry no information."""
 
