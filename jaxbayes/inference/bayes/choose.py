@@ -19,7 +19,7 @@ from jaxbayes.inference.marginal.search import solve
 from jaxbayes.likelihoods import Likelihood
 
 _MOST_HYPERPARAMETERS = 3
-_WORTH_A_SURROGATE = 512  # rows in a pass
+_WORTH_A_SURROGATE = 2048  # rows in a pass
 
 
 def fit_two_stage(

@@ -1,6 +1,7 @@
 """The hierarchy of a conjugate prior, with or without covariates."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.kernels import kernel
 from jaxbayes.core.loops import branch
 from jaxbayes.core.precision import epsilon
-from jaxbayes.core.records import Node, events, map_numbers
+from jaxbayes.core.records import Node, events, map_numbers, on_host
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.bayes.hierarchy import Hierarchy, Hyperprior, log_standard_normal, log_volume
 from jaxbayes.inference.marginal.conjugate import LINEAR_MODELS, ConjugateParametrisation
@@ -136,22 +137,21 @@ class ConjugateHierarchy(Hierarchy):
     def expand(self, inner: jax.Array, t: jax.Array) -> newton.Expansion:
         identity = np.eye(inner.shape[-1], dtype=inner.dtype)
 
-        def joint() -> newton.Expansion:
-            local = (
-                self.likelihood.expand(self.point(inner, t)).without_last().scaled(self.parametrisation.size)
-            )
-            # The hyperprior is of order one, so differences give its derivatives, with nothing to compile.
+        def by_differences(log_density: Callable[[jax.Array, jax.Array], jax.Array]) -> newton.Expansion:
+            """Of minus a function of the first inner coordinate."""
             step, first = epsilon(t) ** 0.25, identity[0]
             nudged = inner[..., None, :1] + step * np.arange(-1, 2, dtype=t.dtype)[:, None]
-            below, here, above = xp.moveaxis(
-                self._log_hyperprior(nudged, t[..., None] + 0 * nudged[..., 0]), -1, 0
-            )
+            below, here, above = xp.moveaxis(-log_density(nudged, t[..., None] + 0 * nudged[..., 0]), -1, 0)
             slope, bend = (above - below) / (2 * step), (above - 2 * here + below) / step**2
-            return newton.Expansion(
-                local.value - here,
-                local.gradient - slope[..., None] * first,
-                local.hessian - bend[..., None, None] * np.outer(first, first),
-            )
+            return newton.Expansion(here, slope[..., None] * first, bend[..., None, None] * np.outer(first, first))
+
+        def joint() -> newton.Expansion:
+            # Differences need no compiling. They have digits enough for a hyperprior, or to place a grid.
+            model = self.parametrisation
+            if on_host((self, t)) and t.dtype == np.float64 and not (self.laplace or model.is_normal):
+                return by_differences(self.log_joint)
+            local = self.likelihood.expand(self.point(inner, t)).without_last().scaled(model.size)
+            return jax.tree.map(xp.add, local, by_differences(self._log_hyperprior))
 
         def void() -> newton.Expansion:
             return newton.Expansion(-log_standard_normal(inner, t), inner, identity + 0 * inner[..., None])
