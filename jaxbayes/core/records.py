@@ -46,15 +46,18 @@ class Node:
         fixed = [name for name in fields if name not in traced]
         keys = [jax.tree_util.GetAttrKey(name) for name in traced]
 
+        names = fixed + traced
+
         def flatten(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
-            return [vars(node)[n] for n in traced], tuple(vars(node)[n] for n in fixed)
+            values = node.__dict__
+            return [values[n] for n in traced], tuple([values[n] for n in fixed])
 
         def flatten_with_keys(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
             children, structure = flatten(node)
             return list(zip(keys, children, strict=True)), structure
 
         def unflatten(structure: tuple[Any, ...], children: Any) -> Node:
-            return cls.unchecked(**dict(zip(fixed + traced, (*structure, *children), strict=True)))
+            return cls.unchecked(**dict(zip(names, (*structure, *children), strict=True)))
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
@@ -62,12 +65,13 @@ class Node:
     def unchecked(cls, **fields: Any) -> Self:
         """Build from the stored fields, without the constructor's conversions and checks."""
         node = object.__new__(cls)
-        vars(node).update(fields)
+        node.__dict__.update(fields)
         return node
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some stored fields changed, unchecked."""
-        return self.unchecked(**{name: vars(self)[name] for name in _fields(type(self))} | changes)
+        values = self.__dict__
+        return self.unchecked(**{name: values[name] for name in _fields(type(self))} | changes)
 
     def event_ndim_of(self, name: str) -> int:
         """How many trailing axes of a field belong to a single row."""
@@ -118,7 +122,8 @@ def map_numbers[T](
 ) -> T:
     """Apply `function(array, event_ndim)` to each numeric array, and to `integers` fields if asked."""
     if isinstance(tree, Node):
-        old, new = vars(tree), {name: vars(tree)[name] for name in _fields(type(tree))}
+        old = tree.__dict__
+        new = {name: old[name] for name in _fields(type(tree))}
         for name in (_array_fields if integers else _numeric_fields)(type(tree)):
             new[name] = map_numbers(
                 function, old[name], event_ndim + tree.event_ndim_of(name), integers=integers
@@ -140,7 +145,21 @@ def map_numbers[T](
 def row_shapes(tree: Any) -> set[tuple[int, ...]]:
     """The shapes of the arrays, less their event axes."""
     shapes: set[tuple[int, ...]] = set()
-    map_numbers(lambda x, event: shapes.add((shape := getattr(x, "shape", ()))[: len(shape) - event]), tree)
+
+    def visit(part: Any, event_ndim: int) -> None:
+        if isinstance(part, Node):
+            for name in _numeric_fields(type(part)):
+                if (child := part.__dict__[name]) is not None:
+                    visit(child, event_ndim + part.event_ndim_of(name))
+        elif isinstance(part, _NUMBERS):
+            shapes.add((shape := getattr(part, "shape", ()))[: len(shape) - event_ndim])
+        else:
+            children = part if isinstance(part, tuple) else jax.tree.leaves(part, lambda x: x is not part)
+            for child in children:
+                if child is not part:
+                    visit(child, event_ndim)
+
+    visit(tree, 0)
     return shapes - {()}
 
 

@@ -102,11 +102,12 @@ class Checked(Node):
     @property
     def invalid(self) -> jax.Array:
         """Which rows break a rule."""
-        invalid: Any = np.False_
+        invalid: Any = None
         for rule in self.rules():
-            event = range(-min(self.event_ndim_of(rule.argument), np.ndim(rule.broken)), 0)
-            invalid = invalid | xp.any(rule.broken, axis=tuple(event))
-        return xp.broadcast_to(invalid, self.batch_shape)
+            event = tuple(range(-min(self.event_ndim_of(rule.argument), np.ndim(rule.broken)), 0))
+            broken = xp.any(rule.broken, axis=event) if event else rule.broken
+            invalid = broken if invalid is None else invalid | broken
+        return xp.broadcast_to(False if invalid is None else invalid, self.batch_shape)
 
     def _store(self, **arrays: Any) -> None:
         """Finish a constructor: keep the arrays as given, then check shapes and values."""

@@ -57,6 +57,8 @@ class Likelihood(Checked):
 
     def only(self, keep: jax.Array) -> Self:
         """The same data with harmless values in the other rows, which keeps gradients finite."""
+        if isinstance(keep, np.ndarray) and keep.all():
+            return self
         return map_numbers(lambda x, event_ndim: xp.where(per_event(keep, event_ndim), x, 1), self)
 
     def blanked(self, rows: jax.Array) -> Self:

@@ -180,6 +180,11 @@ class Run(NamedTuple):
         """Before the first step."""
         return cls(Minimum.unknown(point), newton(box).init(point))
 
+    def moved_to(self, point: jax.Array) -> Run:
+        """A run that has not yet set off, with another start."""
+        accepted = self.state.accepted._replace(point=point)
+        return Run(self.found._replace(point=point), self.state._replace(accepted=accepted))
+
     def finished(self, most_steps: int = NEWTON_STEPS) -> jax.Array:
         """Whether it has converged, has run out of steps, or has no finite value to go on from."""
         is_lost = (self.found.steps > 0) & (self.state.accepted.value == np.inf)

@@ -205,7 +205,7 @@ class _Search(NamedTuple):
     def _visit(self, local: Expansion, box: Box, patience: int) -> _Search:
         here = _Profile.near(self.point, local, box)
         scan = self.scan.visit(here, self.visits == 0, self.visits == self.intervals)
-        moved = self._replace(visits=self.visits + 1, scan=scan, run=Run.start(scan.best.point, box))
+        moved = self._replace(visits=self.visits + 1, scan=scan, run=self.run.moved_to(scan.best.point))
         # Coefficients start far from their best, so the scan sets off only once they have settled.
         waits = (self.visits == 0) & (local.value - here.value > _SETTLED) & (self.waited < patience)
         settling = self.scan._replace(last=self.scan.last._replace(point=here.point))
