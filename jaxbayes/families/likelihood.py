@@ -189,7 +189,8 @@ class ExponentialLikelihood(Likelihood):
         """The weight Z that the posterior mean gives to the data (F2.9)."""
         _, weight = self._usable_statistics()
         dispersion = to_mean(hyper, self.form.extra_weight).dispersion
-        return dispersion * weight / (1 + dispersion * weight)
+        odds = xp.where(weight > 0, dispersion * weight, 0)
+        return xp.where(odds == np.inf, 1, odds / (1 + odds))  # a prior without a mean has no weight
 
     def posterior_mean(self, hyper: Hyper) -> jax.Array:
         """E[m | data]."""

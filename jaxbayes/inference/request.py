@@ -14,7 +14,7 @@ from jaxbayes.distributions import Distribution, Mixture
 from jaxbayes.distributions.layouts import Layout
 from jaxbayes.inference.bayes.hierarchy import NAMED_HYPERPRIORS, Hyperprior, HyperpriorLike
 from jaxbayes.inference.engines.choose import require_likelihood
-from jaxbayes.inference.marginal.conjugate import LINEAR_MODELS
+from jaxbayes.inference.marginal.conjugate import SCALAR_MODELS
 from jaxbayes.inference.marginal.covariates import Terms, encode, require_known_values
 from jaxbayes.inference.predictor import absent_rows
 from jaxbayes.likelihoods import Likelihood
@@ -140,8 +140,8 @@ def _split(prior: Any, params: Any) -> tuple[Any, Any]:
 
 
 def _is_everyday(data: Likelihood, kind: Any, fixed: tuple[str, ...]) -> bool:
-    """These three pairs default to `bayes`, because plug-in intervals are too short with few groups."""
-    if not isinstance(data, LINEAR_MODELS) or kind is not data.form:
+    """These pairs default to `bayes`, because plug-in intervals are too short with few groups."""
+    if not isinstance(data, SCALAR_MODELS) or kind is not data.form:
         return False
     return set(fixed) <= {*kind.centre_names, *kind.dispersion_names}
 

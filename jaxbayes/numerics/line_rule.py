@@ -101,13 +101,14 @@ def tail_rate(nodes: jax.Array, log_density: jax.Array) -> tuple[jax.Array, jax.
 def _span_for(t: jax.Array, g: jax.Array) -> tuple[Span, jax.Array]:
     """The span that these values of the log density call for, and the share of the nodes within it."""
     depth = -0.65 * math.log(epsilon(t))
+    beside_gap = (g[:-2] == -np.inf) | (g[2:] == -np.inf)  # where the arithmetic overflowed
     g = xp.maximum(g - g.max(), -(epsilon(t) ** -1.5))
     # A parabola through each node and its neighbours locates a peak between them.
     middles, slopes = (t[1:] + t[:-1]) / 2, xp.diff(g) / xp.diff(t)
     bend = xp.maximum(-xp.diff(slopes) / xp.diff(middles), epsilon(t))
     flat = xp.full_like(t[:1], epsilon(t))
-    peaks = xp.concatenate([t[:1], middles[:-1] + slopes[:-1] / bend, t[-1:]])
-    bend = xp.concatenate([flat, bend, flat])
+    peaks = xp.concatenate([t[:1], xp.where(beside_gap, t[1:-1], middles[:-1] + slopes[:-1] / bend), t[-1:]])
+    bend = xp.concatenate([flat, xp.where(beside_gap, flat, bend), flat])
     rise = bend * (peaks - t) ** 2 / 2
     is_peak = xp.append(True, slopes > 0) & xp.append(slopes <= 0, True)
     # A peak that the nodes do not resolve may be higher than its parabola.

@@ -174,7 +174,7 @@ def _summaries(posterior: Posterior, settings: Settings) -> dict[str, Any]:
     if settings.has_error_rates:
         cells["lfdr"], cells["lfsr"] = map(xp.exp, posterior.log_error_rates())
     if isinstance(posterior.data, likelihoods.Variance):
-        updated: Any = posterior.distribution
+        updated: Any = posterior.moderated
         cells |= {"moderated_variance": updated.centre, "moderated_df": updated.df}
     return cells
 

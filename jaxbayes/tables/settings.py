@@ -100,9 +100,9 @@ MODELS = {
     ),
     "variance": Model(
         ("variance", "df"),
-        {"inverse-gamma": ("ml", "moments")},
+        {"inverse-gamma": ("bayes", "ml", "moments")},
         optional=("frequency",),
-        options=("threshold",),
+        options=("threshold", "hyperprior", "hyperprior_scale"),
         stand_ins={"se": "variance"},
     ),
     "multivariate": Model(

@@ -17,7 +17,7 @@ from jaxbayes.core.precision import epsilon
 from jaxbayes.core.records import Node, events, map_numbers, on_host
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.bayes.hierarchy import Hierarchy, Hyperprior, log_standard_normal, log_volume
-from jaxbayes.inference.marginal.conjugate import LINEAR_MODELS, ConjugateParametrisation
+from jaxbayes.inference.marginal.conjugate import LINEAR_MODELS, SCALAR_MODELS, ConjugateParametrisation
 from jaxbayes.inference.marginal.objective import Objective
 from jaxbayes.inference.marginal.terms import PseudoData, log_variance
 from jaxbayes.numerics import newton
@@ -76,10 +76,15 @@ class ConjugateHierarchy(Hierarchy):
         return self.parametrisation.fixed_dispersion is None
 
     @property
+    def has_free_centre(self) -> bool:
+        """Whether the centre of a built-in scalar model is fitted."""
+        model = self.parametrisation
+        return isinstance(model.example, SCALAR_MODELS) and not model.options.fixed_centre
+
+    @property
     def has_line(self) -> bool:
         """Whether the centre is fitted on the scale of a canonical link."""
-        model = self.parametrisation
-        return isinstance(model.example, LINEAR_MODELS) and not model.options.fixed_centre
+        return self.has_free_centre and isinstance(self.parametrisation.example, LINEAR_MODELS)
 
     @property
     def extent(self) -> tuple[jax.Array, jax.Array]:
@@ -143,7 +148,9 @@ class ConjugateHierarchy(Hierarchy):
             nudged = inner[..., None, :1] + step * np.arange(-1, 2, dtype=t.dtype)[:, None]
             below, here, above = xp.moveaxis(-log_density(nudged, t[..., None] + 0 * nudged[..., 0]), -1, 0)
             slope, bend = (above - below) / (2 * step), (above - 2 * here + below) / step**2
-            return newton.Expansion(here, slope[..., None] * first, bend[..., None, None] * np.outer(first, first))
+            return newton.Expansion(
+                here, slope[..., None] * first, bend[..., None, None] * np.outer(first, first)
+            )
 
         def joint() -> newton.Expansion:
             # Differences need no compiling. They have digits enough for a hyperprior, or to place a grid.

@@ -104,10 +104,10 @@ def fit_bayes(
         raise ValueError(
             "this hyperprior gives these data no proper posterior; choose one with lighter tails"
         )
-    few, fields = None, {"log_total": grid.log_total}
+    few, fields, has_line = None, {"log_total": grid.log_total}, False
     if isinstance(model, ConjugateHierarchy):
         few = None if traced else with_few_nodes(model, objective.rows, grid)
-        fields = _at_mode(model, objective, grid)
+        fields, has_line = _at_mode(model, objective, grid), model.has_line
     model = model.replace(likelihood=None)
     is_line = model.laplace or (few is not None and bool(few.covariances.any()))
     prior, status = _run(_predictive, model, few or grid, is_line=is_line)
@@ -121,7 +121,7 @@ def fit_bayes(
         gradient_norm=xp.zeros_like(grid.error),
         model=model,
         grid=grid._replace(error=few.error) if few else grid,
-        smooth_prior=few and _line(model, grid),
+        smooth_prior=_line(model, grid) if few and has_line else None,
         **fields,
     )
 

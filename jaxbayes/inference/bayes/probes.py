@@ -46,6 +46,11 @@ class GridChart(NamedTuple):
         """Whether the link is the identity."""
         return self.coefficients[0] != 0
 
+    @property
+    def saturation(self) -> float:
+        """1 for a probability, which has an upper bound, and otherwise 0."""
+        return max(-self.coefficients[2], 0)
+
     def variance(self, mean: Any) -> Any:
         """V(m)."""
         constant, linear, quadratic = self.coefficients
@@ -55,11 +60,11 @@ class GridChart(NamedTuple):
         """The prior's mean."""
         if self.is_normal:
             return offset
-        return 1 / (np.exp(-np.clip(self.sign * (self.origin + offset), -150, 150)) - self.coefficients[2])
+        return 1 / (np.exp(-np.clip(self.sign * (self.origin + offset), -150, 150)) + self.saturation)
 
     def offset(self, centre: Any) -> Any:
         """The inverse of `centre`, for counts."""
-        return self.sign * np.log(centre / (1 + self.coefficients[2] * centre)) - self.origin
+        return self.sign * np.log(centre / (1 - self.saturation * centre)) - self.origin
 
     def dispersion(self, offset: Any, t: Any) -> Any:
         """The prior's dispersion. A gamma's grows with its mean."""
@@ -84,7 +89,8 @@ class Probes(NamedTuple):
         lightest, heaviest, residual = -float(extremes[0]), float(extremes[1]), float(extremes[2]) ** 0.5
         coefficients = parametrisation.example.family.variance_coefficients
         origin = float(parametrisation.example.support.to_line(parametrisation.chart.origin))
-        sign = -1 if coefficients[2] and origin + best[0] > 0 else 1
+        origin = origin if coefficients[1] else 0  # only counts have a natural unit
+        sign = -1 if coefficients[2] < 0 and origin + best[0] > 0 else 1
         chart = GridChart(
             coefficients, origin, sign, 1.0 if coefficients[0] else float(parametrisation.chart.unit)
         )
@@ -95,7 +101,9 @@ class Probes(NamedTuple):
         sds = np.sqrt(chart.variance(centre) * weights * (1 + weights * dispersion))
         totals = weights * centre + max(residual, 1) * _RESIDUALS * sds
         if not chart.is_normal:
-            totals = np.column_stack([totals, np.ones(count)]).clip(0, weights if coefficients[2] else np.inf)
+            totals = np.column_stack([totals, np.ones(count)]).clip(
+                0, weights if chart.saturation else np.inf
+            )
         pairs = np.unique(
             np.column_stack([np.ravel(x) for x in np.broadcast_arrays(totals, weights)]), axis=0
         )
@@ -121,13 +129,16 @@ class Probes(NamedTuple):
         return np.hstack(columns)
 
     def _moments(self, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
-        """The posterior means and variances, with a row for each node."""
+        """The posterior means and variances, with a row for each node.
+
+        Where those may be infinite, as an inverse gamma's, the centre and its first-order variance stand in.
+        """
         chart, arrays = self.chart, (grid.inner[..., 0], grid.t[:, None], grid.covariances[:, :1, 0])
         offsets, t, errors = (x.astype(float).reshape(-1, 1) for x in np.broadcast_arrays(*arrays))
         centre, dispersion = chart.centre(offsets), chart.dispersion(offsets, t)
         shrinkage = 1 / (1 + dispersion * self.weights)
         means, dispersions = (centre + dispersion * self.totals) * shrinkage, dispersion * shrinkage
-        variances = chart.variance(means) * dispersions / (1 - chart.coefficients[2] * dispersions)
+        variances = chart.variance(means) * dispersions / (1 + chart.saturation * dispersions)
         return means, np.maximum(variances, 0) + errors * (shrinkage * chart.variance(centre)) ** 2
 
 

@@ -23,7 +23,7 @@ _WORTH_THINNING, _WORTH_A_SUBSET = 2**15, 2**17  # rows × nodes
 def with_few_nodes(model: ConjugateHierarchy, rows: Rows, grid: Grid) -> Grid | None:
     """A grid that serves the rows as well, if there is one. Its error includes what it loses."""
     cells = len(rows) * grid.log_weights.size
-    if cells <= _WORTH_THINNING or not model.has_line or not model.has_spread or model.is_void:
+    if cells <= _WORTH_THINNING or not model.has_free_centre or not model.has_spread or model.is_void:
         return None
     probes, tolerance = Probes.of(model, rows, grid), max(1e-6, 300 * epsilon(grid.t))
     yardstick = probes.yardstick(grid)
@@ -40,7 +40,7 @@ def with_few_nodes(model: ConjugateHierarchy, rows: Rows, grid: Grid) -> Grid | 
     thinned = first_accurate(_spread_rules(grid, probes.typical_log_odds), 0.5)
     if model.laplace:
         return thinned
-    if thinned and (product := first_accurate(_centre_rules(thinned, probes.chart), 1)):
+    if thinned and (product := first_accurate(_centre_rules(thinned, probes.chart, model.has_line), 1)):
         return product
     if cells <= _WORTH_A_SUBSET:
         return None
@@ -71,8 +71,8 @@ def _spread_rules(grid: Grid, log_odds: float) -> Iterator[Grid]:
         yield Grid._make(np.asarray(x, grid.t.dtype) for x in (nodes, inner, covariances, logs, *grid[4:]))
 
 
-def _centre_rules(grid: Grid, chart: GridChart) -> Iterator[Grid]:
-    """Ever larger rules in the centre, at each t. A single node has the centre's variance about it."""
+def _centre_rules(grid: Grid, chart: GridChart, has_line: bool) -> Iterator[Grid]:
+    """Ever larger rules in the centre, at each t. On a line, a single node has the centre's variance."""
     offsets, shares = (
         np.asarray(grid.inner[..., 0], float),
         np.exp(np.maximum(grid.log_weights, -600), dtype=float),
@@ -85,9 +85,9 @@ def _centre_rules(grid: Grid, chart: GridChart) -> Iterator[Grid]:
 
     mean, middle = average(centres := chart.centre(offsets)), average(offsets)
     variance, dispersion = average((centres - mean) ** 2), chart.dispersion(middle, grid.t[:, None])
-    noise = chart.variance(mean) * dispersion / (1 - chart.coefficients[2] * dispersion)
+    noise = chart.variance(mean) * dispersion / (1 + chart.saturation * dispersion)
     least = _centres_needed(masses, variance / noise, np.sqrt(variance + noise) / mean)
-    for count in _CENTRE_COUNTS[_CENTRE_COUNTS.index(least) :]:
+    for count in _CENTRE_COUNTS[max(_CENTRE_COUNTS.index(least), not has_line) :]:
         if count == 1:
             nodes, weights, errors = (
                 chart.offset(mean),

@@ -12,11 +12,14 @@ from jaxbayes.core.layout import flatten, per_event
 from jaxbayes.core.records import Node, static
 from jaxbayes.core.status import Status, flag
 from jaxbayes.core.summaries import row_method, row_property, uses_xp
+from jaxbayes.distributions import Distribution, InverseGamma
 from jaxbayes.distributions.abstract_mixture import AbstractMixture, Capacity
+from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.mixture_block import MixtureBlock
-from jaxbayes.inference.engines.count_quantiles import interpolated_quantiles
-from jaxbayes.inference.engines.posterior import Posterior
-from jaxbayes.likelihoods import Binomial, Likelihood, Poisson
+from jaxbayes.families.likelihood import ExponentialLikelihood
+from jaxbayes.inference.engines.posterior import Posterior, inverse_gamma
+from jaxbayes.inference.engines.shared_quantiles import FROM_STATISTICS, interpolated_quantiles
+from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.linear import diagonal, matvec, restrict, solve_consistent
 
 
@@ -94,7 +97,7 @@ class MixturePosterior(AbstractMixture, Posterior):
 
     def _shared_quantiles(self, probabilities: np.ndarray) -> Any:
         if (
-            type(data := self.data) not in (Binomial, Poisson)
+            type(data := self.data) not in FROM_STATISTICS
             or self.has_atoms
             or math.prod(self.prior.batch_shape) > 1
         ):
@@ -102,7 +105,7 @@ class MixturePosterior(AbstractMixture, Posterior):
         prior = flatten(self.prior, self.prior.batch_shape, keep_shared=True)
         bare, levels = self.replace(prior=prior)._inputs(), xp.asarray(probabilities)[:, None]
         return interpolated_quantiles(
-            cast(Binomial | Poisson, data),
+            cast(ExponentialLikelihood, data),
             lambda rows: bare.replace(data=rows)._quantile(levels),
             len(levels),
         )
@@ -185,9 +188,23 @@ class MixturePosterior(AbstractMixture, Posterior):
             # Singular noise leaves a direction that is not shrunk, in which any mean would do.
             return credibility, fallback + solve_consistent(restrict(shrinkage, defined), pull)
         shrinkages = per_event(xp.where(xp.isnan(credibilities), 0, 1 - credibilities), means.ndim - 2)
-        shrinkage, pull = posteriors.average(shrinkages), posteriors.average(shrinkages * means)
+        pulls = shrinkages * means
+        if getattr(getattr(self.data, "form", None), "extra_weight", 0):  # a prior mean may be infinite
+            own = posteriors.each(lambda part: part.mean) - credibilities * self.data.rough()[0]
+            pulls = xp.where(xp.isinf(means), own, pulls)
+        shrinkage, pull = posteriors.average(shrinkages), posteriors.average(pulls)
         defined = (shrinkage > 0) & per_event(~xp.isnan(credibility), means.ndim - 2)
         return credibility, xp.where(defined, pull / xp.where(defined, shrinkage, 1), fallback)
+
+    def _moderated(self) -> Distribution:
+        return InverseGamma.from_hyper(self.by_block(MixturePosterior._block_moderated))
+
+    def _block_moderated(self) -> Hyper:
+        blend = self.blend()
+        centres, dispersions = blend.several(lambda part: inverse_gamma(part).hyper)
+        precision = blend.average(1 / centres)
+        ratios = 1 / (centres * precision)
+        return Hyper(1 / precision, blend.average(ratios**2 * dispersions + (ratios - 1) ** 2))
 
     def _mean(self) -> jax.Array:
         return self.summary.mean

@@ -10,7 +10,7 @@ from jaxbayes.core.precision import ArrayLike, cached
 from jaxbayes.core.records import describe, integers, static
 from jaxbayes.core.status import Status, warn_if_unreliable
 from jaxbayes.core.summaries import row_method, row_property
-from jaxbayes.distributions import Distribution
+from jaxbayes.distributions import Distribution, InverseGamma
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.support import Support
 from jaxbayes.numerics.tails import log_sum, running_mean
@@ -107,6 +107,14 @@ class Posterior(Distribution):
         """The posterior as a named distribution, where it is one."""
         return self
 
+    @row_property
+    def moderated(self) -> Distribution:
+        """For variances: the `InverseGamma` under which 1 / σ² has its posterior mean and variance.
+
+        Its `centre` and `df` are what limma calls the moderated variance and its degrees of freedom.
+        """
+        return self._moderated()
+
     def log_predictive(self, new_data: Likelihood) -> jax.Array:
         """The log density of further data on the same groups (X7)."""
         values, status = self.engine_for(new_data, self).marginal_alone()
@@ -138,6 +146,9 @@ class Posterior(Distribution):
             self.invalid, np.int32(Status.INVALID), self.fit_status | self.data.row_status() | flags
         )
 
+    def _moderated(self) -> Distribution:
+        return inverse_gamma(self.distribution)
+
     def _log_marginal(self) -> jax.Array:
         raise NotImplementedError
 
@@ -146,3 +157,10 @@ class Posterior(Distribution):
 
     def _status(self) -> jax.Array:
         raise NotImplementedError
+
+
+def inverse_gamma(posterior: Distribution) -> InverseGamma:
+    """The same, or an error if it is of another kind."""
+    if not isinstance(posterior, InverseGamma):
+        raise TypeError("only variances under an InverseGamma prior can be moderated")
+    return posterior

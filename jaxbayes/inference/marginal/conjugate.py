@@ -31,6 +31,7 @@ from jaxbayes.numerics.linear import diagonal, matmul, solve_positive
 from jaxbayes.numerics.support import REAL
 
 LINEAR_MODELS = (likelihoods.Normal, likelihoods.Poisson, likelihoods.Binomial)
+SCALAR_MODELS = (*LINEAR_MODELS, likelihoods.Variance, likelihoods.Gamma, likelihoods.NegativeBinomial)
 
 
 class Options(NamedTuple):

@@ -1,12 +1,17 @@
-"""Quantiles of many rows of counts under one prior, which are smooth in a row's rate and its log weight."""
+"""Quantiles of many rows under one prior, which are smooth in a row's rate and its log weight."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from jaxbayes.likelihoods import Binomial, Poisson
+from jaxbayes.families.likelihood import ExponentialLikelihood
+from jaxbayes.likelihoods import Binomial, Gamma, NegativeBinomial, Poisson, Variance
 from jaxbayes.numerics.chebyshev import interpolate
+
+FROM_STATISTICS: dict[type, Any] = {kind: kind for kind in (Binomial, Poisson, NegativeBinomial, Gamma)}
+"""For each likelihood that suits, the one with the same posterior that takes a total and a weight."""
+FROM_STATISTICS[Variance] = Gamma
 
 _NODES = 20
 _TOLERANCE = 1e-9  # in the log or the logit
@@ -14,14 +19,14 @@ _END = 800.0  # a finite log or logit that gives an end of the support
 
 
 def interpolated_quantiles(
-    data: Binomial | Poisson, quantiles: Callable[[Any], Any], levels: int
+    data: ExponentialLikelihood, quantiles: Callable[[Any], Any], levels: int
 ) -> np.ndarray:
     """`quantiles(data)`, for a costly function from flat host rows to an array of shape (levels, rows)."""
-    shape, support = data.batch_shape, data.support
+    shape, support, build = data.batch_shape, data.support, FROM_STATISTICS[type(data)]
     total, weight, usable = (np.broadcast_to(x, shape).ravel() for x in (*data.statistics(), data.usable))
 
     def on_line(log_weight: np.ndarray, rate: np.ndarray) -> Any:
-        rows = type(data)(rate * np.exp(log_weight), np.exp(log_weight))
+        rows = build(rate * np.exp(log_weight), np.exp(log_weight))
         return np.clip(support.to_line(quantiles(rows)), -_END, _END)
 
     results = np.empty((levels, len(total)))
@@ -34,5 +39,5 @@ def interpolated_quantiles(
             )
             results[:, rows] = support.from_line(found)
     if not usable.all():
-        results[:, ~usable] = quantiles(type(data)(np.zeros(1), np.zeros(1)))
+        results[:, ~usable] = quantiles(build(np.zeros(1), np.zeros(1)))
     return results.reshape(levels, *shape)
