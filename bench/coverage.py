@@ -1,12 +1,14 @@
 """How often 95% intervals hold the true value: `python -m bench.coverage [GROUPS_PER_CELL [MODEL...]]`.
 
-Each group's noise varies about a typical size. The true values come from the conjugate prior whose sd
-is the given multiple of that noise. A second table is for rare events.
+Each group's noise varies about a typical size. The true values come from the model's own prior, whose sd or
+scale is the given multiple of that noise. A second table is for rare events.
 """
 
 import functools
 import itertools
 import sys
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -59,26 +61,76 @@ def _binomial(rng, sizes, ratio):
     return truth, rng.binomial(trials, truth), trials
 
 
+def _variance(rng, sizes, ratio):
+    """About 8 degrees of freedom a group. The precisions have `ratio` times the noise's relative sd."""
+    shape, df = 4 / ratio**2, 8 * sizes
+    truth = shape / rng.gamma(shape, 1, sizes.shape)
+    return truth, truth * rng.chisquare(df) / df, df
+
+
+def _heavy_tailed(draw):
+    def simulate(rng, sizes, ratio):
+        truth = ratio * draw(rng, sizes.shape)
+        return truth, rng.normal(truth, sizes**-0.5), sizes**-0.5
+
+    return simulate
+
+
+def _location(rng, sizes, ratio):
+    """Two to four values a group, with Student t noise whose scale is fitted too."""
+    truth = rng.normal(0, ratio / 2, sizes.shape)
+    return truth, *(np.where(sizes > k - 2, truth + rng.standard_t(4, sizes.shape), np.nan) for k in range(4))
+
+
+def _repeats(*columns):
+    return likelihoods.Location(jax.numpy.stack(columns, axis=-1), dist.StudentT(4.0))
+
+
+class Model(NamedTuple):
+    simulate: Callable
+    likelihood: Callable
+    prior: type
+    methods: tuple = ("bayes", "ml")
+    designs: tuple = tuple(DESIGNS)
+    fit_noise: bool = False
+
+
+FEW = ("5", "10", "30")
 MODELS = {
-    "normal": (_normal, likelihoods.Normal, dist.Normal, ("bayes", "ml", "reml")),
-    "Poisson": (_poisson, likelihoods.Poisson, dist.Gamma, ("bayes", "ml")),
-    "binomial": (_binomial, likelihoods.Binomial, dist.Beta, ("bayes", "ml")),
+    "normal": Model(_normal, likelihoods.Normal, dist.Normal, ("bayes", "ml", "reml")),
+    "Poisson": Model(_poisson, likelihoods.Poisson, dist.Gamma),
+    "binomial": Model(_binomial, likelihoods.Binomial, dist.Beta),
+    "variance": Model(_variance, likelihoods.Variance, dist.InverseGamma, designs=(*FEW, "300")),
+    "location": Model(_location, _repeats, dist.Normal, designs=FEW, fit_noise=True),
+    "student-t": Model(
+        _heavy_tailed(lambda rng, shape: rng.standard_t(3, shape)),
+        likelihoods.Normal,
+        dist.StudentT,
+        designs=FEW,
+    ),
+    "horseshoe": Model(
+        _heavy_tailed(lambda rng, shape: rng.normal(size=shape) * rng.standard_cauchy(shape)),
+        likelihoods.Normal,
+        dist.Horseshoe,
+        designs=FEW,
+    ),
 }
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _score(model, method, truth, *columns):
-    """Each data set's coverage, and whether its fit is unreliable."""
-    _, likelihood, prior, _ = MODELS[model]
+    """Each data set's coverage, whether its fit is unreliable, and its mean squared error."""
+    _, likelihood, prior, *_, fit_noise = MODELS[model]
 
     def one(truth, *columns):
-        fit = jb.fit(likelihood(*columns), prior, method=method)
+        fit = jb.fit(likelihood(*columns), prior, method=method, fit_noise=fit_noise)
         post = fit.posterior()
         below = post.cdf(truth)  # an interval holds the truth if this is central, and costs far more
         if method == "reml":  # with the error of the fitted mean, as meta-analysts use it
             below = dist.Normal(post.mean, fit.blup_se).cdf(truth)
         unreliable = fit.status & (jb.Status.NOT_CONVERGED | jb.Status.INACCURATE | jb.Status.INVALID) != 0
-        return (abs(below - 0.5) <= 0.475).mean(), unreliable
+        errors = jax.numpy.log(post.moderated.centre / truth) if model == "variance" else post.mean - truth
+        return (abs(below - 0.5) <= 0.475).mean(), unreliable, (errors**2).mean()
 
     return jax.vmap(one)(truth, *columns)
 
@@ -86,7 +138,7 @@ def _score(model, method, truth, *columns):
 def _cell(model, design, ratio, total):
     """For each method, the scores of all the data sets."""
     groups, sizes = DESIGNS[design]
-    rng, (simulate, _, _, methods) = np.random.default_rng([groups, int(4 * ratio)]), MODELS[model]
+    rng, (simulate, _, _, methods, *_) = np.random.default_rng([groups, int(4 * ratio)]), MODELS[model]
     shape = (BATCH // groups, groups)
     batches = [simulate(rng, sizes(rng, shape), ratio) for _ in range(max(1, total // BATCH))]
     return {
@@ -97,7 +149,7 @@ def _cell(model, design, ratio, total):
 
 def rare_events(model, groups, events, shape, data_sets):
     """The coverage in each data set, where `events` are expected in all and rates are gamma of this shape."""
-    rng, (_, likelihood, prior, _) = np.random.default_rng([groups, events]), MODELS[model]
+    rng, (_, likelihood, prior, *_) = np.random.default_rng([groups, events]), MODELS[model]
     sizes = np.resize([50, 200], groups)
 
     @functools.cache
@@ -121,14 +173,17 @@ def rare_events(model, groups, events, shape, data_sets):
 
 
 def _widening(model):
-    """The width of bayes intervals over that of plug-in ones, at 300 groups with sd equal to the noise."""
-    rng, (simulate, likelihood, prior, _) = np.random.default_rng(0), MODELS[model]
-    sets = [likelihood(*simulate(rng, np.exp(rng.uniform(-1, 1, 300)), 1)[1:]) for _ in range(20)]
+    """The median width of bayes intervals over that of plug-in ones, at 1,000 groups with sd equal to the noise."""
+    rng, (simulate, likelihood, prior, *_, fit_noise) = np.random.default_rng(0), MODELS[model]
+    sets = [likelihood(*simulate(rng, _similar(rng, 1000), 1)[1:]) for _ in range(5)]
     bayes, plug_in = (
-        np.mean([np.subtract(*jb.fit(data, prior, method=method).posterior().interval()) for data in sets])
-        for method in ("bayes", "ml")
+        [
+            np.subtract(*jb.fit(data, prior, method=x, fit_noise=fit_noise).posterior().interval())
+            for data in sets
+        ]
+        for x in ("bayes", "ml")
     )
-    return bayes / plug_in
+    return np.median(np.divide(bayes, plug_in))
 
 
 def _header(*titles):
@@ -137,18 +192,23 @@ def _header(*titles):
 
 def _ordinary(models, total):
     _header("Model", "Groups", *(f"sd {ratio:g}×" for ratio in RATIOS))
-    widths, worst_error, unreliable = [], 0, 0
+    widths, losses, worst_error, unreliable = [], {}, 0, 0
     for model in models:
-        for design in DESIGNS:
+        for design in MODELS[model].designs:
             cells = {ratio: _cell(model, design, ratio, total) for ratio in RATIOS}
             shown = [" / ".join(f"{100 * x[0].mean():.1f}" for x in cell.values()) for cell in cells.values()]
             print(f"| {model} | {design} | {' | '.join(shown)} |", flush=True)
-            for covered, failed in (cell["bayes"] for cell in cells.values()):
+            losses.setdefault(model, []).extend(
+                x["bayes"][2].mean() / x["ml"][2].mean() for x in cells.values()
+            )
+            for covered, failed, _ in (cell["bayes"] for cell in cells.values()):
                 worst_error = max(worst_error, covered.std() / len(covered) ** 0.5)
                 unreliable += int(failed.sum())
         widths.append(f"{model} {_widening(model):.4f}")
     print(f"\nCells are bayes / ml / reml. Largest standard error for bayes: {100 * worst_error:.2f} points.")
-    print(f"Width of bayes over ml at 300 groups and sd 1×: {', '.join(widths)}. Unreliable: {unreliable}.")
+    print(f"Width of bayes over ml at 1,000 groups and sd 1×: {', '.join(widths)}. Unreliable: {unreliable}.")
+    ranges = (f"{model} {min(x):.2f} to {max(x):.2f}" for model, x in losses.items())
+    print(f"Mean squared error of bayes over ml, in the best and the worst cell: {', '.join(ranges)}.")
 
 
 def _rare(models, data_sets):
@@ -167,7 +227,7 @@ def _rare(models, data_sets):
 def main(total=30_000, *models):
     jax.config.update("jax_enable_x64", True)
     _ordinary(models or MODELS, int(total))
-    _rare([model for model in models or MODELS if model != "normal"], int(total) // 200)
+    _rare([model for model in models or MODELS if model in ("Poisson", "binomial")], int(total) // 200)
 
 
 if __name__ == "__main__":

@@ -64,6 +64,10 @@ class AbstractMixture(Distribution):
         """The weights and components of flat rows. An array that all rows share has one row."""
         raise NotImplementedError
 
+    def data_at_components(self, data: Any) -> Any:
+        """Flat rows as each component sees them."""
+        return data
+
     def by_block[R](
         self, function: Callable[..., R], *arguments: jax.Array, event_ndim: int | None = None
     ) -> R:

@@ -44,11 +44,13 @@ class Shape(NamedTuple):
         """The value at an offset from the origin, in the coordinate that a fit searches."""
         return 1 / (1 / origin + offset) if self.reciprocal else self.support.move(origin, offset)
 
+    def offset(self, origin: jax.Array, value: jax.Array) -> jax.Array:
+        """The inverse of `move`."""
+        return 1 / value - 1 / origin if self.reciprocal else self.support.offset(origin, value)
+
     def offsets(self, origin: jax.Array) -> list[Any]:
         """Those of the bounds, in order."""
-        if self.reciprocal:
-            return [1 / bound - 1 / origin for bound in self.bounds[::-1]]
-        return [self.support.offset(origin, origin * 0 + bound) for bound in self.bounds]
+        return [self.offset(origin, origin * 0 + x) for x in self.bounds[:: -1 if self.reciprocal else 1]]
 
     def log_hyperprior(self, value: jax.Array) -> jax.Array:
         """The log density of the value."""

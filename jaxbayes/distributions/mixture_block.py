@@ -116,6 +116,8 @@ class MixtureBlock(NamedTuple):
 
     def quantile(self, probability: jax.Array, *, atoms: bool) -> jax.Array:
         """The inverse of `cdf`. `atoms` says whether point masses are worth looking for."""
+        if len(self.weights) == 1:
+            return self.parts[0].quantile(probability[None])[0]
         whole = self._replace(parts=tuple(part._marginals() for part in self.parts))
         places, variances = whole.several(_moments)
         mean, variance = whole._combined(places, variances)

@@ -10,7 +10,7 @@ from jaxbayes import likelihoods
 from jaxbayes.core.precision import ArrayLike, as_array
 from jaxbayes.core.records import Node, is_traced, static
 from jaxbayes.core.rules import enforce, non_negative
-from jaxbayes.distributions import Distribution, Mixture
+from jaxbayes.distributions import Distribution, LocationScale, Mixture, Transformed
 from jaxbayes.distributions.layouts import Layout
 from jaxbayes.inference.bayes.hierarchy import NAMED_HYPERPRIORS, Hyperprior, HyperpriorLike
 from jaxbayes.inference.engines.choose import require_likelihood
@@ -70,7 +70,9 @@ class Request(Node):
         matrix, terms = (None, None) if covariates is None else encode(covariates, data.batch_shape)
         if terms is not None and not is_traced(data):
             require_known_values(matrix, terms, ~absent_rows(data))
-        is_bayes = hyperprior is not None or (optimizer is None and _is_everyday(data, kind, names))
+        is_bayes = hyperprior is not None or (
+            optimizer is None and _has_hyperprior(data, kind, names, fit_noise)
+        )
         request = cls(
             data=data,
             weights=None if weights is None else _checked_weights(as_array(weights), data),
@@ -139,11 +141,13 @@ def _split(prior: Any, params: Any) -> tuple[Any, Any]:
     return type(prior), prior
 
 
-def _is_everyday(data: Likelihood, kind: Any, fixed: tuple[str, ...]) -> bool:
-    """These pairs default to `bayes`, because plug-in intervals are too short with few groups."""
-    if not isinstance(data, SCALAR_MODELS) or kind is not data.form:
+def _has_hyperprior(data: Likelihood, kind: Any, fixed: tuple[str, ...], fit_noise: bool) -> bool:
+    """Such a prior defaults to `bayes`, because plug-in intervals are too short with few groups."""
+    if not isinstance(kind, type) or data.event_shape:
         return False
-    return set(fixed) <= {*kind.centre_names, *kind.dispersion_names}
+    if isinstance(data, SCALAR_MODELS) and kind is data.form:
+        return set(fixed) <= {*kind.centre_names, *kind.dispersion_names}
+    return issubclass(kind, LocationScale | Transformed) and (fit_noise or not {"loc", "scale"} <= set(fixed))
 
 
 def _checked_hyperprior(hyperprior: HyperpriorLike) -> Hyperprior:

@@ -73,6 +73,9 @@ class Location(Likelihood):
             noise=self.noise.replace(scale=scale[(..., *[None] * (self.y.ndim - scale.ndim))])
         )
 
+    def with_noise_times(self, factor: jax.Array) -> Location:
+        return self.replace(noise=self.noise.replace(scale=self.noise.scale * factor[..., None]))
+
     def reduced(self) -> Likelihood:
         # With normal noise, the weighted mean holds all that the observations say about θ.
         if not isinstance(self.noise, distributions.Normal):
@@ -102,6 +105,10 @@ class SampleMean(Normal):
     @property
     def log_constant(self) -> jax.Array:
         return xp.where(self.usable, self.log_scatter, 0)
+
+    def with_noise_times(self, factor: jax.Array) -> SampleMean:
+        """The scatter is no longer at hand, so its density stays as it was."""
+        return self.replace(se=self.se * factor)
 
     def log_marginal(self, hyper: Hyper) -> jax.Array:
         return super().log_marginal(hyper) + self.log_scatter

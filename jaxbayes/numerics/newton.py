@@ -100,6 +100,19 @@ def expand(function: Scalar, point: jax.Array) -> Expansion:
     return Expansion(value, slope, hessian)
 
 
+def differences(function: Scalar, points: jax.Array, step: Any) -> Expansion:
+    """The expansion by central differences. The function gets a stencil of points for each one."""
+    size = points.shape[-1]
+    axes, (first, second) = np.eye(size, dtype=points.dtype), np.triu_indices(size, 1)
+    directions = np.concatenate([axes, axes[first] + axes[second]])
+    values = function(points[..., None, :] + step * np.concatenate([0 * axes[:1], directions, -directions]))
+    here, (ahead, behind) = values[..., :1], xp.split(values[..., 1:], 2, axis=-1)
+    # The bend along a direction v is vᵀ H v.
+    to_hessian = np.linalg.pinv((directions[:, :, None] * directions[:, None]).reshape(len(directions), -1))
+    hessian = matvec(to_hessian, (ahead - 2 * here + behind) / step**2).reshape(*points.shape, size)
+    return Expansion(here[..., 0], (ahead - behind)[..., :size] / (2 * step), hessian)
+
+
 def newton_direction(gradient: jax.Array, hessian: jax.Array, free: jax.Array) -> jax.Array:
     """The Newton step in the free coordinates. It descends even where the function is not convex."""
     return -solve_convexified(restrict(hessian, free), xp.where(free, gradient, 0))

@@ -1,22 +1,36 @@
-"""Small quadrature rules for any weights, and local interpolation, on the host."""
+"""Small quadrature rules for any weights, and local interpolation. All but Gauss's rule are for the host."""
+
+import math
+from typing import Any
 
 import numpy as np
+
+from jaxbayes.core import xp
+from jaxbayes.numerics.linear import matmul
 
 _STENCIL = 10
 _MOST_COLUMNS, _MOST_ADDITIONS = 300, 600
 
 
-def gauss_rule(values: np.ndarray, weights: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+def gauss_rule(values: Any, weights: Any, count: int) -> tuple[Any, Any]:
     """The nodes and weights that share a discrete distribution's first 2 count - 1 moments (Lanczos)."""
-    mean = weights @ values
-    basis = [np.sqrt(weights)]
+    mean, tiny = matmul(weights, values), np.finfo(weights.dtype).tiny
+    basis = xp.sqrt(weights)[None]
     for _ in range(count - 1):
         vector = (values - mean) * basis[-1]
         for _ in range(2):
-            vector -= np.array(basis).T @ (np.array(basis) @ vector)
-        basis.append(vector / max(np.linalg.norm(vector), 1e-300))
-    nodes, vectors = np.linalg.eigh((np.array(basis) * (values - mean)) @ np.array(basis).T)
+            vector = vector - matmul(matmul(basis, vector), basis)
+        basis = xp.vstack([basis, vector / xp.sqrt(matmul(vector, vector) + tiny)])
+    nodes, vectors = xp.eigh(matmul(basis * (values - mean)[None], basis.T))
     return mean + nodes, vectors[0] ** 2
+
+
+def gauss_rule_of_logs(logs: Any, weights: Any, count: int) -> tuple[Any, Any]:
+    """In a variable that is like the root of exp(logs) where that is small, and like its log where large."""
+    tiny = np.finfo(weights.dtype).tiny
+    limit = -0.85 * math.log(tiny)
+    nodes, weights = gauss_rule(xp.arcsinh(xp.exp(xp.clip(logs, -limit, limit) / 2)), weights, count)
+    return 2 * xp.log(xp.sinh(xp.maximum(nodes, math.exp(-limit / 2)))), xp.maximum(weights, tiny)
 
 
 def sparse_rule(features: np.ndarray, weights: np.ndarray, tolerance: float) -> np.ndarray:

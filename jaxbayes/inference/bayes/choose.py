@@ -8,9 +8,11 @@ import numpy as np
 from jaxbayes.core.records import is_traced
 from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.fit import BayesFit, accurate_grid, fit_bayes
-from jaxbayes.inference.bayes.general import FreeHierarchy, LocationHierarchy
+from jaxbayes.inference.bayes.general import FreeHierarchy
 from jaxbayes.inference.bayes.hierarchy import Hyperprior
+from jaxbayes.inference.bayes.location import LocationHierarchy
 from jaxbayes.inference.bayes.profile_surrogate import ProfileSurrogate, follow
+from jaxbayes.inference.bayes.sparse import fit_sparse
 from jaxbayes.inference.bayes.surrogate import Surrogate, approximate
 from jaxbayes.inference.marginal.conjugate import ConjugateParametrisation
 from jaxbayes.inference.marginal.location import LocationParametrisation
@@ -35,11 +37,9 @@ def fit_two_stage(
             )
         return _fit_conjugate(data, weights, ConjugateHierarchy.of(objective, hyperprior))
     if isinstance(model, LocationParametrisation):
-        if not model.free or "noise_scale" in model.free:
-            raise ValueError(
-                "bayes needs a parameter that is not fixed, and noise of a known scale; use method='ml'"
-            )
-        return fit_bayes(data, weights, LocationHierarchy.of(objective, hyperprior))
+        if not model.free:
+            raise ValueError("bayes needs a parameter that is not fixed; use method='ml'")
+        return fit_sparse(data, weights, LocationHierarchy.of(objective, hyperprior))
     if (count := len(model.box.lower)) > _MOST_HYPERPARAMETERS:
         raise ValueError(
             f"bayes takes at most {_MOST_HYPERPARAMETERS} hyperparameters, but this prior has {count}; "

@@ -144,13 +144,10 @@ class ConjugateHierarchy(Hierarchy):
 
         def by_differences(log_density: Callable[[jax.Array, jax.Array], jax.Array]) -> newton.Expansion:
             """Of minus a function of the first inner coordinate."""
-            step, first = epsilon(t) ** 0.25, identity[0]
-            nudged = inner[..., None, :1] + step * np.arange(-1, 2, dtype=t.dtype)[:, None]
-            below, here, above = xp.moveaxis(-log_density(nudged, t[..., None] + 0 * nudged[..., 0]), -1, 0)
-            slope, bend = (above - below) / (2 * step), (above - 2 * here + below) / step**2
-            return newton.Expansion(
-                here, slope[..., None] * first, bend[..., None, None] * np.outer(first, first)
+            value, slope, bend = newton.differences(
+                lambda x: -log_density(x, t[..., None] + 0 * x[..., 0]), inner[..., :1], epsilon(t) ** 0.25
             )
+            return newton.Expansion(value, slope * identity[0], bend * np.outer(identity[0], identity[0]))
 
         def joint() -> newton.Expansion:
             # Differences need no compiling. They have digits enough for a hyperprior, or to place a grid.

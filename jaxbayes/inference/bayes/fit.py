@@ -100,29 +100,53 @@ def fit_bayes(
 ) -> BayesFit:
     """Integrate, and turn the nodes into a prior. A model with a surrogate brings its grid and objective."""
     traced, grid, objective = is_traced(model), grid or accurate_grid(model), objective or model.likelihood
-    if not traced and not model.parametrisation.status & Status.INVALID and not grid.truncation < _IMPROPER:
-        raise ValueError(
-            "this hyperprior gives these data no proper posterior; choose one with lighter tails"
-        )
+    require_proper(model, grid)
     few, fields, has_line = None, {"log_total": grid.log_total}, False
     if isinstance(model, ConjugateHierarchy):
         few = None if traced else with_few_nodes(model, objective.rows, grid)
         fields, has_line = _at_mode(model, objective, grid), model.has_line
-    model = model.replace(likelihood=None)
     is_line = model.laplace or (few is not None and bool(few.covariances.any()))
-    prior, status = _run(_predictive, model, few or grid, is_line=is_line)
+    prior, error = _run(_predictive, model.replace(likelihood=None), few or grid, is_line=is_line)
+    fit = finished_fit(data, weights, model, grid._replace(error=error), prior, error < _tolerance(grid))
+    return fit.replace(smooth_prior=_line(model, grid) if few and has_line else None, **fields)
+
+
+def require_proper(model: Hierarchy, grid: Grid) -> None:
+    """Raise if concrete data have no posterior."""
+    if (
+        not is_traced(model)
+        and not model.parametrisation.status & Status.INVALID
+        and not grid.truncation < _IMPROPER
+    ):
+        raise ValueError(
+            "this hyperprior gives these data no proper posterior; choose one with lighter tails"
+        )
+
+
+def finished_fit(
+    data: likelihoods.Likelihood,
+    weights: jax.Array | None,
+    model: Hierarchy,
+    grid: Grid,
+    prior: Predictive,
+    is_accurate: jax.Array,
+) -> BayesFit:
+    """The fit with this grid and this prior of a new group, which is told here whether it has a variance."""
+    is_heavy = (grid.tail_rate <= 1.02) & (model.has_spread and prior.support.high == np.inf)
+    vars(prior)["excess_variance"] = xp.where(is_heavy, np.inf, xp.zeros_like(grid.error))
+    status = model.parametrisation.status | flag(~is_accurate, Status.INACCURATE)
+    invalid = (status & Status.INVALID != 0) | ~(grid.truncation < _IMPROPER)
+    status = xp.where(invalid, np.int32(Status.INVALID), status)
     data, weights = align((data, weights), len(data.batch_shape))
     return BayesFit.of(
-        prior=prior,
+        prior=nan_if_invalid(status, prior),
         status=status,
         method="bayes",
         data=data,
         weights=weights,
         gradient_norm=xp.zeros_like(grid.error),
-        model=model,
-        grid=grid._replace(error=few.error) if few else grid,
-        smooth_prior=_line(model, grid) if few and has_line else None,
-        **fields,
+        model=model.replace(likelihood=None),
+        grid=grid,
     )
 
 
@@ -164,22 +188,16 @@ def _at_mode(model: ConjugateHierarchy, objective: Objective, grid: Grid) -> dic
 
 
 def _predictive(model: Hierarchy, grid: Grid, is_line: bool) -> tuple[Predictive, jax.Array]:
-    """The prior of a new group, and the fit's status."""
+    """The prior of a new group, and its error."""
     weights, error = xp.exp(grid.log_weights).ravel(), grid.error
     if is_line:
-        prior: Predictive = _line(model, grid)
-    else:
-        inner, t = grid.inner.reshape(len(weights), -1), grid.nodes.ravel()
-        if inner.shape[1] > 1:  # the corners of a grid in three dimensions are empty
-            kept = xp.argsort(-weights)[: len(weights) // 3]
-            weights, inner, t, error = weights[kept], inner[kept], t[kept], error + 1 - weights[kept].sum()
-        prior = GridPredictive.unchecked(weights=weights, components=model.priors(inner, t))
-    is_heavy = (grid.tail_rate <= 1.02) & (model.has_spread and prior.support.high == np.inf)
-    vars(prior)["excess_variance"] = xp.where(is_heavy, np.inf, xp.zeros_like(error))
-    status = model.parametrisation.status | flag(~(error < _tolerance(grid)), Status.INACCURATE)
-    invalid = (status & Status.INVALID != 0) | ~(grid.truncation < _IMPROPER)
-    status = xp.where(invalid, np.int32(Status.INVALID), status)
-    return nan_if_invalid(status, prior), status
+        return _line(model, grid), error
+    inner, t = grid.inner.reshape(len(weights), -1), grid.nodes.ravel()
+    if inner.shape[1] > 1:  # the corners of a grid in three dimensions are empty
+        kept = xp.argsort(-weights)[: len(weights) // 3]
+        weights, inner, t, error = weights[kept], inner[kept], t[kept], error + 1 - weights[kept].sum()
+    components = model.priors(inner, t)
+    return GridPredictive.unchecked(weights=weights, components=components, excess_variance=None), error
 
 
 def _line(model: Any, grid: Grid) -> LinePredictive:

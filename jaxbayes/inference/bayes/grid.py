@@ -25,10 +25,11 @@ from jaxbayes.numerics.special import LOG_2PI
 
 LEVELS = 3
 _NODES = (49, 97, 289)  # in t, at each level
+_SPARSE_NODES = 25
 # By the number of inner coordinates, at each level: the nodes on each axis, and their spacing.
 _INNER_RULES = {1: ((31, 0.5), (55, 0.3), (91, 0.18)), 2: ((17, 0.8), (25, 0.6), (25, 0.6))}
 _KNEE = 2.5  # standard deviations from the mode, beyond which the spacing grows
-_MOST_STEPS = 40
+_MOST_STEPS, _MOST_SPARSE_STEPS = 40, 8
 _PLACING_TOLERANCE = 1e-2  # in sds, for a mode that only places a grid
 
 
@@ -61,7 +62,8 @@ class Grid(NamedTuple):
 
 def integrate(model: Hierarchy, level: int, differentiable: bool) -> Grid:
     """The grid at one level of refinement. Derivatives hold the nodes still."""
-    rule = _place(xp.stop_gradient(model), _NODES[level])
+    count = _SPARSE_NODES if model.is_sparse and len(model.max_step) else _NODES[level]
+    rule = _place(xp.stop_gradient(model), count)
     reached, best = xp.isfinite(rule.log_density), xp.argmax(rule.log_density)
     # A node where the arithmetic overflows is moved to the peak, and gets no weight.
     found = rule.nodes, *rule.found
@@ -98,9 +100,8 @@ def conditional_modes(
             -model.log_joint(starts, t), starts, starts[..., None] * starts[..., None, :]
         )
     box = newton.Box.unbounded(model.max_step, model.max_step)
-    found, hessian = newton.minimise(
-        model.expand, starts, box, t, tolerance=tolerance, most_steps=_MOST_STEPS
-    )
+    most_steps = _MOST_SPARSE_STEPS if model.is_sparse else _MOST_STEPS
+    found, hessian = newton.minimise(model.expand, starts, box, t, tolerance=tolerance, most_steps=most_steps)
     return found.point, newton.Expansion(found.value, 0 * starts, hessian)
 
 
@@ -114,7 +115,7 @@ def _place(model: Hierarchy, count: int) -> line_rule.LineRule[tuple[jax.Array, 
         after = xp.clip((last.nodes[None] < t[:, None]).sum(axis=1), 1, count - 1)
         share = xp.clip((t - last.nodes[after - 1]) / (last.nodes[after] - last.nodes[after - 1]), 0, 1)
         starts = known[after - 1] + share[:, None] * (known[after] - known[after - 1])
-        tolerance = None if model.laplace else _PLACING_TOLERANCE
+        tolerance = None if model.laplace and not model.is_sparse else _PLACING_TOLERANCE
         return xp.stop_gradient(_normal_at(*conditional_modes(model, starts, t, tolerance)))
 
     zeros, nodes = xp.zeros_like(low, shape=(count, size, size)), 0 * low + np.arange(count, dtype=low.dtype)

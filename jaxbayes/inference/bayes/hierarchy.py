@@ -54,6 +54,8 @@ class Hierarchy(Node):
 
     needs_jit: ClassVar[bool] = False
     """Whether the methods are written for tracers alone."""
+    is_sparse: ClassVar[bool] = False
+    """Whether the inner modes only place a few nodes, and so need few digits."""
 
     @property
     def max_step(self) -> jax.Array:

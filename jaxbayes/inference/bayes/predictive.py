@@ -1,7 +1,7 @@
 """The prior that a two-stage fit gives a group, and joint draws under it."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -79,6 +79,17 @@ class GridPredictive(Predictive, Mixture, init=False):
     def in_order(self) -> Self:
         means = xp.broadcast_to(self.components.mean, self.components.batch_shape + self.event_shape)
         return self._take(xp.argsort(means, axis=-1)) if means.shape == self.weights.shape else self
+
+
+@uses_xp
+class NoisyPredictive(GridPredictive, init=False):
+    """Each node also has a scale for the noise."""
+
+    noise_factors: jax.Array = events(1)
+    """They multiply the scale that the data come with."""
+
+    def data_at_components(self, data: Any) -> Any:
+        return data.with_noise_times(self.noise_factors.T)
 
 
 class _Block(Node):

@@ -13,7 +13,7 @@ from jaxbayes.core.rows import Rows
 from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
 from jaxbayes.inference.bayes.grid import Grid
 from jaxbayes.inference.bayes.probes import GridChart, Probes, masses_of
-from jaxbayes.numerics.polynomials import gauss_rule, interpolation, sparse_rule
+from jaxbayes.numerics.polynomials import gauss_rule_of_logs, interpolation, sparse_rule
 
 _SPREAD_COUNTS, _CENTRE_COUNTS = (2, 4, 8, 16), (1, 3, 8)
 _WIDENED_SLACK = 20  # a single centre is right only to first order, but is several times as quick
@@ -57,7 +57,7 @@ def _spread_rules(grid: Grid, log_odds: float) -> Iterator[Grid]:
         return np.exp(-2 * np.exp(np.minimum(masses @ t - nodes, 300)))
 
     for count in _SPREAD_COUNTS:
-        nodes, weights = _gauss_rule(t + log_odds, masses, count)
+        nodes, weights = gauss_rule_of_logs(t + log_odds, masses, count)
         nodes -= log_odds
         # Quantiles need more nodes than moments do where the spread may be near zero.
         if count < 16 and not abs(tail(nodes) @ weights - tail(t) @ masses) < 1e-7:
@@ -96,7 +96,7 @@ def _centre_rules(grid: Grid, chart: GridChart, has_line: bool) -> Iterator[Grid
             )
         else:
             rules = [
-                _gauss_rule(*pair, count)
+                gauss_rule_of_logs(*pair, count)
                 for pair in zip(chart.sign * (offsets - middle), shares, strict=True)
             ]
             nodes, weights = map(np.array, zip(*rules, strict=True))
@@ -127,9 +127,3 @@ def _centres_needed(masses: np.ndarray, added: np.ndarray, skew: np.ndarray) -> 
     if added.sum() < 3e-3:
         return 1 if added.sum() < 2e-5 else 3
     return 1 if np.sum(added * skew) < 2e-4 else 8
-
-
-def _gauss_rule(logs: np.ndarray, weights: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """In a variable that is like the root of exp(logs) where that is small, and like its log where large."""
-    nodes, weights = gauss_rule(np.arcsinh(np.exp(np.clip(logs, -600, 600) / 2)), weights, count)
-    return 2 * np.log(np.sinh(np.maximum(nodes, 1e-130))), np.maximum(weights, 1e-300)

@@ -140,7 +140,9 @@ def uncomputed_posterior(
 
 def component_marginals(data: Likelihood, prior: MixtureBlock) -> list[jax.Array]:
     """For flat rows, the log marginal under each of a mixture's components, and its flags."""
-    return MixturePosterior.unchecked(engine_for=uncomputed_posterior).component_marginals(data, prior)
+    return MixturePosterior.unchecked(prior=None, engine_for=uncomputed_posterior).component_marginals(
+        data, prior
+    )
 
 
 def _assemble(

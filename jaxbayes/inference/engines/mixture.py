@@ -125,11 +125,13 @@ class MixturePosterior(AbstractMixture, Posterior):
         return self.updates()
 
     def _component_posteriors(self, prior: MixtureBlock) -> MixtureBlock:
-        engines = (self.engine_for(self.data, part, component=True) for part in prior.parts)
+        data = self.prior.data_at_components(self.data)
+        engines = (self.engine_for(data, part, component=True) for part in prior.parts)
         return prior._replace(parts=tuple(engine.completed() for engine in engines))
 
     def component_marginals(self, data: Likelihood, prior: MixtureBlock) -> list[jax.Array]:
         """For flat rows, the log marginal under each component, and its flags."""
+        data = data if self.prior is None else self.prior.data_at_components(data)
         return prior.several(
             lambda part: xp.broadcast_arrays(*self.engine_for(data, part, component=True).marginal_alone())
         )

@@ -130,6 +130,11 @@ class QuadraturePosterior(Posterior):
             return found
         return xp.where(pinned.rows, self._log_joint_if_pinned(pinned), found)
 
+    def _known_log_evidence(self) -> jax.Array:
+        """`_log_evidence`, from the integrals that `completed` took."""
+        earlier = self.prior._known_log_evidence() if isinstance(self.prior, QuadraturePosterior) else 0
+        return self.moments.log_integral + earlier
+
     def _log_joint_if_pinned(self, pinned: _Pinned) -> jax.Array:
         """The other rows may sit on a pole here, and their NaN derivatives must not get through."""
         gated, value = map_numbers(
@@ -169,7 +174,7 @@ class QuadraturePosterior(Posterior):
         return flag(self._pinned().by_prior, Status.BOUNDARY) | undefined | _accuracy(self.moments)
 
     def _log_prob(self, value: jax.Array) -> jax.Array:
-        return _log_prob(self._inputs(), value)
+        return _log_prob(self._inputs(), value, self._known_log_evidence())
 
     def _cdf(self, value: jax.Array) -> jax.Array:
         return xp.minimum(self._sides(value).cdf, 1)
@@ -279,8 +284,8 @@ def _moments_on_line(posterior: QuadraturePosterior) -> tuple[jax.Array, jax.Arr
 
 
 @_by_rows
-def _log_prob(posterior: QuadraturePosterior, value: jax.Array) -> jax.Array:
-    pinned, density = posterior._pinned(), posterior._log_joint(value) - posterior._log_evidence()
+def _log_prob(posterior: QuadraturePosterior, value: jax.Array, log_evidence: jax.Array) -> jax.Array:
+    pinned, density = posterior._pinned(), posterior._log_joint(value) - log_evidence
     return xp.where(
         pinned.rows, xp.where(value == pinned.value, xp.full_like(density, np.inf), -np.inf), density
     )

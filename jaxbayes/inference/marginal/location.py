@@ -98,6 +98,19 @@ class LocationParametrisation(Parametrisation):
         """The prior at the start, with other values for some parameters."""
         return _with_base(self.template, _base(self.template).replace(**values))
 
+    def point_of(self, values: dict[str, jax.Array]) -> jax.Array:
+        """The points, on the last axis, at which the free parameters have these values."""
+        base, zeros = _base(self.template), xp.zeros_like(next(iter(values.values())))
+
+        def coordinate(name: str, value: jax.Array) -> jax.Array:
+            if name == "scale":
+                return xp.log1p((value / self.unit) ** (1 if base.linear_in_scale else 2))
+            if name in base.shapes:
+                return base.shapes[name].offset(getattr(base, name), value)
+            return (value - base.loc) / self.spread if name == "loc" else xp.log(value / self.noise_start)
+
+        return xp.stack([coordinate(x, values[x]) if x in values else zeros for x in self.names], axis=-1)
+
     def _prior(self, point: jax.Array, floor: jax.Array | float) -> Distribution:
         base = _base(self.template)
         growth, offsets = xp.expm1(point[-1]) + floor, dict(zip(self.names, point, strict=True))
