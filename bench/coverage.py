@@ -18,7 +18,7 @@ from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
 
 RATIOS = (0.25, 0.5, 1, 2, 4)
-BATCH = 6000  # groups in one call
+BATCH = 3000  # groups in one call
 RARE_GROUPS, EVENTS, SHAPES = (1000, 100_000), (1, 5, 30), (100, 1, 0.1)
 
 
@@ -132,7 +132,8 @@ def _score(model, method, truth, *columns):
         errors = jax.numpy.log(post.moderated.centre / truth) if model == "variance" else post.mean - truth
         return (abs(below - 0.5) <= 0.475).mean(), unreliable, (errors**2).mean()
 
-    return jax.vmap(one)(truth, *columns)
+    # In a batch, every data set waits for the hardest.
+    return jax.lax.map(lambda x: one(*x), (truth, *columns), batch_size=max(1, 150 // truth.shape[1]))
 
 
 def _cell(model, design, ratio, total):
@@ -173,7 +174,7 @@ def rare_events(model, groups, events, shape, data_sets):
 
 
 def _widening(model):
-    """The median width of bayes intervals over that of plug-in ones, at 1,000 groups with sd equal to the noise."""
+    """The median ratio of bayes to plug-in widths, at 1,000 groups with sd equal to the noise."""
     rng, (simulate, likelihood, prior, *_, fit_noise) = np.random.default_rng(0), MODELS[model]
     sets = [likelihood(*simulate(rng, _similar(rng, 1000), 1)[1:]) for _ in range(5)]
     bayes, plug_in = (

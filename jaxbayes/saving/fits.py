@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxbayes import distributions, likelihoods
 from jaxbayes.inference.bayes.line_predictive import LinePredictive
-from jaxbayes.inference.bayes.predictive import GridPredictive
+from jaxbayes.inference.bayes.predictive import GridPredictive, NoisyPredictive
 from jaxbayes.inference.learned.extrapolation import Coverage
 from jaxbayes.inference.marginal.covariates import Basis, Term, column_names
 from jaxbayes.inference.predictor import Line, Predictor
@@ -54,6 +54,8 @@ def _prior_document(prior: Any, turn: np.ndarray) -> dict[str, Any]:
         if isinstance(prior.components, distributions.Conjugate):  # it would lose its family
             prior = prior.replace(components=prior.components._member())
         document = prior_document(prior) | {"family": "two-stage"}
+        if isinstance(prior, NoisyPredictive):
+            document["noise_factors"] = plain(prior.noise_factors)
     else:
         return prior_document(prior)
     return document | {"finite_variance": bool(prior.excess_variance == 0)}
@@ -124,9 +126,10 @@ def _read_prior(document: Fields, size: int) -> Any:
     excess = np.float64(0 if document.field("finite_variance").of_type(bool) else np.inf)
     if family == "two-stage":
         mixture = distributions.Mixture(weights, read_prior(document.field("components")))
-        return GridPredictive.unchecked(
-            weights=weights, components=mixture.components, excess_variance=excess
-        )
+        fields = {"weights": weights, "components": mixture.components, "excess_variance": excess}
+        if factors := document.if_present("noise_factors"):
+            return NoisyPredictive.unchecked(**fields, noise_factors=factors.numbers(weights.shape, 1e-30))
+        return GridPredictive.unchecked(**fields)
     return LinePredictive.unchecked(
         weights=weights,
         design=np.ones(size),

@@ -23,6 +23,7 @@ _METHODS = {
 }
 _LINKS = {"normal": "mean", "poisson": "log of the mean", "binomial": "logit of the mean"}
 _SPREADS = {"normal": "scale (tau)", "beta": "1 / sqrt(alpha + beta)", "gamma": "1 / sqrt(shape)"}
+_SPREADS["inverse-gamma"] = _SPREADS["gamma"]
 _HALVINGS = 80
 _ERFC = np.vectorize(math.erfc)
 _SINGULAR = (
@@ -108,14 +109,17 @@ def _two_stage(fit: Any, settings: Settings) -> Lines:
     low, middle, high = found.spread.quantile((1 + settings.level * np.array([-1, 0, 1])) / 2)
     interval = f"{100 * settings.level:g}% interval {numbers(low)} to {numbers(high)}"
     yield "Posterior", f"{_spread(settings)}: median {numbers(middle)}, {interval}"
-    for name in ("mean", "loc", "df"):
+    for name in ("mean", "centre", "loc", "df"):
         if name in found.mean and not _has_coefficients(fit, settings):
             yield "Posterior", f"{name}: {numbers(found.mean[name])} (sd {numbers(found.sd[name])})"
     yield from _coefficients(fit, settings)
-    improper = settings.model == "normal" or structure.covariates or hyperprior == "flat"
+    improper = (
+        settings.model in ("normal", "location", "variance") or structure.covariates or hyperprior == "flat"
+    )
     remark = " (the hyperprior is improper, so this compares nothing)" if improper else ""
     yield "Log evidence", f"{fit.log_evidence:.4f}{remark}"
-    yield "Status", f"{Status(int(fit.status)).words} (integration error below {found.error:.0e})"
+    accuracy = "by a sparse design" if np.isnan(found.error) else f"integration error below {found.error:.0e}"
+    yield "Status", f"{Status(int(fit.status)).words} ({accuracy})"
 
 
 def _has_coefficients(fit: Any, settings: Settings) -> bool:

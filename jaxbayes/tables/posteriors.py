@@ -47,7 +47,7 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
     length = data.batch_shape[0]
     fit_noise = settings.model == "location" and settings.structure.noise_scale is None
     if fit_noise and settings.prior in LEARNED:  # which take the noise as known
-        data, fit_noise = fit(data, distributions.Normal, fit_noise=True).data, False
+        data, fit_noise = fit(data, distributions.Normal, method="ml", fit_noise=True).data, False
     known = covariates.of_groups(columns, settings.structure, groups, length)
     fitted = fit_prior(data, pad(counts, length, 0), settings, covariates=known, fit_noise=fit_noise)
     require_information(fitted.status)

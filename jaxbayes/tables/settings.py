@@ -83,7 +83,7 @@ MODELS = {
     "normal": Model(
         ("estimate", "se"),
         {"normal": ("bayes", "ml", "reml")}
-        | dict.fromkeys(_HEAVY_TAILED, ("ml", "bayes"))
+        | dict.fromkeys(_HEAVY_TAILED, ("bayes", "ml"))
         | dict.fromkeys(LEARNED, _ML),
         optional=("df", "frequency"),
         options=("threshold", *_TWO_STAGE, *_LAYOUT),
@@ -91,9 +91,9 @@ MODELS = {
     ),
     "location": Model(
         ("value",),
-        dict.fromkeys(("normal", *_HEAVY_TAILED, *LEARNED), _ML),
+        dict.fromkeys(("normal", *_HEAVY_TAILED), ("bayes", "ml")) | dict.fromkeys(LEARNED, _ML),
         labels=("group",),
-        options=("threshold", "noise", "noise_df", "noise_scale", *_LAYOUT),
+        options=("threshold", "noise", "noise_df", "noise_scale", "hyperprior", "hyperprior_scale", *_LAYOUT),
     ),
     "multinomial": Model(
         ("count",), {"dirichlet": _ML}, labels=("group", "category"), options=("threshold",)

@@ -87,7 +87,10 @@ class Hyperposterior(Node):
     spread: Tabulated
     """The distribution of the prior's spread, or of the last parameter of a function."""
     error: jax.Array
-    """A bound on the error of a row's posterior mean, in sds, and on the relative error of its sd."""
+    """A bound on the error of a row's posterior mean, in sds, and on the relative error of its sd.
+
+    It is NaN for a sparse design, which gives none.
+    """
 
     def __repr__(self) -> str:
         return describe("Hyperposterior", {"mean": self.mean, "sd": self.sd, "error": self.error})
