@@ -103,6 +103,7 @@ CASES = {
     "normal reml": normal(dist.Normal, "--method reml", method="reml"),
     "normal covariate": normal(dist.Normal, "--covariate x")._replace(simulate=covariate(estimates)),
     "student-t": normal(dist.StudentT, "--prior student-t"),
+    "student-t ml": normal(dist.StudentT, "--prior student-t --method ml", **ML),
     "cauchy": normal(dist.Cauchy, "--prior cauchy"),
     "laplace": normal(dist.Laplace, "--prior laplace"),
     "horseshoe": normal(dist.Horseshoe, "--prior horseshoe"),

@@ -1,5 +1,7 @@
 """Fitting priors that need quadrature."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import jaxbayes as jb
 from jaxbayes import Status, likelihoods
 from jaxbayes import distributions as dist
 
+fit_ml = functools.partial(jb.fit, method="ml")
 RNG = np.random.default_rng(0)
 SE = RNG.uniform(0.5, 1.5, 32)
 ESTIMATE = RNG.normal(1 + 1.5 * RNG.standard_t(2.5, 32), SE)
@@ -30,14 +33,14 @@ def test_the_loc_scale_and_df_of_a_student_prior():
     best, value = maximum(
         lambda df, loc, scale: by_trapezoid(rows, stats.t.logpdf(GRID, df, loc, scale)), [3, 1, 1.5]
     )
-    fit = jb.fit(likelihoods.Normal(ESTIMATE, SE), dist.StudentT)
+    fit = fit_ml(likelihoods.Normal(ESTIMATE, SE), dist.StudentT)
     assert fit.status == Status.OK
     np.testing.assert_allclose([fit.prior.df, fit.prior.loc, fit.prior.scale], best, rtol=1e-5)
     assert fit.log_likelihood == pytest.approx(value, abs=1e-8)
 
-    moved = jb.fit(likelihoods.Normal(1e-8 * ESTIMATE + 1e-3, 1e-8 * SE), dist.StudentT)
+    moved = fit_ml(likelihoods.Normal(1e-8 * ESTIMATE + 1e-3, 1e-8 * SE), dist.StudentT)
     np.testing.assert_allclose([moved.prior.df, moved.prior.scale * 1e8], best[::2], rtol=1e-5)
-    null = jb.fit(likelihoods.Normal(2 + 0.1 * SE, SE), dist.StudentT)
+    null = fit_ml(likelihoods.Normal(2 + 0.1 * SE, SE), dist.StudentT)
     assert (null.status, null.prior.scale) == (Status.BOUNDARY, 0)
     assert null.log_likelihood == pytest.approx(
         stats.norm.logpdf(2 + 0.1 * SE, null.prior.loc, SE).sum(), abs=1e-10
@@ -52,7 +55,7 @@ def test_a_fit_from_a_sample_ends_at_the_maximum_for_all_rows(monkeypatch, sprea
     se, weights = rng.uniform(0.5, 1.5, 70), rng.integers(0, 4, 70)
     estimate = rng.normal(spread * rng.standard_t(3, 70).clip(-6, 6), se)
     rows = stats.norm.logpdf(estimate[:, None], GRID, se[:, None]).repeat(weights, axis=0)
-    fit = jb.fit(likelihoods.Normal(estimate, se), dist.StudentT, weights=weights)
+    fit = fit_ml(likelihoods.Normal(estimate, se), dist.StudentT, weights=weights)
     best = np.array([fit.prior.df, fit.prior.loc, fit.prior.scale])
 
     def log_likelihood(parameters):
@@ -80,7 +83,7 @@ def test_a_fixed_loc_and_the_implicit_derivative():
         )
 
     def ours(factor):
-        return jb.fit(likelihoods.Normal(factor * ESTIMATE, SE), dist.Laplace(), fixed="loc").prior.scale
+        return fit_ml(likelihoods.Normal(factor * ESTIMATE, SE), dist.Laplace(), fixed="loc").prior.scale
 
     scale, slope = jax.jit(jax.value_and_grad(ours))(1.0)
     np.testing.assert_allclose([scale, slope], [exact(1), (exact(1.001) - exact(0.999)) / 0.002], rtol=1e-6)
@@ -101,17 +104,17 @@ def test_the_noise_scale_where_rows_repeat():
 
     best, value = maximum(log_likelihood, [3, 2, 0.7])
     data = likelihoods.Location(y, dist.Laplace(scale=100.0))
-    fit = jb.fit(data, dist.Normal, fit_noise=True)
+    fit = fit_ml(data, dist.Normal, fit_noise=True)
     np.testing.assert_allclose([fit.prior.loc, fit.prior.scale, fit.noise_scale], best, rtol=1e-6)
     assert fit.log_likelihood == pytest.approx(value, abs=1e-8)
     np.testing.assert_array_equal(fit.apply(data).mean, fit.posterior().mean)
 
-    single = jb.fit(
+    single = fit_ml(
         likelihoods.Location(y * [1, np.nan, np.nan], dist.Laplace(scale=0.7)), dist.Normal, fit_noise=True
     )
     assert (single.status, single.noise_scale) == (Status.UNIDENTIFIED, 0.7)
     with pytest.raises(ValueError, match="one row per group"):
-        jb.fit(likelihoods.Location(y[:, 0], dist.Laplace()), dist.Normal)
+        fit_ml(likelihoods.Location(y[:, 0], dist.Laplace()), dist.Normal)
 
 
 def test_a_log_normal_prior_for_counts():
@@ -121,7 +124,7 @@ def test_a_log_normal_prior_for_counts():
     best, _ = maximum(
         lambda loc, scale: by_trapezoid(rows, stats.norm.logpdf(grid, loc, scale), grid), [0.3, 0.8]
     )
-    fit = jb.fit(likelihoods.Poisson(counts), dist.Transformed(dist.Normal(), "log"))
+    fit = fit_ml(likelihoods.Poisson(counts), dist.Transformed(dist.Normal(), "log"))
     np.testing.assert_allclose([fit.params["loc"], fit.params["scale"]], best, rtol=1e-6)
 
 
@@ -151,7 +154,7 @@ def test_a_new_prior_is_one_class_whose_fields_are_fitted_saved_and_applied(tmp_
     def log_likelihood(parameters):
         return by_trapezoid(rows, tilted_logistic(grid, *parameters), grid)
 
-    fit = jb.fit(data, TiltedLogistic)
+    fit = fit_ml(data, TiltedLogistic)
     best = np.array([fit.params[name] for name in ("weight", "balance", "loc", "scale")])
     assert (fit.status, fit.log_likelihood) == (Status.OK, pytest.approx(log_likelihood(best), abs=1e-6))
     for step in 1e-5 * np.eye(4):

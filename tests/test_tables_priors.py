@@ -133,8 +133,8 @@ def test_a_frequency_is_a_repeated_row():
 @pytest.mark.parametrize(
     ("options", "method", "prior"),
     [
-        ({}, "ml", dist.Normal),
-        ({"method": "bayes"}, "bayes", dist.Normal),
+        ({}, "bayes", dist.Normal),
+        ({"method": "ml"}, "ml", dist.Normal),
         ({"prior": "point-laplace", "mode": 2}, "ml", dist.PointLaplace(mode=2)),
         ({"prior": "point-normal", "fit_mode": True}, "ml", dist.PointNormal(fit_mode=True)),
     ],

@@ -129,7 +129,7 @@ ESTIMATORS = {
     "fit-bayes-counts": fitted(poisson, dist.Gamma),
     "fit-covariates": fitted(normal, dist.Normal, method="reml", covariates=AGE),
     "fit-bayes-covariates": fitted(normal, dist.Normal, covariates=AGE),
-    "fit-location": fitted(normal, dist.Logistic),
+    "fit-location": fitted(normal, dist.Logistic, method="ml"),
     "fit-function": fitted(normal, shifted, params=np.zeros(2)),
     "fit-adaptive": fitted(normal, dist.AdaptiveShrinkage([1.0, 4.0], null_penalty=1)),
     "fit-nonparametric": fitted(normal, dist.Nonparametric([-3.0, 1.0, 5.0])),

@@ -1,6 +1,5 @@
 """Each model's rows, pooled into groups."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -56,17 +55,17 @@ def is_summable(columns: Columns, settings: Settings) -> bool:
     return settings.model in SUMMABLE and not (settings.model == "normal" and "df" in columns.frame.columns)
 
 
-def without_idle_df(columns: Columns, settings: Settings) -> tuple[Columns, Settings]:
-    """Infinite df is normal noise. Student t noise needs quadrature, so its default is `ml`, as in `fit`."""
+def without_idle_df(columns: Columns, settings: Settings) -> Columns:
+    """Infinite df is normal noise."""
     if settings.model != "normal" or "df" not in columns.frame.columns:
-        return columns, settings
+        return columns
     if (columns.frame["df"] == np.inf).all():
         names = {role: name for role, name in columns.names.items() if role != "df"}
-        return Columns(columns.frame.drop("df"), names), settings
+        return Columns(columns.frame.drop("df"), names)
     if settings.method == "reml" or settings.structure.covariates:
         asked = "--covariate" if settings.structure.covariates else "reml"
         raise ValueError(f"{asked} needs normal noise; to take each se as exact, use --column df=none")
-    return columns, dataclasses.replace(settings, method="ml") if settings.method_is_default else settings
+    return columns
 
 
 def padded(data: Any, devices: int) -> Any:

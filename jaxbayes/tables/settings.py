@@ -234,7 +234,6 @@ class Settings:
     level: float
     structure: Structure
     by: str | None = dataclasses.field(default=None, compare=False, repr=False)
-    method_is_default: bool = False
 
     @classmethod
     def checked(
@@ -260,7 +259,7 @@ class Settings:
             if method not in (None, "bayes"):
                 raise ValueError(f"--hyperprior is for --method bayes, not {method}")
             method = "bayes"
-        is_default, method = method is None, choose(method, spec.priors[prior], f"method for the {owner}")
+        method = choose(method, spec.priors[prior], f"method for the {owner}")
         if options.covariates and prior != (usual := next(iter(spec.priors))):
             raise ValueError(f"--covariate needs the {usual} prior, not {prior}")
         for name in options.given.keys() & _LAYOUT:
@@ -272,7 +271,7 @@ class Settings:
                 choose(role, [*spec.roles, *spec.stand_ins], f"role in the {model} model")
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, but got {level}")
-        return cls(model, prior, method, named, level, options, by, is_default)
+        return cls(model, prior, method, named, level, options, by)
 
     @property
     def has_plain_prior(self) -> bool:

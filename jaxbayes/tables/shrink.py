@@ -105,7 +105,7 @@ def shrink(
 def analyse(table: Table, settings: Settings, restore: Restore = as_polars) -> Shrunk:
     """Fit the model and tabulate its estimates."""
     settings, notes = with_declared_categories(settings, table), table.notes
-    columns, settings = without_idle_df(assign_roles(table, settings), settings)
+    columns = without_idle_df(assign_roles(table, settings), settings)
     run = credibility.analyse if settings.model == "credibility" else posteriors.analyse
     found = run(columns, settings) if settings.by is None else slices.analyse(columns, settings, run)
     document = functools.partial(table_document, found, columns, settings)
