@@ -46,9 +46,8 @@ def fit(
         data: the rows, with their sampling model.
         prior: a class; an instance, which gives the values to hold or to start from; or a function
             from `params` to a distribution.
-        method: `bayes` integrates the hyperparameters out, and is the default for a `Normal`, `Gamma`
-            or `Beta` prior on normal, Poisson or binomial data. Otherwise it is `ml`, which maximises
-            the marginal likelihood. `reml` is for normal data, and `moments` for variances.
+        method: `bayes` integrates the hyperparameters out, and is the default for a built-in prior. `ml`
+            maximises the marginal likelihood. `reml` is for normal data, and `moments` for variances.
         hyperprior: for `bayes`. On the prior's spread: `uniform-shrinkage` (the default), `flat`, or the
             positive part of any distribution. Or a function of the prior that gives the log density of
             its free parameters.
