@@ -68,6 +68,21 @@ def _variance(rng, sizes, ratio):
     return truth, truth * rng.chisquare(df) / df, df
 
 
+def _with_spread(rng, sizes, ratio):
+    """The sd between groups changes fourfold along the covariate."""
+    return _normal(rng, sizes, ratio * 2 ** np.linspace(-1, 1, sizes.shape[-1]))
+
+
+def _with_trend(rng, sizes, ratio):
+    truth, variance, df = _variance(rng, sizes, ratio)
+    trend = np.exp(np.linspace(-1, 1, sizes.shape[-1]) ** 2)
+    return trend * truth, trend * variance, df
+
+
+def _along_a_line(use):
+    return lambda groups: {"covariates": {"x": np.linspace(-1, 1, groups)}, use: "x"}
+
+
 def _heavy_tailed(draw):
     def simulate(rng, sizes, ratio):
         truth = ratio * draw(rng, sizes.shape)
@@ -92,7 +107,7 @@ class Model(NamedTuple):
     prior: type
     methods: tuple = ("bayes", "ml")
     designs: tuple = tuple(DESIGNS)
-    fit_noise: bool = False
+    options: Callable = lambda groups: {}
 
 
 FEW = ("5", "10", "30")
@@ -101,7 +116,13 @@ MODELS = {
     "Poisson": Model(_poisson, likelihoods.Poisson, dist.Gamma),
     "binomial": Model(_binomial, likelihoods.Binomial, dist.Beta),
     "variance": Model(_variance, likelihoods.Variance, dist.InverseGamma, designs=(*FEW, "300")),
-    "location": Model(_location, _repeats, dist.Normal, designs=FEW, fit_noise=True),
+    "spread": Model(
+        _with_spread, likelihoods.Normal, dist.Normal, designs=FEW, options=_along_a_line("spread")
+    ),
+    "trend": Model(
+        _with_trend, likelihoods.Variance, dist.InverseGamma, designs=FEW[1:], options=_along_a_line("trend")
+    ),
+    "location": Model(_location, _repeats, dist.Normal, designs=FEW, options=lambda _: {"fit_noise": True}),
     "student-t": Model(
         _heavy_tailed(lambda rng, shape: rng.standard_t(3, shape)),
         likelihoods.Normal,
@@ -120,16 +141,18 @@ MODELS = {
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _score(model, method, truth, *columns):
     """Each data set's coverage, whether its fit is unreliable, and its mean squared error."""
-    _, likelihood, prior, *_, fit_noise = MODELS[model]
+    _, likelihood, prior, *_, options = MODELS[model]
 
     def one(truth, *columns):
-        fit = jb.fit(likelihood(*columns), prior, method=method, fit_noise=fit_noise)
+        fit = jb.fit(likelihood(*columns), prior, method=method, **options(len(truth)))
         post = fit.posterior()
         below = post.cdf(truth)  # an interval holds the truth if this is central, and costs far more
         if method == "reml":  # with the error of the fitted mean, as meta-analysts use it
             below = dist.Normal(post.mean, fit.blup_se).cdf(truth)
         unreliable = fit.status & (jb.Status.NOT_CONVERGED | jb.Status.INACCURATE | jb.Status.INVALID) != 0
-        errors = jax.numpy.log(post.moderated.centre / truth) if model == "variance" else post.mean - truth
+        errors = (
+            jax.numpy.log(post.moderated.centre / truth) if prior is dist.InverseGamma else post.mean - truth
+        )
         return (abs(below - 0.5) <= 0.475).mean(), unreliable, (errors**2).mean()
 
     # In a batch, every data set waits for the hardest.
@@ -175,13 +198,10 @@ def rare_events(model, groups, events, shape, data_sets):
 
 def _widening(model):
     """The median ratio of bayes to plug-in widths, at 1,000 groups with sd equal to the noise."""
-    rng, (simulate, likelihood, prior, *_, fit_noise) = np.random.default_rng(0), MODELS[model]
+    rng, (simulate, likelihood, prior, *_, options) = np.random.default_rng(0), MODELS[model]
     sets = [likelihood(*simulate(rng, _similar(rng, 1000), 1)[1:]) for _ in range(5)]
     bayes, plug_in = (
-        [
-            np.subtract(*jb.fit(data, prior, method=x, fit_noise=fit_noise).posterior().interval())
-            for data in sets
-        ]
+        [np.subtract(*jb.fit(data, prior, method=x, **options(1000)).posterior().interval()) for data in sets]
         for x in ("bayes", "ml")
     )
     return np.median(np.divide(bayes, plug_in))

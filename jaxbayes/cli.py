@@ -115,6 +115,8 @@ def _add_model_options(fit: argparse.ArgumentParser) -> None:
     add = fit.add_argument_group("covariates and two-stage priors").add_argument
     add("--covariate", action="append", dest="covariates", metavar="NAME", help="a column to regress on")
     add("--categorical", action="append", metavar="NAME", help="a covariate whose numbers are only labels")
+    add("--trend", action="append", metavar="NAME", help="a covariate whose effect is a smooth curve")
+    add("--spread", action="append", metavar="NAME", help="a covariate that moves the prior's spread too")
     add("--predict", action="store_true", help="add a row for a new group; --at implies it")
     add("--hyperprior", help=f"on the prior's spread: {', '.join(HYPERPRIORS)} (default: the first)")
     add("--hyperprior-scale", type=float, metavar="SCALE", help="of a half-cauchy or half-normal")

@@ -102,6 +102,7 @@ CASES = {
     "normal": normal(dist.Normal, ""),
     "normal reml": normal(dist.Normal, "--method reml", method="reml"),
     "normal covariate": normal(dist.Normal, "--covariate x")._replace(simulate=covariate(estimates)),
+    "normal spread": normal(dist.Normal, "--spread x", spread="x1")._replace(simulate=covariate(estimates)),
     "student-t": normal(dist.StudentT, "--prior student-t"),
     "student-t ml": normal(dist.StudentT, "--prior student-t --method ml", **ML),
     "cauchy": normal(dist.Cauchy, "--prior cauchy"),

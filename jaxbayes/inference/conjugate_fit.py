@@ -14,7 +14,7 @@ from jaxbayes.inference.marginal import parametric
 from jaxbayes.inference.marginal.conjugate_start import (
     Fixed,
     conjugate_objective,
-    require_linear,
+    require_regression,
     with_covariates,
 )
 from jaxbayes.inference.marginal.fit import fit_ml
@@ -37,13 +37,15 @@ def fit_conjugate(request: Request) -> Fit:
     if method == "moments":
         if not isinstance(data, likelihoods.Variance) or kind is not InverseGamma or names:
             raise ValueError("moments fits an InverseGamma to Variance data, with nothing fixed")
-        return fit_moments(*align((data, weights), len(data.batch_shape)))
+        if request.terms is not None:
+            require_regression(data, Fixed(), request.terms, method)
+        return fit_moments(*align((data, weights), len(data.batch_shape)), request.covariates, request.terms)
 
     fixed = Fixed() if given is None else _fixed(data, posterior(data, given).prior, names)
     if method == "reml" and not (isinstance(data, likelihoods.Normal) and fixed and fixed.centre is None):
         raise ValueError("reml needs Normal data, and a prior whose mean is not fixed")
-    if request.covariates is not None:
-        require_linear(data, fixed)
+    if request.terms is not None:
+        require_regression(data, fixed, request.terms, method)
     if fixed is None:
         return fit_objective(parametric.instance_objective(data, weights, given, names), request)
     objective = conjugate_objective(data, weights, fixed, method == "reml", kind is Conjugate)

@@ -32,6 +32,8 @@ def fit(
     method: str | None = None,
     hyperprior: HyperpriorLike = None,
     covariates: Any = None,
+    trend: str | Sequence[str] = (),
+    spread: str | Sequence[str] = (),
     weights: ArrayLike | None = None,
     fixed: str | Sequence[str] = (),
     params: Any = None,
@@ -53,6 +55,8 @@ def fit(
             its free parameters.
         covariates: an array with a row for each row of data, or a mapping from names to columns, where
             strings are categories. An intercept is added.
+        trend: the covariates whose effect is a smooth curve: a natural spline of up to four knots.
+        spread: the covariates that move the prior's spread as well as its mean.
         weights: how many identical rows each row stands for.
         fixed: the parameters of an instance to hold at their values.
         params: the start for a function's unconstrained parameters, in any pytree.
@@ -67,7 +71,18 @@ def fit(
     """
     result = _fit(
         Request.checked(
-            data, prior, method, hyperprior, covariates, weights, fixed, params, optimizer, fit_noise
+            data,
+            prior,
+            method,
+            hyperprior,
+            covariates,
+            weights,
+            fixed,
+            params,
+            optimizer,
+            fit_noise,
+            trend,
+            spread,
         )
     )
     warn_if_unreliable(result.status)

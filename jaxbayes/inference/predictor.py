@@ -36,8 +36,20 @@ class Line(Node):
 
     def for_rows(self, design: jax.Array) -> Distribution:
         """The prior of each row."""
-        form = self.model.form
-        return form.from_hyper(hyper_on_line(form, matmul(design, self.coefficients), self.squared_spread))
+        form, predictor = self.model.form, matmul(design, self.coefficients)
+        return form.from_hyper(hyper_on_line(form, predictor, self._squared_spreads(design)))
+
+    def _squared_spreads(self, design: jax.Array) -> jax.Array:
+        return self.squared_spread
+
+
+class SpreadLine(Line):
+    """The log of the squared spread is linear in the design too."""
+
+    spread_coefficients: jax.Array = events(1)
+
+    def _squared_spreads(self, design: jax.Array) -> jax.Array:
+        return self.squared_spread * xp.exp(matmul(design, self.spread_coefficients))
 
 
 class Predictor(Node):
@@ -111,8 +123,14 @@ class Predictor(Node):
         return self._basis().names
 
     @property
+    def spread_coefficient_names(self) -> list[str]:
+        """Those of `params["spread_coefficients"]`, the slopes of the log of the prior's squared spread."""
+        basis = self._basis()
+        return [name for name, moves in zip(basis.names[1:], basis.spread_columns, strict=True) if moves]
+
+    @property
     def coefficients(self) -> jax.Array:
-        """On the scale of the mean, its log (Poisson) or its logit (binomial)."""
+        """Of the mean, its log (Poisson) or its logit (binomial). For variances, of the centre's log."""
         self._basis()
         return self.params["coefficients"]
 
@@ -147,7 +165,7 @@ class Predictor(Node):
         if covariates is None:
             names = ", ".join(term.name for term in self.basis.terms)
             raise ValueError(f"this fit needs the new rows' covariates: {names}")
-        matrix, absent = encode(covariates, data.batch_shape, self.basis.terms)[0], absent_rows(data)
+        matrix, absent = encode(covariates, data.batch_shape, self.basis.terms), absent_rows(data)
         if not is_traced(data):
             require_known_values(matrix, self.basis.terms, ~absent)
         return public(over_fits(_design, self.status))(self.basis, matrix, absent)

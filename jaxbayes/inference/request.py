@@ -15,7 +15,7 @@ from jaxbayes.distributions.layouts import Layout
 from jaxbayes.inference.bayes.hierarchy import NAMED_HYPERPRIORS, Hyperprior, HyperpriorLike
 from jaxbayes.inference.engines.choose import require_likelihood
 from jaxbayes.inference.marginal.conjugate import SCALAR_MODELS
-from jaxbayes.inference.marginal.covariates import Terms, encode, require_known_values
+from jaxbayes.inference.marginal.covariates import Terms, encode, require_known_values, terms_of
 from jaxbayes.inference.predictor import absent_rows
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.newton import Optimizer
@@ -58,6 +58,8 @@ class Request(Node):
         params: Any,
         optimizer: Optimizer,
         fit_noise: bool,
+        trend: str | Sequence[str],
+        spread: str | Sequence[str],
     ) -> Request:
         """Fill in the defaults, and raise for arguments that make no sense together."""
         require_likelihood(data)
@@ -66,16 +68,15 @@ class Request(Node):
         if method not in (None, *_METHODS):
             raise ValueError(f"method must be one of {', '.join(_METHODS)}, but got {method!r}")
         kind, given = _split(prior, params)
-        names = (fixed,) if isinstance(fixed, str) else tuple(fixed)
-        matrix, terms = (None, None) if covariates is None else encode(covariates, data.batch_shape)
-        if terms is not None and not is_traced(data):
-            require_known_values(matrix, terms, ~absent_rows(data))
+        names, trend, spread = ((x,) if isinstance(x, str) else tuple(x) for x in (fixed, trend, spread))
+        counts = None if weights is None else _checked_weights(as_array(weights), data)
+        matrix, terms = _encoded(covariates, data, counts, trend, spread)
         is_bayes = hyperprior is not None or (
             optimizer is None and _has_hyperprior(data, kind, names, fit_noise)
         )
         request = cls(
             data=data,
-            weights=None if weights is None else _checked_weights(as_array(weights), data),
+            weights=counts,
             given=given,
             params=params,
             covariates=matrix,
@@ -125,6 +126,23 @@ class Request(Node):
             raise ValueError(f"{self.method} takes no hyperprior; use method='bayes'")
         if self.method == "bayes" and self.optimizer is not None:
             raise ValueError("bayes takes no optimizer; use method='ml'")
+
+
+def _encoded(
+    covariates: Any, data: Likelihood, weights: Any, trend: tuple[str, ...], spread: tuple[str, ...]
+) -> tuple[Any, Terms | None]:
+    """The matrix of the covariates, and its terms."""
+    if covariates is None:
+        if trend or spread:
+            raise ValueError("trend and spread name covariates, but there are none")
+        return None, None
+    # Traced data cannot say which rows are empty.
+    present = np.ones(data.batch_shape, bool) if is_traced(data) else ~absent_rows(data)
+    counts = present if weights is None or not trend else present * weights
+    matrix = encode(covariates, data.batch_shape, terms := terms_of(covariates, counts, trend, spread))
+    if not is_traced(data):
+        require_known_values(matrix, terms, present)
+    return matrix, terms
 
 
 def _split(prior: Any, params: Any) -> tuple[Any, Any]:

@@ -5,15 +5,20 @@ from typing import Any
 import numpy as np
 
 from jaxbayes import distributions, likelihoods
-from jaxbayes.inference.bayes.line_predictive import LinePredictive
+from jaxbayes.inference.bayes.line_predictive import LinePredictive, SpreadLinePredictive
 from jaxbayes.inference.bayes.predictive import GridPredictive, NoisyPredictive
 from jaxbayes.inference.learned.extrapolation import Coverage
 from jaxbayes.inference.marginal.covariates import Basis, Term, column_names
-from jaxbayes.inference.predictor import Line, Predictor
+from jaxbayes.inference.predictor import Line, Predictor, SpreadLine
 from jaxbayes.saving.fields import Fields, header, plain
 from jaxbayes.saving.priors import prior_document, read_prior
 
-_LINKS = {"identity": likelihoods.Normal, "log": likelihoods.Poisson, "logit": likelihoods.Binomial}
+_LINKS = {
+    "identity": likelihoods.Normal,
+    "log": likelihoods.Poisson,
+    "logit": likelihoods.Binomial,
+    "log-centre": likelihoods.Variance,
+}
 _SLACK = 0.05
 """How far a correlation may be off. A regression in float32 may invert its information to only two digits."""
 
@@ -27,7 +32,10 @@ def fit_document(fit: Predictor) -> dict[str, Any]:
     if fit.basis is not None:
         turn = np.eye(len(fit.basis.centre) + 1)
         turn[1:, 1:] = fit.basis.rotation
-        terms = [{"name": name, "levels": levels and list(levels)} for name, levels in fit.basis.terms]
+        terms = [
+            {"name": name, "levels": levels and list(levels)} | ({"knots": list(knots)} if knots else {})
+            for name, levels, knots, _ in fit.basis.terms
+        ]
         document["covariates"] = {"terms": terms, "centre": plain(fit.basis.centre)}
     elif np.prod(fit.prior.batch_shape) > 1:
         raise ValueError("this prior differs from row to row, so it cannot be saved for other rows")
@@ -62,8 +70,9 @@ def _prior_document(prior: Any, turn: np.ndarray) -> dict[str, Any]:
 
 
 def _line_document(family: str, line: Line | LinePredictive, turn: np.ndarray) -> dict[str, Any]:
-    link = next(link for link, model in _LINKS.items() if issubclass(line.model, model))
-    return {"family": family, "link": link, "coefficients": plain(np.asarray(line.coefficients) @ turn.T)}
+    link = next(link for link, model in _LINKS.items() if line.model.form is model.form)
+    names = "coefficients", *["spread_coefficients"] * isinstance(line, SpreadLine | SpreadLinePredictive)
+    return {"family": family, "link": link} | {x: plain(np.asarray(getattr(line, x)) @ turn.T) for x in names}
 
 
 def read_fit(document: Fields) -> Predictor:
@@ -103,13 +112,20 @@ def read_fit(document: Fields) -> Predictor:
 
 
 def _read_basis(document: Fields) -> Basis:
-    terms = tuple(
-        Term(term.field("name").of_type(str), tuple(x.labels()) if (x := term.optional("levels")) else None)
-        for term in document.field("terms").entries()
-    )
+    terms = tuple(map(_read_term, document.field("terms").entries()))
     count = len(column_names(terms))
     return Basis.unchecked(
         centre=document.field("centre").numbers((count,)), rotation=np.eye(count), terms=terms
+    )
+
+
+def _read_term(document: Fields) -> Term:
+    levels, knots = document.optional("levels"), document.if_present("knots")
+    places = knots.numbers((len(knots.entries()),)) if knots else np.zeros(0)
+    if knots and (levels or len(places) < 3 or np.diff(places).min() <= 0):
+        raise knots.complain("three or more rising numbers, of a covariate without levels")
+    return Term(
+        document.field("name").of_type(str), levels and tuple(levels.labels()), tuple(places.tolist())
     )
 
 
@@ -117,9 +133,11 @@ def _read_prior(document: Fields, size: int) -> Any:
     family = document.field("family").value
     if family not in ("line", "two-stage", "two-stage-line"):
         return read_prior(document)
+    slopes = document.if_present("spread_coefficients")
     if family == "line":
         coefficients = document.field("coefficients").numbers((size,))
-        return Line(coefficients, document.field("squared_spread").numbers((), 0), _read_model(document))
+        line = coefficients, document.field("squared_spread").numbers((), 0), _read_model(document)
+        return SpreadLine(*line, slopes.numbers((size,))) if slopes else Line(*line)
     weights = document.field("weights").numbers((len(document.field("weights").entries()),), 0)
     if abs(weights.sum() - 1) > 1e-3:
         raise document.field("weights").complain("probabilities that sum to one")
@@ -130,7 +148,8 @@ def _read_prior(document: Fields, size: int) -> Any:
         if factors := document.if_present("noise_factors"):
             return NoisyPredictive.unchecked(**fields, noise_factors=factors.numbers(weights.shape, 1e-30))
         return GridPredictive.unchecked(**fields)
-    return LinePredictive.unchecked(
+    return (SpreadLinePredictive if slopes else LinePredictive).unchecked(
+        **{"spread_coefficients": slopes.numbers((len(weights), size))} if slopes else {},
         weights=weights,
         design=np.ones(size),
         coefficients=document.field("coefficients").numbers((len(weights), size)),

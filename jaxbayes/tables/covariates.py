@@ -1,11 +1,10 @@
 """Each group's covariates and frequency, from rows that must agree on them."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import polars as pl
 
 from jaxbayes.core.layout import pad
+from jaxbayes.inference.marginal.covariates import Terms
 from jaxbayes.tables.columns import ROW, Columns, numbered
 from jaxbayes.tables.pooling import Groups
 from jaxbayes.tables.settings import Structure
@@ -30,10 +29,10 @@ def of_groups(
     return known or None
 
 
-def with_saved_levels(columns: Columns, terms: Sequence[tuple[str, Sequence[str] | None]]) -> Columns:
+def with_saved_levels(columns: Columns, terms: Terms) -> Columns:
     """Each categorical covariate, spelt as the levels of a saved fit's term."""
-    frame, roles = columns.frame, numbered("covariate", [name for name, _ in terms])
-    for role, (_, levels) in zip(roles, terms, strict=True):
+    frame, roles = columns.frame, numbered("covariate", [term.name for term in terms])
+    for role, (_, levels, *_) in zip(roles, terms, strict=True):
         if levels is not None:  # the new rows and their history may each have a spelling
             parts = frame.select(role, is_new=pl.col(ROW) > 0).with_row_index().partition_by("is_new")
             spelt = pl.concat(part.with_columns(as_saved(part[role], levels)) for part in parts)

@@ -21,7 +21,12 @@ _METHODS = {
     "reml": "restricted maximum likelihood",
     "moments": "log moments",
 }
-_LINKS = {"normal": "mean", "poisson": "log of the mean", "binomial": "logit of the mean"}
+_LINKS = {
+    "normal": "mean",
+    "poisson": "log of the mean",
+    "binomial": "logit of the mean",
+    "variance": "log of the centre",
+}
 _SPREADS = {"normal": "scale (tau)", "beta": "1 / sqrt(alpha + beta)", "gamma": "1 / sqrt(shape)"}
 _SPREADS["inverse-gamma"] = _SPREADS["gamma"]
 _HALVINGS = 80
@@ -148,9 +153,16 @@ def _coefficients(fit: Any, settings: Settings) -> Lines:
     for name, *figures in zip(names, values, errors, lows, highs, strict=True):
         value, error, low, high = map(numbers, figures)
         yield "", f"{name:<{width}}  {value:>11}  {f'({error})':<12}  {low} to {high}"
+    if settings.structure.spread:
+        yield "Spread", f"slopes of the log of its square, with {kind}"
+        slopes = fit.params["spread_coefficients"], fit.standard_errors["spread_coefficients"]
+        for name, value, error in zip(fit.spread_coefficient_names, *slopes, strict=True):
+            yield "", f"{name:<{width}}  {numbers(value):>11}  ({numbers(error)})"
     for term in fit.basis.terms if settings.structure.covariates else ():
         if term.levels is not None:
             yield "", f"{term.name} is categorical, and its reference is {term.levels[0]!r}"
+        if term.knots:
+            yield "", f"{term.name} is a natural spline, with knots at {', '.join(map(numbers, term.knots))}"
 
 
 def _credible_intervals(fit: Any, settings: Settings) -> np.ndarray:

@@ -49,7 +49,8 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
     if fit_noise and settings.prior in LEARNED:  # which take the noise as known
         data, fit_noise = fit(data, distributions.Normal, method="ml", fit_noise=True).data, False
     known = covariates.of_groups(columns, settings.structure, groups, length)
-    fitted = fit_prior(data, pad(counts, length, 0), settings, covariates=known, fit_noise=fit_noise)
+    options = {"covariates": known, "trend": settings.structure.trend, "spread": settings.structure.spread}
+    fitted = fit_prior(data, pad(counts, length, 0), settings, **options, fit_noise=fit_noise)
     require_information(fitted.status)
     if settings.model == "location":
         used: Any = fitted.data if fit_noise else data
@@ -92,7 +93,7 @@ def scorer(document: Fields, settings: Settings) -> Scorer:
     terms = saved.basis.terms if saved.basis else ()
     event = getattr(saved.prior, "event_shape", ())
     if (
-        [(name, levels is not None) for name, levels in terms]
+        [(name, levels is not None) for name, levels, *_ in terms]
         != [(name, name in structure.categorical) for name in structure.covariates]
         or event != (() if components is None else (len(components),))
         or bool(event) != (settings.model in ("multinomial", "multivariate"))

@@ -65,7 +65,16 @@ _HEAVY_TAILED = ("student-t", "cauchy", "laplace", "horseshoe")
 CENTRED = ("point-normal", "point-laplace", "adaptive")
 LEARNED = (*CENTRED, "nonparametric")
 _ML = ("ml",)
-_TWO_STAGE = ("hyperprior", "hyperprior_scale", "covariates", "categorical", "predict", "at")
+_TWO_STAGE = (
+    "hyperprior",
+    "hyperprior_scale",
+    "covariates",
+    "categorical",
+    "trend",
+    "spread",
+    "predict",
+    "at",
+)
 _LAYOUT = ("null_penalty", "mode", "fit_mode")
 MODELS = {
     "binomial": Model(
@@ -102,7 +111,7 @@ MODELS = {
         ("variance", "df"),
         {"inverse-gamma": ("bayes", "ml", "moments")},
         optional=("frequency",),
-        options=("threshold", "hyperprior", "hyperprior_scale"),
+        options=("threshold", *_TWO_STAGE),
         stand_ins={"se": "variance"},
     ),
     "multivariate": Model(
@@ -135,6 +144,10 @@ class Structure(NamedTuple):
     covariates: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
     """The covariates whose values are labels, even if they look like numbers."""
+    trend: tuple[str, ...] = ()
+    """The covariates whose effect is a smooth curve."""
+    spread: tuple[str, ...] = ()
+    """The covariates that move the prior's spread too."""
     hyperprior: Any = None
     """A name, or anything else that `fit` takes."""
     hyperprior_scale: float | None = None
@@ -172,7 +185,8 @@ class Structure(NamedTuple):
         if choose(structure.noise, NOISES, "kind of noise") != "student-t" and structure.noise_df:
             raise ValueError("--noise-df is for student-t noise")
         choose(structure.intercept, INTERCEPTS, "place for the intercept")
-        covariates, at = tuple(dict.fromkeys(structure.covariates + structure.categorical)), structure.at
+        named = structure.covariates + structure.categorical + structure.trend + structure.spread
+        covariates, at = tuple(dict.fromkeys(named)), structure.at
         if not covariates and (needless := values.keys() & {"intercept", "at"}):
             raise ValueError(f"--{min(needless)} needs --covariate")
         if (at or structure.predict) and set(at or ()) != set(covariates):
@@ -287,7 +301,7 @@ class Settings:
 SETTING_TYPES: dict[str, type] = {
     **dict.fromkeys(("model", "prior", "method", "by", "intercept", "noise", "hyperprior"), str),
     **dict.fromkeys(("columns", "at"), dict),
-    **dict.fromkeys(("nest", "covariates", "categorical", "keep"), list),
+    **dict.fromkeys(("nest", "covariates", "categorical", "trend", "spread", "keep"), list),
     **dict.fromkeys(("level", "noise_df", "noise_scale", "hyperprior_scale"), float),
     **dict.fromkeys(("null_penalty", "mode", "threshold"), float),
     **dict.fromkeys(("fit_mode", "predict"), bool),

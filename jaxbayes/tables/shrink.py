@@ -71,6 +71,8 @@ def shrink(
     nest: str | Sequence[str] = (),
     covariates: str | Sequence[str] = (),
     categorical: str | Sequence[str] = (),
+    trend: str | Sequence[str] = (),
+    spread: str | Sequence[str] = (),
     hyperprior: Any = None,
     hyperprior_scale: float | None = None,
     null_penalty: float | None = None,

@@ -28,6 +28,7 @@ from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.support import REAL, UNIT
 
 _LEAST_EVENTS = 0.1
+_SPREAD_SD = 1.5  # of the change in the log of the squared spread, over one sd of a covariate
 
 
 class ConjugateHierarchy(Hierarchy):
@@ -83,8 +84,10 @@ class ConjugateHierarchy(Hierarchy):
 
     @property
     def has_line(self) -> bool:
-        """Whether the centre is fitted on the scale of a canonical link."""
-        return self.has_free_centre and isinstance(self.parametrisation.example, LINEAR_MODELS)
+        """Whether the centre is fitted on the scale of a link: a canonical one, or that of covariates."""
+        return self.has_free_centre and (
+            self.laplace or isinstance(self.parametrisation.example, LINEAR_MODELS)
+        )
 
     @property
     def extent(self) -> tuple[jax.Array, jax.Array]:
@@ -119,7 +122,7 @@ class ConjugateHierarchy(Hierarchy):
         model = self.parametrisation
         spread = {"scale" if model.is_normal else "spread": self.spread(t)}
         if model.basis is not None:
-            return {"coefficients": model.basis.to_covariates(model.coefficients(inner))} | spread
+            return model.named_coefficients(inner) | spread
         name = "loc" if model.is_normal else "centre" if model.example.form.extra_weight else "mean"
         return ({name: model.hyper(self.point(inner, t)).centre} if inner.shape[-1] else {}) | spread
 
@@ -127,15 +130,17 @@ class ConjugateHierarchy(Hierarchy):
         model = self.parametrisation
         if model.basis is None:
             return {"loc": covariances[..., 0, 0] * model.offset_unit**2} if self.laplace else {}
-        turn = model.basis.to_covariates(
-            model.offset_unit * np.eye(covariances.shape[-1], dtype=covariances.dtype)
-        )
-        return {"coefficients": (matmul(covariances, turn) * turn).sum(axis=-2)}
+        identity = np.eye(covariances.shape[-1], dtype=covariances.dtype)
+        # With the origin at 0 on the scale of the link, the coefficients are linear in the coordinates.
+        chart = model.chart._replace(origin=xp.full_like(model.size, model.example.support.middle))
+        turns = model.replace(chart=chart).named_coefficients(identity)
+        return {name: (matmul(covariances, turn) * turn).sum(axis=-2) for name, turn in turns.items()}
 
     def log_joint(self, inner: jax.Array, t: jax.Array) -> jax.Array:
         def joint() -> jax.Array:
             value = self.likelihood.value(self.point(inner, t))
-            return self._log_hyperprior(inner[..., :1], t) - self.parametrisation.size * value
+            prior = self._log_hyperprior(inner[..., :1], t) - self._spread_penalty(inner).value
+            return prior - self.parametrisation.size * value
 
         return branch(self.is_void, lambda: log_standard_normal(inner, t), joint)
 
@@ -155,7 +160,8 @@ class ConjugateHierarchy(Hierarchy):
             if on_host((self, t)) and t.dtype == np.float64 and not (self.laplace or model.is_normal):
                 return by_differences(self.log_joint)
             local = self.likelihood.expand(self.point(inner, t)).without_last().scaled(model.size)
-            return jax.tree.map(xp.add, local, by_differences(self._log_hyperprior))
+            parts = local, by_differences(self._log_hyperprior), self._spread_penalty(inner)
+            return newton.Expansion(*map(sum, zip(*parts, strict=True)))
 
         def void() -> newton.Expansion:
             return newton.Expansion(-log_standard_normal(inner, t), inner, identity + 0 * inner[..., None])
@@ -181,9 +187,22 @@ class ConjugateHierarchy(Hierarchy):
 
     def laplace_error(self, rows: Objective, inner: jax.Array, t: jax.Array, covariance: jax.Array) -> Any:
         """What taking the coefficients as normal, with these typical moments, may cost a row in sds."""
-        if self.parametrisation.pseudo_data is None:
+        model = self.parametrisation
+        if model.spread_axes is not None:  # whose few nodes give no bound
+            return np.nan * t
+        if model.basis is None or model.is_normal:
             return xp.zeros_like(t)
-        return rows.rows.max(_block_laplace_error, self.parametrisation, self.point(inner, t), covariance)
+        return rows.rows.max(_block_laplace_error, model, self.point(inner, t), covariance)
+
+    def _spread_penalty(self, inner: jax.Array) -> newton.Expansion:
+        """Minus the log of the normal density of the spread's coefficients, if there are any."""
+        is_own = np.arange(inner.shape[-1]) >= self.parametrisation.mean_size
+        precisions, constant = (
+            (is_own / _SPREAD_SD**2).astype(inner.dtype),
+            LOG_2PI / 2 + math.log(_SPREAD_SD),
+        )
+        value = (precisions * inner**2).sum(axis=-1) / 2 + int(is_own.sum()) * constant
+        return newton.Expansion(value, precisions * inner, np.diag(precisions))
 
     def _log_hyperprior(self, centre: jax.Array, t: jax.Array) -> jax.Array:
         """The log density of the coordinates, given the first inner one, if any. The others' is flat."""
@@ -207,12 +226,12 @@ class ConjugateHierarchy(Hierarchy):
         model, data = self.parametrisation, self.parametrisation.example
         if model.is_normal:
             return xp.log(model.offset_unit)
-        if not self.has_line:
+        if not isinstance(data, LINEAR_MODELS):
             return _log_jeffreys(centre[..., 0], model=model)
         is_gamma = data.form is distributions.Gamma
         constant = (xp.log(math.pi * self.pseudo_data.exposure) / 2 if is_gamma else 0) - math.log(math.pi)
         if model.basis is not None:
-            return constant * xp.ones_like(model.size) * len(self.max_step)
+            return constant * xp.ones_like(model.size) * model.mean_size
         return constant + self.pseudo_data.log_density(data, model.coefficients(centre)[..., 0])
 
 
@@ -262,6 +281,8 @@ def _block_laplace_error(
     data, design, cells = columns.data, columns.design, model.cells(columns, point)
     errors = (matmul(design, covariance) * design).sum(axis=1)
     mean, dispersion = data.hyper_at(cells.chart, cells.offset, cells.dispersion)
-    damping = 1 - data.family.variance_coefficients[2] * dispersion
-    spreads = xp.minimum(ratio(dispersion / damping, data.unit_variance(mean), 1), 1)
+    if not data.form.extra_weight:  # an inverse gamma's dispersion is the variance of its log already
+        damping = 1 - data.family.variance_coefficients[2] * dispersion
+        dispersion = ratio(dispersion / damping, data.unit_variance(mean), 1)
+    spreads = xp.minimum(dispersion, 1)
     return xp.where(counts > 0, errors * xp.rsqrt(errors + spreads), 0).max()

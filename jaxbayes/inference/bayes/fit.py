@@ -15,21 +15,23 @@ from jaxbayes.core.programs import to_host
 from jaxbayes.core.records import is_traced
 from jaxbayes.core.status import Status, flag
 from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
-from jaxbayes.inference.bayes.grid import LEVELS, Grid, integrate
+from jaxbayes.inference.bayes.grid import LEVELS, Grid, integrate, with_sigma_points
 from jaxbayes.inference.bayes.hierarchy import Hierarchy
 from jaxbayes.inference.bayes.hyperposterior import Hyperposterior, summarise
-from jaxbayes.inference.bayes.line_predictive import LinePredictive
+from jaxbayes.inference.bayes.line_predictive import LinePredictive, SpreadLinePredictive
 from jaxbayes.inference.bayes.posteriors import fitted_posterior
 from jaxbayes.inference.bayes.predictive import GridPredictive, Predictive
 from jaxbayes.inference.bayes.recognition import digest_of
 from jaxbayes.inference.bayes.thinning import with_few_nodes
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.evidence import log_likelihood
-from jaxbayes.inference.marginal.conjugate import LINEAR_MODELS
+from jaxbayes.inference.marginal.conjugate import REGRESSION_MODELS
 from jaxbayes.inference.marginal.objective import Objective
 from jaxbayes.inference.predictor import Predictor, nan_if_invalid
 from jaxbayes.inference.result import Fit, per_fit
+from jaxbayes.numerics.covariance import square_root, whitening
 from jaxbayes.numerics.elementary import softmax
+from jaxbayes.numerics.linear import matmul
 
 _IMPROPER = 1e-3
 _JITTER = 0.25  # in sds: half the spacing of the inner nodes
@@ -202,23 +204,40 @@ def _predictive(model: Hierarchy, grid: Grid, is_line: bool) -> tuple[Predictive
 
 def _line(model: Any, grid: Grid) -> LinePredictive:
     """Several nodes at one t are pulled together and widened, which keeps their variance and fills gaps."""
-    inner, covariances, count, parametrisation = (
-        grid.inner,
-        grid.covariances,
-        grid.inner.shape[1],
-        model.parametrisation,
-    )
+    if model.parametrisation.spread_axes is not None:
+        return _spread_line(model, grid)
+    inner, covariances, count = grid.inner, grid.covariances, grid.inner.shape[1]
     if count > 1:
         shares = softmax(xp.maximum(grid.log_weights, -1e4), axis=1)[..., None]
         mean = (shares * inner).sum(axis=1, keepdims=True)
         covariances = _JITTER**2 * (shares * (inner - mean) ** 2).sum(axis=1, keepdims=True)
         inner = mean + math.sqrt(1 - _JITTER**2) * (inner - mean)
     return LinePredictive.unchecked(
-        weights=xp.exp(grid.log_weights).ravel(),
-        excess_variance=xp.zeros_like(grid.error),
-        design=xp.ones_like(inner[0, 0]),
-        coefficients=parametrisation.coefficients(inner.reshape(-1, inner.shape[2])),
-        covariances=xp.repeat(covariances * parametrisation.offset_unit**2, count, axis=0),
-        squared_spreads=xp.repeat(model.spread(grid.t) ** 2, count),
-        model=next(kind for kind in LINEAR_MODELS if isinstance(parametrisation.example, kind)),
+        **_line_fields(model, grid._replace(inner=inner, covariances=covariances))
     )
+
+
+def _spread_line(model: Any, grid: Grid) -> LinePredictive:
+    """The spread's coefficients get nodes of their own, and the mean's stay normal given them."""
+    size, covariances = model.parametrisation.mean_size, grid.covariances
+    root = square_root(covariances[:, size:, size:])
+    axes = matmul(whitening(root), covariances[:, size:])
+    grid = with_sigma_points(grid, axes)._replace(
+        covariances=(covariances - matmul(axes.mT, axes))[:, :size, :size]
+    )
+    slopes = model.parametrisation.spread_coefficients(grid.inner.reshape(-1, grid.inner.shape[2]))
+    return SpreadLinePredictive.unchecked(**_line_fields(model, grid), spread_coefficients=slopes)
+
+
+def _line_fields(model: Any, grid: Grid) -> dict[str, Any]:
+    parametrisation, count = model.parametrisation, grid.inner.shape[1]
+    coefficients = parametrisation.coefficients(grid.inner.reshape(-1, grid.inner.shape[2]))
+    return {
+        "weights": xp.exp(grid.log_weights).ravel(),
+        "excess_variance": xp.zeros_like(grid.error),
+        "design": xp.ones_like(coefficients[0]),
+        "coefficients": coefficients,
+        "covariances": xp.repeat(grid.covariances * parametrisation.offset_unit**2, count, axis=0),
+        "squared_spreads": xp.repeat(model.spread(grid.t) ** 2, count),
+        "model": next(kind for kind in REGRESSION_MODELS if isinstance(parametrisation.example, kind)),
+    }

@@ -91,6 +91,14 @@ def integrate(model: Hierarchy, level: int, differentiable: bool) -> Grid:
     return Grid(t, inner, covariances, log_weights, log_total, rate, truncation, error)
 
 
+def with_sigma_points(line: Grid, axes: jax.Array) -> Grid:
+    """In place of each node, those at ±√d times each of d axes. Their covariance is Σ axis axisᵀ."""
+    steps = math.sqrt(size := axes.shape[1]) * axes
+    inner = line.inner + xp.concatenate([steps, -steps], axis=1)
+    logs = xp.broadcast_to(line.log_weights - math.log(2 * size), inner.shape[:2])
+    return line._replace(inner=inner, covariances=xp.zeros_like(line.covariances), log_weights=logs)
+
+
 def conditional_modes(
     model: Hierarchy, starts: jax.Array, t: jax.Array, tolerance: float | None
 ) -> tuple[jax.Array, newton.Expansion]:

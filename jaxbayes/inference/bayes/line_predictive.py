@@ -60,9 +60,13 @@ class LinePredictive(Predictive):
         shifts = self._dot(matvec(square_root(self.covariances), normals))
         scores = ratio(shifts, safe_sqrt(self._errors()), 0)
         centre, dispersion = widened.hyper.centre, known.hyper.dispersion
-        _, linear, quadratic = self.model.family.variance_coefficients
-        added = widened._variance() * (1 - quadratic * dispersion) - self._unit_variance(centre) * dispersion
-        error = ratio(xp.maximum(added, 0), self._unit_variance(centre) ** 2, 0)
+        linear, quadratic, wide = (
+            self.model.family.variance_coefficients[1],
+            self._quadratic,
+            widened.hyper.dispersion,
+        )
+        added = self._unit_variance(centre) * (wide - dispersion) / (1 - quadratic * wide)
+        error = ratio(xp.maximum(added, 0), self._slope(centre) ** 2, 0)
         error = error if self.support == REAL else xp.log1p(error)
         offsets = safe_sqrt(error) * scores - (linear + 2 * quadratic * centre) * error / 2
         return known.from_hyper(Hyper(self.support.move(centre, offsets), dispersion))
@@ -85,16 +89,18 @@ class LinePredictive(Predictive):
     def updated(self, data: ExponentialLikelihood | None) -> MixtureBlock:
         """The nodes' priors or posteriors, with the variance that the predictor's error adds."""
         hyper = prior = self._modes()
-        slope = self._unit_variance(prior.centre)  # of the mean in the predictor, as the link is canonical
+        slope = self._slope(prior.centre)
         if data is not None:
             hyper = data.update(prior)
             exact = (hyper.dispersion == 0) & (prior.dispersion > 0)  # where Z may round to less than 1
             shrinkage = xp.where(exact, 0, 1 - data.credibility(prior))
+            if self.model.form.extra_weight:  # whose Z is that of the mean, and not of the centre
+                shrinkage = ratio(hyper.dispersion, prior.dispersion, 1)
             # A gamma's dispersion moves with its mean.
             slope = (hyper.centre if self.model.form is Gamma else slope) * shrinkage
         added = ratio(slope**2 * self._errors(), self._unit_variance(hyper.centre), 0)
-        quadratic = self.model.family.variance_coefficients[2]
-        return self._blend(Hyper(hyper.centre, hyper.dispersion + added * (1 - quadratic * hyper.dispersion)))
+        dispersion = hyper.dispersion + added * (1 - self._quadratic * hyper.dispersion)
+        return self._blend(Hyper(hyper.centre, dispersion))
 
     def matching(self, mean: jax.Array, variance: jax.Array) -> Distribution:
         """The conjugate prior with this mean and variance."""
@@ -109,11 +115,23 @@ class LinePredictive(Predictive):
     def _unit_variance(self, mean: jax.Array) -> jax.Array:
         return self.model.unchecked().unit_variance(mean)
 
+    def _slope(self, centre: jax.Array) -> jax.Array:
+        """Of the centre in the predictor. A canonical link has V(m), and the others are logs."""
+        return centre if self.model.form.extra_weight else self._unit_variance(centre)
+
+    @property
+    def _quadratic(self) -> float:
+        """V″ / 2. An inverse gamma may have no variance, so its first-order one is widened."""
+        return min(self.model.family.variance_coefficients[2], 0)
+
+    def _squared_spreads(self) -> jax.Array:
+        return self.squared_spreads.T
+
     def _design(self) -> jax.Array:
         return xp.where(xp.isfinite(self.design), self.design, 0)
 
     def _modes(self) -> Hyper:
-        return hyper_on_line(self.model.form, self._dot(self.coefficients), self.squared_spreads.T)
+        return hyper_on_line(self.model.form, self._dot(self.coefficients), self._squared_spreads())
 
     def _dot(self, vectors: jax.Array) -> jax.Array:
         """Flat rows' designs times a vector for each node, of shape (nodes, rows)."""
@@ -131,3 +149,13 @@ class LinePredictive(Predictive):
 
     def _blend(self, hyper: Hyper) -> MixtureBlock:
         return MixtureBlock(self.weights.T, (self.model.form.from_hyper(hyper),))
+
+
+@uses_xp
+class SpreadLinePredictive(LinePredictive):
+    """At each node, the log of the squared spread is linear in the design too."""
+
+    spread_coefficients: jax.Array = events(2)
+
+    def _squared_spreads(self) -> jax.Array:
+        return self.squared_spreads.T * xp.exp(self._dot(self.spread_coefficients))

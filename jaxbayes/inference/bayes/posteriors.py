@@ -123,7 +123,7 @@ def fitted_posterior(
     data: Likelihood, prior: Distribution, status: jax.Array, smooth_prior: LinePredictive | None = None
 ) -> Posterior:
     """The posterior of the rows that gave this prior."""
-    sharp = isinstance(prior, LinePredictive) and prior.size == 2
+    sharp = isinstance(prior, LinePredictive) and prior.size == 2 and not prior.model.form.extra_weight
     kind = SharpPosterior if sharp else FittedPosterior
     return posterior_after_fit(data, prior, status, kind, smooth_prior=smooth_prior)
 

@@ -4,7 +4,6 @@ The spread is integrated on the usual line, and the other hyperparameters are ta
 Gauss's rule then keeps a few spreads. Each gets the two points at √d sds along each of the d normal axes.
 """
 
-import math
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.programs import to_host
 from jaxbayes.core.records import is_traced
 from jaxbayes.inference.bayes.fit import BayesFit, finished_fit, require_proper
-from jaxbayes.inference.bayes.grid import Grid, integrate
+from jaxbayes.inference.bayes.grid import Grid, integrate, with_sigma_points
 from jaxbayes.inference.bayes.location import LocationHierarchy, Quadratic, Values
 from jaxbayes.inference.bayes.predictive import GridPredictive, NoisyPredictive, Predictive
 from jaxbayes.inference.marginal.search import solve
@@ -73,12 +72,7 @@ def _on_few_spreads(model: LocationHierarchy, line: Grid, count: int) -> Grid:
 
 def _with_inner_nodes(line: Grid) -> Grid:
     """Each normal is replaced by points that have its mean and covariance."""
-    if not (size := line.inner.shape[-1]):
-        return line
-    steps = math.sqrt(size) * square_root(line.covariances).mT
-    inner = line.inner + xp.concatenate([steps, -steps], axis=1)
-    logs = xp.broadcast_to(line.log_weights - math.log(2 * size), inner.shape[:2])
-    return line._replace(inner=inner, covariances=xp.zeros_like(line.covariances), log_weights=logs)
+    return with_sigma_points(line, square_root(line.covariances).mT) if line.inner.shape[-1] else line
 
 
 def _predictive(

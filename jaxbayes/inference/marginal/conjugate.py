@@ -1,8 +1,9 @@
 """The marginal likelihood of a conjugate prior, in coordinates that reach zero dispersion.
 
-A point is the centre's offset, or the coefficients of a basis, and then u = log(1 + dispersion / unit).
-Near zero u is linear in the dispersion, so no heterogeneity is the ordinary bound u = 0; further out it
-is logarithmic. All rows share a normal's variance, a gamma's shape, or a beta's alpha + beta.
+A point is the centre's offset, or the coefficients of the mean and any of the spread, and then
+u = log(1 + dispersion / unit). Near zero u is linear in the dispersion, so no heterogeneity is the ordinary
+bound u = 0; further out it is logarithmic. Unless covariates move the spread, all rows share a normal's
+variance, a gamma's shape, or a beta's alpha + beta.
 """
 
 from typing import Any, NamedTuple
@@ -24,14 +25,15 @@ from jaxbayes.inference.marginal import terms
 from jaxbayes.inference.marginal.covariates import Basis
 from jaxbayes.inference.marginal.objective import Objective, Parametrisation
 from jaxbayes.inference.marginal.terms import Cells, Columns, Derivatives, PseudoData
-from jaxbayes.inference.predictor import Line
+from jaxbayes.inference.predictor import Line, SpreadLine
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import diagonal, matmul, solve_positive
 from jaxbayes.numerics.support import REAL
 
 LINEAR_MODELS = (likelihoods.Normal, likelihoods.Poisson, likelihoods.Binomial)
-SCALAR_MODELS = (*LINEAR_MODELS, likelihoods.Variance, likelihoods.Gamma, likelihoods.NegativeBinomial)
+REGRESSION_MODELS = (*LINEAR_MODELS, likelihoods.Variance, likelihoods.Gamma)
+SCALAR_MODELS = (*REGRESSION_MODELS, likelihoods.NegativeBinomial)
 
 
 class Options(NamedTuple):
@@ -67,6 +69,8 @@ class ConjugateParametrisation(Parametrisation):
     """A fixed centre for each row. The chart's origin is then their mean."""
     fixed_dispersion: jax.Array | None
     basis: Basis | None
+    spread_axes: jax.Array | None
+    """From the coordinates of the spread's coefficients to those of the basis."""
     pseudo_data: PseudoData | None
     """For counts with covariates, what each coefficient gets."""
     options: Options = static()
@@ -89,6 +93,24 @@ class ConjugateParametrisation(Parametrisation):
         """How far a unit offset moves the centre, its log or its logit."""
         return xp.sqrt(self.chart.unit) if self.example.support == REAL else xp.ones_like(self.chart.unit)
 
+    @property
+    def mean_size(self) -> int:
+        """How many coordinates move the centre."""
+        return len(self.box.lower) - 1 - (0 if self.spread_axes is None else len(self.spread_axes))
+
+    def spread_coefficients(self, inner: jax.Array) -> jax.Array:
+        """Those of the basis for the log of the squared spread, from all coordinates but u."""
+        return matmul(inner[..., self.mean_size :], self.spread_axes)
+
+    def named_coefficients(self, inner: jax.Array) -> dict[str, jax.Array]:
+        """Those of the covariates, for the mean and perhaps for the spread."""
+        basis: Any = self.basis
+        named = {"coefficients": basis.to_covariates(self.coefficients(inner))}
+        if self.spread_axes is None:
+            return named
+        slopes = basis.to_covariates(self.spread_coefficients(inner))[..., 1:]
+        return named | {"spread_coefficients": slopes[..., basis.spread_columns]}
+
     def hyper(self, point: jax.Array) -> Hyper:
         """The centre and the dispersion. With covariates, those of an average row."""
         offset = self._balanced(point)[..., :-1] if self.example.event_shape else point[..., 0]
@@ -107,12 +129,15 @@ class ConjugateParametrisation(Parametrisation):
 
     def coefficients(self, offsets: jax.Array) -> jax.Array:
         """Those of the basis, or the one for the centre, on the scale of the link."""
-        origin = self.example.support.to_line(self.chart.origin)
+        origin, offsets = self.example.support.to_line(self.chart.origin), offsets[..., : self.mean_size]
         return offsets * self.offset_unit + xp.where(np.arange(offsets.shape[-1]) == 0, origin, 0)
 
     def line(self, point: jax.Array) -> Line:
         """The prior with covariates."""
-        return Line(self.coefficients(point[..., :-1]), self.squared_spread(point), type(self.example))
+        fields = self.coefficients(point[..., :-1]), self.squared_spread(point), type(self.example)
+        if self.spread_axes is None:
+            return Line(*fields)
+        return SpreadLine(*fields, self.spread_coefficients(point[..., :-1]))
 
     def member(self, hyper: Hyper) -> Distribution:
         """The prior with this centre and dispersion."""
@@ -127,9 +152,8 @@ class ConjugateParametrisation(Parametrisation):
 
     def parameters(self, point: jax.Array) -> dict[str, Any]:
         if self.basis is not None:
-            line = self.line(point)
-            spread = {"scale" if self.is_normal else "spread": safe_sqrt(line.squared_spread)}
-            return {"coefficients": self.basis.to_covariates(line.coefficients)} | spread
+            spread = {"scale" if self.is_normal else "spread": safe_sqrt(self.squared_spread(point))}
+            return self.named_coefficients(point[..., :-1]) | spread
         named = self.prior(point).parameters()
         if self.options.as_conjugate:
             return named
@@ -177,9 +201,9 @@ class ConjugateParametrisation(Parametrisation):
         )
 
     def information(self, rows: Objective, point: jax.Array) -> jax.Array:
-        information, is_u = super().information(rows, point), np.arange(len(point)) == len(point) - 1
+        information, is_mean = super().information(rows, point), np.arange(len(point)) < self.mean_size
         # A normal's mean is orthogonal to its variance; this gives the usual least-squares errors.
-        return xp.where(is_u == is_u[:, None], information, 0) if self.is_normal else information
+        return xp.where(is_mean == is_mean[:, None], information, 0) if self.is_normal else information
 
     def mean_covariance(self, rows: Objective, point: jax.Array) -> jax.Array | None:
         if not self.is_normal:
@@ -197,7 +221,10 @@ class ConjugateParametrisation(Parametrisation):
         if design is None:
             offset = point[..., None, :-1] if data.event_shape else point[..., :1]
             return self._cells(data, centres, offset, point[..., -1:])
-        cells = self._cells(data, centres, matmul(point[..., :-1], design.T), point[..., -1:])
+        u = point[..., -1:]
+        if self.spread_axes is not None:
+            u = xp.log1p(xp.expm1(u) * xp.exp(matmul(self.spread_coefficients(point[..., :-1]), design.T)))
+        cells = self._cells(data, centres, matmul(point[..., : self.mean_size], design.T), u)
         if self.pseudo_data is None:
             return cells
         leverage = (design**2).sum(axis=-1) / self.size  # as the basis is orthonormal
@@ -258,7 +285,9 @@ def _block_value(
 def _block_derivatives(
     columns: Columns, counts: jax.Array, model: ConjugateParametrisation, point: Any
 ) -> Any:
-    found = terms.derivatives(model.cells(columns, point))
+    found = terms.derivatives(cells := model.cells(columns, point))
+    if model.spread_axes is not None:
+        return terms.summed_with_spread(found, cells.u, point, columns, model.spread_axes, counts), []
     # A normal row's precision is minus its second derivative in the offset.
     precisions = [counts * (-found.aa) ** k for k in (1, 2, 3)] if model.options.restricted else []
     return terms.summed(found, precisions, columns, counts)
@@ -274,7 +303,7 @@ def _block_precision(
     columns: Any, counts: jax.Array, model: ConjugateParametrisation, point: Any
 ) -> jax.Array:
     """Σ x xᵀ p for the precisions p of normal rows, in the chart's unit."""
-    cells = model._cells(columns.data, None, point[0], point[-1])
+    cells = model.cells(columns._replace(centres=None), point)
     return terms.gram(columns.design, counts * columns.data.precision_terms(cells.chart, cells.dispersion))
 
 

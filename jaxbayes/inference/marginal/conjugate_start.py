@@ -16,7 +16,7 @@ from jaxbayes.distributions import Gamma
 from jaxbayes.families.likelihood import Chart, ExponentialLikelihood
 from jaxbayes.inference.evidence import fitted_rows, near_host
 from jaxbayes.inference.marginal.conjugate import (
-    LINEAR_MODELS,
+    REGRESSION_MODELS,
     ConjugateParametrisation,
     Options,
     Scales,
@@ -29,6 +29,7 @@ from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import ratio
 
 _HEADROOM = 14.0  # in u: a million times the largest dispersion that the data suggest
+_STEEPEST = 8.0  # change in the log of the squared spread, over one sd of a covariate
 _LARGEST_WITH_MEAN = 1 - 1e-4
 
 
@@ -82,25 +83,32 @@ def conjugate_objective(
         centres=near_host(centres),
         fixed_dispersion=dispersion,
         basis=None,
+        spread_axes=None,
         pseudo_data=None,
         options=options,
     )
     return Objective.of(model, rows)
 
 
-def require_linear(data: ExponentialLikelihood, fixed: Fixed | None) -> None:
-    """Raise unless such a fit can have covariates."""
-    if not isinstance(data, LINEAR_MODELS):
-        raise ValueError("covariates need Normal, Poisson or Binomial data and their conjugate prior")
+def require_regression(data: ExponentialLikelihood, fixed: Fixed | None, terms: Terms, method: str) -> None:
+    """Raise unless such a fit can have these covariates."""
+    if not isinstance(data, REGRESSION_MODELS):
+        raise ValueError(
+            "covariates need Normal, Poisson, Binomial, Variance or Gamma data and their conjugate prior"
+        )
     if not fixed or fixed.centre is not None or (fixed.dispersion is not None and data.form is Gamma):
-        raise ValueError("with covariates, only the dispersion of a Normal or a Beta can be fixed")
+        raise ValueError("with covariates, only the dispersion can be fixed, and not that of a Gamma")
+    if any(term.moves_spread for term in terms) and (
+        fixed.dispersion is not None or method not in ("bayes", "ml")
+    ):
+        raise ValueError("covariates can move the spread only if it is fitted, by bayes or ml")
 
 
 def with_covariates(plain: Objective, matrix: jax.Array, terms: Terms) -> Objective:
     """The objective in which flat, independent covariates move the centre, its log or its logit."""
     model: Any = plain.parametrisation
     matrix, counts = near_host(matrix), xp.stop_gradient(plain.rows.counts)
-    design, basis, largest, invalid = _design(matrix, counts, terms=terms)
+    design, basis, largest, invalid = design_of(matrix, counts, terms=terms)
     basis, largest, invalid = to_host((basis, largest, invalid))
     basis.require_independent(matrix, counts)
     saturated = (model.size <= design.shape[1]) & (model.fixed_dispersion is None)
@@ -108,17 +116,26 @@ def with_covariates(plain: Objective, matrix: jax.Array, terms: Terms) -> Object
     max_step = model.example.centre_step / xp.maximum(largest, 1)
     # A trace of an event keeps the coefficient of a category that has none finite.
     trace = xp.where(reach[0] > 0, epsilon(reach) ** 0.6, xp.zeros_like(model.size))
+    axes = basis.spread_axes() if basis.spread_columns.any() else None
+    if axes is not None:  # with few rows, a spread that vanishes for some can gain likelihood without end
+        own = xp.ones_like(reach, shape=len(axes))
+        reach, max_step = (
+            xp.append(reach, xp.where(invalid, 0, _STEEPEST * own)),
+            xp.append(max_step, own / 2),
+        )
+    is_counts = isinstance(model.example, likelihoods.Poisson | likelihoods.Binomial)
     model = model.replace(
+        spread_axes=axes,
         **_bounds(reach, max_step, xp.where(saturated | invalid, 0, model.box.upper[-1]), model.top),
         status=model.status | flag(saturated, Status.UNIDENTIFIED) | flag(invalid, Status.INVALID),
         basis=basis,
-        pseudo_data=None if model.is_normal else PseudoData(trace, 0 * trace),
+        pseudo_data=PseudoData(trace, 0 * trace) if is_counts else None,
     )
     return Objective.of(model, Rows(plain.rows.columns._replace(design=design), plain.rows.counts))
 
 
 @static_in(jit_on_device, "terms")
-def _design(
+def design_of(
     matrix: jax.Array, counts: jax.Array, terms: Terms
 ) -> tuple[jax.Array, Basis, jax.Array, jax.Array]:
     """The design, its basis, the size of each column, and whether the covariates are unusable."""

@@ -1,7 +1,7 @@
 """From a user's covariates to the orthonormal columns that a fit works in."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from jaxbayes.core.rules import Rule, enforce
 from jaxbayes.numerics.covariance import outer, square_root, whitening
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import matmul
+from jaxbayes.numerics.splines import natural_spline, spline_knots
 
 MAX_COEFFICIENTS = 200
 
@@ -23,20 +24,41 @@ class Term(NamedTuple):
 
     name: str
     levels: tuple[str, ...] | None = None
+    knots: tuple[float, ...] = ()
+    """If it enters as a natural cubic spline."""
+    moves_spread: bool = False
 
     @property
     def columns(self) -> list[str]:
         """The name of each of its coefficients."""
-        return [self.name] if self.levels is None else [f"{self.name}={level}" for level in self.levels[1:]]
+        if self.levels is not None:
+            return [f"{self.name}={level}" for level in self.levels[1:]]
+        return [self.name + "'" * k for k in range(max(len(self.knots) - 1, 1))]
 
 
 Terms = tuple[Term, ...]
 
 
-def encode(covariates: Any, shape: tuple[int, ...], known: Terms | None = None) -> tuple[Any, Terms]:
-    """A matrix of shape (*shape, columns), and its terms. `known` are those of an earlier fit."""
-    columns = _named_columns(covariates, shape, known)
-    terms = known or tuple(Term(name, _levels(values)) for name, values in columns.items())
+def terms_of(covariates: Any, counts: Any, trend: Sequence[str], spread: Sequence[str]) -> Terms:
+    """Of rows that count this often. `trend` and `spread` are as in `fit`."""
+    columns = _named_columns(covariates, np.shape(counts), None)
+    if unknown := [name for name in (*trend, *spread) if name not in columns]:
+        raise ValueError(f"{unknown[0]!r} is not among the covariates, which are {', '.join(columns)}")
+    return tuple(
+        Term(name, _levels(x), _knots(name, x, counts) if name in trend else (), name in spread)
+        for name, x in columns.items()
+    )
+
+
+def _knots(name: str, values: Any, counts: Any) -> tuple[float, ...]:
+    if is_traced((values, counts)) or _levels(values) is not None or np.shape(values) != np.shape(counts):
+        raise ValueError(f"the trend {name} needs a number for each row, and cannot be traced")
+    return spline_knots(np.ravel(values), np.ravel(counts))
+
+
+def encode(covariates: Any, shape: tuple[int, ...], terms: Terms) -> Any:
+    """A matrix of shape (*shape, columns)."""
+    columns = _named_columns(covariates, shape, terms)
     if (count := 1 + sum(len(term.columns) for term in terms)) > MAX_COEFFICIENTS:
         raise ValueError(
             f"fit takes at most {MAX_COEFFICIENTS} coefficients, but the covariates give {count:,}"
@@ -49,18 +71,18 @@ def encode(covariates: Any, shape: tuple[int, ...], known: Terms | None = None) 
         if not term.columns:
             raise ValueError(f"covariate {term.name} is the same in every row, like the intercept")
     blocks = []
-    for name, levels in terms:
+    for name, levels, knots, _ in terms:
         values = columns[name]
         if np.shape(values) != shape:
             raise ValueError(f"covariate {name} has shape {np.shape(values)}, but the rows have {shape}")
         if levels is None:
-            blocks.append(as_array(values)[..., None])
+            blocks.append(natural_spline(as_array(values), knots))
             continue
         seen, codes = np.unique(np.asarray(values, str), return_inverse=True)
         if unknown := [level for level in seen.tolist() if level not in levels]:
             raise ValueError(f"covariate {name} has the level {unknown[0]!r}, which the fit has not seen")
         blocks.append((seen[:, None] == np.array(levels[1:], str))[codes.reshape(shape)])
-    return xp.concatenate(blocks, axis=-1), terms
+    return xp.concatenate(blocks, axis=-1)
 
 
 def row_shape(covariates: Any) -> tuple[int, ...]:
@@ -169,6 +191,17 @@ class Basis(Node):
     def names(self) -> list[str]:
         """The name of each coefficient."""
         return ["intercept", *column_names(self.terms)]
+
+    @property
+    def spread_columns(self) -> np.ndarray:
+        """Which of the covariates' columns move the spread."""
+        return np.array([term.moves_spread for term in self.terms for _ in term.columns], bool)
+
+    def spread_axes(self) -> jax.Array:
+        """Orthonormal combinations of the design's columns that span those covariates, one in each row."""
+        chosen = xp.inv(self.rotation).T[self.spread_columns]
+        axes = matmul(whitening(square_root(matmul(chosen, chosen.T))), chosen)
+        return xp.concatenate([xp.zeros_like(axes[:, :1]), axes], axis=1)
 
     def design(self, matrix: jax.Array) -> jax.Array:
         """The columns for these covariates."""

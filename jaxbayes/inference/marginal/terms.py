@@ -158,6 +158,40 @@ def summed(
     return Derivatives(value, a, u, aa, au, uu), [x[..., None] for x in grams]
 
 
+def summed_with_spread(
+    found: Derivatives,
+    own_u: jax.Array,
+    point: jax.Array,
+    columns: Columns,
+    axes: jax.Array,
+    counts: jax.Array,
+) -> Derivatives:
+    """`summed`, where a row has its own u = log(1 + (eᵘ - 1) eˢ), and s is linear in further coefficients."""
+    design: Any = columns.design
+    found, own = Derivatives(*(weighted(x, counts) for x in found)), matmul(design, axes.T)
+    # The slopes of a row's u in s and in u.
+    in_s, in_u = (
+        -xp.expm1(-own_u),
+        xp.exp(matmul(point[..., -1 - len(axes) : -1], own.T) + point[..., -1:] - own_u),
+    )
+    bend = found.uu * in_s + found.u * (1 - in_s)
+
+    def joined(mean: jax.Array, spread: jax.Array) -> jax.Array:
+        return xp.concatenate([matmul(mean, design), matmul(spread, own)], axis=-1)
+
+    mixed = matmul(design.T * (found.au * in_s)[..., None, :], own)
+    aa = xp.block([[gram(design, found.aa), mixed], [mixed.mT, gram(own, bend * in_s)]])
+    value, slope, uu = found.value, found.u * in_u, in_u * (found.uu * in_u + found.u * (1 - in_u))
+    return Derivatives(
+        value.sum(axis=-1),
+        joined(found.a, found.u * in_s),
+        slope.sum(axis=-1),
+        aa,
+        joined(found.au * in_u, bend * in_u),
+        uu.sum(axis=-1),
+    )
+
+
 def gram(design: jax.Array | None, weights: jax.Array) -> jax.Array:
     """Xᵀ W X, for weights with the rows on their last axis. No design stands for a column of ones."""
     if design is None:
