@@ -310,7 +310,7 @@ PUPS = pl.read_csv(CONFIGS[0].parent / "data/rat_pups.csv", new_columns=["group"
 
 def test_the_location_model_discounts_outliers_at_the_likelihoods_maximum():
     absent = pl.DataFrame({"group": [1, 99], "sex": "Male", "value": [None, None]}, PUPS.schema)
-    result, fit = jb.shrink(pl.concat([PUPS, absent]).reverse(), "location")
+    result, fit = jb.shrink(pl.concat([PUPS, absent]).reverse(), "location", method="ml")
     result, grid = result.sort("group"), np.linspace(2, 11, 901)
     litters = [rows["value"].to_numpy()[:, None] for rows in PUPS.sort("group").partition_by("group")]
 
@@ -330,7 +330,7 @@ def test_the_location_model_discounts_outliers_at_the_likelihoods_maximum():
 
 def test_normal_noise_of_a_given_scale_is_the_mixed_model(run):
     """The values are from lme(method = "ML") in R's nlme 3.1-170, which also found the noise's scale."""
-    flags = ["--noise", "normal", "--noise-scale", "0.443122298"]
+    flags = ["--noise", "normal", "--noise-scale", "0.443122298", "--method", "ml"]
     result, summary = run(PUPS.write_csv(), *flags, model="location")
     np.testing.assert_allclose(result["posterior_mean"][0, 5, 11], [6.809984628, 6.9111906, 7.026121995])
     assert "-233.0623" in summary
@@ -358,7 +358,7 @@ def test_priors_and_noise_reach_the_fit(monkeypatch, model, options, prior, nois
     with pytest.raises(InterruptedError):
         jb.shrink(PUPS.with_columns(estimate="value", se=1), model, **options)
     (data, asked), keywords = fit.call_args
-    assert (asked, keywords["method"], keywords["fit_noise"]) == (prior, "ml", "noise" in options)
+    assert (asked, keywords["method"], keywords["fit_noise"]) == (prior, "bayes", "noise" in options)
     assert repr(getattr(data, "noise", None)) == repr(noise)
 
 

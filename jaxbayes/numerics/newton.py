@@ -108,7 +108,9 @@ def differences(function: Scalar, points: jax.Array, step: Any) -> Expansion:
     values = function(points[..., None, :] + step * np.concatenate([0 * axes[:1], directions, -directions]))
     here, (ahead, behind) = values[..., :1], xp.split(values[..., 1:], 2, axis=-1)
     # The bend along a direction v is vᵀ H v.
-    to_hessian = np.linalg.pinv((directions[:, :, None] * directions[:, None]).reshape(len(directions), -1))
+    to_hessian: Any = np.linalg.pinv(
+        (directions[:, :, None] * directions[:, None]).reshape(len(directions), -1)
+    )
     hessian = matvec(to_hessian, (ahead - 2 * here + behind) / step**2).reshape(*points.shape, size)
     return Expansion(here[..., 0], (ahead - behind)[..., :size] / (2 * step), hessian)
 

@@ -130,7 +130,7 @@ class ConjugateHierarchy(Hierarchy):
         model = self.parametrisation
         if model.basis is None:
             return {"loc": covariances[..., 0, 0] * model.offset_unit**2} if self.laplace else {}
-        identity = np.eye(covariances.shape[-1], dtype=covariances.dtype)
+        identity: Any = np.eye(covariances.shape[-1], dtype=covariances.dtype)
         # With the origin at 0 on the scale of the link, the coefficients are linear in the coordinates.
         chart = model.chart._replace(origin=xp.full_like(model.size, model.example.support.middle))
         turns = model.replace(chart=chart).named_coefficients(identity)
@@ -161,7 +161,7 @@ class ConjugateHierarchy(Hierarchy):
                 return by_differences(self.log_joint)
             local = self.likelihood.expand(self.point(inner, t)).without_last().scaled(model.size)
             parts = local, by_differences(self._log_hyperprior), self._spread_penalty(inner)
-            return newton.Expansion(*map(sum, zip(*parts, strict=True)))
+            return jax.tree.map(lambda a, b, c: a + b + c, *parts)
 
         def void() -> newton.Expansion:
             return newton.Expansion(-log_standard_normal(inner, t), inner, identity + 0 * inner[..., None])
@@ -202,7 +202,7 @@ class ConjugateHierarchy(Hierarchy):
             LOG_2PI / 2 + math.log(_SPREAD_SD),
         )
         value = (precisions * inner**2).sum(axis=-1) / 2 + int(is_own.sum()) * constant
-        return newton.Expansion(value, precisions * inner, np.diag(precisions))
+        return newton.Expansion(value, precisions * inner, xp.diag(precisions))
 
     def _log_hyperprior(self, centre: jax.Array, t: jax.Array) -> jax.Array:
         """The log density of the coordinates, given the first inner one, if any. The others' is flat."""

@@ -32,8 +32,8 @@ def fit_sparse(data: Likelihood, weights: jax.Array | None, model: LocationHiera
     """Many groups share one prior with the nodes' moments, and a quadratic stands in for their likelihood."""
     objective, traced = model.likelihood, is_traced(model)
     counts = objective.rows.counts
-    groups = counts.size if traced else max(model.parametrisation.size, int((counts != 0).sum()))
-    frozen, log_peak = xp.stop_gradient(model), 0.0
+    groups = counts.size if traced else max(float(model.parametrisation.size), int((counts != 0).sum()))
+    frozen, log_peak = xp.stop_gradient(model), xp.zeros_like(model.mean_error)
     if groups > _MANY_GROUPS:
         quadratic = Quadratic.at(frozen.likelihood, solve(frozen.likelihood).found)
         frozen, log_peak = frozen.replace(likelihood=quadratic), -quadratic.local.value
@@ -88,7 +88,7 @@ def _predictive(
         "components": model.prior_with(values),
         "excess_variance": None,
     }
-    if noise is None:
+    if noise is None or noise_scale is None:
         return GridPredictive.unchecked(**fields), noise_scale
     return NoisyPredictive.unchecked(**fields, noise_factors=noise / noise_scale), noise_scale
 

@@ -113,8 +113,13 @@ def _subset(grid: Grid, probes: Probes, tolerance: float) -> Grid:
     chosen = np.flatnonzero(weights)
     logs = np.log(weights[chosen])
     t, inner = np.unravel_index(chosen, grid.log_weights.shape)
-    fields = grid.t[t], grid.inner[t, inner, None], grid.covariances[t], logs[:, None].astype(grid.t.dtype)
-    return Grid(*fields, *grid[4:])
+    fields: Any = (
+        grid.t[t],
+        grid.inner[t, inner, None],
+        grid.covariances[t],
+        logs[:, None].astype(grid.t.dtype),
+    )
+    return Grid._make([*fields, *grid[4:]])
 
 
 def _centres_needed(masses: np.ndarray, added: np.ndarray, skew: np.ndarray) -> int:

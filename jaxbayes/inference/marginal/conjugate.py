@@ -6,7 +6,7 @@ bound u = 0; further out it is logarithmic. Unless covariates move the spread, a
 variance, a gamma's shape, or a beta's alpha + beta.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -100,7 +100,7 @@ class ConjugateParametrisation(Parametrisation):
 
     def spread_coefficients(self, inner: jax.Array) -> jax.Array:
         """Those of the basis for the log of the squared spread, from all coordinates but u."""
-        return matmul(inner[..., self.mean_size :], self.spread_axes)
+        return matmul(inner[..., self.mean_size :], cast(jax.Array, self.spread_axes))
 
     def named_coefficients(self, inner: jax.Array) -> dict[str, jax.Array]:
         """Those of the covariates, for the mean and perhaps for the spread."""

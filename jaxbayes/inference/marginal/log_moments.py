@@ -58,9 +58,9 @@ def fit_moments(data: Variance, weights: jax.Array | None, matrix: Any, terms: T
         fields |= {"design": design.reshape(*data.batch_shape, -1), "basis": basis}
     prior, status = _fit(data, weights, fields.get("design"), xp.asarray(is_unusable).astype(data.df.dtype))
     if isinstance(prior, Line):
-        fields["line"], prior = prior, align(prior.for_rows(fields["design"]), len(data.batch_shape))
+        fields |= {"line": prior, "prior": align(prior.for_rows(fields["design"]), len(data.batch_shape))}
     return MomentFit.of(
-        **fields, prior=prior, status=status, gradient_norm=xp.zeros_like(status, data.df.dtype)
+        **{"prior": prior} | fields, status=status, gradient_norm=xp.zeros_like(status, data.df.dtype)
     )
 
 
