@@ -13,7 +13,7 @@ import jaxbayes as jb
 from jaxbayes import Status, likelihoods
 from jaxbayes import distributions as dist
 from jaxbayes.inference.bayes import choose
-from jaxbayes.inference.bayes.profile_surrogate import follow
+from jaxbayes.inference.bayes.surrogate import follow
 
 BCG = load("normal_bcg_latitude")
 TRIALS, LATITUDE = likelihoods.Normal(BCG.columns["estimate"], BCG.columns["se"]), BCG.columns["x"]

@@ -11,9 +11,8 @@ from jaxbayes.inference.bayes.fit import BayesFit, accurate_grid, fit_bayes
 from jaxbayes.inference.bayes.general import FreeHierarchy
 from jaxbayes.inference.bayes.hierarchy import Hyperprior
 from jaxbayes.inference.bayes.location import LocationHierarchy
-from jaxbayes.inference.bayes.profile_surrogate import ProfileSurrogate, follow
 from jaxbayes.inference.bayes.sparse import fit_sparse
-from jaxbayes.inference.bayes.surrogate import Surrogate, approximate
+from jaxbayes.inference.bayes.surrogate import Surrogate, follow
 from jaxbayes.inference.marginal.conjugate import ConjugateParametrisation
 from jaxbayes.inference.marginal.location import LocationParametrisation
 from jaxbayes.inference.marginal.objective import Objective
@@ -21,7 +20,7 @@ from jaxbayes.inference.marginal.search import solve
 from jaxbayes.likelihoods import Likelihood
 
 _MOST_HYPERPARAMETERS = 3
-_WORTH_A_SURROGATE = 2048  # rows in a pass
+_WORTH_A_SURROGATE = 512  # rows in a pass
 
 
 def fit_two_stage(
@@ -60,13 +59,15 @@ def _fit_conjugate(data: Likelihood, weights: jax.Array | None, model: Conjugate
     return fit_bayes(data, weights, model)
 
 
-def _surrogate(model: ConjugateHierarchy) -> Surrogate | ProfileSurrogate | None:
+def _surrogate(model: ConjugateHierarchy) -> Surrogate | None:
     """For many concrete rows, if their likelihood has one peak and a polynomial can follow it."""
     objective, parametrisation = model.likelihood, model.parametrisation
     is_free = model.has_spread and not parametrisation.options.fixed_centre
-    if objective.length <= _WORTH_A_SURROGATE or not is_free or is_traced(model) or parametrisation.status:
+    # It needs derivatives, which only Laplace's approximation has compiled already.
+    is_few = objective.length <= _WORTH_A_SURROGATE * (1 if model.laplace else 4)
+    if is_few or not is_free or is_traced(model) or parametrisation.status:
         return None
     found, margin = solve(objective)
     if margin < 0 or not found.converged:
         return None
-    return (approximate if parametrisation.basis is None else follow)(model, np.asarray(found.point))
+    return follow(model, np.asarray(found.point))

@@ -1,125 +1,113 @@
-"""A polynomial that stands in for the log likelihood of many rows near its peak.
+"""What stands in for the objective of many rows, along the path of its best mean or coefficients.
 
-Integration needs a thousand values of it. A few passes over the rows give them all.
+Integration needs a thousand values of it. At each spread it is nearly quadratic in the rest, and the terms
+of that are smooth in the spread, so a few passes over the rows give them all.
 """
 
 from typing import Any
 
 import numpy as np
-from numpy.polynomial import polynomial
+from numpy.polynomial.polynomial import polyder, polyfit, polyint, polyval, polyvander
 
 from jaxbayes.core.precision import epsilon
+from jaxbayes.core.programs import with_dtype
 from jaxbayes.core.records import Node
-from jaxbayes.inference.bayes.hierarchy import Hierarchy
+from jaxbayes.inference.bayes.conjugate import ConjugateHierarchy
+from jaxbayes.inference.bayes.grid import conditional_modes
+from jaxbayes.numerics.linear import matvec, solve_positive
 from jaxbayes.numerics.newton import Expansion
 
-DEPTH = 32.0  # how far the log likelihood falls at the edges of the box
-_DEGREES = {4: 5, 12: 8, 28: 12}  # by the number of points beside the peak; each gives five derivatives
-TERMS = 13
+_MOST_QUARTIC = 4e-4  # relative change in the curvature at two sds, beyond the cubic's
+_DEPTH = 32.0  # how far the log likelihood falls at the ends of the range
+_NEAR = 0.3  # in sds: a Newton step that is this short lands where a quadratic holds
 
 
 class Surrogate(Node):
-    """An objective of two coordinates, over a box and less a constant. Beyond the box it rises."""
+    """An objective over a range of u, less a constant. Beyond the range it rises."""
 
     middle: Any
-    half_widths: Any
-    coefficients: Any
-    """Of the log likelihood."""
+    half_width: Any
+    path: Any
+    terms: Expansion
+    """In the coefficients, about the path. The first axis of both holds a polynomial in u."""
+    skew: Any
+    """In the first coordinate, the third derivative over the second."""
     size: Any
 
     def value(self, points: Any) -> Any:
-        """As `Objective.value`."""
-        return self.expand(points).value
+        """As `Objective.value`. The cubic term is damped where it would outgrow the quadratic one."""
+        local = self.expand(points)
+        bend = local.hessian[..., 0, 0]
+        step = local.gradient[..., 0] / np.maximum(bend, np.finfo(bend.dtype).tiny)
+        return local.value + bend * step**2 * np.tanh(self.skew * step) / 6
 
     def expand(self, points: Any) -> Expansion:
-        """As `Objective.expand`, but the derivatives in the last coordinate are left at zero."""
-        scaled = (points - self.middle) / self.half_widths
-        inside = np.clip(scaled, -1, 1)
-        x, y = (_powers(inside[..., axis]) for axis in (0, 1))
-        terms, orders = y @ self.coefficients.T, np.arange(TERMS, dtype=points.dtype)
-        value = (x * terms).sum(axis=-1) - DEPTH * (scaled**2 - inside**2).sum(axis=-1)
-        slope = (x[..., :-1] * (orders * terms)[..., 1:]).sum(axis=-1)
-        bend = (x[..., :-2] * (orders * (orders - 1) * terms)[..., 2:]).sum(axis=-1)
-        is_inside, first = abs(scaled[..., 0]) <= 1, np.array([1 / self.half_widths[0], 0], points.dtype)
-        slope, bend = (
-            np.where(is_inside, slope, -2 * DEPTH * scaled[..., 0]),
-            np.where(is_inside, bend, -2 * DEPTH),
+        """As `Objective.expand`, without the cubic term. The derivatives in u are left at zero."""
+        place = (points[..., -1] - self.middle) / self.half_width
+        inside = np.clip(place, -1, 1)
+        powers = polyvander(inside, len(self.path) - 1).reshape(*np.shape(place), -1)
+        centre, *terms = (np.tensordot(powers, x, 1) for x in (self.path, *self.terms))
+        local, batch, step = Expansion._make(terms), [(0, 0)] * np.ndim(place), points[..., :-1] - centre
+        gradient = local.gradient + matvec(local.hessian, step)
+        value = local.value + ((local.gradient + gradient) * step).sum(axis=-1) / 2
+        value = value + _DEPTH * (place**2 - inside**2) / self.size
+        return Expansion._make(
+            [value, np.pad(gradient, [*batch, (0, 1)]), np.pad(local.hessian, [*batch, (0, 1), (0, 1)])]
         )
-        local = Expansion(value, slope[..., None] * first, bend[..., None, None] * np.outer(first, first))
-        return local.scaled(-1 / self.size)
 
     def covers(self, points: np.ndarray) -> np.ndarray:
-        """Which points, on the last axis, lie within the box."""
-        return (abs(points - self.middle) <= self.half_widths * (1 + 1e-6)).all(axis=-1)
+        """Which points, on the last axis, lie within the range."""
+        return abs(points[..., -1] - self.middle) <= self.half_width * (1 + 1e-6)
 
 
-def _powers(x: np.ndarray) -> np.ndarray:
-    return polynomial.polyvander(x, TERMS - 1).reshape(*np.shape(x), TERMS)
-
-
-def approximate(model: Hierarchy, peak: np.ndarray) -> Surrogate | None:
-    """The polynomial of least degree that matches the objective's slopes and curvatures, if any does."""
-    objective, size, eps = (
-        model.likelihood,
-        float(model.parametrisation.size),
-        epsilon(model.parametrisation.size),
-    )
-    at_peak = objective.expand(peak)
-    _, gradient, hessian = (size * np.asarray(x, float) for x in at_peak)
-    if not hessian[0, 0] > 0:
+def follow(model: ConjugateHierarchy, peak: Any) -> Surrogate | None:
+    """The surrogate about the objective's minimum, if a polynomial can follow the path."""
+    objective, size = model.likelihood, model.parametrisation.size
+    _, gradient, hessian = objective.expand(peak).scaled(size)
+    drift = -np.asarray(solve_positive(hessian[:-1, :-1], hessian[:-1, -1:])[0][:, 0])
+    if (ends := _spread_range(peak[-1], gradient[-1], hessian[-1, -1] + drift @ hessian[:-1, -1])) is None:
         return None
-    ends = spread_range(peak[1], gradient[1], hessian[1, 1] - hessian[0, 1] ** 2 / hessian[0, 0])
-    if ends is None:
+    middle, half_width = np.array([np.mean(ends), np.ptp(ends) / 2], peak.dtype)
+    if (skew := _skew(model, peak, hessian[0, 0])) is None:
         return None
-    drift = (ends[1] - peak[1]) / 1.1 * hessian[0, 1] / hessian[0, 0]
-    sideways = np.sqrt(2 * DEPTH / hessian[0, 0] + drift**2)
-    low, high = np.array([peak[0] - sideways, ends[0]]), np.array([peak[0] + 1.1 * sideways, ends[1]])
-    middle, half_widths = (low + high) / 2, (high - low) / 2
-
-    for count, degree in _DEGREES.items():
-        # No two points share a coordinate, so that a poor fit along either shows in the residuals.
-        order = np.argsort(np.arange(1, count + 1) * 0.618 % 1)
-        points = np.cos(np.pi * (np.column_stack([order, np.arange(count)]) + 0.5) / count)
-        found = objective.expand((middle + half_widths * points).astype(peak.dtype))
-        points = np.vstack([points, (peak - middle) / half_widths])
-        _, gradients, hessians = (
-            -size * np.array([*x, last], float) for x, last in zip(found, at_peak, strict=True)
-        )
-        scaled = hessians * half_widths * half_widths[:, None]
-        targets = np.concatenate([*(gradients * half_widths).T, *scaled.reshape(-1, 4).T[[0, 1, 3]] / 4])
-        powers = np.arange(TERMS)
-        used = (powers[:, None] + powers <= degree).ravel()
-        system = _derivatives_of_powers(points)[:, used]
-        if not np.isfinite(targets).all():
-            return None
-        coefficients = np.zeros(TERMS**2)
-        coefficients[used] = np.linalg.lstsq(system, targets)[0]
-        # An error in the log weights matters in proportion to the range of u that they span.
-        tolerance = max(1e-6 / min(half_widths[1], 1), 1e4 * eps * size**0.5)
-        if abs(system @ coefficients[used] - targets).max() < tolerance:
-            fields = middle, half_widths, coefficients.reshape(TERMS, TERMS), size
-            return Surrogate(*(np.asarray(field, peak.dtype) for field in fields))
+    for count in 7, 13:
+        places = np.cos(np.pi * (np.arange(count) + 0.5) / count)
+        u = middle + half_width * places.astype(peak.dtype)
+        modes = peak[:-1] + (u - peak[-1])[:, None] * drift
+        if not model.parametrisation.is_normal:  # whose quadratic is exact about any point
+            modes = conditional_modes(model, modes, np.log(np.expm1(u)), _NEAR)[0]
+        points = np.column_stack([modes, u])
+        values, gradients, hessians = (np.asarray(x, float) for x in objective.expand(points))
+        basis = np.linalg.inv(polyvander(places, count - 1))
+        # Slopes keep more digits than values do, so the values only check their integral.
+        slopes = np.sum(gradients * polyval(places, polyder(basis @ points)).T, axis=1)
+        profile = polyint(polyfit(places, slopes, count - 2))
+        misfit = np.ptp(polyval(places, profile) - values)
+        if size * misfit < 1e-6 / min(half_width, 1) + 30 * epsilon(size) * size * (1 + abs(values).max()):
+            path, *terms = (
+                np.tensordot(basis, x, 1) for x in (modes, gradients[:, :-1], hessians[:, :-1, :-1])
+            )
+            return with_dtype(
+                Surrogate(middle, half_width, path, Expansion._make([profile, *terms]), skew, size),
+                peak.dtype,
+            )
     return None
 
 
-def spread_range(peak: float, slope: float, bend: float) -> tuple[float, float] | None:
-    """The values of u between which the fall from a peak, slope * u + bend * u² / 2, is within `DEPTH`."""
+def _skew(model: ConjugateHierarchy, peak: Any, bend: Any) -> Any:
+    """`Surrogate.skew`, or None if the fourth derivative matters too."""
+    if model.laplace or model.parametrisation.is_normal:
+        return np.zeros_like(bend)
+    steps = np.array([[-2, 0], [2, 0]], peak.dtype) * bend**-0.5
+    below, above = model.likelihood.expand(peak + steps).hessian[:, 0, 0] * model.parametrisation.size / bend
+    is_cubic = abs(above + below - 2) < _MOST_QUARTIC + 100 * epsilon(peak)
+    return (above - below) / (2 * steps[1, 0]) if is_cubic else None
+
+
+def _spread_range(peak: float, slope: float, bend: float) -> tuple[float, float] | None:
+    """The values of u between which the fall from a peak, slope * u + bend * u² / 2, is within `_DEPTH`."""
     slope, bend = max(slope, 0), max(bend, 0)  # at u = 0 it may not bend
     if not slope + bend > 0:
         return None
-    reach = 2 * DEPTH / (slope + np.sqrt(slope**2 + 2 * bend * DEPTH))
+    reach = 2 * _DEPTH / (slope + np.sqrt(slope**2 + 2 * bend * _DEPTH))
     return max(peak - reach, 0), peak + 1.1 * reach
-
-
-def _derivatives_of_powers(points: np.ndarray) -> np.ndarray:
-    """For each derivative and point in turn, its value for every product of two powers."""
-    x, y = (
-        [
-            np.asarray(polynomial.polyval(axis, polynomial.polyder(np.eye(TERMS), order))).T
-            for order in range(3)
-        ]
-        for axis in points.T
-    )
-    orders = (1, 0), (0, 1), (2, 0), (1, 1), (0, 2)
-    blocks = [x[i][:, :, None] * y[j][:, None, :] / (1 if i + j == 1 else 4) for i, j in orders]
-    return np.concatenate(blocks).reshape(-1, TERMS**2)
