@@ -60,7 +60,7 @@ def fitting(likelihood, prior, **options):
 
 def premiums(columns):
     post = jb.credibility.buhlmann_straub(**columns).posterior()
-    return post.mean, post.mean - 1.96 * post.sd, post.mean + 1.96 * post.sd
+    return post.mean, *post.interval()
 
 
 def repeats(value):

@@ -99,7 +99,7 @@ def test_the_buhlmann_straub_cases(name, method):
     case.check(premiums.credibility, expected["credibility"])
     case.check(premiums.mean, expected["premium"])
     case.check(premiums.mse_known_mean, expected["mse_known_mean"])
-    case.check(premiums.sd**2, expected["mse_estimated_mean"])
+    case.check(premiums.plugin_sd**2, expected["mse_estimated_mean"])
 
 
 def test_buhlmann_has_equal_weights():

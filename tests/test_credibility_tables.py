@@ -1,8 +1,12 @@
 """The credibility and multivariate models, from a table to a result."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import polars as pl
 import pytest
+from polars.testing import assert_frame_equal
 from reference import CASES, load
 
 import jaxbayes as jb
@@ -25,9 +29,40 @@ def test_shuffled_rows_with_text_labels_and_rows_of_no_weight():
     np.testing.assert_array_equal(fit.posterior().mean, result["posterior_mean"])
     result, expected = result.sort("group"), case.values["unbiased"]
     case.check(result["posterior_mean"], [*expected["premium"], expected["collective_mean"]])
-    case.check(result["posterior_sd"][:5] ** 2, expected["mse_estimated_mean"])
-    case.check((result["upper"] - result["lower"]) / result["posterior_sd"], 2 * 1.959963984540054)
+    case.check(result["plugin_sd"][:5] ** 2, expected["mse_estimated_mean"])
     assert result["status"].to_list() == ["ok"] * 5 + ["no_data"]
+
+
+def test_a_file_without_adjusted_variances_gives_plug_in_intervals():
+    case, columns = (
+        load("buhlmann_straub_hachemeister"),
+        {role: role for role in ("group", "value", "weight")},
+    )
+    result = jb.load(Path(__file__).parent / "saved/credibility.json").apply(CLAIMS, columns=columns)
+    case.check(result["posterior_sd"] ** 2, case.values["unbiased"]["mse_estimated_mean"])
+    case.check((result["upper"] - result["lower"]) / result["posterior_sd"], 2 * 1.959963984540054)
+    case.check((result["upper"] + result["lower"]) / 2, case.values["unbiased"]["premium"])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"nest": "sector"}, {"covariates": "period", "at": {"period": 13}}], ids=str
+)
+def test_a_saved_fit_keeps_its_intervals(options, tmp_path):
+    result = jb.shrink(CLAIMS, "credibility", level=0.9, **options)
+    jb.save(result, tmp_path / "fit.json")
+    assert_frame_equal(jb.load(tmp_path / "fit.json").apply(CLAIMS), result.table, rel_tol=1e-10)
+    own, rows = (
+        (result.fit.predict(13), slice(2, None, 3))
+        if "at" in options
+        else (result.fit.posterior(), slice(None))
+    )
+    np.testing.assert_allclose(result.table["lower", "upper"][rows].to_numpy().T, own.interval(0.9))
+
+    document = json.loads((tmp_path / "fit.json").read_text())
+    document["fit"]["adjusted"]["within_df"] = 0
+    (tmp_path / "fit.json").write_text(json.dumps(document))
+    with pytest.raises(ValueError, match=r"fit\.adjusted\.within_df must be finite and at least"):
+        jb.load(tmp_path / "fit.json")
 
 
 def test_a_label_counts_only_within_its_parent():

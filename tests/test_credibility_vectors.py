@@ -141,7 +141,7 @@ def test_lines_and_errors_are_the_mixed_models_even_for_groups_of_one_row_or_non
     error = prior - gain @ apart @ prior + rest @ mean_error @ rest.T
     np.testing.assert_allclose(own.mean.ravel(), estimate, rtol=1e-9)
     np.testing.assert_allclose(own.mse, np.einsum("gigj->gij", error.reshape(5, 2, 5, 2)), rtol=1e-9)
-    np.testing.assert_allclose(fit.predict(2).sd ** 2, own.mse @ [1, 2] @ [1, 2])
+    np.testing.assert_allclose(fit.predict(2).plugin_sd ** 2, own.mse @ [1, 2] @ [1, 2])
     again = fit.apply(value, weight, covariates=x)
     np.testing.assert_allclose([again.mean, again.sd], [own.mean, own.sd])
 
@@ -171,8 +171,8 @@ def test_degenerate_lines_are_finite_and_say_so(options):
 
     t, groups = PERIOD[..., 0], np.arange(5)[:, None]
     np.testing.assert_allclose(fit(groups + 2 * t).predict(13).mean, 26 + groups[:, 0], rtol=1e-9)
-    constant = fit(np.full((5, 12), 0.1))
-    np.testing.assert_allclose([*constant.predict(13)[2:]], [[0.1] * 5, [0] * 5], atol=1e-15)
+    constant = fit(np.full((5, 12), 0.1)).predict(13)
+    np.testing.assert_allclose([constant.mean, constant.sd], [[0.1] * 5, [0] * 5], atol=1e-15)
     assert fit(VALUE, WEIGHT * (t < 3)).status & Status.UNIDENTIFIED
     assert fit(VALUE, WEIGHT * (groups == 0)).status & Status.UNIDENTIFIED
     assert fit(VALUE, x=np.full_like(PERIOD, 0.1)).status & Status.UNIDENTIFIED
@@ -183,9 +183,8 @@ def test_gradients_pass_through_a_singular_limit(x64):
     push = np.random.default_rng(0).normal(size=VALUE.shape)
 
     def total(t):
-        return sum(
-            credibility.hachemeister(VALUE + t * push, WEIGHT, covariates=PERIOD, **ORIGIN).predict(13)[2:]
-        ).sum()
+        line = credibility.hachemeister(VALUE + t * push, WEIGHT, covariates=PERIOD, **ORIGIN).predict(13)
+        return (line.mean + line.plugin_sd + line.interval()[0]).sum()
 
     assert jax.jit(jax.grad(total))(0.0) == pytest.approx(central_difference(total, 0.0, 1e-2), rel=1e-6)
 

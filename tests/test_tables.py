@@ -97,6 +97,9 @@ def test_a_file_of_format_1_reproduces_its_plug_in_fit(saved, command):
     config = CONFIGS[0].with_stem(saved.stem)
     method = json.loads(saved.read_text())["settings"]["method"]
     fitted, _ = command("fit", "--config", config, "--method", method)
+    if "plugin_sd" in fitted.columns:
+        mean, reach = pl.col("posterior_mean"), 1.959963984540054 * pl.col("plugin_sd")
+        fitted = fitted.with_columns(posterior_sd="plugin_sd", lower=mean - reach, upper=mean + reach)
     applied, _ = command("apply", saved, config.parent / tomllib.loads(config.read_text())["data"])
     assert_frame_equal(applied, fitted, rel_tol=1e-6, abs_tol=1e-9)
 

@@ -4,16 +4,19 @@ Bühlmann-Straub, each level of Jewell's model, each coefficient at the barycent
 are all this estimator.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxbayes.core import xp
+from jaxbayes.core.loops import cond, fori_loop
 from jaxbayes.credibility.grouping import Grouping
+from jaxbayes.credibility.uncertainty import REWEIGHTINGS, standard_error
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.roots import find_root
 
 METHODS = ("unbiased", "ohlsson", "iterative")
+_MANY_NODES = 20_000
 
 
 class Between(NamedTuple):
@@ -22,6 +25,9 @@ class Between(NamedTuple):
     variance: jax.Array
     untruncated: jax.Array
     identified: jax.Array
+    adjusted: jax.Array
+    """The variance raised by its own uncertainty, which is what errors are measured under."""
+    df: jax.Array
 
 
 class Level(NamedTuple):
@@ -34,22 +40,45 @@ class Level(NamedTuple):
     centred: bool = False
     """Whether the parents' means are known to be zero."""
 
-    def between(self, method: str, lost_df: int = 0) -> Between:
+    def between(self, method: str, noise_df: jax.Array, lost_df: int = 0) -> Between:
         """The variance around the parents. James-Stein gives up two degrees of freedom."""
-        df = xp.maximum(self._df() - lost_df, 0)
-        excess, size = self._squares() - df * self.noise, self._size()
-        informative = (df > 0) & (size > 0)
-        excess, size = xp.where(informative, excess, 0), xp.where(informative, size, 0)
+        squares, size, df = moments = self._moments()
+        kept = xp.maximum(df - lost_df, 0)
+        informative = (kept > 0) & (size > 0)
+        excess, size = xp.where(informative, squares - kept * self.noise, 0), xp.where(informative, size, 0)
         if method == "unbiased":
             each, count = ratio(excess, size, 0), xp.maximum(informative.sum(), 1).astype(size.dtype)
-            return Between(_truncated(each).sum() / count, each.sum() / count, informative.any())
-        pooled = ratio(excess.sum(), size.sum(), 0)
-        variance = _truncated(pooled) if method == "ohlsson" else self._iterate(pooled, df.sum())
-        return Between(variance, pooled, informative.any())
+            variance, untruncated = _truncated(each).sum() / count, each.sum() / count
+        else:
+            untruncated = ratio(excess.sum(), size.sum(), 0)
+            variance = (
+                _truncated(untruncated) if method == "ohlsson" else self._iterate(untruncated, kept.sum())
+            )
+        df = xp.where(df.sum() > 0, df.sum(), noise_df)
+
+        def raised(known: Any, unit: jax.Array, moments: tuple[jax.Array, ...]) -> jax.Array:
+            """From the moments under weights that take `known` as part of the noise."""
+            squares, size, count = (x.sum() for x in moments)
+            noise = _truncated(ratio(count * unit, size, 0) - known)
+            estimate = _truncated(ratio(squares, size, 0) - noise)
+            error = standard_error(estimate, noise, df, noise_df)
+            return estimate + error * ratio(error, error + estimate, 0)
+
+        def reweight(_: Any, known: jax.Array) -> jax.Array:
+            weight, unit = self._precisions(known)
+            return raised(known, unit, self._replace(weight=weight)._moments())
+
+        # Where many nodes share the weight, the first estimate is precise enough.
+        many = len(self.weight) > _MANY_NODES and self.weight.sum() > _MANY_NODES * self.weight.max()
+        adjusted = cond(
+            many, lambda: raised(0, self.noise, moments), lambda: fori_loop(REWEIGHTINGS, reweight, variance)
+        )
+        return Between(variance, untruncated, informative.any(), adjusted, df)
 
     def scatter(self) -> jax.Array:
         """The noise that would explain all the differences between nodes."""
-        return ratio(self._squares().sum(), self._df().sum(), 0)
+        squares, _, df = self._moments()
+        return ratio(squares.sum(), df.sum(), 0)
 
     def upwards(self, between: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The parents' own value, weight and noise."""
@@ -64,24 +93,21 @@ class Level(NamedTuple):
         own, common = ratio(between, noise, 0), ratio(ratio(self.noise, unit, 0), noise, 1)
         return ratio(relative, own * relative + common, 0), noise
 
-    def _df(self) -> jax.Array:
-        children = self.parents.total((self.weight > 0).astype(self.weight.dtype))
-        return children if self.centred else xp.maximum(children - 1, 0)
+    def _moments(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """For each parent: the squares, whose mean is size * between + df * noise, the size and the df."""
+        weight, parents = self.weight, self.parents
+        squares, children = parents.totals(
+            weight * self._residuals(weight) ** 2, (weight > 0).astype(weight.dtype)
+        )
+        if self.centred:
+            return squares, parents.total(weight), children
+        return squares, parents.total(weight * others_share(weight, parents)), xp.maximum(children - 1, 0)
 
     def _residuals(self, weight: jax.Array) -> jax.Array:
         if self.centred:
             return self.value
         total, weighted = self.parents.totals(weight, weight * self.value)
         return self.value - self.parents.spread(ratio(weighted, total, 0))
-
-    def _squares(self) -> jax.Array:
-        return self.parents.total(self.weight * self._residuals(self.weight) ** 2)
-
-    def _size(self) -> jax.Array:
-        """What multiplies the between variance in the expected squares."""
-        if self.centred:
-            return self.parents.total(self.weight)
-        return self.parents.total(self.weight * others_share(self.weight, self.parents))
 
     def _iterate(self, pooled: jax.Array, df: jax.Array) -> jax.Array:
         """The fixed point of Bichsel and Straub. It is positive just when the pooled estimate is."""

@@ -35,6 +35,7 @@ class Averages(NamedTuple):
     """Which groups have an impossible row."""
     squares: jax.Array
     """The weighted squares around the groups' means, summed over all groups; NaN if any is invalid."""
+    nonnegative: jax.Array
 
 
 class Experience(Node):
@@ -147,17 +148,18 @@ class Experience(Node):
     def averages(self) -> Averages:
         """Each group's weighted mean, for scalar values. The rows are read once, if that is accurate."""
         origin = self.origin()
-        weight, total, squares, count = self._sums(origin)
+        weight, total, squares, count, negatives = self._sums(origin)
         mean, around_origin = ratio(total, weight, 0), squares.sum()
         within = around_origin - xp.sum(total * mean)
 
         def second_pass() -> jax.Array:
-            _, excess, squares, _ = self._sums(origin + mean)
+            excess, squares = self._sums(origin + mean)[1:3]
             return xp.sum(xp.where(count > 1, xp.maximum(squares - ratio(excess**2, weight, 0), 0), 0))
 
         cancels = within < epsilon(within) ** 0.2 * around_origin
         within = xp.where(self.grouping.stray, np.nan, cond(cancels, second_pass, lambda: within))
-        return Averages(origin, mean, weight, count, xp.isnan(squares) | self.grouping.stray, within)
+        invalid = xp.isnan(squares) | self.grouping.stray
+        return Averages(origin, mean, weight, count, invalid, within, ~negatives.any())
 
     def _sums(self, centre: jax.Array) -> Sequence[jax.Array]:
         """NumPy takes a panel in blocks that stay in cache."""
@@ -185,15 +187,18 @@ _greatest_pair = xp.either(_greatest_on_host, _greatest_on_device)
 
 
 def _sums(rows: Experience, centre: jax.Array) -> Sequence[jax.Array]:
-    """Each group's Σw, Σw r, Σw r² and count, where r is the distance from its centre or a common one."""
-    # Masks are most of NumPy's work.
-    plain = on_host(rows) and rows.weight.min() > 0 and xp.isfinite(rows.weight.max() + rows.value.sum())
-    rows, counted = (rows, None) if plain else rows.cleaned()
-    residual = rows.value - (rows.grouping.spread(centre) if centre.ndim else centre)
-    weighted = (weight := xp.broadcast_to(rows.weight, rows.row_shape)) * residual
-    if counted is None:
-        return *rows.grouping.totals(weight, weighted, weighted * residual), rows.grouping.sizes(weight.shape)
+    """Each group's Σw, Σw r, Σw r² and count, and a sign of negative values. r is measured from `centre`."""
+    grouping, shape = rows.grouping, rows.row_shape
+    centre = grouping.spread(centre) if centre.ndim else centre
+    if on_host(rows) and rows.weight.min() > 0 and (least := rows.value.min()) > -np.inf:
+        # Masks are most of NumPy's work, and rows that need none have finite squares.
+        weighted = (residual := rows.value - centre) * rows.weight
+        sums = grouping.totals(xp.broadcast_to(rows.weight, shape), weighted)
+        squares = grouping.total(weighted * residual)
+        if np.isfinite(squares.sum()):
+            return *sums, squares, grouping.sizes(shape), (least < 0)[None]
+    rows, counted = rows.cleaned()
+    weighted = (weight := xp.broadcast_to(rows.weight, shape)) * (residual := rows.value - centre)
+    counts = (x.astype(np.int32) for x in (weight > 0, rows.value < 0))
     # An impossible row's NaN rides in the squares, which saves an array.
-    return rows.grouping.totals(
-        weight, weighted, weighted * residual * counted, (weight > 0).astype(np.int32)
-    )
+    return grouping.totals(weight, weighted, weighted * residual * counted, *counts)

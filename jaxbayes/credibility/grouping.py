@@ -69,7 +69,7 @@ class Grouping(Node):
     def sizes(self, shape: tuple[int, ...]) -> Any:
         """How many of the host's rows, which have this shape, each group has."""
         return (
-            np.full(shape[0], shape[1])
+            np.full(shape[0], shape[1], np.int32)
             if self.index is None
             else np.bincount(self.index, minlength=self.count)
         )

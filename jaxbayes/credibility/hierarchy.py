@@ -1,13 +1,13 @@
 """Credibility for scalar means: Jewell's hierarchy, and the models that are special cases of it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxbayes.core import xp
-from jaxbayes.core.loops import cond
+from jaxbayes.core.loops import cond, select
 from jaxbayes.core.precision import ArrayLike, as_array, uncompiled
 from jaxbayes.core.programs import jit_on_device, static_in
 from jaxbayes.core.records import Node, describe, integers, static
@@ -17,7 +17,9 @@ from jaxbayes.credibility.between import METHODS, Between, Level
 from jaxbayes.credibility.boundary import require_broadcast, require_choice
 from jaxbayes.credibility.experience import Averages, Experience
 from jaxbayes.credibility.grouping import ALL, Grouping, integer_labels, match_nodes, number_nodes
-from jaxbayes.credibility.premiums import Premiums, settled, void_invalid
+from jaxbayes.credibility.premiums import PlugIn, Premiums, settled
+from jaxbayes.credibility.uncertainty import Adjusted
+from jaxbayes.inference.predictor import nan_if_invalid
 from jaxbayes.numerics.elementary import ratio
 
 MAX_LEVELS = 16
@@ -41,6 +43,8 @@ class CredibilityFit(Node):
     """Each level's variance around the level above, top first. The groups' comes last."""
     untruncated: jax.Array
     """The moment estimates of `variances`, before negative ones are set to zero."""
+    adjusted: Adjusted
+    """What the sd and intervals come from. Its `between` has each level's variance."""
     levels: tuple[Premiums, ...]
     """For each level, top first, the premium of the node that each group belongs to."""
     tariff: jax.Array | None
@@ -200,18 +204,29 @@ def _james_stein(estimate: jax.Array, variance: jax.Array, target: jax.Array | N
     weight = ratio(1, xp.where(present, variance, 0), 0)
     origin = xp.stop_gradient(value[weight.argmax()])
     squares = xp.where(broken.any(), np.nan, xp.zeros_like(origin))
-    averages = Averages(origin, value - origin, weight, present.astype(np.int32), broken, squares)
+    # A few positive estimates do not show that the true values cannot be negative.
+    averages = Averages(
+        origin, value - origin, weight, present.astype(np.int32), broken, squares, xp.asarray(False)
+    )
     fit = _fit_averages(averages, (), target, xp.ones_like(value[0]), "iterative", lost_df=2)
     exact = present & (variance == 0)
-    premiums = fit.posterior().replace(average=value, weight=xp.where(exact, np.inf, weight))
-    return fit.replace(levels=(premiums,), method="james-stein")
+    return _with_data(fit, value, xp.where(exact, np.inf, weight)).replace(method="james-stein")
 
 
 def _fit(
     rows: Experience, nodes: _Indices, tariff: jax.Array | None, within: jax.Array | None, method: str
 ) -> CredibilityFit:
     # Two programs, because a small workspace is reused where a large one is paged in afresh.
-    return _fit_averages(rows.averages(), nodes.levels, tariff, within, method)
+    averages = rows.averages()
+    fit = _fit_averages(averages, nodes.levels, tariff, within, method)
+    return _with_data(fit, averages.origin + averages.mean, averages.weight)
+
+
+def _with_data(fit: CredibilityFit, average: jax.Array, weight: jax.Array) -> CredibilityFit:
+    """Fill in the groups' own data, which a compiled program would copy for each of their uses."""
+    *parents, groups = fit.levels
+    own = {"average": average, "weight": weight}
+    return fit.replace(levels=(*parents, groups.replace(**own, adjusted=groups.adjusted.replace(**own))))
 
 
 @static_in(jit_on_device, "method", "lost_df")
@@ -223,7 +238,7 @@ def _fit_averages(
     method: str,
     lost_df: int = 0,
 ) -> CredibilityFit:
-    """Work upwards for the variances, then downwards for the premiums.
+    """Work upwards for the variances, then downwards for the premiums; and again under adjusted variances.
 
     Every level has one slot per group, and a node has that of its first group.
     """
@@ -236,68 +251,116 @@ def _fit_averages(
     level = Level(value, averages.weight, df, parents[-1], tariff is not None and not nodes)
     if known_within is None:
         # Without a repeated row, noise cannot be told from real differences. Call it all noise.
-        separable = df > 0
+        separable, within_df = df > 0, xp.maximum(df, 1)
         within = cond(separable, lambda: ratio(averages.squares, df, 0), level.scatter)
     else:
-        separable, within = xp.asarray(True), known_within
+        separable, within, within_df = xp.asarray(True), known_within, xp.full_like(df, np.inf)
         invalid = invalid | non_negative("within", within).broken
 
-    climbed: list[tuple[Level, Between, jax.Array]] = []
-    weight, noise, exposure = averages.weight, within, averages.weight
+    classical: list[_Step] = []
+    adjusted: list[_Step] = []
+    estimates: list[Between] = []
+    below = raised = value, averages.weight, within
+    exposure, dfs = averages.weight, [within_df]
     for grouping in reversed(parents):
-        level = Level(value, weight, noise, grouping, tariff is not None and grouping.index is None)
-        between = level.between(method, lost_df)
-        if not climbed:
-            between = jax.tree.map(lambda x: xp.where(separable, x, xp.zeros_like(x)), between)
-        climbed.insert(0, (level, between, exposure))
-        (value, weight, noise), exposure = level.upwards(between.variance), grouping.total(exposure)
+        centred = tariff is not None and grouping.index is None
+        level = Level(*below, grouping, centred)
+        between = level.between(method, dfs[0], lost_df)
+        if not estimates:
+            kept = {name: getattr(between, name) for name in ("variance", "untruncated", "identified")}
+            between = between._replace(**select(separable, kept, jax.tree.map(xp.zeros_like, kept)))
+        estimates, dfs = [between, *estimates], [between.df, *dfs]
+        classical.insert(0, _Step(level, between.variance, exposure))
+        adjusted.insert(0, _Step(Level(*raised, grouping, centred), between.adjusted, exposure))
+        below, raised = (step.level.upwards(step.between) for step in (classical[0], adjusted[0]))
+        exposure = grouping.total(exposure)
 
-    estimates = jax.tree.map(lambda *x: xp.stack(x), *(between for _, between, _ in climbed))
+    found = jax.tree.map(lambda *x: xp.stack(x), *estimates)
     status = settled(
         flag(invalid, Status.INVALID)
         | flag(exposure[0] == 0, Status.NO_DATA)
-        | flag(~estimates.identified.all(), Status.UNIDENTIFIED)
-        | flag((estimates.variance == 0).any(), Status.BOUNDARY)
+        | flag(~found.identified.all(), Status.UNIDENTIFIED)
+        | flag((found.variance == 0).any(), Status.BOUNDARY)
     )
-    if tariff is None:
-        mean, mse = value, ratio(noise, weight, 0)
-        collective = origin[0] + mean[0]
-    else:
-        mean = mse = xp.zeros_like(value)
-        collective = ratio(xp.sum(averages.weight * origin), exposure[0], 0)
-    structure = void_invalid(status, (collective, mse[0], within, estimates.variance, estimates.untruncated))
 
+    def descend(top: tuple[jax.Array, ...], steps: list[_Step]) -> tuple[Any, Any, list[PlugIn]]:
+        """The collective mean, its error, and each level's premiums."""
+        mean, weight, noise = top
+        if tariff is None:
+            collective, mse = origin[0] + mean[0], ratio(noise, weight, 0)
+        else:
+            collective = ratio(xp.sum(averages.weight * origin), exposure[0], 0)
+            mean = mse = xp.zeros_like(mean)
+        return collective, mse[0], _descend(steps, nodes, origin, mean, mse, status)
+
+    mean, mse, plain = descend(below, classical)
+    wider_mean, wider_mse, widened = descend(raised, adjusted)
+    nonnegative = averages.nonnegative
+    levels = tuple(
+        Premiums.of(*pair, dfs[depth][None], dfs[depth + 1][None], nonnegative[None])
+        for depth, pair in enumerate(zip(plain, widened, strict=True))
+    )
+    uncertain = Adjusted(wider_mean, wider_mse, found.adjusted, found.df, within_df, nonnegative)
+    structure = nan_if_invalid(status, (mean, mse, within, found.variance, found.untruncated, uncertain))
+    return CredibilityFit(*structure, levels, None if tariff is None else origin, (), status, method)
+
+
+class _Step(NamedTuple):
+    """A level, with the variance between its nodes and each node's total weight."""
+
+    level: Level
+    between: jax.Array
+    exposure: jax.Array
+
+
+def _descend(
+    steps: list[_Step],
+    nodes: tuple[jax.Array, ...],
+    origin: jax.Array,
+    mean: jax.Array,
+    mse: jax.Array,
+    status: jax.Array,
+) -> list[PlugIn]:
+    """Each level's premiums, from the collective mean downwards. The groups' await `_with_data`."""
     levels = []
-    for (level, between, exposure), members in zip(climbed, (*nodes, None), strict=True):
-        noise = level.noise[None] if members is None else level.noise * ratio(exposure, level.weight, 0)
-        own = level.value, exposure, noise
-        inherited = level.parents.spread(mean), level.parents.spread(mse)
-        premiums = Premiums(*own, *inherited, between.variance[None], status[None])
-        if members is not None:
-            mean, mse = premiums.mean, premiums.mse
-            premiums = jax.tree.map(lambda x, members=members: x[members] if len(x) > 1 else x, premiums)
-        levels.append(
-            premiums.replace(average=origin + premiums.average, complement=origin + premiums.complement)
-        )
-    return CredibilityFit(*structure, tuple(levels), None if tariff is None else origin, (), status, method)
+    for (level, between, exposure), members in zip(steps[:-1], nodes, strict=True):
+        inherited = level.parents.spread(mean), level.parents.spread(mse), between[None], status[None]
+        own = PlugIn(level.value, exposure, level.noise * ratio(exposure, level.weight, 0), *inherited)
+        mean, mse = own.mean, own.mse
+        own = jax.tree.map(lambda x, members=members: x[members] if len(x) > 1 else x, own)
+        levels.append(own.replace(average=origin + own.average, complement=origin + own.complement))
+    level, between, _ = steps[-1]
+    inherited = origin + level.parents.spread(mean), level.parents.spread(mse), between[None], status[None]
+    later: Any = None
+    return [*levels, PlugIn(later, later, level.noise[None], *inherited)]
 
 
 @jit_on_device
 def _apply(rows: Experience, fit: CredibilityFit, matches: _Indices, tariff: jax.Array | None) -> Premiums:
-    averages = rows.averages()
-    mean = fit.collective_mean[None] if tariff is None else xp.atleast_1d(tariff)
-    mse, between = fit.collective_mse[None], xp.zeros_like(fit.within)[None]
+    averages, adjusted = rows.averages(), fit.adjusted
+    own = averages.origin + averages.mean, averages.weight, fit.within[None]
+
+    def under(mean: jax.Array, mse: jax.Array, variances: jax.Array, levels: Sequence[PlugIn]) -> PlugIn:
+        mean = mean[None] if tariff is None else xp.atleast_1d(tariff)
+        mse, between = mse[None], xp.zeros_like(mse)[None]
+        for depth, match in enumerate(matches.levels):
+            level, known = levels[depth], match >= 0
+            premium = level.mean[match]
+            if tariff is not None and fit.tariff is not None:
+                premium = tariff + (level.mean - fit.tariff)[match]
+            mean, mse = xp.where(known, premium, mean), xp.where(known, level.mse[match], mse)
+            # The unknown effect of an unseen parent is one more way in which the group can differ.
+            between = xp.where(known, 0, between + variances[depth])
+        flags = fit.status | flag(averages.invalid | ~xp.isfinite(mean), Status.INVALID)
+        return PlugIn(*own, mean, mse, between + variances[-1], flags)
+
+    df = adjusted.between_df[-1:]
     for depth, match in enumerate(matches.levels):
-        level, known = fit.levels[depth], match >= 0
-        premium = level.mean[match]
-        if tariff is not None and fit.tariff is not None:
-            premium = tariff + (level.mean - fit.tariff)[match]
-        mean, mse = xp.where(known, premium, mean), xp.where(known, level.mse[match], mse)
-        # The unknown effect of an unseen parent is one more way in which the group can differ.
-        between = xp.where(known, 0, between + fit.variances[depth])
-    invalid = averages.invalid | ~xp.isfinite(mean)
-    noise = fit.within[None]
-    flags = fit.status | flag(invalid, Status.INVALID)
-    return Premiums(
-        averages.origin + averages.mean, averages.weight, noise, mean, mse, between + fit.between, flags
+        df = xp.where(match >= 0, df, xp.minimum(df, adjusted.between_df[depth]))
+    return Premiums.of(
+        under(fit.collective_mean, fit.collective_mse, fit.variances, fit.levels),
+        under(adjusted.mean, adjusted.mse, adjusted.between, [level.adjusted for level in fit.levels]),
+        df,
+        adjusted.within_df[None],
+        adjusted.nonnegative[None],
     )

@@ -21,7 +21,7 @@ from jaxbayes.core.records import events, is_traced, map_numbers, on_host
 from jaxbayes.core.rules import Checked, Rule, amount, enforce, finite, measurement, non_negative
 from jaxbayes.core.status import Status, flag
 from jaxbayes.credibility.boundary import borrow, on_borrowed
-from jaxbayes.credibility.premiums import Premiums
+from jaxbayes.credibility.premiums import PlugIn
 from jaxbayes.distributions.multivariate_normal import covariance_rules
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import ratio
@@ -115,7 +115,7 @@ def _ericson(*arrays: jax.Array) -> LinearEstimate:
     average, within, n = (xp.where(seen, x, 0) for x in (average, within, n))
     weight = xp.where(seen & (within == 0) & (between == 0), np.inf, n)
     flags = flag(invalid, Status.INVALID)
-    premiums = Premiums(average, weight, within, mean, xp.zeros_like(mean), between, flags)
+    premiums = PlugIn(average, weight, within, mean, xp.zeros_like(mean), between, flags)
     return LinearEstimate(premiums.mean, premiums.credibility, premiums.mse)
 
 

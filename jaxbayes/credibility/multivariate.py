@@ -10,8 +10,9 @@ from jaxbayes.core.programs import jit_on_device, static_in
 from jaxbayes.credibility.between import METHODS
 from jaxbayes.credibility.boundary import require_choice
 from jaxbayes.credibility.experience import Experience
-from jaxbayes.credibility.premiums import VectorPremiums, void_invalid
+from jaxbayes.credibility.premiums import VectorPremiums
 from jaxbayes.credibility.vector import OwnEstimates, Parameters, VectorFit, finished, require_size
+from jaxbayes.inference.predictor import nan_if_invalid
 from jaxbayes.numerics.covariance import identity_like
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import matmul
@@ -58,6 +59,7 @@ def multivariate_buhlmann_straub(
 def _fit(rows: Experience, method: str) -> MultivariateFit:
     origin, size = rows.origin(), rows.value.shape[-1]
     rows, counted = rows.cleaned()
+    nonnegative = (rows.value >= 0).reshape(-1, size).all(axis=0)
     rows = rows.replace(value=rows.value - origin)
     weight, mean, count = _averages(rows, counted)
 
@@ -75,9 +77,10 @@ def _fit(rows: Experience, method: str) -> MultivariateFit:
     )
     estimates = _estimates(weight, mean, count, within)
     structure, status = estimates.conclude(within, estimates.spread(weight, method), df > 0)
-    premiums = _shifted(estimates.premiums(structure, status), origin)
-    structure = void_invalid(status, structure._replace(mean=origin + structure.mean))
-    return MultivariateFit(*structure, premiums, status, method)
+    adjusted = estimates.adjusted(structure.between, df, nonnegative)
+    premiums = _shifted(estimates.premiums(structure, adjusted, status), origin)
+    shifted = *structure._replace(mean=origin + structure.mean), adjusted.replace(mean=origin + adjusted.mean)
+    return MultivariateFit(*nan_if_invalid(status, shifted), premiums, status, method)
 
 
 @jit_on_device
@@ -88,7 +91,8 @@ def _apply(rows: Experience, fit: MultivariateFit) -> VectorPremiums:
     structure = Parameters(
         xp.zeros_like(origin), fit.collective_mse, fit.within, fit.between, fit.untruncated
     )
-    return _shifted(estimates.premiums(structure, fit.status), origin)
+    adjusted = fit.adjusted.replace(mean=fit.adjusted.mean - origin)
+    return _shifted(estimates.premiums(structure, adjusted, fit.status), origin)
 
 
 def _averages(rows: Experience, counted: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

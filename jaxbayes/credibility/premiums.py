@@ -1,5 +1,6 @@
 """Credibility estimates of groups, with their errors."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +9,10 @@ import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.kernels import rowwise
-from jaxbayes.core.layout import per_event
 from jaxbayes.core.precision import cached, derived, public
-from jaxbayes.core.records import Node, describe, integers, map_numbers
+from jaxbayes.core.records import Node, integers
 from jaxbayes.core.status import Status, flag
+from jaxbayes.credibility.uncertainty import Estimates, blended_df
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import diagonal
 
@@ -20,8 +21,8 @@ def _summary[T](function: Callable[[Any], T]) -> derived[T]:
     return derived(function, lambda method: public(rowwise(method)))
 
 
-class Premiums(Node):
-    """One entry per group. Summaries are computed when they are first asked for."""
+class PlugIn(Node):
+    """One entry per group, with the variances taken as known. Summaries are computed on first use."""
 
     average: jax.Array
     """The group's own estimate, or zero if it has none."""
@@ -68,7 +69,7 @@ class Premiums(Node):
         return self.mse_known_mean + self._shares()[1] ** 2 * self.complement_mse
 
     @_summary
-    def sd(self) -> jax.Array:
+    def plugin_sd(self) -> jax.Array:
         """The root of `mse`."""
         return safe_sqrt(self.mse)
 
@@ -77,9 +78,6 @@ class Premiums(Node):
         """Each group's `Status` flags, including those of the fit."""
         own = flag(self.weight == 0, Status.NO_DATA) | flag(self.weight == np.inf, Status.EXACT)
         return settled(self.flags | own)
-
-    def __repr__(self) -> str:
-        return describe("Premiums", {"mean": self.mean, "sd": self.sd, "status": self.status})
 
     def _shares(self) -> tuple[jax.Array, jax.Array]:
         """Z and 1 - Z, each to full precision."""
@@ -93,7 +91,32 @@ class Premiums(Node):
         return xp.where(self.flags & Status.INVALID, np.nan, values)
 
 
-class VectorPremiums(Node):
+class Premiums(PlugIn, Estimates):
+    """The classical premiums, with errors that include the uncertainty of the variances."""
+
+    adjusted: PlugIn
+    """The same groups under the adjusted variances."""
+    between_df: jax.Array
+    noise_df: jax.Array
+    nonnegative: jax.Array = integers()
+
+    @classmethod
+    def of(cls, classical: PlugIn, *uncertainty: Any) -> Premiums:
+        """From the fields of a `PlugIn`, and then this class's own."""
+        return cls(*(vars(classical)[field.name] for field in dataclasses.fields(PlugIn)), *uncertainty)
+
+    @_summary
+    def sd(self) -> jax.Array:
+        """The premium's root mean squared error under the adjusted variances, and at least `plugin_sd`."""
+        return safe_sqrt(xp.maximum(self.adjusted.mse + (self.adjusted.mean - self.mean) ** 2, self.mse))
+
+    @_summary
+    def df(self) -> jax.Array:
+        """The degrees of freedom of `sd`."""
+        return blended_df(self.adjusted.credibility, self.between_df, self.noise_df)
+
+
+class VectorPremiums(Estimates):
     """One vector per group: its coefficients or its outcomes."""
 
     raw: jax.Array
@@ -105,24 +128,25 @@ class VectorPremiums(Node):
     mean: jax.Array
     """The credibility estimate."""
     mse: jax.Array
-    """Its error matrix, including the error of the collective mean."""
+    """Its error matrix, including the error of the collective mean. The covariances count as known."""
+    adjusted_mse: jax.Array
+    """Its error matrix under the adjusted covariance."""
+    df: jax.Array
+    """The degrees of freedom of `sd`, with shape (groups, 1)."""
+    nonnegative: jax.Array = integers()
     status: jax.Array = integers()
 
     @cached
-    def sd(self) -> jax.Array:
-        """The root mean squared error of each component."""
+    def plugin_sd(self) -> jax.Array:
+        """The root of each component's `mse`."""
         return safe_sqrt(xp.maximum(diagonal(self.mse), 0))
 
-    def __repr__(self) -> str:
-        return describe("VectorPremiums", {"mean": self.mean, "sd": self.sd, "status": self.status})
+    @cached
+    def sd(self) -> jax.Array:
+        """The root of each component's `adjusted_mse`, and at least `plugin_sd`."""
+        return xp.maximum(safe_sqrt(xp.maximum(diagonal(self.adjusted_mse), 0)), self.plugin_sd)
 
 
 def settled(status: jax.Array) -> jax.Array:
     """An invalid result has no other flag."""
     return xp.where(status & Status.INVALID, np.int32(Status.INVALID), status)
-
-
-def void_invalid[T](status: jax.Array, tree: T) -> T:
-    """NaN in each array wherever the status, which covers its leading axes, is invalid."""
-    invalid = status & Status.INVALID
-    return map_numbers(lambda x, _: xp.where(per_event(invalid, x.ndim - invalid.ndim), np.nan, x), tree)

@@ -9,14 +9,16 @@ from jaxbayes.core import xp
 from jaxbayes.core.loops import cond
 from jaxbayes.core.precision import ArrayLike, as_array, uncompiled
 from jaxbayes.core.programs import jit_on_device, static_in
-from jaxbayes.core.records import Node, static
+from jaxbayes.core.records import Node, integers, static
 from jaxbayes.credibility.between import METHODS, Level
 from jaxbayes.credibility.boundary import require_choice
 from jaxbayes.credibility.experience import Experience
 from jaxbayes.credibility.grouping import ALL
-from jaxbayes.credibility.premiums import VectorPremiums, void_invalid
+from jaxbayes.credibility.premiums import VectorPremiums
+from jaxbayes.credibility.uncertainty import Adjusted, Estimates
 from jaxbayes.credibility.vector import OwnEstimates, Parameters, Spread, VectorFit, finished, require_size
 from jaxbayes.inference.marginal.covariates import Basis
+from jaxbayes.inference.predictor import nan_if_invalid
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import diagonal, matmul, matvec, restrict
@@ -61,18 +63,23 @@ class Coordinates(Node):
         matrix = self.to_user
         lines = {name: self.coefficients(getattr(working, name)) for name in ("raw", "prior_mean", "mean")}
         credibility = cov.product(cov.product(matrix, working.credibility), cov.whitening(matrix.T).T)
-        return finished(
-            working.replace(**lines, credibility=credibility, mse=cov.sandwich(matrix, working.mse))
-        )
+        errors = {name: cov.sandwich(matrix, getattr(working, name)) for name in ("mse", "adjusted_mse")}
+        # Of the coefficients, only an intercept at the barycentre is a mean of the values.
+        is_mean = (np.arange(len(matrix)) == 0) & (self.intercept == "barycentre")
+        nonnegative = working.nonnegative & is_mean
+        return finished(working.replace(**lines, **errors, credibility=credibility, nonnegative=nonnegative))
 
 
-class Prediction(NamedTuple):
+class Prediction(Estimates):
     """Lines evaluated at some covariates, with shape (groups, *points)."""
 
     raw: jax.Array
     prior_mean: jax.Array
     mean: jax.Array
+    plugin_sd: jax.Array
     sd: jax.Array
+    df: jax.Array
+    nonnegative: jax.Array = integers()
 
 
 class RegressionFit(VectorFit):
@@ -96,7 +103,9 @@ class RegressionFit(VectorFit):
             raise ValueError(
                 f"the last axis must hold {count} covariates, but the shape is {np.shape(points)}"
             )
-        return _predict(self.coordinates, self.premiums if premiums is None else premiums, points)
+        return _predict(
+            self.coordinates, self.adjusted, self.premiums if premiums is None else premiums, points
+        )
 
     def apply(
         self,
@@ -181,6 +190,18 @@ class _Lines(NamedTuple):
         count = xp.where(grouping.stray, np.nan, count)
         return cls(coefficients, information, inverse, known, squares, weight, count)
 
+    def within(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The plain average of the groups' residual variances, its degrees of freedom, and whether it exists.
+
+        The degrees of freedom are Satterthwaite's where the variances differ by more than chance.
+        """
+        df = self.rows - self.known.sum(axis=-1).astype(self.rows.dtype)
+        own, count = ratio(self.squares, df, 0), (df > 0).sum().astype(df.dtype)
+        average = ratio(own.sum(), count, 0)
+        scatter = xp.sum(xp.where(df > 0, ratio(own, average, 1) - 1, 0) ** 2)
+        inverse_df = xp.maximum(ratio(scatter, 2 * count * (count - 1), 0), ratio(1, df.sum(), 1))
+        return average, 1 / inverse_df, count > 0
+
     def estimates(self, within: jax.Array, intercept: str | None) -> OwnEstimates:
         complete = self.known.all(axis=-1)[:, None, None]
         reach = xp.where(
@@ -199,10 +220,7 @@ def _fit(rows: Experience, method: str, intercept: str | None) -> RegressionFit:
     rows, counted = rows.cleaned()
     coordinates = Coordinates.of(rows, intercept)
     lines = _Lines.of(rows, counted, coordinates)
-    df = lines.rows - lines.known.sum(axis=-1).astype(counted.dtype)
-    separable = (df > 0).any()
-    # Hachemeister averages the groups' residual variances, and does not pool them.
-    averaged = ratio(ratio(lines.squares, df, 0).sum(), (df > 0).sum().astype(df.dtype), 0)
+    averaged, within_df, separable = lines.within()
     single = Level((rows.value - coordinates.level).ravel(), rows.weight.ravel(), averaged, ALL)
     within = cond(separable, lambda: averaged, single.scatter)
 
@@ -210,8 +228,8 @@ def _fit(rows: Experience, method: str, intercept: str | None) -> RegressionFit:
     if intercept == "barycentre":
         weights = xp.where(estimates.complete[:, None], diagonal(lines.information), 0)
         pairs = zip(lines.coefficients.T, weights.T, strict=True)
-        each = [Level(value, weight, within, ALL).between(method) for value, weight in pairs]
-        between, untruncated, _ = (cov.diagonal_matrix(xp.stack(x)) for x in zip(*each, strict=True))
+        each = [Level(value, weight, within, ALL).between(method, within_df)[:2] for value, weight in pairs]
+        between, untruncated = (cov.diagonal_matrix(xp.stack(x)) for x in zip(*each, strict=True))
         spread = Spread(between, untruncated, np.True_)
     else:
         spread = estimates.spread(ratio(1, diagonal(lines.inverse).sum(axis=-1), 0), method)
@@ -219,24 +237,31 @@ def _fit(rows: Experience, method: str, intercept: str | None) -> RegressionFit:
     mse, between, untruncated = (
         cov.sandwich(coordinates.to_user, x) for x in (working.mse, working.between, working.untruncated)
     )
-    structure = void_invalid(
-        status, Parameters(coordinates.coefficients(working.mean), mse, within, between, untruncated)
-    )
-    premiums = coordinates.premiums(estimates.premiums(working, status))
-    return RegressionFit(*structure, premiums, status, method, coordinates, working)
+    adjusted = estimates.adjusted(working.between, within_df, (rows.value >= 0).all())
+    structure = coordinates.coefficients(working.mean), mse, within, between, untruncated, adjusted
+    premiums = coordinates.premiums(estimates.premiums(working, adjusted, status))
+    return RegressionFit(*nan_if_invalid(status, structure), premiums, status, method, coordinates, working)
 
 
 @jit_on_device
 def _apply(rows: Experience, fit: RegressionFit) -> VectorPremiums:
     estimates = _Lines.of(*rows.cleaned(), fit.coordinates).estimates(fit.within, fit.coordinates.intercept)
-    return fit.coordinates.premiums(estimates.premiums(fit.working, fit.status))
+    return fit.coordinates.premiums(estimates.premiums(fit.working, fit.adjusted, fit.status))
 
 
 @uncompiled
-def _predict(coordinates: Coordinates, premiums: VectorPremiums, points: jax.Array) -> Prediction:
+def _predict(
+    coordinates: Coordinates, adjusted: Adjusted, premiums: VectorPremiums, points: jax.Array
+) -> Prediction:
     centre = coordinates.basis.centre * float(coordinates.intercept == "barycentre")
     plain = coordinates.replace(basis=Basis(centre, cov.identity_like(centre), ()))
     design = plain.design(points.reshape(-1, points.shape[-1]))
     lines = [matmul(x, design.T) for x in (premiums.raw, premiums.prior_mean, premiums.mean)]
-    sd = safe_sqrt(xp.maximum(xp.sum(matmul(premiums.mse, design.T) * design.T, axis=-2), 0))
-    return Prediction(*(x.reshape(len(x), *points.shape[:-1]) for x in (*lines, sd)))
+    plugin_sd, sd = [
+        safe_sqrt(xp.maximum(xp.sum(matmul(mse, design.T) * design.T, axis=-2), 0))
+        for mse in (premiums.mse, premiums.adjusted_mse)
+    ]
+    columns = xp.broadcast_arrays(
+        *lines, plugin_sd, xp.maximum(sd, plugin_sd), premiums.df, adjusted.nonnegative
+    )
+    return Prediction(*(x.reshape(len(x), *points.shape[:-1]) for x in columns))

@@ -14,9 +14,9 @@ from jaxbayes.core.records import on_host
 from jaxbayes.core.rules import Rule, amount, enforce, finite, measurement
 from jaxbayes.core.status import Status, flag
 from jaxbayes.credibility.boundary import require_broadcast
-from jaxbayes.credibility.premiums import void_invalid
 from jaxbayes.distributions import MultivariateNormal
 from jaxbayes.families import ExponentialFamily
+from jaxbayes.inference.predictor import nan_if_invalid
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import diagonal, matmul, matvec, restrict, solve_positive
@@ -127,7 +127,7 @@ def _estimate(
     gain = solve_positive(system, xp.where(seen[..., None], slope, 0))[0].mT
     estimate = prior.loc + matvec(gain, total / weight - mean)
     mse = cov.symmetric(prior.covariance - matmul(gain, slope))
-    return ResponseEstimate(*void_invalid(flag(invalid, Status.INVALID), (estimate, mse))), spread
+    return ResponseEstimate(*nan_if_invalid(flag(invalid, Status.INVALID), (estimate, mse))), spread
 
 
 @functools.cache

@@ -13,7 +13,9 @@ from jaxbayes.core.records import Node, describe, integers, on_host, static
 from jaxbayes.core.status import Status, flag
 from jaxbayes.credibility.between import others_share
 from jaxbayes.credibility.grouping import ALL
-from jaxbayes.credibility.premiums import VectorPremiums, settled, void_invalid
+from jaxbayes.credibility.premiums import VectorPremiums, settled
+from jaxbayes.credibility.uncertainty import REWEIGHTINGS, Adjusted, blended_df, standard_error
+from jaxbayes.inference.predictor import nan_if_invalid
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.gaussian import condition
@@ -69,12 +71,7 @@ class OwnEstimates(NamedTuple):
 
     def spread(self, weight: jax.Array, method: str) -> Spread:
         """The covariance between groups. The moment estimate counts each group by `weight`."""
-        weight = xp.where(self.complete, weight, 0)
-        sizes = weight * others_share(weight, ALL)
-        residual = self.value - matmul(weight, self.value) * ratio(1, weight.sum(), 0)
-        total = ratio(matmul(residual.T * weight, residual), sizes.sum(), 0)
-        untruncated = total - ratio(xp.sum(sizes[:, None, None] * self.noise, axis=0), sizes.sum(), 0)
-        truncated = cov.positive_part(untruncated, 2 * total - untruncated)
+        truncated, untruncated, _ = self._moments(weight)
         if method != "iterative":
             return Spread(truncated, untruncated, np.True_)
         # With a few unlike groups the iteration can wander for ever, and its last step means nothing.
@@ -87,14 +84,7 @@ class OwnEstimates(NamedTuple):
         """The structure parameters and the fit's status."""
         identified = separable & (self.complete.sum() > 1)
         between, untruncated = (xp.where(identified, x, 0) for x in spread[:2])
-        image = cov.sandwich(self.reach, between)
-        weights = solve_positive(cov.nonsingular(restrict(image + self.assumed, self.known)), self.reach)[
-            0
-        ].mT
-        pooling = cov.inverse(cov.nonsingular(cov.product(weights, self.reach).sum(axis=0)))
-        mean = matvec(pooling, matvec(weights, self.value).sum(axis=0))
-        # This is `pooling` itself, unless the assumed noise differs from the real one.
-        mse = cov.sandwich(pooling, cov.sandwich(weights, image + self.noise).sum(axis=0))
+        mean, mse, pooling = self._collective(between, self.assumed)
         typical = pooling * xp.maximum(self.complete.sum(), 1).astype(mse.dtype)
         singular = cov.relative_eigenvalues(between, typical)[0] < epsilon(mse) ** 0.5
         status = settled(
@@ -106,11 +96,30 @@ class OwnEstimates(NamedTuple):
         )
         return Parameters(mean, mse, within, between, untruncated), status
 
-    def premiums(self, structure: Parameters, status: jax.Array) -> VectorPremiums:
+    def adjusted(self, between: jax.Array, within_df: jax.Array, nonnegative: jax.Array) -> Adjusted:
+        """The collective under a covariance that is raised by its own uncertainty."""
+        within_df, df = xp.maximum(within_df, 1), (self.complete.sum() - 1).astype(between.dtype)
+        df = xp.where(df > 0, df, within_df)
+        noise = self._moments(self.weight)[2]
+        for _ in range(REWEIGHTINGS):
+            typical = cov.inverse(cov.nonsingular(between + noise))
+            sizes = matmul((between + self.noise).reshape(len(self.noise), -1), typical.ravel())
+            between, _, noise = self._moments(ratio(1, sizes, 0))
+            error = standard_error(between, noise, df, within_df)
+            between = between + cov.sandwich(error, cov.inverse(cov.nonsingular(error + between)))
+        mean, mse, _ = self._collective(between, self.noise)
+        return Adjusted(mean, mse, between, df, within_df, nonnegative)
+
+    def premiums(self, structure: Parameters, adjusted: Adjusted, status: jax.Array) -> VectorPremiums:
         """Each group's credibility estimate (F2.7)."""
-        update = condition(
-            structure.mean, structure.between, self.value, self.assumed, self.known, design=self.reach
+        # A saved fit that takes its variances as known has the classical estimate and no other.
+        real = xp.where(adjusted.within_df < np.inf, self.noise, self.assumed)
+        update, wider = (
+            condition(prior.mean, prior.between, self.value, noise, self.known, design=self.reach)
+            for prior, noise in ((structure, self.assumed), (adjusted, real))
         )
+        error = wider.error(adjusted.between + adjusted.mse, self.noise)
+        credibility = xp.sum(wider.gain * self.reach.mT, axis=(1, 2))[:, None] / self.value.shape[-1]
         absent = self.weight == 0
         own = flag(absent, Status.NO_DATA) | flag(~absent & ~self.complete, Status.LEFT_OUT)
         flags = settled(status | own | flag(self.invalid, Status.INVALID))
@@ -121,8 +130,29 @@ class OwnEstimates(NamedTuple):
             credibility=cov.product(update.gain, self.reach),
             mean=update.mean,
             mse=update.error(structure.between + structure.mse, self.noise),
+            adjusted_mse=error + cov.outer(wider.mean - update.mean),
+            df=blended_df(credibility, adjusted.between_df, adjusted.within_df),
+            nonnegative=xp.broadcast_to(adjusted.nonnegative, self.value.shape),
             status=flags,
         )
+
+    def _moments(self, weight: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The moment estimate of the covariance without its negative part and with it, and the mean noise."""
+        weight = xp.where(self.complete, weight, 0)
+        sizes = weight * others_share(weight, ALL)
+        residual = self.value - matmul(weight, self.value) * ratio(1, weight.sum(), 0)
+        total = ratio(matmul(residual.T * weight, residual), sizes.sum(), 0)
+        noise = ratio(matmul(sizes, self.noise.reshape(len(sizes), -1)).reshape(total.shape), sizes.sum(), 0)
+        return cov.positive_part(total - noise, total + noise), total - noise, noise
+
+    def _collective(self, between: jax.Array, assumed: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The precision-weighted mean, its error matrix, and what that would be under the assumed noise."""
+        image = cov.sandwich(self.reach, between)
+        total = cov.nonsingular(restrict(image + assumed, self.known))
+        weights = solve_positive(total, self.reach)[0].mT
+        pooling = cov.inverse(cov.nonsingular(cov.product(weights, self.reach).sum(axis=0)))
+        mean = matvec(pooling, matvec(weights, self.value).sum(axis=0))
+        return mean, cov.sandwich(pooling, cov.sandwich(weights, image + self.noise).sum(axis=0)), pooling
 
 
 class VectorFit(Node):
@@ -135,6 +165,8 @@ class VectorFit(Node):
     """The covariance between groups, which is positive semidefinite."""
     untruncated: jax.Array
     """The moment estimate of `between`, before its negative part is removed."""
+    adjusted: Adjusted
+    """What the sd and intervals come from. A regression's is in its working coordinates."""
     premiums: VectorPremiums
     status: jax.Array = integers()
     method: str = static()
@@ -152,7 +184,7 @@ def finished(premiums: VectorPremiums) -> VectorPremiums:
     """The premiums with NaN for what a group's rows leave open, and for invalid groups."""
     lacking = premiums.status & (Status.NO_DATA | Status.LEFT_OUT)
     raw = xp.where(lacking[:, None], np.nan, premiums.raw)
-    return void_invalid(premiums.status, premiums.replace(raw=raw))
+    return nan_if_invalid(premiums.status, premiums.replace(raw=raw))
 
 
 def require_size(count: int, what: str) -> None:

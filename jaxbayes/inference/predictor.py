@@ -11,6 +11,7 @@ import numpy as np
 from jaxbayes import likelihoods
 from jaxbayes.core import xp
 from jaxbayes.core.layout import align
+from jaxbayes.core.loops import select
 from jaxbayes.core.precision import public, uncompiled
 from jaxbayes.core.records import Node, describe, events, integers, is_traced, map_numbers, static
 from jaxbayes.core.status import Status
@@ -179,10 +180,11 @@ def over_fits[T](function: Callable[..., T], status: jax.Array) -> Callable[...,
 
 
 def nan_if_invalid[T](status: jax.Array, tree: T) -> T:
-    """NaN in every array, if the status says so."""
-    if not isinstance(status, jax.Array) and not status & Status.INVALID:
+    """NaN in every array wherever the status, which covers its leading axes, says so."""
+    invalid = status & Status.INVALID
+    if not isinstance(invalid, jax.Array) and not np.any(invalid):
         return tree
-    return map_numbers(lambda x, _: xp.where(status & Status.INVALID, np.nan, x), tree)
+    return map_numbers(lambda x, _: select(invalid, xp.full_like(x, np.nan), x), tree)
 
 
 @uncompiled

@@ -47,7 +47,7 @@ def identity_like(matrix: jax.Array) -> jax.Array:
 
 def diagonal_matrix(vector: jax.Array) -> jax.Array:
     """The matrices with these diagonals."""
-    return vector[..., None] * identity_like(vector)
+    return vector[..., None] * identity_like(vector)[(None,) * (vector.ndim - 1)]
 
 
 def from_triangle(entries: jax.Array, size: int) -> jax.Array:
@@ -167,7 +167,8 @@ def _clipped_tangent(primals: tuple[jax.Array], tangents: tuple[Any]) -> tuple[j
     # Divided differences stay finite at repeated eigenvalues, where eigh's own rule does not.
     values, vectors = jnp.linalg.eigh(primals[0])
     kept, positive = jnp.maximum(values, 0), values > 0
-    same_side = positive == positive[:, None]
-    gaps = jnp.where(same_side, 1, values - values[:, None])
-    slopes = jnp.where(same_side, positive, (kept - kept[:, None]) / gaps)
+    # This rule can run outside the public boundary, where a caller may forbid rank promotion.
+    same_side = positive[None] == positive[:, None]
+    gaps = jnp.where(same_side, 1, values[None] - values[:, None])
+    slopes = jnp.where(same_side, positive[None], (kept[None] - kept[:, None]) / gaps)
     return _clip_eigenvalues(*primals), sandwich(vectors, slopes * sandwich(vectors.T, tangents[0]))

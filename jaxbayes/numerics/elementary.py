@@ -95,6 +95,8 @@ safe_sqrt = xp.either(np.sqrt, _safe_sqrt)
 def ratio(numerator: jax.Array | float, denominator: jax.Array, otherwise: float) -> jax.Array:
     """The quotient where the denominator is positive, with finite gradients elsewhere."""
     undefined = denominator <= 0
+    if isinstance(undefined, np.ndarray) and not undefined.any():  # masks are most of NumPy's work
+        return numerator / denominator
     return xp.where(undefined, otherwise, numerator / xp.where(undefined, 1, denominator))
 
 

@@ -1,5 +1,6 @@
 """The structure parameters of credibility models in a document."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,25 +8,32 @@ import numpy as np
 from jaxbayes.core import xp
 from jaxbayes.credibility import CredibilityFit, Premiums, RegressionFit
 from jaxbayes.credibility.grouping import match_nodes
+from jaxbayes.credibility.premiums import PlugIn
 from jaxbayes.credibility.regression import Coordinates
+from jaxbayes.credibility.uncertainty import Adjusted
 from jaxbayes.credibility.vector import Parameters
 from jaxbayes.inference.marginal.covariates import Basis
 from jaxbayes.saving.fields import Fields, header, plain
 
 _ROUNDING, _SLACK = 1e-10, 1e-5
+_LEAST_DF = 1 - _ROUNDING
 
 
 def hierarchy_document(fit: CredibilityFit, labels: list[list[str]]) -> dict[str, Any]:
     """`labels` has each group's parent at each level. With a tariff, a premium is what is added to that."""
     members = {path: group for group, path in enumerate(zip(*labels, strict=True))}
     tariff = 0 if fit.tariff is None else fit.tariff
-    levels = [(level.mean - tariff, level.mse, level.credibility) for level in fit.levels[:-1]]
-    names = ("premium", "mse", "credibility")
+    levels = [
+        (x.mean - tariff, x.mse, x.credibility, x.adjusted.mean - tariff, x.adjusted.mse)
+        for x in fit.levels[:-1]
+    ]
+    names = ("premium", "mse", "credibility", "adjusted_premium", "adjusted_mse")
     return header(fit) | {
         "collective_mean": plain(fit.collective_mean),
         "collective_mse": plain(fit.collective_mse),
         "within": plain(fit.within),
         "between": plain(fit.variances),
+        "adjusted": _adjusted_document(fit.adjusted),
         "parents": [
             {"labels": list(path)}
             | {name: [float(x[i][group]) for x in levels] for i, name in enumerate(names)}
@@ -53,21 +61,27 @@ class SavedHierarchy(NamedTuple):
             raise document.field("parents").complain("listed once each")
         labels = list(zip(*paths, strict=True))
         codes = [{label: code for code, label in enumerate(level)} for level in labels]
-        premiums, errors, shares = (
-            np.array([parent.field(name).numbers((depth,), *ends) for parent in parents]).T
-            for name, *ends in (("premium", -np.inf), ("mse", 0), ("credibility", 0, 1 + _ROUNDING))
-        )
-        zero = np.zeros(len(parents))
-        levels = [
-            (zero, zero, zero, mean, mse, zero, status) for mean, mse in zip(premiums, errors, strict=True)
-        ]
+
+        def of_parents(name: str, *ends: float) -> np.ndarray:
+            return np.array([parent.field(name).numbers((depth,), *ends) for parent in parents]).T
+
+        def frozen(prefix: str) -> list[PlugIn]:
+            zero: Any = np.zeros(len(parents))
+            pairs = zip(of_parents(f"{prefix}premium"), of_parents(f"{prefix}mse", 0), strict=True)
+            return [PlugIn(zero, zero, zero, mean, mse, zero, status) for mean, mse in pairs]
+
+        def structure(part: Fields) -> tuple[Any, Any, Any]:
+            mean, mse = part.field("collective_mean").numbers(()), part.field("collective_mse").numbers((), 0)
+            return mean, mse, part.field("between").numbers((depth + 1,), 0)
+
+        shares = of_parents("credibility", 0, 1 + _ROUNDING)
+        levels = zip(frozen(""), frozen("adjusted_" if document.if_present("adjusted") else ""), strict=True)
         fit = CredibilityFit.unchecked(
-            collective_mean=document.field("collective_mean").numbers(()),
-            collective_mse=document.field("collective_mse").numbers((), 0),
+            **dict(zip(("collective_mean", "collective_mse", "variances"), structure(document), strict=True)),
             within=document.field("within").numbers((), 0),
-            variances=document.field("between").numbers((depth + 1,), 0),
             untruncated=None,
-            levels=tuple(Premiums(*level) for level in levels),  # type: ignore[arg-type]
+            adjusted=_read_adjusted(document, structure, (depth + 1,)),
+            levels=tuple(Premiums.of(*pair, None, None, None) for pair in levels),
             tariff=np.zeros(1) if has_tariff else None,
             nest=tuple(
                 np.array([known[x] for x in level]) for known, level in zip(codes, labels, strict=True)
@@ -101,17 +115,23 @@ def regression_document(fit: RegressionFit) -> dict[str, Any]:
         "collective_mse": plain(fit.working.mse),
         "within": plain(fit.within),
         "between": plain(fit.working.between),
+        "adjusted": _adjusted_document(fit.adjusted),
     }
 
 
 def read_regression(document: Fields, covariates: int, intercept: str) -> RegressionFit:
     """The inverse of `regression_document`."""
     square, within = (covariates + 1,) * 2, document.field("within").numbers((), 0)
-    spread, largest = (abs(document.field(x).numbers(square)).max() for x in ("between", "collective_mse"))
-    between = document.field("between").covariances(square, _SLACK, _ROUNDING * spread)
-    # Where rows lie exactly on their lines, the collective's error comes from nearly singular matrices.
-    error = 1e-3 * spread if within < _ROUNDING * spread else _ROUNDING * largest
-    mse = document.field("collective_mse").covariances(square, _SLACK, error)
+
+    def structure(part: Fields) -> tuple[Any, Any, Any]:
+        spread, largest = (abs(part.field(x).numbers(square)).max() for x in ("between", "collective_mse"))
+        between = part.field("between").covariances(square, _SLACK, _ROUNDING * spread)
+        # Where rows lie exactly on their lines, the collective's error comes from nearly singular matrices.
+        error = 1e-3 * spread if within < _ROUNDING * spread else _ROUNDING * largest
+        mse = part.field("collective_mse").covariances(square, _SLACK, error)
+        return part.field("collective_mean").numbers(square[:1]), mse, between
+
+    mean, mse, between = structure(document)
     whitening = document.field("whitening").numbers(square)
     if np.any(whitening.diagonal() <= 0):
         raise document.field("whitening").complain("invertible, with a positive diagonal")
@@ -126,7 +146,31 @@ def read_regression(document: Fields, covariates: int, intercept: str) -> Regres
         status=document.field("status").status(),
         method=document.field("method").of_type(str),
         coordinates=Coordinates(basis, document.field("value_origin").numbers(()), intercept),
-        working=Parameters(
-            document.field("collective_mean").numbers(square[:1]), mse, within, between, between
-        ),
+        working=Parameters(mean, mse, within, between, between),
+        adjusted=_read_adjusted(document, structure, ()),
     )
+
+
+def _adjusted_document(adjusted: Adjusted) -> dict[str, Any]:
+    return {
+        "collective_mean": plain(adjusted.mean),
+        "collective_mse": plain(adjusted.mse),
+        "between": plain(adjusted.between),
+        "between_df": plain(adjusted.between_df),
+        "within_df": plain(adjusted.within_df),
+        "nonnegative": bool(adjusted.nonnegative),
+    }
+
+
+def _read_adjusted(
+    document: Fields, structure: Callable[[Fields], tuple[Any, Any, Any]], df_shape: tuple[int, ...]
+) -> Adjusted:
+    """A file without that field takes its variances as known."""
+    if (part := document.if_present("adjusted")) is None:
+        known: Any = np.full(df_shape, np.inf), np.float64(np.inf), np.False_
+        return Adjusted(*structure(document), *known)
+    dfs = (
+        part.field("between_df").numbers(df_shape, _LEAST_DF),
+        part.field("within_df").numbers((), _LEAST_DF),
+    )
+    return Adjusted(*structure(part), *dfs, xp.asarray(part.field("nonnegative").of_type(bool)))

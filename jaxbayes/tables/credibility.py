@@ -20,7 +20,6 @@ from jaxbayes.tables.result import (
     Estimates,
     Scored,
     Scorer,
-    normal_reach,
     require_information,
     tabulate,
 )
@@ -158,7 +157,7 @@ def _portfolio(columns: Columns, settings: Settings) -> _Portfolio:
 def _tabulate_premiums(
     portfolio: _Portfolio, own: Any, levels: list[tuple[Any, Any]], settings: Settings
 ) -> Scored:
-    cells = _estimates([own.raw, own.prior_mean, own.credibility, own.mean, own.sd], own, settings)
+    cells = _estimates(_cells(own, own.credibility, settings), own)
     for name, (shares, premium) in zip(settings.structure.nest, levels, strict=True):
         cells |= {f"{name}_level_credibility": shares, f"{name}_level_premium": premium}
     return Scored(tabulate(portfolio.labels, (portfolio.size,), cells), portfolio.missing_rows)
@@ -167,19 +166,23 @@ def _tabulate_premiums(
 def _tabulate_lines(portfolio: _Portfolio, fit: Any, own: Any, settings: Settings) -> Scored:
     structure = settings.structure
     terms = ["intercept", *structure.covariates]
-    cells: list[Any] = [own.raw, own.prior_mean, own.credibility.diagonal(0, 1, 2), own.mean, own.sd]
+    cells = _cells(own, own.credibility.diagonal(0, 1, 2), settings)
     if structure.at is not None:
         point = [finite_number(f"--at {name}", structure.at[name]) for name in structure.covariates]
         line = fit.predict(np.array([point]), own)
-        more: tuple[Any, ...] = line.raw, line.prior_mean, np.full_like(line.mean, np.nan), line.mean, line.sd
+        more = _cells(line, np.full_like(line.mean, np.nan), settings)
         cells, terms = [np.hstack(pair) for pair in zip(cells, more, strict=True)], [*terms, "prediction"]
-    estimates = _estimates(cells, own, settings)
+    estimates = _estimates(cells, own)
     labels = each_with(portfolio.labels, pl.Series("term", terms))
     return Scored(tabulate(labels, (portfolio.size, len(terms)), estimates), portfolio.missing_rows)
 
 
-def _estimates(cells: list[Any], own: Any, settings: Settings) -> dict[str, Any]:
-    raw, prior, shares, mean, sd = cells
+def _cells(own: Any, shares: Any, settings: Settings) -> list[Any]:
+    return [own.raw, own.prior_mean, shares, own.mean, own.sd, *own.interval(settings.level), own.plugin_sd]
+
+
+def _estimates(cells: list[Any], own: Any) -> dict[str, Any]:
+    raw, prior, shares, mean, sd, lower, upper, plugin_sd = cells
     weight, status = (per_event(x, mean.ndim - 1) for x in (own.weight, own.status))
-    reach = normal_reach(settings.level) * sd
-    return Estimates(raw, weight, prior, shares, mean, sd, mean - reach, mean + reach, status)._asdict()
+    estimates = Estimates(raw, weight, prior, shares, mean, sd, lower, upper, status)
+    return estimates._asdict() | {"plugin_sd": plugin_sd}

@@ -12,7 +12,7 @@ from jaxbayes.tables.columns import Columns
 from jaxbayes.tables.settings import Settings
 
 _SHOWN_NUMBERS = 10
-_ADDED = ("exceeds", "lfsr", "lfdr", "moderated_variance", "moderated_df", "blup_se")
+_ADDED = ("exceeds", "lfsr", "lfdr", "moderated_variance", "moderated_df", "blup_se", "plugin_sd")
 
 
 class Description(NamedTuple):
@@ -99,12 +99,12 @@ def require_information(status: Any) -> None:
         raise ValueError("no row carries any information to fit a prior to")
 
 
-def uncertainty(settings: Settings) -> list[tuple[str, str]]:
-    """The summary's lines on what the sd and the intervals include."""
+def uncertainty(settings: Settings, *, adjusted: bool = True) -> list[tuple[str, str]]:
+    """The summary's lines on what the sd and the intervals include. A saved fit may not be `adjusted`."""
     intervals = f"the {100 * settings.level:g}% intervals"
     if settings.model == "credibility":
-        sd = "the sd is the root MSE, with the prior mean's error but the variances taken as known;"
-        return [("Uncertainty", sd), ("", f"{intervals} are a normal approximation")]
+        variances = "and of the variances" if adjusted else "but not of the variances"
+        return [("Uncertainty", f"the sd and {intervals} include the error of the prior mean {variances}")]
     if settings.method == "bayes":
         return [("Uncertainty", f"the sd and {intervals} include the uncertainty of the prior's parameters")]
     return [("Uncertainty", f"the sd and {intervals} treat the fitted prior as known")]

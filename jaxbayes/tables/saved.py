@@ -127,10 +127,11 @@ class SavedTableFit:
         """What the summary of `apply` says."""
         prior = "" if settings.prior == "none" else f"{settings.prior} prior, "
         slices = "" if settings.by is None else f" for each {settings.by}"
+        fits = [self.document["fit"]] if settings.by is None else self.document["fits"].values()
         lines = [
             ("Model", f"{settings.model}, {counted(groups, 'group')}"),
             ("Saved fit", f"{prior}fitted by {settings.method}{slices}"),
-            *uncertainty(settings),
+            *uncertainty(settings, adjusted=all("adjusted" in fit for fit in fits)),
         ]
         status = 0 if settings.by else Fields(self.document).field("fit").field("status").status()
         return Description(
