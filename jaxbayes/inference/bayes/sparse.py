@@ -4,6 +4,7 @@ The spread is integrated on the usual line, and the other hyperparameters are ta
 Gauss's rule then keeps a few spreads. Each gets the two points at √d sds along each of the d normal axes.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from jaxbayes.inference.bayes.predictive import GridPredictive, NoisyPredictive,
 from jaxbayes.inference.marginal.search import solve
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.covariance import square_root
-from jaxbayes.numerics.elementary import log_sum_exp
+from jaxbayes.numerics.elementary import log_sum_exp, softplus
 from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.polynomials import gauss_rule_of_logs
 
@@ -42,7 +43,7 @@ def fit_sparse(data: Likelihood, weights: jax.Array | None, model: LocationHiera
 
     spreads = _SPREADS[min(len(model.max_step), 2)] // (1 if groups <= _FEW_GROUPS else 2)
     grid, few = _with_inner_nodes(line), _with_inner_nodes(_on_few_spreads(frozen, line, spreads))
-    logs, log_total = few.log_weights, line.log_total + log_peak
+    logs, log_total = _skewed(frozen, few), line.log_total + log_peak
     if traced:  # the nodes hold still, and their weights carry the derivatives
         log_joint = model.log_joint(few.inner, few.nodes)
         logs = logs + (log_joint - xp.stop_gradient(log_joint))
@@ -73,6 +74,15 @@ def _on_few_spreads(model: LocationHierarchy, line: Grid, count: int) -> Grid:
 def _with_inner_nodes(line: Grid) -> Grid:
     """Each normal is replaced by points that have its mean and covariance."""
     return with_sigma_points(line, square_root(line.covariances).mT) if line.inner.shape[-1] else line
+
+
+def _skewed(model: LocationHierarchy, few: Grid) -> jax.Array:
+    """The log weights, with each pair of opposite points sharing theirs as the posterior density does."""
+    if not (size := few.inner.shape[-1]):
+        return few.log_weights
+    logs = model.log_joint(few.inner, few.nodes)
+    gaps = xp.clip(xp.nan_to_num(logs - xp.roll(logs, size, axis=1)), -2, 2)
+    return few.log_weights + math.log(2) - softplus(-gaps)
 
 
 def _predictive(
