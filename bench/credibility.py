@@ -206,7 +206,7 @@ def multivariate():
     yield from against_r(
         "Multivariate normal fit, 200 groups × 3 outcomes",
         lambda: jb.fit(
-            likelihoods.MultivariateNormal(estimate, covariance), dist.MultivariateNormal
+            likelihoods.MultivariateNormal(estimate, covariance), dist.MultivariateNormal, method="ml"
         ).prior.covariance.ravel(),
         "metafor",
         "rma.mv(y, v, mods = ~factor(outcome) - 1, random = ~factor(outcome) | group, "

@@ -127,7 +127,7 @@ def test_the_summary_shows_the_variance_before_truncation(tmp_path, capsys, monk
 def test_covariance_columns_find_their_outcomes(table):
     case, result = (
         load("multivariate_berkey"),
-        jb.shrink(table, "multivariate").table.sort("group", "outcome"),
+        jb.shrink(table, "multivariate", method="ml").table.sort("group", "outcome"),
     )
     case.check(result["posterior_mean"], np.ravel(case.values["posterior_mean"]))
     case.check(result["posterior_sd"], np.ravel(case.values["posterior_sd"]))
@@ -135,7 +135,9 @@ def test_covariance_columns_find_their_outcomes(table):
 
 
 def test_an_outcome_without_a_row_still_gets_a_posterior():
-    result, fit = jb.shrink(BERKEY[:-1].drop("cov_1", "cov_2"), "multivariate", columns={"se": 0.05})
+    result, fit = jb.shrink(
+        BERKEY[:-1].drop("cov_1", "cov_2"), "multivariate", method="ml", columns={"se": 0.05}
+    )
     (mean, other), between = fit.prior.loc, fit.prior.covariance
     assert (result["raw"][-1], result["weight"][-1]) == (None, 0)
     assert result["posterior_mean"][-1] == pytest.approx(

@@ -77,7 +77,7 @@ def test_every_prior_gives_the_limit(prior, options):
 def test_vectors_that_vary_in_every_direction_count():
     y = np.random.default_rng(0).normal(0, 3, (5, 2))
     noise = np.eye(2) * np.array([0, 0, 0, 0, np.inf])[:, None, None].clip(0, 1e30)
-    fit = jb.fit(likelihoods.MultivariateNormal(y, noise), dist.MultivariateNormal)
+    fit = jb.fit(likelihoods.MultivariateNormal(y, noise), dist.MultivariateNormal, method="ml")
     np.testing.assert_allclose(fit.prior.loc, y[:4].mean(axis=0), rtol=1e-6)
     np.testing.assert_allclose(fit.prior.covariance, np.cov(y[:4].T, bias=True), rtol=1e-6)
     np.testing.assert_allclose(fit.posterior().mean[:4], y[:4], rtol=1e-12)

@@ -40,7 +40,7 @@ def test_gamma_poisson():
 
 def test_dirichlet_multinomial():
     case = load("dirichlet_multinomial_alleles")
-    fit = jb.fit(likelihoods.Multinomial(case.columns["count"].reshape(6, 9)), dist.Dirichlet)
+    fit = jb.fit(likelihoods.Multinomial(case.columns["count"].reshape(6, 9)), dist.Dirichlet, method="ml")
     case.check(fit.prior.alpha, case.values["alpha"])
     check_rows(case, fit, case.values)
 

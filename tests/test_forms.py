@@ -119,6 +119,10 @@ CASES = {
     ),
     "multinomial": Case(shares, likelihoods.Multinomial, dist.Dirichlet, "multinomial"),
     "multivariate": Case(vectors, noisy_vectors, dist.MultivariateNormal, "multivariate", shifts=True),
+    "multinomial ml": Case(shares, likelihoods.Multinomial, dist.Dirichlet, "multinomial --method ml", ML),
+    "multivariate ml": Case(
+        vectors, noisy_vectors, dist.MultivariateNormal, "multivariate --method ml", ML, True
+    ),
     "mash": Case(
         vectors, noisy_vectors, centred(dist.AdaptiveShrinkage), "multivariate --prior adaptive", shifts=True
     ),

@@ -429,7 +429,7 @@ def test_a_values_pull_is_linear_under_normal_noise():
 
 
 def test_vectors_get_a_row_of_panels_for_each_component():
-    result = jb.shrink(pl.read_csv(CASES / "multivariate_berkey/data.csv"), "multivariate")
+    result = jb.shrink(pl.read_csv(CASES / "multivariate_berkey/data.csv"), "multivariate", method="ml")
     (axes,) = jb.plot(*result, "prior", components=[2], figure=Figure()).axes
     x, share = lines(axes)["fitted prior"]
     assert x[share.argmax()] == pytest.approx(result.fit.prior.loc[1], abs=0.01)

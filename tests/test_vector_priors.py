@@ -122,7 +122,8 @@ COVARIANCE = np.stack([BERKEY.columns["cov_1"], BERKEY.columns["cov_2"]], axis=-
 
 
 def fit(estimate, covariance, **options):
-    return jb.fit(likelihoods.MultivariateNormal(estimate, covariance), dist.MultivariateNormal, **options)
+    data = likelihoods.MultivariateNormal(estimate, covariance)
+    return jb.fit(data, dist.MultivariateNormal, method="ml", **options)
 
 
 @pytest.mark.parametrize(("unit", "origin"), [(np.ones(2), 0), (np.array([1e8, 1e-8]), 0), (np.ones(2), 1e6)])

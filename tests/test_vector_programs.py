@@ -46,7 +46,9 @@ def test_credibility_compiles_nothing_for_few_groups():
 def test_the_multivariate_fit_compiles_nothing_for_few_groups():
     estimate = np.random.default_rng(0).normal(0, 2, (40, 3))
     with no_compiling():
-        fit = jb.fit(likelihoods.MultivariateNormal(estimate, np.eye(3)), dist.MultivariateNormal)
+        fit = jb.fit(
+            likelihoods.MultivariateNormal(estimate, np.eye(3)), dist.MultivariateNormal, method="ml"
+        )
         assert np.isfinite([*fit.posterior().interval(), fit.posterior().sd, fit.blup_se]).all()
     np.testing.assert_allclose(fit.prior.covariance, np.cov(estimate.T, ddof=0) - np.eye(3), atol=1e-10)
 

@@ -21,6 +21,7 @@ from jaxbayes.inference.request import Prior, Request
 from jaxbayes.inference.result import Fit
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.newton import Optimizer
+lazy from jaxbayes.inference.bayes.covariance import fit_two_stage_covariance
 lazy from jaxbayes.inference.learned.fit import fit_learned
 lazy from jaxbayes.inference.marginal import location, multivariate, parametric
 
@@ -121,9 +122,12 @@ def _choose(request: Request) -> Fit:
     if not isinstance(kind, type):
         return fit_objective(parametric.function_objective(data, weights, kind, request.params), request)
     if isinstance(data, likelihoods.MultivariateNormal) and kind is MultivariateNormal:
-        if request.fixed or request.method == "bayes":
-            raise ValueError("a MultivariateNormal is fitted by ml with nothing fixed; or pass a function")
-        return multivariate.fit_covariance(data, weights, request.optimizer)
+        if request.fixed:
+            raise ValueError("a MultivariateNormal is fitted with nothing fixed; or pass a function")
+        if request.method == "bayes":
+            return fit_two_stage_covariance(data, weights, request.hyperprior)
+        objective = multivariate.covariance_objective(data, weights)
+        return multivariate.fit_covariance(data, weights, objective, request.optimizer)
     if issubclass(kind, LocationScale | Transformed):
         start = location.default_start(kind) if request.given is None else request.given
         objective = location.location_objective(data, weights, start, request.fixed, request.fit_noise)

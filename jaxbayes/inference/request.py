@@ -10,7 +10,14 @@ from jaxbayes import likelihoods
 from jaxbayes.core.precision import ArrayLike, as_array
 from jaxbayes.core.records import Node, is_traced, static
 from jaxbayes.core.rules import enforce, non_negative
-from jaxbayes.distributions import Distribution, LocationScale, Mixture, Transformed
+from jaxbayes.distributions import (
+    Dirichlet,
+    Distribution,
+    LocationScale,
+    Mixture,
+    MultivariateNormal,
+    Transformed,
+)
 from jaxbayes.distributions.layouts import Layout
 from jaxbayes.inference.bayes.hierarchy import NAMED_HYPERPRIORS, Hyperprior, HyperpriorLike
 from jaxbayes.inference.engines.choose import require_likelihood
@@ -161,6 +168,10 @@ def _split(prior: Any, params: Any) -> tuple[Any, Any]:
 
 def _has_hyperprior(data: Likelihood, kind: Any, fixed: tuple[str, ...], fit_noise: bool) -> bool:
     """Such a prior defaults to `bayes`, because plug-in intervals are too short with few groups."""
+    if isinstance(data, likelihoods.MultivariateNormal):
+        return kind is MultivariateNormal
+    if isinstance(data, likelihoods.Multinomial):
+        return kind is Dirichlet and set(fixed) <= set(Dirichlet.centre_names)
     if not isinstance(kind, type) or data.event_shape:
         return False
     if isinstance(data, SCALAR_MODELS) and kind is data.form:

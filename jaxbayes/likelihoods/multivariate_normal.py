@@ -10,6 +10,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.precision import ArrayLike
 from jaxbayes.core.records import events
 from jaxbayes.core.rules import Rule, measurement
+from jaxbayes.core.status import Status, flag
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.multivariate_normal import covariance_rules, require_square
 from jaxbayes.families.likelihood import Likelihood
@@ -62,6 +63,10 @@ class MultivariateNormal(Likelihood):
     def fittable(self) -> jax.Array:
         # A direction without noise makes the likelihood unbounded as the prior shrinks onto it.
         return self.usable & independent(restrict(self.covariance, self.observed)).all(axis=-1)
+
+    def row_status(self) -> jax.Array:
+        exact = (self.observed & (diagonal(self.covariance) == 0)).any(axis=-1)
+        return super().row_status() | flag(exact, Status.EXACT)
 
     def only(self, keep: jax.Array) -> Self:
         return self.replace(estimate=xp.where(keep[..., None], self.estimate, np.nan))

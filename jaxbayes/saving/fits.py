@@ -1,5 +1,6 @@
 """What `fit` learned, without its rows: to a document, and back to something that can be applied."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from jaxbayes import distributions, likelihoods
 from jaxbayes.inference.bayes.line_predictive import LinePredictive, SpreadLinePredictive
 from jaxbayes.inference.bayes.predictive import GridPredictive, NoisyPredictive
+from jaxbayes.inference.bayes.vector_predictive import DirichletPredictive, NormalPredictive, VectorPredictive
 from jaxbayes.inference.learned.extrapolation import Coverage
 from jaxbayes.inference.marginal.covariates import Basis, Term, column_names
 from jaxbayes.inference.predictor import Line, Predictor, SpreadLine
@@ -18,6 +20,10 @@ _LINKS = {
     "log": likelihoods.Poisson,
     "logit": likelihoods.Binomial,
     "log-centre": likelihoods.Variance,
+}
+_VECTORS: dict[str, type[VectorPredictive]] = {
+    "two-stage-dirichlet": DirichletPredictive,
+    "two-stage-multivariate-normal": NormalPredictive,
 }
 _SLACK = 0.05
 """How far a correlation may be off. A regression in float32 may invert its information to only two digits."""
@@ -58,6 +64,10 @@ def _prior_document(prior: Any, turn: np.ndarray) -> dict[str, Any]:
             "covariances": plain(turn @ np.asarray(nodes.covariances) @ turn.T),
             "squared_spreads": plain(nodes.squared_spreads),
         }
+    elif isinstance(prior, VectorPredictive):
+        family = next(name for name, kind in _VECTORS.items() if isinstance(prior, kind))
+        fields = (field.name for field in dataclasses.fields(prior) if field.name != "excess_variance")
+        document = {"family": family} | {name: plain(getattr(prior, name)) for name in fields}
     elif isinstance(prior, GridPredictive):
         if isinstance(prior.components, distributions.Conjugate):  # it would lose its family
             prior = prior.replace(components=prior.components._member())
@@ -131,7 +141,7 @@ def _read_term(document: Fields) -> Term:
 
 def _read_prior(document: Fields, size: int) -> Any:
     family = document.field("family").value
-    if family not in ("line", "two-stage", "two-stage-line"):
+    if family not in ("line", "two-stage", "two-stage-line", *_VECTORS):
         return read_prior(document)
     slopes = document.if_present("spread_coefficients")
     if family == "line":
@@ -142,6 +152,8 @@ def _read_prior(document: Fields, size: int) -> Any:
     if abs(weights.sum() - 1) > 1e-3:
         raise document.field("weights").complain("probabilities that sum to one")
     excess = np.float64(0 if document.field("finite_variance").of_type(bool) else np.inf)
+    if family in _VECTORS:
+        return _read_nodes(document, len(weights)).replace(weights=weights, excess_variance=excess)
     if family == "two-stage":
         mixture = distributions.Mixture(weights, read_prior(document.field("components")))
         fields = {"weights": weights, "components": mixture.components, "excess_variance": excess}
@@ -158,6 +170,23 @@ def _read_prior(document: Fields, size: int) -> Any:
         model=_read_model(document),
         excess_variance=excess,
     )
+
+
+def _read_nodes(document: Fields, count: int) -> VectorPredictive:
+    """All but the weights."""
+    field = document.field
+    size = len(next(iter(field("means").entries()), field("means")).entries())
+    means = field("means").numbers((count, size))
+    fields: dict[str, Any] = {"weights": None, "excess_variance": None, "means": means}
+    if (kind := _VECTORS[field("family").value]) is DirichletPredictive:
+        if np.any(means <= 0) or np.any(abs(means.sum(axis=1) - 1) > 1e-5):
+            raise field("means").complain("positive shares that sum to one")
+        fields |= {name: field(name).numbers((count,), 0) for name in ("mean_errors", "dispersions")}
+    else:
+        for name in ("covariances", "mean_errors", "shape_errors"):
+            fields[name] = field(name).covariances((count, size, size), _SLACK)
+        fields["distances"] = field("distances").numbers((count,), 0)
+    return kind.unchecked(**fields)
 
 
 def _read_model(document: Fields) -> Any:

@@ -46,7 +46,16 @@ KINDS: dict[Any, Any] = {
 }
 """The built-in priors that a document describes by their parameters."""
 
-_RESERVED = {*KINDS, "mixture", "transformed", "two-stage", "line", "two-stage-line"}
+_RESERVED = {
+    *KINDS,
+    "mixture",
+    "transformed",
+    "two-stage",
+    "line",
+    "two-stage-line",
+    "two-stage-dirichlet",
+    "two-stage-multivariate-normal",
+}
 
 
 def _own_kinds() -> dict[str, type[dist.Distribution]]:

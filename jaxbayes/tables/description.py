@@ -29,6 +29,7 @@ _LINKS = {
 }
 _SPREADS = {"normal": "scale (tau)", "beta": "1 / sqrt(alpha + beta)", "gamma": "1 / sqrt(shape)"}
 _SPREADS["inverse-gamma"] = _SPREADS["gamma"]
+_SPREADS["dirichlet"] = "1 / sqrt(sum of alpha)"
 _HALVINGS = 80
 _ERFC = np.vectorize(math.erfc)
 _SINGULAR = (
@@ -119,11 +120,14 @@ def _two_stage(fit: Any, settings: Settings) -> Lines:
             yield "Posterior", f"{name}: {numbers(found.mean[name])} (sd {numbers(found.sd[name])})"
     yield from _coefficients(fit, settings)
     improper = (
-        settings.model in ("normal", "location", "variance") or structure.covariates or hyperprior == "flat"
+        settings.model in ("normal", "location", "variance", "multivariate")
+        or structure.covariates
+        or hyperprior == "flat"
     )
     remark = " (the hyperprior is improper, so this compares nothing)" if improper else ""
     yield "Log evidence", f"{fit.log_evidence:.4f}{remark}"
-    accuracy = "by a sparse design" if np.isnan(found.error) else f"integration error below {found.error:.0e}"
+    means = "by Laplace's approximation" if fit.data.event_shape else "by a sparse design"
+    accuracy = means if np.isnan(found.error) else f"integration error below {found.error:.0e}"
     yield "Status", f"{Status(int(fit.status)).words} ({accuracy})"
 
 
@@ -184,6 +188,8 @@ def _credible_intervals(fit: Any, settings: Settings) -> np.ndarray:
 
 
 def _spread(settings: Settings) -> str:
+    if settings.model == "multivariate":
+        return "spread, in standard errors"
     return _SPREADS.get(settings.prior, "scale")
 
 

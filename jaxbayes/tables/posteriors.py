@@ -111,7 +111,7 @@ def scorer(document: Fields, settings: Settings) -> Scorer:
         data = _placed(groups.data)
         known = covariates.of_groups(columns, structure, groups, data.batch_shape[0])
         if settings.method == "bayes" and COUNTED in columns.frame.columns and columns.frame[COUNTED].any():
-            posterior = _counted_once(saved, data, known, columns, settings)
+            posterior = _counted_once(saved, data, known, columns, settings, components)
         else:
             posterior = saved.apply(data, known)
         cells = {
@@ -122,7 +122,14 @@ def scorer(document: Fields, settings: Settings) -> Scorer:
     return apply
 
 
-def _counted_once(saved: Predictor, data: Any, known: Any, columns: Columns, settings: Settings) -> Posterior:
+def _counted_once(
+    saved: Predictor,
+    data: Any,
+    known: Any,
+    columns: Columns,
+    settings: Settings,
+    components: list[str] | None,
+) -> Posterior:
     """The posterior of groups that pool some rows which a two-stage fit has counted already."""
     prior, numbers = saved.prior_for(data, known), MODELS[settings.model].numbers
     if columns.frame[COUNTED].all():
@@ -130,7 +137,7 @@ def _counted_once(saved: Predictor, data: Any, known: Any, columns: Columns, set
 
     def part(rows: pl.Expr) -> likelihoods.Likelihood:
         frame = columns.frame.with_columns(pl.when(rows).then(role).otherwise(np.nan) for role in numbers)
-        return _placed(pool(columns._replace(frame=frame), settings).data)
+        return _placed(pool(columns._replace(frame=frame), settings, components).data)
 
     return partly_fitted_posterior(data, part(pl.col(COUNTED)), part(~pl.col(COUNTED)), prior, saved.status)
 

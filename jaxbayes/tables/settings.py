@@ -105,7 +105,10 @@ MODELS = {
         options=("threshold", "noise", "noise_df", "noise_scale", "hyperprior", "hyperprior_scale", *_LAYOUT),
     ),
     "multinomial": Model(
-        ("count",), {"dirichlet": _ML}, labels=("group", "category"), options=("threshold",)
+        ("count",),
+        {"dirichlet": ("bayes", "ml")},
+        labels=("group", "category"),
+        options=("threshold", "hyperprior", "hyperprior_scale"),
     ),
     "variance": Model(
         ("variance", "df"),
@@ -116,7 +119,7 @@ MODELS = {
     ),
     "multivariate": Model(
         ("estimate",),
-        {"normal": _ML, "adaptive": _ML},
+        {"normal": ("bayes", "ml"), "adaptive": _ML},
         labels=("group", "outcome"),
         optional=("se", "cov_*"),
         options=("threshold", "null_penalty", "mode"),

@@ -17,7 +17,9 @@ from jaxbayes.inference.marginal.conjugate import ConjugateParametrisation
 from jaxbayes.inference.marginal.location import LocationParametrisation
 from jaxbayes.inference.marginal.objective import Objective
 from jaxbayes.inference.marginal.search import solve
-from jaxbayes.likelihoods import Likelihood
+from jaxbayes.likelihoods import Likelihood, Multinomial
+lazy from jaxbayes.inference.bayes.dirichlet import DirichletHierarchy
+lazy from jaxbayes.inference.bayes.vector_fit import fit_vector
 
 _MOST_HYPERPARAMETERS = 3
 _WORTH_A_SURROGATE = 512  # rows in a pass
@@ -30,9 +32,15 @@ def fit_two_stage(
     model: Any = objective.parametrisation
     hyperprior = hyperprior.normalised()
     if isinstance(model, ConjugateParametrisation):
+        if (
+            isinstance(data, Multinomial)
+            and not model.options.fixed_centre
+            and model.fixed_dispersion is None
+        ):
+            return fit_vector(data, weights, DirichletHierarchy.of(objective, hyperprior))
         if data.event_shape and not model.options.fixed_centre:
             raise ValueError(
-                "bayes cannot integrate over the mean of a vector; fix it, or fit with method='ml'"
+                "bayes cannot integrate over the mean of this vector; fix it, or fit with method='ml'"
             )
         return _fit_conjugate(data, weights, ConjugateHierarchy.of(objective, hyperprior))
     if isinstance(model, LocationParametrisation):

@@ -12,7 +12,7 @@ from jaxbayes.distributions import Distribution, Gamma
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.families.likelihood import ExponentialLikelihood
-from jaxbayes.inference.bayes.predictive import Predictive
+from jaxbayes.inference.bayes.predictive import Predictive, WidenedPredictive
 from jaxbayes.numerics.covariance import square_root
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import matmul, matvec
@@ -26,7 +26,7 @@ def hyper_on_line(form: Any, predictor: jax.Array, squared_spread: jax.Array) ->
 
 
 @uses_xp
-class LinePredictive(Predictive):
+class LinePredictive(WidenedPredictive):
     """At each node, a conjugate prior whose mean has a value, log or logit that is itself normal.
 
     That uncertainty widens the node's prior or posterior. This is exact for normal data, and right
@@ -43,6 +43,10 @@ class LinePredictive(Predictive):
     @property
     def size(self) -> int:
         return self.weights.shape[-1]
+
+    @property
+    def is_sharp(self) -> bool:
+        return self.size == 2 and not self.model.form.extra_weight
 
     @property
     def support(self) -> Support:
@@ -73,9 +77,6 @@ class LinePredictive(Predictive):
 
     def rules(self) -> list[Rule]:
         return [finite("weights", self.weights), finite("design", self.design)]
-
-    def blend(self) -> MixtureBlock:
-        return self.updated(None)
 
     def for_rows(self, design: jax.Array) -> LinePredictive:
         """The same nodes, with this design in place of the one that they had."""

@@ -7,16 +7,18 @@ import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.blocks import checkpoint, map_rows
+from jaxbayes.core.layout import per_event
 from jaxbayes.core.loops import select
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.inference.bayes.line_predictive import LinePredictive
-from jaxbayes.inference.bayes.predictive import Predictive, joint_draws
+from jaxbayes.inference.bayes.predictive import Predictive, WidenedPredictive, joint_draws
 from jaxbayes.inference.engines.choose import posterior_after_fit
 from jaxbayes.inference.engines.mixture import MixturePosterior, Summary
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.likelihoods import Likelihood
+from jaxbayes.numerics.linear import diagonal, restrict, solve_consistent
 
 
 @uses_xp
@@ -28,11 +30,11 @@ class FittedPosterior(MixturePosterior):
     """For draws, if the prior has been thinned: a sum over many rows would show its few nodes."""
 
     def updates(self) -> tuple[MixtureBlock, MixtureBlock]:
-        prior = self.prior.at_modes() if isinstance(self.prior, LinePredictive) else self.prior.blend()
+        prior = self.prior.at_modes() if isinstance(self.prior, WidenedPredictive) else self.prior.blend()
         return self._component_posteriors(prior), prior
 
     def blend(self) -> MixtureBlock:
-        if isinstance(self.prior, LinePredictive):
+        if isinstance(self.prior, WidenedPredictive):
             return _updated(self.prior, self.data)
         return super().blend()
 
@@ -50,10 +52,10 @@ class FittedPosterior(MixturePosterior):
 class SharpPosterior(FittedPosterior):
     """The hyperparameters are known so well that a conjugate prior with the mixture's moments has its shape.
 
-    Quantiles then differ by less than 1e-4 sd, and cost no more than plug-in ones.
+    Quantiles then differ by less than 1e-4 sd (0.04 for vectors), and cost no more than plug-in ones.
     """
 
-    prior: LinePredictive
+    prior: WidenedPredictive
 
     @property
     def approximate(self) -> bool:
@@ -65,7 +67,7 @@ class SharpPosterior(FittedPosterior):
 
     def _block_summary(self) -> Summary:
         mean, variance = self._block_moments()
-        return Summary(mean, variance, xp.zeros_like(mean), 0)
+        return Summary(mean, variance, xp.zeros_like(mean, shape=len(mean)), len(self.event_shape))
 
     def _cdf(self, value: jax.Array) -> jax.Array:
         return map_rows(lambda pair: pair[0].cdf(pair[1]), (self._matching, value))
@@ -92,7 +94,7 @@ class PartlyFittedPosterior(MixturePosterior):
 
     def updates(self) -> tuple[MixtureBlock, MixtureBlock]:
         prior = self.prior.blend()
-        if isinstance(self.prior, LinePredictive):
+        if isinstance(self.prior, WidenedPredictive):
             prior = prior._replace(
                 parts=select(self.counted.absent[None], prior.parts, self.prior.at_modes().parts)
             )
@@ -104,7 +106,7 @@ class PartlyFittedPosterior(MixturePosterior):
         return posteriors.reweighted(logs)[0], prior
 
     def blend(self) -> MixtureBlock:
-        if not isinstance(self.prior, LinePredictive):
+        if not isinstance(self.prior, WidenedPredictive):
             return super().blend()
         after = self.replace(data=self.fresh)._component_posteriors(_updated(self.prior, self.counted))
         after = after.reweighted(after.each(lambda part: part.log_marginal))[0]
@@ -113,17 +115,24 @@ class PartlyFittedPosterior(MixturePosterior):
     def _linear_form(self) -> tuple[jax.Array, jax.Array]:
         # Fresh data move a node's coefficients too, which shows in the mean alone.
         credibility, prior_mean = super()._linear_form()
-        if not isinstance(self.prior, LinePredictive):
+        if not isinstance(self.prior, WidenedPredictive):
             return credibility, prior_mean
-        shift, shrunk = self.blend().moments()[0] - self._updates[0].moments()[0], credibility < 1 - 1e-6
-        return credibility, prior_mean + xp.where(shrunk, shift / xp.where(shrunk, 1 - credibility, 1), 0)
+        shift = self.blend().moments()[0] - self._updates[0].moments()[0]
+        if credibility.ndim == 3:
+            shrinkage = np.eye(shift.shape[-1], dtype=shift.dtype) - credibility
+            shrunk = diagonal(shrinkage) > 1e-6
+            shift = solve_consistent(restrict(shrinkage, shrunk), xp.where(shrunk, shift, 0))
+            return credibility, prior_mean + shift
+        shrinkage = per_event(1 - credibility, len(self.event_shape))
+        shrunk = shrinkage > 1e-6
+        return credibility, prior_mean + xp.where(shrunk, shift / xp.where(shrunk, shrinkage, 1), 0)
 
 
 def fitted_posterior(
     data: Likelihood, prior: Distribution, status: jax.Array, smooth_prior: LinePredictive | None = None
 ) -> Posterior:
     """The posterior of the rows that gave this prior."""
-    sharp = isinstance(prior, LinePredictive) and prior.size == 2 and not prior.model.form.extra_weight
+    sharp = isinstance(prior, WidenedPredictive) and prior.is_sharp
     kind = SharpPosterior if sharp else FittedPosterior
     return posterior_after_fit(data, prior, status, kind, smooth_prior=smooth_prior)
 
@@ -135,6 +144,6 @@ def partly_fitted_posterior(
     return posterior_after_fit(data, prior, status, PartlyFittedPosterior, counted=counted, fresh=fresh)
 
 
-def _updated(prior: LinePredictive, counted: Likelihood) -> MixtureBlock:
+def _updated(prior: WidenedPredictive, counted: Likelihood) -> MixtureBlock:
     data: Any = jax.tree.map(lambda x: x[None], counted)
     return prior.updated(data)

@@ -13,7 +13,7 @@ from jaxbayes.core.records import Node, describe, events, map_numbers
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions import Distribution, Mixture
 from jaxbayes.distributions.abstract_mixture import AbstractMixture
-from jaxbayes.distributions.mixture_block import pick, take
+from jaxbayes.distributions.mixture_block import MixtureBlock, pick, take
 
 
 class Predictive(AbstractMixture):
@@ -70,6 +70,30 @@ class Predictive(AbstractMixture):
 
     def __repr__(self) -> str:
         return describe("Mixture", {"components": self.size, "mean": self.mean, "sd": self.sd})
+
+
+class WidenedPredictive(Predictive):
+    """At each node, a conjugate prior whose uncertain mean widens it, or a fitted row's posterior."""
+
+    @property
+    def is_sharp(self) -> bool:
+        """Whether `matching` gives the fitted rows' quantiles."""
+        return self.size == 2
+
+    def blend(self) -> MixtureBlock:
+        return self.updated(None)
+
+    def at_modes(self) -> MixtureBlock:
+        """The nodes' priors, with their means taken as known."""
+        raise NotImplementedError
+
+    def updated(self, data: Any) -> MixtureBlock:
+        """The nodes' priors or, given data, posteriors, with the variance that the mean's error adds."""
+        raise NotImplementedError
+
+    def matching(self, mean: jax.Array, variance: jax.Array) -> Distribution:
+        """The conjugate prior, or its marginals, with this mean and variance."""
+        raise NotImplementedError
 
 
 @uses_xp

@@ -45,7 +45,7 @@ def _digest(data: Likelihood, fit_ndim: int) -> jax.Array:
 @by_rows
 def _hashes(data: Likelihood) -> jax.Array:
     rows = flatten(jax.tree.map(xp.stop_gradient, data.reduced()), data.batch_shape)
-    leaves = xp.broadcast_arrays(*(x.reshape(len(x), math.prod(x.shape[1:])) for x in jax.tree.leaves(rows)))
+    leaves = [x.reshape(len(x), math.prod(x.shape[1:])) for x in jax.tree.leaves(rows)]
     return xp.where(rows.absent[:, None], 0, row_hashes(xp.concatenate(leaves, axis=1)))
 
 

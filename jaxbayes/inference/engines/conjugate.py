@@ -13,7 +13,6 @@ from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.engines.posterior import Posterior
-from jaxbayes.numerics.linear import diagonal
 from jaxbayes.numerics.tails import Sides
 
 
@@ -126,10 +125,7 @@ class NormalVectorPosterior(ClosedFormPosterior):
         return data.log_marginal(*prior)
 
     def _status(self) -> jax.Array:
-        exact = (self.data.observed & (diagonal(self.data.covariance) == 0)).any(axis=-1)
-        return flag((self.prior.covariance == 0).all(axis=(-2, -1)), Status.BOUNDARY) | flag(
-            exact, Status.EXACT
-        )
+        return flag((self.prior.covariance == 0).all(axis=(-2, -1)), Status.BOUNDARY)
 
 
 @uses_xp

@@ -171,7 +171,7 @@ class MixturePosterior(AbstractMixture, Posterior):
         events = tuple(range(1, variance.ndim))
         flags = self._block_flags() | flag(~xp.isfinite(variance).all(axis=events), Status.NO_MOMENT)
         flags = flags | flag((prior.moments()[1] == 0).all(axis=events), Status.BOUNDARY)
-        if events or any(part.approximate for part in posteriors.parts):  # the rest add nothing to the data's
+        if any(part.approximate for part in posteriors.parts):  # the rest add nothing to the data's
             flags = flags | _flags_that_matter(posteriors, posteriors.each(lambda part: part.status))
         return Summary(mean, variance, flags.astype(mean.dtype), len(events))
 

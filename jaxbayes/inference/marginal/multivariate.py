@@ -43,11 +43,34 @@ class CovarianceParametrisation(Parametrisation):
     """A triangle A, if a point describes the prior of A⁻¹θ in place of θ's."""
 
     def block_log_likelihood(self, data: Any, counts: jax.Array, point: jax.Array) -> jax.Array:
-        return xp.sum(counts * self._update(data, point).log_density)
+        return xp.sum(counts * self._update(data, *self.moments(point)).log_density)
+
+    def sums(self, rows: Objective, point: jax.Array) -> Sums:
+        """Those of all the rows."""
+        return rows.sum(_block_sums, self, point)
+
+    def scores(self, data: Any, mean: jax.Array, covariance: jax.Array) -> tuple[jax.Array, ...]:
+        """Each row's log density, with its gradient and minus its Hessian in the mean."""
+        update = self._update(data, mean, covariance)
+        precision, pull = update.precision, matvec(update.precision, update.residual)
+        if update.design is not None:
+            precision, pull = cov.sandwich(update.design.mT, precision), matvec(update.design.mT, pull)
+        return update.log_density, pull, precision
+
+    def log_jacobian(self, data: Any) -> jax.Array:
+        """What takes each row's log density from the point's coordinates to the outcomes' units."""
+        seen, stretch = data.observed, 1 / self.unit
+        if self.axes is not None:
+            stretch = stretch * diagonal(_orthonormalise(xp.where(seen[..., None], self.axes, 0))[1])
+        return xp.log(xp.where(seen, stretch, 1)).sum(axis=-1)
+
+    def moments(self, point: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The prior's mean and covariance, in the point's coordinates."""
+        return point[: len(self.origin)], cov.symmetric(matmul(self._root(point), self._root(point)))
 
     def expand(self, rows: Objective, point: jax.Array) -> newton.Expansion:
         """By a few matrix products. Autodiff would pass over the rows once per parameter."""
-        sums, size = rows.sum(_block_sums, self, point), len(self.origin)
+        sums, size = self.sums(rows, point), len(self.origin)
         # With Σ = S², a direction E of S moves Σ by E S + S E, and two of them bend it by E F + F E.
         directions = cov.from_triangle(cov.identity_like(point[size:]), size) * cov.outer(self.active)
         slopes = 2 * cov.symmetric(matmul(directions, self._root(point))).reshape(-1, size**2)
@@ -62,7 +85,7 @@ class CovarianceParametrisation(Parametrisation):
 
     def mean_covariance(self, rows: Objective, point: jax.Array) -> jax.Array:
         total = rows.sum(_block_sums, self, point).mean_mean
-        return cov.sandwich(self._to_user, cov.inverse(cov.nonsingular(total)))
+        return cov.sandwich(self.to_user, cov.inverse(cov.nonsingular(total)))
 
     def aligned(self, point: jax.Array) -> CovarianceParametrisation:
         """The same, along axes that whiten a typical row's marginal covariance at this point."""
@@ -75,11 +98,11 @@ class CovarianceParametrisation(Parametrisation):
         return np.append(point[:size], cov.triangle(axes * (abs(roots) + 0.01) @ axes.T))
 
     def prior(self, point: jax.Array) -> distributions.MultivariateNormal:
-        mean, covariance = self._moments(point)
+        mean, covariance = self.moments(point)
         vanished = self._relative_variances(point)[-1] < epsilon(point)
         return distributions.MultivariateNormal.unchecked(
-            loc=self.origin + matvec(self._to_user, mean),
-            covariance=cov.sandwich(self._to_user, xp.where(vanished, 0, covariance)),
+            loc=self.origin + matvec(self.to_user, mean),
+            covariance=cov.sandwich(self.to_user, xp.where(vanished, 0, covariance)),
         )
 
     def status_at(self, point: jax.Array) -> jax.Array:
@@ -98,10 +121,13 @@ class CovarianceParametrisation(Parametrisation):
         return cov.identity_like(self.unit) if self.axes is None else self.axes
 
     @property
-    def _to_user(self) -> jax.Array:
+    def to_user(self) -> jax.Array:
+        """The triangle that takes the point's coordinates to the outcomes'."""
         return self.unit[:, None] * self._axes
 
-    def _update(self, data: likelihoods.MultivariateNormal, point: jax.Array) -> condition:
+    def _update(
+        self, data: likelihoods.MultivariateNormal, mean: jax.Array, covariance: jax.Array
+    ) -> condition:
         """Of the rows in the point's coordinates. There, a row that lacks outcomes measures a projection."""
         seen, design = data.observed, None
         value = (xp.where(seen, data.estimate, self.origin) - self.origin) / self.unit
@@ -109,22 +135,19 @@ class CovarianceParametrisation(Parametrisation):
         if self.axes is not None:
             design, mixing = _orthonormalise(xp.where(seen[..., None], self.axes, 0))
             value, noise = matvec(mixing, value), cov.sandwich(mixing, noise)
-        return condition(*self._moments(point), value, noise, seen, design=design, definite=True)
+        return condition(mean, covariance, value, noise, seen, design=design, definite=True)
 
     def _root(self, point: jax.Array) -> jax.Array:
         return cov.from_triangle(point[len(self.origin) :], len(self.origin)) * cov.outer(self.active)
 
-    def _moments(self, point: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return point[: len(self.origin)], cov.symmetric(matmul(self._root(point), self._root(point)))
-
     def _marginal_root(self, point: jax.Array, floor: float) -> jax.Array:
         """The Cholesky factor of the prior's covariance plus typical noise, in the outcomes' units."""
         noise = cov.sandwich(cov.whitening(self._axes), cov.diagonal_matrix(self.noise))
-        total = self._moments(point)[1] + noise + floor * cov.identity_like(noise)
+        total = self.moments(point)[1] + noise + floor * cov.identity_like(noise)
         return matmul(self._axes, cov.square_root(total))
 
     def _relative_variances(self, point: jax.Array) -> jax.Array:
-        return cov.eigh(self._moments(xp.stop_gradient(point))[1])[0]
+        return cov.eigh(self.moments(xp.stop_gradient(point))[1])[0]
 
 
 def _orthonormalise(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -140,7 +163,7 @@ def _orthonormalise(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     return both[..., :size], both[..., size:]
 
 
-class _Sums(NamedTuple):
+class Sums(NamedTuple):
     """Minus the log likelihood, and its derivatives in the mean and the covariance's entries."""
 
     value: jax.Array
@@ -151,16 +174,13 @@ class _Sums(NamedTuple):
     pairs: jax.Array
 
 
-def _block_sums(data: Any, counts: jax.Array, model: CovarianceParametrisation, point: jax.Array) -> _Sums:
-    update, size = model._update(data, point), len(model.origin)
-    precision, pull = update.precision, matvec(update.precision, update.residual)
-    if update.design is not None:
-        precision, pull = cov.sandwich(update.design.mT, precision), matvec(update.design.mT, pull)
+def _block_sums(data: Any, counts: jax.Array, model: CovarianceParametrisation, point: jax.Array) -> Sums:
+    (log_density, pull, precision), size = model.scores(data, *model.moments(point)), len(model.origin)
     flat = xp.broadcast_to(precision, (len(counts), size, size)).reshape(-1, size**2)
     squares = cov.outer(pull).reshape(-1, size**2)
     pairs = matmul((squares - flat / 2).T * counts, flat).reshape((size,) * 4)
-    return _Sums(
-        -xp.sum(counts * update.log_density),
+    return Sums(
+        -xp.sum(counts * log_density),
         -matmul(counts, pull),
         matmul(counts, flat - squares) / 2,
         matmul(counts, flat).reshape(size, size),
@@ -170,14 +190,16 @@ def _block_sums(data: Any, counts: jax.Array, model: CovarianceParametrisation, 
 
 
 def fit_covariance(
-    data: likelihoods.MultivariateNormal, weights: jax.Array | None, optimizer: newton.Optimizer
+    data: likelihoods.MultivariateNormal,
+    weights: jax.Array | None,
+    objective: Objective,
+    optimizer: newton.Optimizer = None,
 ) -> Fit:
     """The best of the maxima reached from a few starts.
 
     Where the rows spread far more in one direction than in another, rounding stops Newton's method. It
     then sets out again along the axes that it found, except under a trace.
     """
-    objective = _objective(data, weights)
     fit = fit_ml(data, weights, objective, optimizer)
     for _ in range(_ALIGNMENTS):
         if is_traced(fit) or optimizer is not None or not fit.status & Status.NOT_CONVERGED:
@@ -187,7 +209,7 @@ def fit_covariance(
     return fit
 
 
-def _objective(data: likelihoods.MultivariateNormal, weights: jax.Array | None) -> Objective:
+def covariance_objective(data: likelihoods.MultivariateNormal, weights: jax.Array | None) -> Objective:
     """The objective, in units of each outcome's typical sd."""
     if data.event_shape[0] > MAX_OUTCOMES:
         raise ValueError(f"fit takes at most {MAX_OUTCOMES} outcomes, but got {data.event_shape[0]}")
