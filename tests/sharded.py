@@ -98,7 +98,10 @@ CASES = {
     "slab": (SOME, fitted(dist.PointNormal)),
     "multivariate": (SOME, fitted(dist.MultivariateNormal, vectors, method="ml")),
     "bayes_vectors": (SOME, fitted(dist.MultivariateNormal, vectors)),
-    "bayes_shares": (SOME, fitted(dist.Dirichlet, lambda y, se: likelihoods.Multinomial(jnp.stack([y**2, 5 * se], -1)))),
+    "bayes_shares": (
+        SOME,
+        fitted(dist.Dirichlet, lambda y, se: likelihoods.Multinomial(jnp.stack([y**2, 5 * se], -1))),
+    ),
     "mash": (SOME, fitted(dist.AdaptiveShrinkage(scales=[1.0, 3.0]), vectors)),
     "gradient": (SOME, gradient(fitted(dist.Normal, method="ml"))),
     "adaptive_gradient": (SOME, gradient(fitted(dist.AdaptiveShrinkage(scales=[1.0, 3.0])))),
