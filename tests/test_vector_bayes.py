@@ -86,6 +86,7 @@ def test_intervals_cover_with_five_groups(draw, ratio):
     assert np.mean(covered) > 0.92
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("draw", [shares, outcomes])
 def test_many_groups_need_two_nodes_and_get_the_plug_in_width(draw):
     data = draw(np.random.default_rng(0), 1000, 1)[1]
