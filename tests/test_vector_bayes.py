@@ -235,6 +235,28 @@ def test_the_command_line_counts_the_fitted_rows_once(data, command, tmp_path):
 
 
 @pytest.mark.end_to_end
+def test_further_counts_for_a_fitted_group_give_about_what_a_new_fit_does(command, tmp_path):
+    (model, table), (rows, more, saved) = (
+        table_of(SHARES),
+        (tmp_path / x for x in ("a.csv", "b.csv", "f.json")),
+    )
+    table.write_csv(rows)
+    table.filter(group=0).write_csv(more)
+    command("fit", rows, "--model", model, "--save", saved)
+    result = command("apply", saved, more, "--history", rows)[0]
+    expected = fit(likelihoods.Multinomial(COUNTS * [[2], [1], [1], [1], [1]])).posterior()
+    np.testing.assert_allclose(result["posterior_mean"], expected.mean[0], rtol=0.02)
+    np.testing.assert_allclose(result["posterior_sd"], expected.sd[0], rtol=0.03)
+
+
+@pytest.mark.end_to_end
+@both
+def test_a_trace_knows_the_fitted_rows(x64, data):
+    fitted = fit(data)
+    np.testing.assert_allclose(jax.jit(lambda x: fitted.apply(x).sd)(data), fitted.posterior().sd, rtol=1e-9)
+
+
+@pytest.mark.end_to_end
 @both
 def test_the_plot_draws_the_prior_of_a_new_group(data):
     model, table = table_of(data)

@@ -135,8 +135,10 @@ def _counted_once(
     if columns.frame[COUNTED].all():
         return fitted_posterior(data, prior, saved.status)
 
+    blank = 0 if settings.model == "multinomial" else np.nan  # a missing count blanks its whole group
+
     def part(rows: pl.Expr) -> likelihoods.Likelihood:
-        frame = columns.frame.with_columns(pl.when(rows).then(role).otherwise(np.nan) for role in numbers)
+        frame = columns.frame.with_columns(pl.when(rows).then(role).otherwise(blank) for role in numbers)
         return _placed(pool(columns._replace(frame=frame), settings, components).data)
 
     return partly_fitted_posterior(data, part(pl.col(COUNTED)), part(~pl.col(COUNTED)), prior, saved.status)
