@@ -11,7 +11,7 @@ import numpy as np
 from jaxbayes.core import xp
 from jaxbayes.core.precision import ArrayLike, as_array
 from jaxbayes.core.programs import FEW_ROWS
-from jaxbayes.core.records import batch_shape, describe, events, is_traced, map_numbers, static
+from jaxbayes.core.records import batch_shape, describe, events, is_traced, map_numbers, on_host, static
 from jaxbayes.core.rules import Rule, non_negative
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.abstract_mixture import AbstractMixture, Capacity
@@ -75,6 +75,12 @@ class Mixture(AbstractMixture):
     @property
     def size(self) -> int:
         return self.weights.shape[-1]
+
+    @property
+    def has_atoms(self) -> bool:
+        if isinstance(self.components, tuple) or self.event_shape or not on_host(self.components):
+            return True
+        return not (hasattr(self.components, "hyper") and np.all(self.components.hyper.dispersion > 0))
 
     @property
     def support(self) -> Support:

@@ -111,7 +111,7 @@ def _choose(request: Request) -> Fit:
     """Choose the fit that suits the prior."""
     data, weights, kind = request.data, request.weights, request.kind
     if request.is_learned:
-        return fit_learned(data, weights, request.given)
+        return fit_learned(data, weights, request.given, request.method)
     if _is_conjugate(reduced := request.replace(data=data.reduced())):
         return fit_conjugate(reduced)
     if request.covariates is not None:

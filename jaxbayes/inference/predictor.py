@@ -72,6 +72,8 @@ class Predictor(Node):
     """The rows that a prior was learned from."""
     conservative: jax.Array | None
     """1 if the error rates are upper bounds, and 0 or None if they are the prior's own probabilities."""
+    testing_prior: Any
+    """A mixture that favours the null. The error rates are at least those that it gives."""
     digest: jax.Array | None = integers()
     """What `apply` knows the rows of a two-stage fit by."""
 
@@ -92,7 +94,7 @@ class Predictor(Node):
         data = new_data.with_noise_scale(self.noise_scale)
         prior: Any = self.prior_for(data, covariates)
         if self.coverage is not None:
-            return posterior_of_new_rows(data, prior, self.status, self.coverage, self.conservative)
+            return posterior_of_new_rows(data, self)
         if (digest := self.predictor.digest) is not None:
             return posterior_counted_once(data, prior, self.status, digest)
         return posterior_after_fit(data, prior, self.status)

@@ -81,6 +81,7 @@ class Request(Node):
         is_bayes = hyperprior is not None or (
             optimizer is None and _has_hyperprior(data, kind, names, fit_noise)
         )
+        is_bayes = is_bayes or (isinstance(given, Layout | Mixture) and isinstance(kind, type))
         request = cls(
             data=data,
             weights=counts,
@@ -96,7 +97,7 @@ class Request(Node):
             terms=terms,
         )
         if request.is_learned:
-            request._require_ml_alone(hyperprior)
+            request._require_no_options(hyperprior)
             require_suitable(data, given)
         else:
             request._require_consistent(hyperprior)
@@ -107,17 +108,17 @@ class Request(Node):
         """Whether the prior is a layout, or a mixture to reweight."""
         return isinstance(self.kind, type) and isinstance(self.given, Layout | Mixture)
 
-    def _require_ml_alone(self, hyperprior: HyperpriorLike) -> None:
+    def _require_no_options(self, hyperprior: HyperpriorLike) -> None:
         options = {
             "hyperprior": hyperprior is not None,
-            "method": self.method != "ml",
+            "method": self.method not in ("bayes", "ml"),
             "fixed": self.fixed,
             "covariates": self.terms is not None,
             "optimizer": self.optimizer,
             "fit_noise": self.fit_noise,
         }
         if name := next((name for name, is_given in options.items() if is_given), None):
-            raise ValueError(f"{self.kind.__name__} is fitted by ml alone, and cannot take this {name}")
+            raise ValueError(f"{self.kind.__name__} is learned from the data, and cannot take this {name}")
 
     def _require_consistent(self, hyperprior: HyperpriorLike) -> None:
         named, repeats = isinstance(self.kind, type), isinstance(self.data, likelihoods.Location)

@@ -1,7 +1,7 @@
-"""The mixture weights w that maximise Σᵢ cᵢ log fᵢ + a log w₀, for rows of count cᵢ and fᵢ = Σₖ wₖ Lᵢₖ.
+"""The mixture weights w that maximise Σᵢ cᵢ log fᵢ + Σₖ aₖ log wₖ, for counts cᵢ and fᵢ = Σₖ wₖ Lᵢₖ.
 
 The problem is concave. Each step maximises its quadratic expansion over non-negative weights, from one
-pass over the rows. With N = Σc + a, subtracting N Σw stands in for Σw = 1.
+pass over the rows. With N = Σc + Σa, subtracting N Σw stands in for Σw = 1.
 """
 
 from collections.abc import Callable
@@ -60,11 +60,12 @@ class Problem(NamedTuple):
     least_count: jax.Array
     """The smallest that is not zero."""
     penalty: jax.Array
+    """aₖ, for each component."""
 
     @property
     def size(self) -> jax.Array:
         """N."""
-        return xp.where((size := self.total_count + self.penalty) > 0, size, 1)
+        return xp.where((size := self.total_count + self.penalty.sum()) > 0, size, 1)
 
     def solve(self, start: jax.Array, tolerance: float, *, trusted: bool) -> Weights:
         """The maximum, to this gap over N. A `trusted` start is near it. The result is not differentiable."""
@@ -85,9 +86,11 @@ class Problem(NamedTuple):
 
             trusted = search.trusted & better
             near = trusted | (search.gain * size < _NEAR * self.least_count)
-            lower = -xp.where(near, best.weights, (1 - _KEPT) * best.weights)
+            lower = -xp.where(near & (self.penalty == 0), best.weights, (1 - _KEPT) * best.weights)
             offered = (best.curvature.diagonal() > 0) | (best.weights > 0)
-            step, free = bounded_step(best.curvature, xp.where(offered, best.slope, -1), lower, search.free)
+            step, free = bounded_step(
+                self._primal_dual(best), xp.where(offered, best.slope, -1), lower, search.free
+            )
             length = xp.where(better, 1, search.length / 2)
             trial = best.weights + length * step
             gain = (step * best.slope).sum()
@@ -100,7 +103,13 @@ class Problem(NamedTuple):
         far = xp.full_like(size, np.inf)
         unknown = Weights(start, -far, start + far, xp.diag(0 * start), far, np.False_)
         first = _Search(
-            unknown, np.int32(0), start / start.sum(), start < 0, xp.ones_like(far), far, np.bool_(trusted)
+            unknown,
+            np.int32(0),
+            start / start.sum(),
+            self.penalty > 0,
+            xp.ones_like(far),
+            far,
+            np.bool_(trusted),
         )
         return while_loop(unfinished, advance, first).best
 
@@ -128,13 +137,22 @@ class Problem(NamedTuple):
         if count < len(weights):
             ranks = xp.argsort(order)
             curvature = xp.pad(curvature, (0, len(weights) - count))[ranks][:, ranks]
-        null = xp.where(self.penalty > 0, weights[0], 1)
-        pull = xp.where(np.arange(len(weights)) == 0, 1 / null, 0)
+        held = xp.where(self.penalty > 0, weights, 1)
+        pull = self.penalty / held
         return (
-            (value + self.penalty * xp.log(null)) / self.size,
-            (slope + self.penalty * (pull - 1)) / self.size,
-            (curvature + self.penalty * xp.diag(pull**2)) / self.size,
+            (value + (self.penalty * xp.log(held)).sum()) / self.size,
+            (slope + pull - self.penalty.sum()) / self.size,
+            (curvature + xp.diag(pull / held)) / self.size,
         )
+
+    def _primal_dual(self, at: Weights) -> jax.Array:
+        """The curvature, with a / w² replaced by z / w, where z is the pull of the rows against w.
+
+        They agree at the maximum. Far from it, plain Newton steps would no more than double a small weight.
+        """
+        held = xp.where(self.penalty > 0, at.weights, 1)
+        change = xp.maximum(-at.slope, -(1 - _KEPT) * self.penalty / held / self.size) / held
+        return at.curvature + xp.diag(xp.where(self.penalty > 0, change, 0))
 
     def _expand_sparingly(self, weights: jax.Array, slope: jax.Array) -> Sums:
         """Where few components have weight, the next step needs only them and the most promising others."""

@@ -51,6 +51,8 @@ def fit_document(fit: Predictor) -> dict[str, Any]:
         span = np.nan_to_num(np.asarray(fit.coverage.span, float))  # an unseen outcome spans the whole line
         document["coverage"] = {"rows": plain(fit.coverage.rows), "span": plain(span)}
         document["conservative"] = bool(fit.conservative)
+    if fit.testing_prior is not None:
+        document["testing_weights"] = plain(fit.testing_prior.weights)
     return document | {"prior": _prior_document(fit.prior, turn), "noise_scale": plain(fit.noise_scale)}
 
 
@@ -113,6 +115,11 @@ def read_fit(document: Fields) -> Predictor:
         if np.any(span[..., 0] > span[..., 1]):
             raise found.field("span").complain("in rising order")
         fields["coverage"] = Coverage(found.field("rows").numbers((), 0), span)
+        if found := document.if_present("testing_weights"):
+            weights = found.numbers((prior.size,), 0)
+            if not weights.any():
+                raise found.complain("weights that are not all 0")
+            fields["testing_prior"] = prior.replace(weights=weights)
     fields |= {
         "prior": prior,
         "status": document.field("status").status(),

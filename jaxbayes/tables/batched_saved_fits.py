@@ -33,7 +33,7 @@ def apply_together(documents: Fields, columns: Columns, settings: Settings) -> S
     labels = columns.frame["by"].unique()
     name = pl.col("by").replace_strict(labels, as_saved(labels, documents.value))
     frame = columns.frame.filter(pl.col("group").n_unique().over("by") <= _WIDEST)
-    if settings.method == "bayes" and COUNTED in frame.columns:
+    if settings.is_two_stage and COUNTED in frame.columns:
         frame = frame.filter(~pl.col(COUNTED).any().over("by"))
     alike: dict[Any, dict[str, Any]] = collections.defaultdict(dict)
     for label in frame.select(name.unique(maintain_order=True)).to_series():

@@ -17,6 +17,7 @@ from jaxbayes.tables.settings import HYPERPRIORS, LEARNED, NOISES, Settings
 Lines = Iterator[tuple[str, str]]
 
 _METHODS = {
+    "bayes": "the posterior mean of the weights (bayes)",
     "ml": "marginal maximum likelihood",
     "reml": "restricted maximum likelihood",
     "moments": "log moments",
@@ -43,7 +44,7 @@ def describe(fit: Any, data: likelihoods.Likelihood, settings: Settings) -> Desc
     lines = [
         ("Model", f"{settings.model}, {counted(data.batch_shape[0], 'group')}"),
         *_noise(data, settings),
-        *(_two_stage if settings.method == "bayes" else _plug_in)(fit, settings),
+        *(_two_stage if settings.is_two_stage else _plug_in)(fit, settings),
         *uncertainty(settings),
     ]
     description = Description(lines, fit.status, list(_notes(fit)))
@@ -65,11 +66,17 @@ def _notes(fit: Any) -> Iterator[str]:
         yield f"Each group counts as often as its frequency says: {fit.weights.sum():,.0f} in all."
 
 
-def _learned(prior: Any, settings: Settings) -> str:
+def _learned(fit: Any, settings: Settings) -> str:
+    prior = fit.prior
     used = counted(int(np.count_nonzero(prior.weights)), "component")
     if settings.prior == "nonparametric":
         return f"mean = {numbers(prior.mean)}, sd = {numbers(prior.sd)}, in {used}"
-    null = f"{100 * prior.weights[0]:.4g}% exactly at {numbers(np.ravel(prior.mean)[0])}"
+    mode = (
+        prior.components[0].loc if isinstance(prior.components, tuple) else np.ravel(prior.components.loc)[0]
+    )
+    null = f"{100 * prior.weights[0]:.4g}% exactly at {numbers(mode)}"
+    if fit.testing_prior is not None:
+        null += f" ({100 * fit.testing_prior.weights[0]:.4g}% for the error rates)"
     return f"{null}, and sd = {numbers(prior.sd)} overall, in {used}"
 
 
@@ -83,7 +90,7 @@ def _plug_in(fit: Any, settings: Settings) -> Lines:
     elif fit.status & Status.BOUNDARY and not _is_singular(fit):
         shape = f"a point mass at {numbers(fit.prior.mean)}"
     elif settings.prior in LEARNED:
-        shape = _learned(fit.prior, settings)
+        shape = _learned(fit, settings)
     else:
         shape = in_words(fit.prior)
     yield "Prior", f"{settings.prior}: {shape}"

@@ -110,7 +110,7 @@ def scorer(document: Fields, settings: Settings) -> Scorer:
         groups = pool(columns, dataclasses.replace(settings, structure=structure), components)
         data = _placed(groups.data)
         known = covariates.of_groups(columns, structure, groups, data.batch_shape[0])
-        if settings.method == "bayes" and COUNTED in columns.frame.columns and columns.frame[COUNTED].any():
+        if settings.is_two_stage and COUNTED in columns.frame.columns and columns.frame[COUNTED].any():
             posterior = _counted_once(saved, data, known, columns, settings, components)
         else:
             posterior = saved.apply(data, known)

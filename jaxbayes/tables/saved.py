@@ -113,7 +113,7 @@ class SavedTableFit:
         """Where these are the fit's own rows. New rows do not move a plug-in prior, so it need not look."""
         known = recognition.read_digests(Fields(self.document))
         return recognition.counted_slices(
-            known if has_history or settings.method == "bayes" else {}, batches, settings
+            known if has_history or settings.is_two_stage else {}, batches, settings
         )
 
     def scorer(self, settings: Settings) -> Scorer:

@@ -65,6 +65,7 @@ _HEAVY_TAILED = ("student-t", "cauchy", "laplace", "horseshoe")
 CENTRED = ("point-normal", "point-laplace", "adaptive")
 LEARNED = (*CENTRED, "nonparametric")
 _ML = ("ml",)
+_LEARNING = ("bayes", "ml")
 _TWO_STAGE = (
     "hyperprior",
     "hyperprior_scale",
@@ -79,13 +80,13 @@ _LAYOUT = ("null_penalty", "mode", "fit_mode")
 MODELS = {
     "binomial": Model(
         ("successes", "trials"),
-        {"beta": ("bayes", "ml"), "nonparametric": _ML},
+        {"beta": ("bayes", "ml"), "nonparametric": _LEARNING},
         optional=("frequency",),
         options=("threshold", *_TWO_STAGE),
     ),
     "poisson": Model(
         ("count", "exposure"),
-        {"gamma": ("bayes", "ml"), "nonparametric": _ML},
+        {"gamma": ("bayes", "ml"), "nonparametric": _LEARNING},
         optional=("frequency",),
         options=("threshold", *_TWO_STAGE),
     ),
@@ -93,14 +94,14 @@ MODELS = {
         ("estimate", "se"),
         {"normal": ("bayes", "ml", "reml")}
         | dict.fromkeys(_HEAVY_TAILED, ("bayes", "ml"))
-        | dict.fromkeys(LEARNED, _ML),
+        | dict.fromkeys(LEARNED, _LEARNING),
         optional=("df", "frequency"),
         options=("threshold", *_TWO_STAGE, *_LAYOUT),
         stand_ins={"variance": "se", "t": "se"},
     ),
     "location": Model(
         ("value",),
-        dict.fromkeys(("normal", *_HEAVY_TAILED), ("bayes", "ml")) | dict.fromkeys(LEARNED, _ML),
+        dict.fromkeys(("normal", *_HEAVY_TAILED), ("bayes", "ml")) | dict.fromkeys(LEARNED, _LEARNING),
         labels=("group",),
         options=("threshold", "noise", "noise_df", "noise_scale", "hyperprior", "hyperprior_scale", *_LAYOUT),
     ),
@@ -119,7 +120,7 @@ MODELS = {
     ),
     "multivariate": Model(
         ("estimate",),
-        {"normal": ("bayes", "ml"), "adaptive": _ML},
+        {"normal": ("bayes", "ml"), "adaptive": _LEARNING},
         labels=("group", "outcome"),
         optional=("se", "cov_*"),
         options=("threshold", "null_penalty", "mode"),
@@ -273,6 +274,8 @@ class Settings:
         if model == "credibility" and options.covariates and options.intercept != "barycentre":
             method = method or "iterative"  # Hachemeister's own estimator of a full covariance
         if options.hyperprior is not None:
+            if prior in LEARNED:
+                raise ValueError(f"the {prior} prior takes no --hyperprior")
             if method not in (None, "bayes"):
                 raise ValueError(f"--hyperprior is for --method bayes, not {method}")
             method = "bayes"
@@ -294,6 +297,11 @@ class Settings:
     def has_plain_prior(self) -> bool:
         """Whether the prior is the model's default, without covariates."""
         return self.prior == next(iter(MODELS[self.model].priors)) and not self.structure.covariates
+
+    @property
+    def is_two_stage(self) -> bool:
+        """Whether the fit is a posterior of a few hyperparameters."""
+        return self.method == "bayes" and self.prior not in LEARNED
 
     @property
     def has_error_rates(self) -> bool:

@@ -108,7 +108,7 @@ def _describe(analyses: Mapping[Any, Analysis], failures: list[str], settings: S
     fits = f"fitted by {settings.method} to {counted(len(analyses), 'value')} of {settings.by}"
     lines = [("Model", f"{settings.model}, {fits}")]
     for label, description in shown.items():
-        titles = ("Posterior",) if settings.method == "bayes" else ("Prior", "Between")
+        titles = ("Posterior",) if settings.is_two_stage else ("Prior", "Between")
         findings = [text for title, text in description.lines if title in titles]
         lines.append((f"  {label}"[:15], "; ".join(findings)))
     if len(analyses) > len(shown):

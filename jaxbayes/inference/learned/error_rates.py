@@ -11,6 +11,7 @@ import numpy as np
 from jaxbayes.core import xp
 from jaxbayes.core.layout import per_event
 from jaxbayes.core.summaries import row_method, uses_xp
+from jaxbayes.distributions import Mixture
 from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.inference.engines.mixture import MixturePosterior
 from jaxbayes.inference.engines.posterior import Posterior
@@ -23,10 +24,20 @@ class LearnedPosterior(MixturePosterior):
 
     conservative: jax.Array | None
     """1 if the error rates are raised to their bound, and 0 or None if not."""
+    testing_prior: Mixture | None
+    """A prior that favours the null. The error rates are at least those that it gives."""
 
     @row_method
     def log_error_rates(self) -> tuple[jax.Array, jax.Array]:
-        return self.by_block(LearnedPosterior._block_error_rates)
+        if self.testing_prior is None:
+            return self.by_block(LearnedPosterior._block_error_rates)
+        own = self.replace(conservative=None).by_block(LearnedPosterior._block_error_rates)
+        other = self.replace(prior=self.testing_prior)
+        tested = other.replace(capacity=other._capacity()).by_block(LearnedPosterior._block_error_rates)
+        return xp.maximum(own[0], tested[0]), xp.maximum(own[1], tested[1])
+
+    def _inputs(self) -> MixturePosterior:
+        return super()._inputs().replace(testing_prior=None)
 
     def _block_error_rates(self) -> tuple[jax.Array, jax.Array]:
         lfdr, lfsr = Posterior.log_error_rates(self)

@@ -1,5 +1,7 @@
 """New rows under a learned prior, which knows nothing beyond the rows that it was learned from."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -7,7 +9,6 @@ from jaxbayes.core import xp
 from jaxbayes.core.records import Node
 from jaxbayes.core.status import Status, flag
 from jaxbayes.core.summaries import uses_xp
-from jaxbayes.distributions import Mixture
 from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.inference.engines.choose import posterior_after_fit
 from jaxbayes.inference.engines.posterior import Posterior
@@ -66,8 +67,7 @@ class _NewRows(LearnedPosterior):
         return flag(self._guarded()[2] | beyond.any(axis=tuple(range(1, beyond.ndim))), Status.OUTSIDE)
 
 
-def posterior_of_new_rows(
-    data: Likelihood, prior: Mixture, status: jax.Array, coverage: Coverage, conservative: jax.Array | None
-) -> Posterior:
-    """`posterior`, with the rows flagged that lie far outside the coverage."""
-    return posterior_after_fit(data, prior, status, _NewRows, coverage=coverage, conservative=conservative)
+def posterior_of_new_rows(data: Likelihood, fit: Any) -> Posterior:
+    """`posterior` under a `Predictor`, with the rows flagged that lie far outside its coverage."""
+    learned = {name: getattr(fit, name) for name in ("coverage", "conservative", "testing_prior")}
+    return posterior_after_fit(data, fit.prior, fit.status, _NewRows, **learned)

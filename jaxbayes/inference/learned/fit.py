@@ -15,18 +15,21 @@ from jaxbayes.core.rows import Rows
 from jaxbayes.core.rules import enforce, within
 from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import AdaptiveShrinkage, Distribution, Mixture, Nonparametric, PointMass
-from jaxbayes.distributions.layouts import MAX_COMPONENTS, Layout, SpikeAndSlab
+from jaxbayes.distributions.layouts import Layout, SpikeAndSlab
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.engines.choose import posterior_after_fit
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.evidence import fitted_rows
+from jaxbayes.inference.learned.adaptive import fit_adaptive
+from jaxbayes.inference.learned.dirichlet import even_concentration
 from jaxbayes.inference.learned.error_rates import LearnedPosterior
 from jaxbayes.inference.learned.extrapolation import Coverage
-from jaxbayes.inference.learned.grids import RoughEstimates, scale_mixture, smoothed_points
-from jaxbayes.inference.learned.shape_check import lacks_fit
+from jaxbayes.inference.learned.grids import RoughEstimates, smoothed_points
+from jaxbayes.inference.learned.sieve import sieve
 from jaxbayes.inference.learned.slab import fit_slab
+from jaxbayes.inference.learned.slab_posterior import average_slab
 from jaxbayes.inference.learned.table import Table
-from jaxbayes.inference.learned.weights import Solution, best_weights, with_best_mode
+from jaxbayes.inference.learned.weights import Solution, best_weights
 from jaxbayes.inference.predictor import nan_if_invalid
 from jaxbayes.inference.result import Fit
 from jaxbayes.likelihoods import Likelihood
@@ -41,15 +44,16 @@ class LearnedFit(Fit):
     """No weights on these components raise the objective by more than this. NaN for a spike and slab."""
 
     def posterior(self) -> Posterior:
-        return posterior_after_fit(
-            self.data, self.prior, self.status, LearnedPosterior, conservative=self.conservative
-        )
+        rates = {"conservative": self.conservative, "testing_prior": self.testing_prior}
+        return posterior_after_fit(self.data, self.prior, self.status, LearnedPosterior, **rates)
 
     def _params(self) -> Any:
         return self.prior.parameters()
 
     def _standard_errors(self) -> Any:
-        raise AttributeError("a learned prior has no standard errors, as its weights lie on their bounds")
+        raise AttributeError(
+            "a learned prior has no standard errors, as its weights lie on or near their bounds"
+        )
 
 
 def require_suitable(data: Likelihood, layout: Layout | Mixture) -> None:
@@ -76,24 +80,23 @@ def require_suitable(data: Likelihood, layout: Layout | Mixture) -> None:
             )
 
 
-def fit_learned(data: Likelihood, weights: jax.Array | None, layout: Layout | Mixture) -> LearnedFit:
+def fit_learned(
+    data: Likelihood, weights: jax.Array | None, layout: Layout | Mixture, method: str
+) -> LearnedFit:
     """`fit`, for a layout or a mixture to reweight."""
     rows, size, invalid = fitted_rows(data.reduced(), weights)
     estimates, layout = RoughEstimates.of(rows.columns, rows.counts), to_host(layout)
+    is_bayes, testing_prior = method == "bayes", None
     # Only adaptive shrinkage about a given mode has a free shape and a penalty in favour of zero.
     bounded: Any = not isinstance(layout, Mixture) and rows.columns.support == REAL
     if isinstance(layout, SpikeAndSlab):
-        solution = fit_slab(rows, estimates, layout)
+        solution = (average_slab if is_bayes else fit_slab)(rows, estimates, layout)
+    elif isinstance(layout, AdaptiveShrinkage):
+        solution, testing_prior, bounded = fit_adaptive(rows, estimates, layout, is_bayes=is_bayes)
     else:
-        start, penalty = _lay_out(rows, estimates, layout)
-        if start.size > MAX_COMPONENTS:
-            raise ValueError(
-                f"fit takes at most {MAX_COMPONENTS} components, but got {start.size}; use a smaller grid"
-            )
-        found, table = best_weights(Table.of(rows, start), estimates.distances(start.mean), penalty)
+        start, penalty = _lay_out(rows, estimates, layout, is_bayes=is_bayes)
+        found = best_weights(Table.of(rows, start), estimates.distances(start.mean), penalty)[0]
         solution = Solution.of(start, found)
-        if isinstance(layout, AdaptiveShrinkage) and not layout.fit_mode:
-            bounded = lacks_fit(table, estimates, solution.prior)
     status = _status(solution, size, invalid)
     if not is_traced(status) and int(status) & Status.INVALID:
         raise ValueError("some row is impossible under every component of the prior; widen its grid")
@@ -104,36 +107,39 @@ def fit_learned(data: Likelihood, weights: jax.Array | None, layout: Layout | Mi
         weights=weights,
         gradient_norm=solution.gradient_norm,
         status=status,
-        method="ml",
+        method=method,
         gap=solution.gap,
         coverage=xp.stop_gradient(Coverage(size, estimates.span())),
         conservative=xp.asarray(bounded, rows.dtype) if is_traced(bounded) or bounded else None,
+        testing_prior=nan_if_invalid(status, testing_prior),
     )
 
 
-def _lay_out(rows: Rows, estimates: RoughEstimates, layout: Layout | Mixture) -> tuple[Mixture, Any]:
-    """The mixture to start from, and the penalty in favour of its first component."""
-    none = np.zeros((), rows.dtype)
+def _lay_out(
+    rows: Rows, estimates: RoughEstimates, layout: Layout | Mixture, *, is_bayes: bool
+) -> tuple[Mixture, jax.Array]:
+    """The mixture to start from, and the factor of each weight's log in the objective."""
     if isinstance(layout, Mixture):
         # A weight of zero is only a start, which may leave some row with no likelihood at all.
-        return layout.replace(weights=layout.weights + layout.weights.mean() / 10), none
-    if isinstance(layout, Nonparametric):
-        grid = _grid(rows.columns, estimates, layout)
-        return Mixture.unchecked(weights=np.ones(grid.batch_shape, rows.dtype), components=grid), none
-    assert isinstance(layout, AdaptiveShrinkage)
-    mode, finest, top = estimates.mode_and_scales(layout)
-    start = scale_mixture(layout, mode, finest, top, rows.columns.event_shape)
-    if layout.fit_mode:
-        start = with_best_mode(rows, estimates, start, layout.null_penalty)
-    return start, layout.null_penalty
+        start = layout.replace(weights=layout.weights + layout.weights.mean() / 10)
+    else:
+        assert isinstance(layout, Nonparametric)
+        if is_bayes and layout.grid is None:
+            return sieve(rows, estimates, layout.size)
+        grid = _grid(rows, estimates, layout)
+        start = Mixture.unchecked(weights=np.ones(grid.batch_shape, rows.dtype), components=grid)
+    return start, xp.asarray(np.full(start.size, even_concentration(start.size) * is_bayes, rows.dtype))
 
 
-def _grid(data: Likelihood, estimates: RoughEstimates, layout: Nonparametric) -> Distribution:
+def _grid(rows: Rows, estimates: RoughEstimates, layout: Nonparametric) -> Distribution:
+    """Points, which widen wherever they are too far apart for the rows' errors."""
     if layout.grid is not None:
         return PointMass.unchecked(loc=layout.grid)
-    points, spacing = estimates.grid(layout, data.support.middle)
+    places = xp.asarray(np.linspace(0, 1, layout.size, dtype=rows.dtype))
+    points, spacing, error = estimates.points(places, rows.columns.support.middle)
+    spacing = xp.where(spacing > error, spacing, 0)
     if is_traced(spacing) or spacing.any():
-        return to_host(smoothed_points(data, points, spacing))
+        return to_host(smoothed_points(rows.columns, points, spacing))
     return PointMass.unchecked(loc=points)
 
 

@@ -1,7 +1,6 @@
 """Where to put the components of a learned prior, judged from each row's own estimate."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -13,17 +12,14 @@ from jaxbayes.core import xp
 from jaxbayes.core.devices import Shares
 from jaxbayes.core.layout import per_event
 from jaxbayes.core.programs import jit_on_device, to_host, with_dtype
-from jaxbayes.core.records import on_host
 from jaxbayes.core.summaries import by_rows
-from jaxbayes.distributions import AdaptiveShrinkage, Distribution, Mixture, Nonparametric
+from jaxbayes.distributions import AdaptiveShrinkage, Distribution
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.layouts import SpikeAndSlab
 from jaxbayes.families.likelihood import ExponentialLikelihood, Likelihood
 from jaxbayes.numerics.elementary import ratio
-from jaxbayes.numerics.linear import diagonal
 from jaxbayes.numerics.median import weighted_median
 
-_MAX_SCALES = 64
 _BINS = 2**13
 
 
@@ -68,7 +64,12 @@ class RoughEstimates(NamedTuple):
     @_summary
     def typical_error(self) -> jax.Array:
         """The geometric mean of the standard errors."""
-        return xp.stop_gradient(xp.exp(self._average(xp.log(self.width))))
+        return self._geometric_mean(self.width)
+
+    @_summary
+    def typical_distance(self, origin: jax.Array) -> jax.Array:
+        """The geometric mean of √((estimate - origin)² + se²)."""
+        return self._geometric_mean(xp.hypot(self.centre - origin, xp.where(self.known, self.width, 1)))
 
     def distances(self, origin: jax.Array) -> jax.Array:
         """How many errors each row is from the origin, in its farthest outcome."""
@@ -88,13 +89,13 @@ class RoughEstimates(NamedTuple):
         return xp.stop_gradient(start), self._scale_range(start)[0], self._scale_range(mean)[1]
 
     @_summary
-    def grid(self, layout: Nonparametric, fallback: float) -> tuple[jax.Array, jax.Array]:
-        """Points that span the estimates, and the spacing wherever it is too wide for their errors.
+    def points(self, places: jax.Array, fallback: float) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Points from the least estimate to the greatest, their spacing, and the least error near each.
 
-        Half the points go where the distinct estimates are, and half are spread evenly in units of the
-        errors. With no estimate, all are at the fallback.
+        The places rise evenly from 0 to 1. Half the points go where the distinct estimates are, and half are
+        spread evenly in units of the errors. With no estimate, all are at the fallback.
         """
-        rows, size = self._binned(), layout.size
+        rows, size = self._binned(), len(places)
         last = xp.where(rows.known.any(), xp.where(rows.known, rows.centre, -np.inf).max(), fallback)
         centre = xp.append(xp.where(rows.known, rows.centre, last), last)
         width = xp.pad(rows.width, (0, 1), constant_values=np.inf)
@@ -103,18 +104,21 @@ class RoughEstimates(NamedTuple):
         gaps = xp.diff(centre)
         shares = xp.minimum(gaps / xp.minimum(width[1:], width[:-1]), 2), xp.sign(gaps)
         mass = xp.pad(xp.cumsum(sum(ratio(share, share.sum(), 0) for share in shares)) / 2, (1, 0))
-        places = np.linspace(0, 1, size, dtype=mass.dtype)
-        points = xp.append(xp.interp(places[:-1], mass, centre), last)
+        points = xp.where(places < 1, xp.interp(places, mass, centre), last)
         steps = xp.pad(xp.diff(points), 1)
         spacing = xp.maximum(steps[1:], steps[:-1])
         # The least error among the rows on either side of each point, and those that lie nearest to it.
         after = xp.clip(xp.searchsorted(mass, places, side="right"), 1, len(mass) - 1)
         nearest = _least_in_bins(width, xp.round(mass * (size - 1)).astype(np.int32).clip(0, size - 1), size)
         error = xp.minimum(xp.minimum(width[after - 1], width[after]), nearest)
-        return points, xp.where(spacing > error, spacing, 0)
+        return points, spacing, error
 
     def _average(self, values: jax.Array) -> jax.Array:
         return ratio((self.counts * xp.where(self.counts != 0, values, 0)).sum(), self.counts.sum(), 0)
+
+    def _geometric_mean(self, values: jax.Array) -> jax.Array:
+        counts = xp.where(self.known, per_event(self.counts, values.ndim - 1), 0)
+        return xp.exp(ratio((counts * xp.log(xp.where(self.known, values, 1))).sum(), counts.sum(), 0))
 
     def _scale_range(self, mode: jax.Array) -> tuple[jax.Array, jax.Array]:
         # A very precise row needs no scale far below its own effect, and none if it lies at the mode.
@@ -171,43 +175,6 @@ def _least_in_host_bins(values: Any, bins: Any, count: int) -> Any:
 
 _least_in_bins = xp.either(_least_in_host_bins, jax.ops.segment_min)
 _total_in_bins = xp.either(lambda values, bins, count: np.bincount(bins, values, count), jax.ops.segment_sum)
-
-
-def scale_mixture(
-    layout: AdaptiveShrinkage, mode: jax.Array, finest: jax.Array, top: jax.Array, outcomes: tuple[int, ...]
-) -> Mixture:
-    """The components of adaptive shrinkage, with a weight of 1 on those in use. The point mass is first."""
-    scales, used = _scale_grid(finest, top) if layout.scales is None else (layout.scales, layout.scales > 0)
-    components: Distribution
-    if not outcomes:
-        scales = xp.pad(scales, (1, 0))
-        components = distributions.Normal.unchecked(loc=xp.broadcast_to(mode, scales.shape), scale=scales)
-    else:
-        patterns: list[Any] = [_canonical_covariances(*outcomes)] if layout.canonical else []
-        if layout.covariances is not None:
-            patterns.append(layout.covariances / diagonal(layout.covariances).max(axis=1)[:, None, None])
-        shapes = xp.concatenate(patterns, dtype=mode.dtype)
-        covariances = (scales[:, None, None, None] ** 2 * shapes[None]).reshape(-1, *outcomes * 2)
-        covariances, used = xp.pad(covariances, [(1, 0), (0, 0), (0, 0)]), xp.repeat(used, len(shapes))
-        components = distributions.MultivariateNormal.unchecked(
-            loc=xp.broadcast_to(mode, covariances.shape[:2]), covariance=covariances
-        )
-    return Mixture.unchecked(weights=xp.append(True, used).astype(mode.dtype), components=components)
-
-
-def _scale_grid(finest: jax.Array, top: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Scales that rise by factors of √2, or more if the range is vast, and which of them are needed."""
-    count = xp.fmin(xp.ceil(2 * xp.log2(top / finest) - 1e-4) + 1, _MAX_SCALES)
-    step = xp.maximum(math.log(2) / 2, xp.log(top / finest) / (_MAX_SCALES - 1))
-    below = np.arange(int(count) if on_host(count) else _MAX_SCALES, dtype=top.dtype)[::-1]
-    return top * xp.exp(-step * below), count > below
-
-
-def _canonical_covariances(size: int) -> np.ndarray:
-    """Independent effects, an effect on each outcome alone, equal effects, and correlated effects."""
-    identity = np.eye(size)
-    shared = [correlation + (1 - correlation) * identity for correlation in (1, 0.25, 0.5, 0.75)]
-    return np.stack([identity, *map(np.diag, identity), *shared])
 
 
 def smoothed_points(data: Likelihood, points: jax.Array, spacing: jax.Array) -> Distribution:

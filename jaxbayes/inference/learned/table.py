@@ -12,9 +12,10 @@ from jaxbayes.core import xp
 from jaxbayes.core.kernels import fill, kernel
 from jaxbayes.core.layout import align, flatten
 from jaxbayes.core.programs import FEW_ROWS, to_host, with_dtype
-from jaxbayes.core.records import Node, on_host
+from jaxbayes.core.records import Node, is_traced, on_host
 from jaxbayes.core.rows import Kernel, Rows
 from jaxbayes.distributions import Distribution, Mixture
+from jaxbayes.distributions.layouts import MAX_COMPONENTS
 from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.inference.engines.choose import component_marginals
 from jaxbayes.likelihoods import Likelihood
@@ -41,6 +42,10 @@ class Table(Node):
     @classmethod
     def of(cls, rows: Rows, mixture: Mixture) -> Self:
         """From rows whose one column is the data."""
+        if mixture.size > MAX_COMPONENTS:
+            raise ValueError(
+                f"fit takes at most {MAX_COMPONENTS} components, but got {mixture.size}; use a smaller grid"
+            )
         rows = with_components(rows, mixture.size).replace(columns=(rows.columns, None))
         return cls(rows, with_dtype(to_host(align(mixture, 1).blend()), rows.dtype))
 
@@ -52,6 +57,10 @@ class Table(Node):
             return self
         columns = data, self.rows.map(_tabulate, self.mixture, compiled=False)
         return self.replace(rows=self.rows.replace(columns=columns, cells=max(size // 4, 1)))
+
+    def or_stored(self, stored: Self) -> Self:
+        """Its stored copy, unless derivatives may be wanted, which that does not have."""
+        return self if is_traced(self) else stored
 
     def sum[R](self, kernel: Kernel[R], *parameters: Any) -> R:
         """The sum over blocks of `kernel(columns, counts, mixture, *parameters)`."""
@@ -69,6 +78,10 @@ class Table(Node):
         """Of all the rows, at these weights."""
         return self.sum(_log_likelihood, weights)
 
+    def curvature(self, weights: jax.Array, direction: jax.Array) -> jax.Array:
+        """Minus the second derivative of the log likelihood, as the weights move in this direction."""
+        return self.sum(_curvature, weights, direction)
+
 
 def with_components(rows: Rows, count: int) -> Rows:
     """Rows in blocks that suit this many components. Few host rows then need only the small programs."""
@@ -81,6 +94,15 @@ def log_densities(columns: Any, counts: jax.Array, mixture: MixtureBlock, weight
     """For a block of a table's rows, the log density of each under these weights."""
     table, log_scales = _likelihoods(columns, counts, mixture)
     return log_scales + xp.log(_marginals(table, counts, weights))
+
+
+def responsibilities(
+    columns: Any, counts: jax.Array, mixture: MixtureBlock, weights: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The probability of each component in each of a block's rows, and their `log_densities`."""
+    table, log_scales = _likelihoods(columns, counts, mixture)
+    marginals = _marginals(table, counts, weights)
+    return table * weights[:, None] * (1 / marginals)[None], log_scales + xp.log(marginals)
 
 
 def scaled_exp(logs: jax.Array, used: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -169,7 +191,7 @@ def _sums(columns: Any, counts: jax.Array, mixture: MixtureBlock, weights: jax.A
     table = _likelihoods(columns, counts, mixture)[0]
     marginals = _marginals(table, counts, weights)
     inverses, roots = 1 / marginals, xp.sqrt(xp.stop_gradient(counts))
-    curvature = _gram((table if chosen is None else table[chosen]) * (inverses * roots)[None])
+    curvature = gram((table if chosen is None else table[chosen]) * (inverses * roots)[None])
     slope = matmul(table, counts * inverses) - counts.sum()
     return (counts * xp.log(marginals)).sum(), slope, curvature
 
@@ -184,7 +206,14 @@ def _gram_on_host(columns: Any) -> Any:
     )
 
 
-_gram: Callable[[jax.Array], jax.Array] = xp.either(_gram_on_host, lambda columns: matmul(columns, columns.T))
+gram: Callable[[jax.Array], jax.Array] = xp.either(_gram_on_host, lambda columns: matmul(columns, columns.T))
+
+
+def _curvature(
+    columns: Any, counts: jax.Array, mixture: MixtureBlock, weights: jax.Array, direction: jax.Array
+) -> jax.Array:
+    table = _likelihoods(columns, counts, mixture)[0]
+    return (counts * (matmul(direction, table) / _marginals(table, counts, weights)) ** 2).sum()
 
 
 def _log_likelihood(columns: Any, counts: jax.Array, mixture: MixtureBlock, weights: jax.Array) -> jax.Array:
