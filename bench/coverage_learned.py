@@ -1,7 +1,8 @@
 """How often 95% intervals hold the true value under learned priors.
 
-`python -m bench.coverage_learned [ROWS_PER_CELL [PRIOR...]]`. Each row's noise varies about a typical size. The
-true values are normal, gamma or beta, with an sd of the given multiple of that noise, or 80% of them are null.
+`python -m bench.coverage_learned [ROWS_PER_CELL [PRIOR...]]`. Each row's noise varies about a typical size.
+The true values are normal, gamma or beta, with an sd of the given multiple of that noise. In the last column,
+80% of them are equal.
 """
 
 import sys
@@ -91,9 +92,8 @@ def main(rows=4000, *names):
                 bayes, ml = (
                     scores(name, groups, spread, data_sets, share, method) for method in (None, "ml")
                 )
-                shown.append(
-                    f"{100 * bayes[0].mean():.1f} / {100 * ml[0].mean():.0f} ({bayes[1].mean() / ml[1].mean():.2f})"
-                )
+                errors = bayes[1].mean() / ml[1].mean()
+                shown.append(f"{100 * bayes[0].mean():.1f} / {100 * ml[0].mean():.0f} ({errors:.2f})")
                 worst_error = max(worst_error, bayes[0].std() / data_sets**0.5)
             print(f"| {name} | {groups:,} | {' | '.join(shown)} |", flush=True)
     print("\nCells are the coverage of bayes / ml, and in brackets the ratio of their mean squared errors.")

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import jaxbayes
 from jaxbayes.tables.job import Job, load_config
-from jaxbayes.tables.settings import HYPERPRIORS, MODELS, NOISE_DF, NOISES, Settings, suggestion
+from jaxbayes.tables.settings import COMPONENTS, HYPERPRIORS, MODELS, NOISE_DF, NOISES, Settings, suggestion
 from jaxbayes.tables.startup import running_jax
 lazy from jaxbayes.tables import reading, result, saved, shrink, streaming, summary, writing
 
@@ -125,6 +125,9 @@ def _add_model_options(fit: argparse.ArgumentParser) -> None:
     add("--mode", type=float, metavar="X", help="where the point mass is (default: 0)")
     add("--fit-mode", action="store_true", help="estimate the mode instead")
     add("--null-penalty", type=float, metavar="N", help="imaginary null rows, for adaptive (default: 9)")
+    add("--components", metavar="KIND", help=f"of adaptive: {', '.join(COMPONENTS)} (default: the first)")
+    add("--principal-components", type=int, metavar="N", help="learn this many patterns across outcomes")
+    add("--fit-correlation", action="store_true", help="estimate that of the outcomes' errors from null rows")
 
     add = fit.add_argument_group("the location model").add_argument
     add("--noise", help=f"the shape of the errors: {', '.join(NOISES)} (default: the first)")

@@ -18,6 +18,7 @@ from jaxbayes.distributions.normal_wishart import NormalWishart
 from jaxbayes.distributions.point_mass import PointMass
 from jaxbayes.distributions.student import Cauchy, StudentT
 from jaxbayes.distributions.transformed import Transformed
+from jaxbayes.distributions.uniform import Uniform
 
 __all__ = [
     "AdaptiveShrinkage",
@@ -47,5 +48,6 @@ __all__ = [
     "ScaleMixture",
     "StudentT",
     "Transformed",
+    "Uniform",
     "shape",
 ]

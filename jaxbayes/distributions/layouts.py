@@ -14,6 +14,7 @@ from jaxbayes.distributions.multivariate_normal import covariance_rules
 from jaxbayes.distributions.normal import Normal
 
 MAX_COMPONENTS = 2048
+_COMPONENTS = ("normal", "uniform", "half-uniform")
 
 
 class Layout(Node):
@@ -37,8 +38,10 @@ class AdaptiveShrinkage(Layout):
     """A point mass and normals of many scales, all at one mode. For vectors, of many covariances too.
 
     Args:
-        scales: the normals' standard deviations. By default they rise by factors of √2, from a
-            tenth of the least standard error to twice the largest effect.
+        scales: the normals' standard deviations, or how far the uniforms reach from the mode. By default
+            they rise by factors of √2, from a tenth of the least standard error to twice the largest effect.
+        components: `normal`; `uniform`, which gives any symmetric prior with one mode; or `half-uniform`,
+            which lie on either side of the mode, and so let the prior be skewed.
         null_penalty: this many imaginary rows are known to be null, which keeps error rates
             conservative. 0 gives plain maximum likelihood.
         mode: where the point mass is.
@@ -47,6 +50,10 @@ class AdaptiveShrinkage(Layout):
             scaled to a largest variance of one.
         canonical: whether to include the usual patterns: independent effects, an effect on each
             outcome alone, equal effects, and correlations of 0.25, 0.5 and 0.75.
+        principal_components: for vectors, learn more patterns: this many principal components of the
+            rows with clear effects, and their sum, each refined by extreme deconvolution.
+        fit_correlation: for vectors with uncorrelated errors as given, estimate one correlation matrix
+            for the errors from the rows that look null.
     """
 
     scales: jax.Array | None
@@ -55,24 +62,35 @@ class AdaptiveShrinkage(Layout):
     covariances: jax.Array | None
     fit_mode: bool = static()
     canonical: bool = static()
+    components: str = static()
+    principal_components: int = static()
+    fit_correlation: bool = static()
 
     def __init__(
         self,
         scales: ArrayLike | None = None,
         *,
+        components: str = "normal",
         null_penalty: ArrayLike = 9.0,
         mode: ArrayLike = 0.0,
         fit_mode: bool = False,
         covariances: ArrayLike | None = None,
         canonical: bool = True,
+        principal_components: int = 0,
+        fit_correlation: bool = False,
     ) -> None:
-        vars(self).update(fit_mode=fit_mode, canonical=canonical)
+        if not isinstance(components, str) or components not in _COMPONENTS:
+            raise ValueError(f"components must be one of {', '.join(_COMPONENTS)}, but got {components!r}")
+        if not isinstance(principal_components, int | np.integer) or principal_components < 0:
+            raise ValueError(f"principal_components must be a count, but got {principal_components!r}")
+        vars(self).update(fit_mode=fit_mode, canonical=canonical, components=components)
+        vars(self).update(principal_components=int(principal_components), fit_correlation=fit_correlation)
         self._store("scales", scales, 1)
         self._store("null_penalty", null_penalty, 0)
         self._store("mode", mode, 0)
         self._store("covariances", covariances, 3)
-        if covariances is None and not canonical:
-            raise ValueError("without the canonical covariances, some must be given")
+        if covariances is None and not (canonical or principal_components):
+            raise ValueError("without the canonical covariances, some must be given or learned")
         if self.covariances is not None and self.covariances.shape[1] != self.covariances.shape[2]:
             raise ValueError(f"covariances must be square, but have shape {self.covariances.shape}")
         self._check()

@@ -94,6 +94,10 @@ class Likelihood(Checked):
         """The same with a multiple of a fitted noise scale. The factor broadcasts against the rows."""
         return self
 
+    def with_noise_correlation(self, correlation: jax.Array | None) -> Self:
+        """The same data under a fitted correlation of their errors, if they have one to replace."""
+        return self
+
     def with_noise_floor(self, variance: jax.Array | None) -> Self:
         """The same data with this variance where they have none, so that those rows take part in a fit."""
         return self

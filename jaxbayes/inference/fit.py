@@ -101,6 +101,7 @@ def _fit_with_floor(request: Request) -> Fit:
     if floor is None:
         return _choose(request)
     result = _choose(request.replace(data=data.with_noise_floor(floor)))
+    data = data.with_noise_correlation(result.noise_correlation)
     return result.replace(data=align(data, len(data.batch_shape)), noise_floor=floor)
 
 

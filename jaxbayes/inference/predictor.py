@@ -66,6 +66,8 @@ class Predictor(Node):
     """With covariates, what gives a prior to the columns of the basis."""
     noise_scale: jax.Array | None
     """The scale of `Location` noise, if that was fitted too. It replaces the scale of new data."""
+    noise_correlation: jax.Array | None
+    """The correlation of a vector's errors, if that was fitted too. New data get it as well."""
     mean_covariance: jax.Array | None
     """The error matrix of a plug-in normal prior's mean, or of its coefficients in the basis."""
     coverage: Coverage | None
@@ -92,6 +94,10 @@ class Predictor(Node):
         """The posterior of other rows, under everything that was learned."""
         require_likelihood(new_data)
         data = new_data.with_noise_scale(self.noise_scale)
+        if self.noise_correlation is not None and isinstance(data, likelihoods.MultivariateNormal):
+            data.require_uncorrelated()
+            if data.event_shape == self.prior.event_shape:  # else the engine names the mismatch
+                data = public(type(data).with_noise_correlation)(data, self.noise_correlation)
         prior: Any = self.prior_for(data, covariates)
         if self.coverage is not None:
             return posterior_of_new_rows(data, self)

@@ -7,16 +7,18 @@ import numpy as np
 
 from jaxbayes import distributions
 from jaxbayes.core import xp
-from jaxbayes.core.precision import ArrayLike
-from jaxbayes.core.records import events
-from jaxbayes.core.rules import Rule, measurement
+from jaxbayes.core.precision import ArrayLike, as_array, public
+from jaxbayes.core.records import events, is_traced
+from jaxbayes.core.rules import Rule, enforce, measurement
 from jaxbayes.core.status import Status, flag
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.multivariate_normal import covariance_rules, require_square
 from jaxbayes.families.likelihood import Likelihood
-from jaxbayes.numerics.covariance import identity_like, independent
+from jaxbayes.numerics.covariance import identity_like, independent, outer
+from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.gaussian import condition
 from jaxbayes.numerics.linear import diagonal, restrict
+from jaxbayes.numerics.student import widening
 from jaxbayes.numerics.support import REAL
 
 
@@ -25,6 +27,8 @@ class MultivariateNormal(Likelihood):
     """estimate ~ N(mean, covariance), with outcomes on the last axis. The parameter is the mean.
 
     An outcome whose estimate is NaN, or whose variance is NaN or infinite, is marginalised.
+    If the variances are estimates with `df` degrees of freedom, which broadcast against the estimates, each
+    is widened until the estimate has the p-value that Student's t gives it. The correlations are kept.
     """
 
     estimate: jax.Array = events(1)
@@ -32,9 +36,18 @@ class MultivariateNormal(Likelihood):
 
     support = REAL
 
-    def __init__(self, estimate: ArrayLike, covariance: ArrayLike) -> None:
+    def __init__(self, estimate: ArrayLike, covariance: ArrayLike, df: ArrayLike | None = None) -> None:
         require_square(estimate, covariance)
         self._store(estimate=estimate, covariance=covariance)
+        if df is not None:
+            df, shape = as_array(df), self.batch_shape + self.event_shape
+            if np.ndim(df) > len(shape) or any(
+                n not in (1, m) for n, m in zip(np.shape(df)[::-1], shape[::-1], strict=False)
+            ):
+                raise ValueError(f"df of shape {np.shape(df)} do not match estimates of shape {shape}")
+            enforce(Rule("df", "be positive", df, df <= 0))
+            estimate, covariance = _widened(self, df)
+            self._store(estimate=estimate, covariance=covariance)
 
     def rules(self) -> list[Rule]:
         seen = self.observed
@@ -77,6 +90,25 @@ class MultivariateNormal(Likelihood):
             xp.where(seen, self.covariance.diagonal(0, -2, -1), np.inf)
         )
 
+    def with_noise_correlation(self, correlation: jax.Array | None) -> Self:
+        if correlation is None:
+            return self
+        # A batch of fits has its axes in front.
+        rows = (None,) * (len(self.batch_shape) + 2 - correlation.ndim)
+        variances, correlation = (
+            diagonal(self.covariance),
+            correlation[(..., *rows, slice(None), slice(None))],
+        )
+        between = outer(safe_sqrt(xp.where(variances < np.inf, variances, 0))) * correlation
+        return self.replace(
+            covariance=xp.where(np.eye(variances.shape[-1], dtype=bool), self.covariance, between)
+        )
+
+    def require_uncorrelated(self) -> None:
+        """Raise if the errors are known to have covariances, which a fitted correlation would replace."""
+        if not is_traced(self.covariance) and np.any(abs(np.triu(self.covariance, 1)) > 0):
+            raise ValueError("a fitted correlation needs standard errors alone, but these have covariances")
+
     def with_noise_floor(self, variance: jax.Array | None) -> Self:
         if variance is None:
             return self
@@ -100,3 +132,16 @@ class MultivariateNormal(Likelihood):
 
     def _log_prob(self, parameter: jax.Array) -> jax.Array:
         return self.log_marginal(parameter, xp.zeros_like(self.covariance))
+
+
+@public
+def _widened(data: MultivariateNormal, df: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The estimates, which are missing where the df are, and the covariances for normal noise."""
+    estimate, se = data.rough()
+    t = estimate / xp.where(se > 0, se, np.inf)
+    factor = xp.where(df > 0, widening(t, xp.where(df > 0, df, 1)), 1)
+    # Under a trace, a df that is not positive gives a covariance that is invalid.
+    covariance = xp.where(
+        (df <= 0)[..., None] & np.eye(t.shape[-1], dtype=bool), -1, data.covariance * outer(factor)
+    )
+    return xp.where(xp.isnan(df), np.nan, data.estimate), covariance

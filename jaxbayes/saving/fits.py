@@ -51,6 +51,8 @@ def fit_document(fit: Predictor) -> dict[str, Any]:
         span = np.nan_to_num(np.asarray(fit.coverage.span, float))  # an unseen outcome spans the whole line
         document["coverage"] = {"rows": plain(fit.coverage.rows), "span": plain(span)}
         document["conservative"] = bool(fit.conservative)
+    if fit.noise_correlation is not None:
+        document["noise_correlation"] = plain(fit.noise_correlation)
     if fit.testing_prior is not None:
         document["testing_weights"] = plain(fit.testing_prior.weights)
     return document | {"prior": _prior_document(fit.prior, turn), "noise_scale": plain(fit.noise_scale)}
@@ -106,6 +108,10 @@ def read_fit(document: Fields) -> Predictor:
         fields["noise_scale"] = found.numbers((), 0)
         if not fields["noise_scale"]:
             raise found.complain("positive")
+    if found := document.if_present("noise_correlation"):
+        fields["noise_correlation"] = correlation = found.covariances(event * 2, _SLACK)
+        if not event or not np.allclose(np.diag(correlation), 1):
+            raise found.complain("a correlation matrix for the prior's outcomes")
     if found := document.optional("mean_covariance"):
         fields["mean_covariance"] = found.covariances((event or (size,)) * 2, _SLACK)
     if found := document.optional("coverage"):

@@ -94,6 +94,8 @@ def _plug_in(fit: Any, settings: Settings) -> Lines:
     else:
         shape = in_words(fit.prior)
     yield "Prior", f"{settings.prior}: {shape}"
+    if fit.noise_correlation is not None:
+        yield "Noise", f"correlation = {numbers(fit.noise_correlation)} (fitted)"
     yield from _coefficients(fit, settings)
     yield "Fitted by", _METHODS[settings.method]
     if settings.method == "reml":

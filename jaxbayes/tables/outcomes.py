@@ -46,8 +46,14 @@ def pool_outcomes(columns: Columns, known: list[str] | None = None) -> Groups:
     else:
         covariance[rows, cells, cells] = frame["se"].to_numpy() ** 2
 
+    df = None
+    if "df" in frame.columns:
+        columns.refuse("df", frame["df"] <= 0, "df must be positive, but is {value}")
+        df = np.full((count, size), np.inf)
+        df[rows, cells] = frame["df"].to_numpy()
+
     try:
-        data = likelihoods.MultivariateNormal(estimate, covariance)
+        data = likelihoods.MultivariateNormal(estimate, covariance, df)
     except InvalidValueError as error:
         group = error.index[0]
         raise ValueError(
@@ -55,7 +61,7 @@ def pool_outcomes(columns: Columns, known: list[str] | None = None) -> Groups:
             f"the covariance must {error.requirement}{''.join('. ' + note for note in notes)}"
         ) from None
     variances = covariance.diagonal(0, 1, 2)
-    missing = int(np.sum(np.isnan(values) | np.isnan(variances[rows, cells])))
+    missing = int(np.sum(np.isnan(data.estimate[rows, cells]) | np.isnan(variances[rows, cells])))
     weight = np.where(data.observed, 1 / variances, 0)
     return Groups(data, each_with(groups.to_frame(), outcomes), estimate, weight, missing, notes)
 

@@ -82,7 +82,9 @@ def conclude(scored: Scored, fitted: Fit, data: Any, settings: Settings) -> Anal
             saved["components"] = scored.table[: data.event_shape[0], 1].cast(pl.String).to_list()
         return saved
 
-    trimmed = fitted.replace(data=data, prior=prior, weights=weights)
+    trimmed = fitted.replace(
+        data=data.with_noise_correlation(fitted.noise_correlation), prior=prior, weights=weights
+    )
     return Analysis(scored, trimmed, lambda: describe(fitted, data, settings), document)
 
 

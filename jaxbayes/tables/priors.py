@@ -5,7 +5,7 @@ from typing import Any
 from jaxbayes import distributions
 from jaxbayes.saving.priors import KINDS
 from jaxbayes.tables.result import numbers
-from jaxbayes.tables.settings import CENTRED, Settings, Structure
+from jaxbayes.tables.settings import CENTRED, LAYOUT_OPTIONS, Settings, Structure
 
 # By the name, or by the model's and the prior's where the name alone is not enough.
 NAMED: dict[str | tuple[str, str], Any] = {
@@ -24,7 +24,7 @@ def prior(settings: Settings) -> Any:
     if settings.prior not in CENTRED:
         return kind
     given = settings.structure.given
-    return kind(**{name: given[name] for name in given.keys() & {"null_penalty", "mode", "fit_mode"}})
+    return kind(**{name: given[name] for name in given.keys() & LAYOUT_OPTIONS})
 
 
 def hyperprior(structure: Structure) -> Any:

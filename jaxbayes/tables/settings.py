@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import itertools
 import math
+import numbers
 import textwrap
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any, NamedTuple
@@ -76,7 +77,9 @@ _TWO_STAGE = (
     "predict",
     "at",
 )
-_LAYOUT = ("null_penalty", "mode", "fit_mode")
+_LAYOUT = ("null_penalty", "mode", "fit_mode", "components")
+_VECTOR_LAYOUT = ("principal_components", "fit_correlation")
+LAYOUT_OPTIONS = (*_LAYOUT, *_VECTOR_LAYOUT)
 MODELS = {
     "binomial": Model(
         ("successes", "trials"),
@@ -122,8 +125,8 @@ MODELS = {
         ("estimate",),
         {"normal": ("bayes", "ml"), "adaptive": _LEARNING},
         labels=("group", "outcome"),
-        optional=("se", "cov_*"),
-        options=("threshold", "null_penalty", "mode"),
+        optional=("se", "cov_*", "df"),
+        options=("threshold", "null_penalty", "mode", *_VECTOR_LAYOUT),
     ),
     "credibility": Model(
         ("value",),
@@ -136,6 +139,7 @@ MODELS = {
 }
 INTERCEPTS = ("origin", "barycentre")
 NOISES = ("student-t", "normal", "cauchy", "laplace", "logistic")
+COMPONENTS = ("normal", "uniform", "half-uniform")
 NOISE_DF = 4.0
 HYPERPRIORS = ("uniform-shrinkage", "flat", "half-cauchy", "half-normal")
 
@@ -169,6 +173,9 @@ class Structure(NamedTuple):
     null_penalty: float | None = None
     mode: float | None = None
     fit_mode: bool = False
+    components: str | None = None
+    principal_components: int | None = None
+    fit_correlation: bool = False
     threshold: float | None = None
 
     @classmethod
@@ -188,6 +195,7 @@ class Structure(NamedTuple):
             )
         if choose(structure.noise, NOISES, "kind of noise") != "student-t" and structure.noise_df:
             raise ValueError("--noise-df is for student-t noise")
+        choose(structure.components, COMPONENTS, "kind of component")
         choose(structure.intercept, INTERCEPTS, "place for the intercept")
         named = structure.covariates + structure.categorical + structure.trend + structure.spread
         covariates, at = tuple(dict.fromkeys(named)), structure.at
@@ -209,7 +217,7 @@ def _is_set(value: Any) -> bool:
 
 
 def _flag(name: str) -> str:
-    return "--" + name.removesuffix("s").replace("_", "-")
+    return "--" + (name.removesuffix("s") if name == "covariates" else name).replace("_", "-")
 
 
 def _converted(name: str, value: Any) -> Any:
@@ -219,6 +227,10 @@ def _converted(name: str, value: Any) -> Any:
         if not all(isinstance(column, str) for column in names) or len(set(names)) < len(names):
             raise ValueError(f"{name} must be distinct column names, but got {list(names)}")
         return names
+    if SETTING_TYPES.get(name) is int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 0:
+            raise ValueError(f"{_flag(name)} must be a count, but got {value!r}")
+        return int(value)
     if SETTING_TYPES.get(name) is float:
         value = finite_number(_flag(name), value)
         if name == "null_penalty" and value < 0:
@@ -282,8 +294,8 @@ class Settings:
         method = choose(method, spec.priors[prior], f"method for the {owner}")
         if options.covariates and prior != (usual := next(iter(spec.priors))):
             raise ValueError(f"--covariate needs the {usual} prior, not {prior}")
-        for name in options.given.keys() & _LAYOUT:
-            if prior not in (suited := ("adaptive",) if name == "null_penalty" else CENTRED):
+        for name in options.given.keys() & LAYOUT_OPTIONS:
+            if prior not in (suited := CENTRED if name in ("mode", "fit_mode") else ("adaptive",)):
                 raise ValueError(f"{_flag(name)} is for --prior {' or '.join(suited)}, not {prior}")
         named = {role: "" if name is None else name for role, name in (columns or {}).items()}
         for role in named:
@@ -315,7 +327,9 @@ SETTING_TYPES: dict[str, type] = {
     **dict.fromkeys(("nest", "covariates", "categorical", "trend", "spread", "keep"), list),
     **dict.fromkeys(("level", "noise_df", "noise_scale", "hyperprior_scale"), float),
     **dict.fromkeys(("null_penalty", "mode", "threshold"), float),
-    **dict.fromkeys(("fit_mode", "predict"), bool),
+    **dict.fromkeys(("fit_mode", "fit_correlation", "predict"), bool),
+    "components": str,
+    "principal_components": int,
 }
 
 

@@ -25,6 +25,7 @@ from jaxbayes.inference.engines.mixture import MixturePosterior
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.engines.quadrature import QuadraturePosterior
 from jaxbayes.inference.engines.scale_mixture import ScaleMixturePosterior
+from jaxbayes.inference.engines.uniform import UniformPosterior
 from jaxbayes.inference.engines.updated import UpdatedPosterior
 from jaxbayes.inference.engines.vector_component import VectorComponent
 from jaxbayes.likelihoods import Likelihood
@@ -48,6 +49,7 @@ def _pair(likelihood: type, density: type) -> Callable[[Likelihood, Distribution
 
 FAST_PAIRS = (
     FastPair(_pair(likelihoods.Normal, distributions.Laplace), LaplacePosterior),
+    FastPair(_pair(likelihoods.Normal, distributions.Uniform), UniformPosterior),
     FastPair(ScaleMixturePosterior.suits, ScaleMixturePosterior),
     FastPair(_pair(likelihoods.MultivariateNormal, distributions.MultivariateNormal), VectorComponent, True),
 )

@@ -8,9 +8,12 @@ import numpy as np
 
 from jaxbayes import distributions
 from jaxbayes.core import xp
+from jaxbayes.core.loops import fori_loop
 from jaxbayes.core.records import on_host
 from jaxbayes.core.rows import Rows
 from jaxbayes.distributions import AdaptiveShrinkage, Distribution, Mixture
+from jaxbayes.inference.engines.choose import posterior
+from jaxbayes.inference.learned.deconvolution import learned_covariances
 from jaxbayes.inference.learned.dirichlet import scale_concentrations
 from jaxbayes.inference.learned.grids import RoughEstimates
 from jaxbayes.inference.learned.shape_check import lacks_fit, lacks_patterns
@@ -19,6 +22,7 @@ from jaxbayes.inference.learned.weights import Solution, best_weights, with_best
 from jaxbayes.numerics.linear import diagonal
 
 _MAX_SCALES = 64
+_STRONG = 0.05
 
 
 def fit_adaptive(
@@ -30,8 +34,14 @@ def fit_adaptive(
     these apart, so `bayes` keeps the penalised maximum for its error rates.
     """
     mode, finest, top = estimates.mode_and_scales(layout)
+    if layout.principal_components:
+        learned = learned_covariances(
+            rows, estimates, mode, _strong(estimates, layout), layout.principal_components
+        )
+        given = () if layout.covariances is None else (layout.covariances,)
+        layout = layout.replace(covariances=xp.concatenate([*given, learned]))
     start, favoured = scale_mixture(layout, mode, finest, top, rows.columns.event_shape)
-    penalty = xp.where(np.arange(start.size) == 0, layout.null_penalty, 0)
+    penalty = _penalty(layout, start)
     if layout.fit_mode:
         start = with_best_mode(rows, estimates, start, penalty)
     mode = xp.ravel(start.components.loc)[0]
@@ -49,6 +59,28 @@ def fit_adaptive(
     return solution, maximum.prior, bounded
 
 
+def _strong(estimates: RoughEstimates, layout: AdaptiveShrinkage) -> jax.Array:
+    """The rows with an lfsr below 5% in some outcome, when each outcome is fitted alone."""
+    estimates, layout = xp.stop_gradient((estimates, layout))
+    scalar = layout.replace(covariances=None)
+
+    def add_outcome(index: Any, strong: jax.Array) -> jax.Array:
+        rows, own = estimates.of_outcome(index)
+        mode, finest, top = own.mode_and_scales(scalar)
+        start = scale_mixture(scalar, mode, finest, top, ())[0]
+        found = best_weights(Table.of(rows, start), own.distances(mode), _penalty(layout, start))[0]
+        normals = start.components.replace(loc=start.components.loc - mode)
+        prior = start.replace(weights=found.weights, components=normals)
+        lfsr = posterior(rows.columns.replace(estimate=rows.columns.estimate - mode), prior).lfsr
+        return strong | ((lfsr < _STRONG) & (own.counts != 0))
+
+    return fori_loop(estimates.centre.shape[1], add_outcome, estimates.counts < 0)
+
+
+def _penalty(layout: AdaptiveShrinkage, start: Mixture) -> jax.Array:
+    return xp.where(np.arange(start.size) == 0, layout.null_penalty, 0)
+
+
 def scale_mixture(
     layout: AdaptiveShrinkage, mode: jax.Array, finest: jax.Array, top: jax.Array, outcomes: tuple[int, ...]
 ) -> tuple[Mixture, np.ndarray]:
@@ -60,9 +92,14 @@ def scale_mixture(
     scales, used = _scale_grid(finest, top) if layout.scales is None else (layout.scales, layout.scales > 0)
     favoured = (np.arange(len(scales))[::-1] % 2 == 0) | (layout.scales is not None)
     components: Distribution
-    if not outcomes:
+    if layout.components == "half-uniform":
+        offsets = xp.pad(xp.concatenate([-scales, scales]) / 2, (1, 0))
+        components = distributions.Uniform.unchecked(loc=mode + offsets, scale=abs(offsets))
+        used, favoured = xp.tile(used, 2), np.tile(favoured, 2)
+    elif not outcomes:
+        kind = distributions.Normal if layout.components == "normal" else distributions.Uniform
         scales = xp.pad(scales, (1, 0))
-        components = distributions.Normal.unchecked(loc=xp.broadcast_to(mode, scales.shape), scale=scales)
+        components = kind.unchecked(loc=xp.broadcast_to(mode, scales.shape), scale=scales)
     else:
         patterns: list[Any] = [_canonical_covariances(*outcomes)] if layout.canonical else []
         if layout.covariances is not None:

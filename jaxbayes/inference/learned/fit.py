@@ -21,10 +21,12 @@ from jaxbayes.inference.engines.choose import posterior_after_fit
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.evidence import fitted_rows
 from jaxbayes.inference.learned.adaptive import fit_adaptive
+from jaxbayes.inference.learned.condensing import condensed
 from jaxbayes.inference.learned.dirichlet import even_concentration
 from jaxbayes.inference.learned.error_rates import LearnedPosterior
 from jaxbayes.inference.learned.extrapolation import Coverage
 from jaxbayes.inference.learned.grids import RoughEstimates, smoothed_points
+from jaxbayes.inference.learned.null_correlation import null_correlation
 from jaxbayes.inference.learned.sieve import sieve
 from jaxbayes.inference.learned.slab import fit_slab
 from jaxbayes.inference.learned.slab_posterior import average_slab
@@ -72,12 +74,28 @@ def require_suitable(data: Likelihood, layout: Layout | Mixture) -> None:
     elif not isinstance(data, ExponentialLikelihood | likelihoods.Location | likelihoods.MultivariateNormal):
         raise ValueError(f"there is no automatic grid for {names[1]} data; use Nonparametric(grid)")
     if isinstance(layout, AdaptiveShrinkage):
-        if vectors and layout.fit_mode:
-            raise ValueError("fit_mode is for scalar data")
-        if layout.covariances is not None and layout.covariances.shape[2:] != data.event_shape:
-            raise ValueError(
-                f"covariances of shape {layout.covariances.shape} do not suit {data.event_shape} outcomes"
-            )
+        _require_suitable_options(data, layout)
+
+
+def _require_suitable_options(data: Likelihood, layout: AdaptiveShrinkage) -> None:
+    outcomes = data.event_shape
+    if outcomes and (layout.fit_mode or layout.components != "normal"):
+        name = "fit_mode is" if layout.fit_mode else f"{layout.components} components are"
+        raise ValueError(f"{name} for scalar data")
+    if layout.covariances is not None and layout.covariances.shape[2:] != outcomes:
+        raise ValueError(f"covariances of shape {layout.covariances.shape} do not suit {outcomes} outcomes")
+    if not outcomes and (layout.principal_components or layout.fit_correlation):
+        raise ValueError(
+            f"{'fit_correlation' if layout.fit_correlation else 'principal_components'} is for vectors"
+        )
+    if outcomes and layout.principal_components > outcomes[0]:
+        raise ValueError(
+            f"principal_components must be at most the {outcomes[0]} outcomes, "
+            f"but is {layout.principal_components}"
+        )
+    if layout.fit_correlation:
+        assert isinstance(data, likelihoods.MultivariateNormal)
+        data.require_uncorrelated()
 
 
 def fit_learned(
@@ -86,7 +104,13 @@ def fit_learned(
     """`fit`, for a layout or a mixture to reweight."""
     rows, size, invalid = fitted_rows(data.reduced(), weights)
     estimates, layout = RoughEstimates.of(rows.columns, rows.counts), to_host(layout)
-    is_bayes, testing_prior = method == "bayes", None
+    is_bayes, testing_prior, correlation = method == "bayes", None, None
+    if isinstance(layout, AdaptiveShrinkage) and layout.fit_correlation:
+        correlation = null_correlation(estimates, layout.mode, unbiased=is_bayes)
+        data, rows = (
+            data.with_noise_correlation(correlation),
+            rows.replace(columns=rows.columns.with_noise_correlation(correlation)),
+        )
     # Only adaptive shrinkage about a given mode has a free shape and a penalty in favour of zero.
     bounded: Any = not isinstance(layout, Mixture) and rows.columns.support == REAL
     if isinstance(layout, SpikeAndSlab):
@@ -95,7 +119,11 @@ def fit_learned(
         solution, testing_prior, bounded = fit_adaptive(rows, estimates, layout, is_bayes=is_bayes)
     else:
         start, penalty = _lay_out(rows, estimates, layout, is_bayes=is_bayes)
-        found = best_weights(Table.of(rows, start), estimates.distances(start.mean), penalty)[0]
+        fewer = condensed(rows)
+        distances = (
+            estimates if fewer is rows else RoughEstimates.of(fewer.columns, fewer.counts)
+        ).distances(start.mean)
+        found = best_weights(Table.of(fewer, start), distances, penalty)[0]
         solution = Solution.of(start, found)
     status = _status(solution, size, invalid)
     if not is_traced(status) and int(status) & Status.INVALID:
@@ -109,6 +137,7 @@ def fit_learned(
         status=status,
         method=method,
         gap=solution.gap,
+        noise_correlation=correlation,
         coverage=xp.stop_gradient(Coverage(size, estimates.span())),
         conservative=xp.asarray(bounded, rows.dtype) if is_traced(bounded) or bounded else None,
         testing_prior=nan_if_invalid(status, testing_prior),

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, cast
 import jax
 import numpy as np
 
-from jaxbayes import distributions
+from jaxbayes import distributions, likelihoods
 from jaxbayes.core import xp
 from jaxbayes.core.devices import Shares
 from jaxbayes.core.layout import per_event
 from jaxbayes.core.programs import jit_on_device, to_host, with_dtype
+from jaxbayes.core.rows import Rows
 from jaxbayes.core.summaries import by_rows
 from jaxbayes.distributions import AdaptiveShrinkage, Distribution
 from jaxbayes.distributions.centred import Hyper
@@ -54,6 +55,14 @@ class RoughEstimates(NamedTuple):
     def known(self) -> jax.Array:
         """Which rows have an estimate."""
         return self.width < np.inf
+
+    def of_outcome(self, index: Any) -> tuple[Rows, RoughEstimates]:
+        """One outcome of vectors, as normal data."""
+        counts = xp.where(self.known[:, index], self.counts, 0)
+        own = RoughEstimates(self.centre[:, index], self.width[:, index], counts)
+        return Rows(
+            likelihoods.Normal.unchecked(estimate=own.centre, se=own.width).only(counts != 0), counts
+        ), own
 
     @_summary
     def span(self) -> jax.Array:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbayes import distributions, likelihoods
+from jaxbayes import distributions
 from jaxbayes.core import xp
 from jaxbayes.core.loops import fori_loop
 from jaxbayes.core.precision import epsilon
@@ -48,9 +48,7 @@ def lacks_fit(table: Table, estimates: RoughEstimates, prior: Mixture, *, effici
     weights, components = jax.tree.map(lambda x: x[live], (prior.weights, prior.components))
 
     def try_outcome(index: Any, rejected: jax.Array) -> jax.Array:
-        counts = xp.where(estimates.known[:, index], estimates.counts, 0)
-        own = RoughEstimates(estimates.centre[:, index], estimates.width[:, index], counts)
-        rows = Rows(likelihoods.Normal.unchecked(estimate=own.centre, se=own.width).only(counts != 0), counts)
+        rows, own = estimates.of_outcome(index)
         scale = xp.sqrt(diagonal(components.covariance)[:, index])
         normals = distributions.Normal.unchecked(loc=components.loc[:, index], scale=scale)
         marginal = prior.replace(weights=weights, components=normals)
