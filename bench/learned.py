@@ -8,7 +8,7 @@ import numpy as np
 
 import jaxbayes as jb
 from bench.credibility import against_r
-from bench.harness import Race, benchmark
+from bench.harness import Race, benchmark, paced
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
 
@@ -37,8 +37,8 @@ def shared_effects(rows):
     return effects + se * rng.normal(size=se.shape), se
 
 
-def shrink(data, layout, summaries=("mean", "sd", "lfsr")):
-    fit = jb.fit(data, layout)
+def shrink(data, layout, summaries=("mean", "sd", "lfsr"), method="ml"):
+    fit = jb.fit(data, layout, method=method)
     post = fit.posterior()
     return fit, [getattr(post, name) for name in summaries]
 
@@ -77,6 +77,21 @@ def adaptive():
 
 
 @benchmark
+def adaptive_uniform():
+    estimate, se = sparse_effects(200_000)
+    body = f"""
+        fit <- ash(data$estimate, data$se,
+                   outputlevel = c("fitted_g", "loglik", "PosteriorMean", "PosteriorSD", "lfsr"))
+        c(fit$loglik + {PENALTY} * log(fit$fitted_g$pi[1]), get_pm(fit), get_psd(fit), get_lfsr(fit))"""
+
+    def run():
+        return shrink(likelihoods.Normal(estimate, se), dist.AdaptiveShrinkage(components="uniform"))
+
+    columns = {"estimate": estimate, "se": se}
+    yield from race("Uniform components, 2e5 rows", run, PENALTY, "ashr", body, columns, 30)
+
+
+@benchmark
 def nonparametric():
     estimate, se = three_clusters(50_000)
     body = """
@@ -107,6 +122,38 @@ def adaptive_vectors():
 
     columns = {f"column{i}": x for i, x in enumerate(np.hstack([estimate, se]).T)}
     yield from race("Multivariate adaptive shrinkage, 1e4 × 5", run, PENALTY, "mashr", body, columns, 10)
+
+
+@benchmark
+def learned_covariances():
+    """The errors' geometric mean is 1, where the ridge on a learned pattern is mashr's."""
+    estimate, se = shared_effects(10_000)
+    estimate, se = np.array([estimate, se]) / np.exp(np.log(se).mean())
+    body = f"""
+        set <- mash_set_data(as.matrix(data[, 1:{OUTCOMES}]), as.matrix(data[, -(1:{OUTCOMES})]))
+        set <- mash_update_data(set, V = estimate_null_correlation_simple(set))
+        strong <- get_significant_results(mash_1by1(set), 0.05)
+        fit <- mash(set, c(cov_canonical(set), cov_ed(set, cov_pca(set, 3, strong), strong)), verbose = FALSE)
+        c(fit$loglik + {PENALTY} * log(fit$fitted_g$pi[1]), get_pm(fit), get_psd(fit), get_lfsr(fit))"""
+
+    def run():
+        data = likelihoods.MultivariateNormal(estimate, se[..., None] ** 2 * np.eye(OUTCOMES))
+        return shrink(data, dist.AdaptiveShrinkage(principal_components=3, fit_correlation=True))
+
+    columns = {f"column{i}": x for i, x in enumerate(np.hstack([estimate, se]).T)}
+    yield from race("Learned covariances, 1e4 × 5", run, PENALTY, "mashr", body, columns, 10)
+
+
+@benchmark
+def nonparametric_counts():
+    rng = np.random.default_rng(4)
+    exposure = np.exp(rng.normal(1, 1, 10**6))
+    count = rng.poisson(exposure * rng.gamma(2, 0.5, len(exposure)))
+    for method in "ml", "bayes":
+        run = functools.partial(
+            shrink, likelihoods.Poisson(count, exposure), dist.Nonparametric, ("mean", "sd"), method
+        )
+        yield paced(f"Nonparametric by {method}, 1e6 Poisson rows", run, 5)
 
 
 @benchmark

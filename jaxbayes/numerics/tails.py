@@ -73,6 +73,18 @@ def _normal_tail(size: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     return xp.log(xp.where(far, mills, tail)), xp.where(far, 0, xp.log1p(-tail)), far
 
 
+def tail_pair(cut: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Φ(-cut) and Φ(-cut - step) in a unit in which the first does not underflow, and the log of that unit."""
+    far = cut > (36 if cut.dtype == np.float64 else 8)
+    large, small = xp.where(far, cut, 36), xp.where(far, 0, cut)
+    first, second = (polynomial(_MILLS_SERIES, 1 / x**2) / x for x in (large, large + step))
+    return (
+        xp.where(far, first, erfc(small * math.sqrt(0.5)) / 2),
+        xp.where(far, second * xp.exp(-step * (large + step / 2)), erfc((small + step) * math.sqrt(0.5)) / 2),
+        xp.where(far, -(large**2 + math.log(2 * math.pi)) / 2, 0),
+    )
+
+
 def normal_sides(z: jax.Array) -> Sides:
     """Those of a standard normal at z. Both tails are computed alike, and neither underflows."""
     small, rest, far = _normal_tail(xp.where(z < 0, -z, z))

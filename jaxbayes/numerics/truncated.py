@@ -7,7 +7,7 @@ import jax
 
 from jaxbayes.core import xp
 from jaxbayes.numerics.special import LOG_2PI
-from jaxbayes.numerics.tails import normal_sides, overshoot
+from jaxbayes.numerics.tails import overshoot, tail_pair
 
 _NARROW, _TERMS = 0.25, 13
 
@@ -15,12 +15,9 @@ _NARROW, _TERMS = 0.25, 13
 def log_mean_density(centre: jax.Array, reach: jax.Array) -> jax.Array:
     """log((Φ(centre + reach) - Φ(centre - reach)) / (2 reach))."""
     size, narrow, wide = _split(centre, reach)
-    (series,), (log_tail, log_ratio) = _series(size, reach, narrow, 1), _tails(size, wide)
-    return xp.where(
-        narrow,
-        xp.log(series) - (size**2 + LOG_2PI) / 2,
-        log_tail + xp.log((1 - xp.exp(log_ratio)) / (2 * wide)),
-    )
+    (series,), (near, far, log_unit) = _series(size, reach, narrow, 1), tail_pair(size - wide, 2 * wide)
+    log_unit = xp.where(narrow, -(size**2 + LOG_2PI) / 2, log_unit)
+    return log_unit + xp.log(xp.where(narrow, series, (near - far) / (2 * wide)))
 
 
 def moments(centre: jax.Array, reach: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -28,8 +25,8 @@ def moments(centre: jax.Array, reach: jax.Array) -> tuple[jax.Array, jax.Array]:
     size, narrow, wide = _split(centre, reach)
     total, first, second = _series(size, reach, narrow, 3)
     # The tail beyond the near end is a mixture of the interval and the tail beyond the far end.
-    beyond = xp.exp(_tails(size, wide)[1])
-    odds = beyond / (1 - beyond)
+    tails = tail_pair(size - wide, 2 * wide)
+    odds = tails[1] / (tails[0] - tails[1])
     (near, far), (near_variance, far_variance) = overshoot(xp.stack([size - wide, size + wide]))
     apart = far + 2 * wide - near
     mean = xp.where(narrow, reach * first / total, near - odds * apart - wide)
@@ -46,13 +43,6 @@ def _split(centre: jax.Array, reach: jax.Array) -> tuple[jax.Array, jax.Array, j
     size = xp.where(centre < 0, -centre, centre)
     narrow = reach * (1 + size) < _NARROW
     return size, narrow, xp.where(narrow, 1, reach)
-
-
-def _tails(size: jax.Array, reach: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The log of the mass beyond the near end, and of the share of that which is beyond the far end."""
-    near, far = normal_sides(size - reach).above, normal_sides(size + reach).above
-    # Mills's ratio falls, which gives a bound that only rounding can pass.
-    return near, xp.where(far - near > -2 * size * reach, -2 * size * reach, far - near)
 
 
 def _series(size: jax.Array, reach: jax.Array, narrow: jax.Array, count: int) -> list[jax.Array]:

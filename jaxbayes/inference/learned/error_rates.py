@@ -5,16 +5,21 @@ determine the marginal density f, and P(θ = 0 | y) is at most f(y | 0) / f(y). 
 chance that θ and y differ in sign. In large samples, this bound gives Benjamini and Hochberg's lists.
 """
 
+import math
+from typing import Any
+
 import jax
 import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.layout import per_event
+from jaxbayes.core.status import Status
 from jaxbayes.core.summaries import row_method, uses_xp
 from jaxbayes.distributions import Mixture
 from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.inference.engines.mixture import MixturePosterior
 from jaxbayes.inference.engines.posterior import Posterior
+from jaxbayes.inference.learned.count_quantiles import LOG_NORMALISERS, count_quantiles
 from jaxbayes.numerics.covariance import outer
 
 
@@ -35,6 +40,24 @@ class LearnedPosterior(MixturePosterior):
         other = self.replace(prior=self.testing_prior)
         tested = other.replace(capacity=other._capacity()).by_block(LearnedPosterior._block_error_rates)
         return xp.maximum(own[0], tested[0]), xp.maximum(own[1], tested[1])
+
+    def _shared_quantiles(self, probabilities: np.ndarray) -> Any:
+        data: Any = self.data
+        prior: Any = self.prior
+        is_shared = len(self.batch_shape) == 1 and math.prod(prior.batch_shape) == 1
+        if (
+            type(data) not in LOG_NORMALISERS
+            or self.has_atoms
+            or not is_shared
+            or type(prior.components) is not data.form
+        ):
+            return super()._shared_quantiles(probabilities)
+        found = count_quantiles(data, prior, probabilities)
+        # A row that is outside has a prior of its own.
+        if (left := np.flatnonzero(np.isnan(found).any(axis=0) | (self.status & Status.OUTSIDE > 0))).size:
+            rows = jax.tree.map(lambda x: x[left] if len(x) > 1 else x, data)
+            found[:, left] = self._inputs().replace(data=rows)._quantile(xp.asarray(probabilities)[:, None])
+        return found
 
     def _inputs(self) -> MixturePosterior:
         return super()._inputs().replace(testing_prior=None)

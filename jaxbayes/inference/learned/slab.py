@@ -55,7 +55,7 @@ def fit_slab(rows: Rows, estimates: RoughEstimates, layout: SpikeAndSlab) -> Sol
 
     def candidate(log_scale: jax.Array) -> tuple[jax.Array, jax.Array]:
         table = Table.of(frozen_rows, frozen.prior(vector(0.5, log_scale[0], 0)))
-        found, table = best_weights(table, distances, np.zeros(2, rows.dtype), rough=True)
+        found, table = best_weights(table, distances, vector(0, 0, 0)[:2], rough=True)
         return vector(found.weights[1], log_scale[0], 0)[None], table.log_likelihood(found.weights)[None]
 
     log_scales = (lowest + 1) * np.linspace(0, 1, _SCANNED_SCALES, dtype=rows.dtype)

@@ -47,7 +47,7 @@ def average_slab(rows: Rows, estimates: RoughEstimates, layout: SpikeAndSlab) ->
     mode = mode if fitted is None else fitted.prior.components[0].loc
     unit, distances = estimates.typical_error(), estimates.distances(mode)
 
-    def prior(weights: jax.Array, *log_scales: jax.Array) -> Mixture:
+    def prior(weights: Any, *log_scales: jax.Array) -> Mixture:
         slabs = (layout.slab.unchecked(loc=mode, scale=unit * xp.exp(x)) for x in log_scales)
         return Mixture.unchecked(weights=weights, components=(PointMass.unchecked(loc=mode), *slabs))
 
