@@ -105,9 +105,11 @@ def overshoot(cut: jax.Array) -> tuple[jax.Array, jax.Array]:
     near = xp.where(far, 0, cut)
     hazard = xp.exp(-(near**2) / 2 - normal_sides(near).above) / math.sqrt(2 * math.pi)
     # Further out that cancels, and the tails of Laplace's continued fraction give the moments.
-    large, second = xp.where(far, cut, 4), xp.zeros_like(cut)
+    large = xp.where(far, cut, 4)
+    inverse, top, bottom = 1 / large**2, xp.zeros_like(cut), xp.ones_like(cut)
     for k in range(36, 1, -1):
-        second = k / (large + second)
+        top, bottom = k * inverse * bottom, bottom + top
+    second = large * top / bottom
     first = 1 / (large + second)
     return xp.where(far, first, hazard - near), xp.where(
         far, first * (second - first), 1 - hazard * (hazard - near)
