@@ -51,11 +51,13 @@ def test_lists_keep_their_rate_with_no_few_and_many_effects(name):
         assert share or listed.max() <= 1
 
 
-def test_noise_has_no_hits_under_a_nonparametric_prior_even_when_saved(tmp_path):
+@pytest.mark.parametrize("method", ["bayes", "ml"])
+def test_noise_has_no_hits_under_a_nonparametric_prior_even_when_saved(tmp_path, method):
     data = simulate(0, 0)[1]
-    fit = jb.fit(data, dist.Nonparametric)
+    fit = jb.fit(data, dist.Nonparametric, method=method)
     jb.save(fit, tmp_path / "fit.json")
-    density = stats.norm.pdf(data.estimate[:, None], fit.prior.components.loc, data.se[:, None])
+    parts = fit.prior.components
+    density = stats.norm.pdf(data.estimate[:, None], parts.mean, np.hypot(data.se[:, None], parts.sd))
     bound = np.minimum(stats.norm.pdf(data.estimate, 0, data.se) / (density @ fit.prior.weights), 1)
     for post in fit.posterior(), jb.load(tmp_path / "fit.json").apply(data):
         np.testing.assert_allclose(post.lfdr, bound, rtol=1e-9)
@@ -65,6 +67,39 @@ def test_noise_has_no_hits_under_a_nonparametric_prior_even_when_saved(tmp_path)
 def test_adaptive_shrinkage_is_bounded_only_where_its_shape_is_wrong():
     assert not jb.fit(simulate(0, 0.5)[1], LAYOUTS["adaptive"]).conservative
     assert jb.fit(simulate(0, 0.5, "two-sided")[1], LAYOUTS["adaptive"]).conservative
+
+
+def wrong_and_listed(truth, data, method=None):
+    post = jb.fit(data, dist.AdaptiveShrinkage, method=method).posterior()
+    listed = post.s_value <= RATE
+    return np.array([np.sum(listed & (truth * post.mean <= 0)), listed.sum()])
+
+
+def test_bayes_keeps_the_list_of_a_prior_that_suits_the_data():
+    truth, data = simulate(0, 0.2)
+    bayes, ml = (wrong_and_listed(truth, data, method)[1] for method in ("bayes", "ml"))
+    assert 0.98 * ml <= bayes <= ml
+
+
+@pytest.mark.end_to_end
+def test_small_effects_of_one_size_keep_the_rate():
+    def counts(rng):
+        se, truth = rng.uniform(0.5, 1.5, ROWS), rng.choice([-2, 0, 2], ROWS, p=[0.1, 0.8, 0.1])
+        return wrong_and_listed(truth, likelihoods.Normal(rng.normal(truth, se), se))
+
+    wrong, listed = sum(map(counts, np.random.default_rng(0).spawn(30)))
+    assert wrong <= RATE * listed
+    assert listed > 30 * 90
+
+
+@pytest.mark.end_to_end
+@pytest.mark.parametrize("effects", ["normal", "two-sided"])
+def test_effects_on_any_subset_of_the_outcomes_keep_the_rate(effects):
+    rng = np.random.default_rng(0)
+    truth = np.column_stack([EFFECTS[effects](rng) * (rng.random(ROWS) < 0.3) for _ in range(3)])
+    wrong, listed = wrong_and_listed(truth, likelihoods.MultivariateNormal(rng.normal(truth), np.eye(3)))
+    assert wrong <= RATE * listed
+    assert listed > 600
 
 
 @pytest.mark.end_to_end

@@ -109,6 +109,10 @@ CASES = {
     "laplace": normal(dist.Laplace, "--prior laplace"),
     "horseshoe": normal(dist.Horseshoe, "--prior horseshoe"),
     "adaptive": normal(centred(dist.AdaptiveShrinkage), "--prior adaptive"),
+    "half-uniform": normal(
+        centred(functools.partial(dist.AdaptiveShrinkage, components="half-uniform")),
+        "--prior adaptive --components half-uniform",
+    ),
     "adaptive mode": normal(dist.AdaptiveShrinkage(fit_mode=True), "--prior adaptive --fit-mode"),
     "point-normal mode": normal(dist.PointNormal(fit_mode=True), "--prior point-normal --fit-mode"),
     "point-laplace": normal(centred(dist.PointLaplace), "--prior point-laplace"),

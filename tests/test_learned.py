@@ -1,5 +1,7 @@
 """Learned priors where other tools go wrong: exact rows, far tails, rare signals and new rows."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +18,7 @@ SCALES = 2.0 ** np.arange(-3, 4)
 ASH = dist.AdaptiveShrinkage(SCALES)  # a fixed grid and a fixed number of rows, so that tests share code
 COLUMNS = load("ash_simulated").columns
 X, SE = COLUMNS["estimate"], COLUMNS["se"]
+fit_ml = functools.partial(jb.fit, method="ml")
 
 
 def normal(estimate, se):
@@ -41,11 +44,11 @@ def normal_table(x, se, scales, mode=0.0):
 
 @pytest.fixture(scope="module")
 def fitted():
-    return jb.fit(normal(X, SE), ASH)
+    return fit_ml(normal(X, SE), ASH)
 
 
 def test_exact_rows_are_returned_and_count():
-    fit = jb.fit(normal([1, 2, 3, 4], [0, 0, 1, 1]), ASH)
+    fit = fit_ml(normal([1, 2, 3, 4], [0, 0, 1, 1]), ASH)
     post = fit.posterior()
     assert post.mean[:2].tolist() == [1, 2]
     assert post.sd[:2].tolist() == post.lfsr[:2].tolist() == [0, 0]
@@ -91,7 +94,7 @@ def test_exceeding_a_threshold_keeps_a_small_tail(fitted):
 
 def test_a_start_with_zero_weights_reaches_the_optimum():
     x, scales = np.append(X[1:], 500), np.append(0, SCALES)
-    fit = jb.fit(normal(x, SE), dist.Mixture(np.eye(8)[0], dist.Normal(np.zeros(8), scales)))
+    fit = fit_ml(normal(x, SE), dist.Mixture(np.eye(8)[0], dist.Normal(np.zeros(8), scales)))
     logs = stats.norm.logpdf(x[:, None], 0, np.hypot(SE[:, None], scales))
     gap = true_gap(special.softmax(logs, axis=1), fit.prior.weights)
     assert fit.status == 0
@@ -100,7 +103,7 @@ def test_a_start_with_zero_weights_reaches_the_optimum():
 
 
 def test_null_data_are_an_ordinary_result_and_a_far_new_row_is_no_null():
-    fit = jb.fit(normal(ideal_sample(ROWS), 1), ASH)
+    fit = fit_ml(normal(ideal_sample(ROWS), 1), ASH)
     post = fit.posterior()
     assert fit.status == Status.BOUNDARY
     assert not post.mean.any()
@@ -122,14 +125,14 @@ def test_new_rows_within_reach_get_the_plain_posterior(fitted):
 
 
 def test_other_units_give_the_same_answer():
-    expected = jb.fit(normal(X, SE), dist.AdaptiveShrinkage).posterior().mean
+    expected = fit_ml(normal(X, SE), dist.AdaptiveShrinkage).posterior().mean
     for unit, origin in (1e-8, 0), (1e8, 0), (1, 1e9):
-        fit = jb.fit(normal(X * unit + origin, SE * unit), dist.AdaptiveShrinkage(mode=origin))
+        fit = fit_ml(normal(X * unit + origin, SE * unit), dist.AdaptiveShrinkage(mode=origin))
         np.testing.assert_allclose((fit.posterior().mean - origin) / unit, expected, atol=1e-6)
 
 
 def test_no_rows_with_information():
-    fit = jb.fit(normal([np.nan], 1), ASH)
+    fit = fit_ml(normal([np.nan], 1), ASH)
     assert fit.status & Status.NO_DATA
     assert np.isfinite(fit.posterior().mean).all()
 
@@ -141,7 +144,7 @@ def test_a_rare_signal_does_not_collapse_to_the_null(layout, monkeypatch):
     x = np.random.default_rng(0).permutation(
         np.append(ideal_sample(999_500), np.hypot(1, 4) * ideal_sample(500))
     )
-    fit = jb.fit(likelihoods.Normal(x, 1.0), layout)
+    fit = fit_ml(likelihoods.Normal(x, 1.0), layout)
     assert fit.status == 0
     if layout is ASH:
         assert true_gap(normal_table(x, 1, np.append(0, SCALES)), fit.prior.weights, 9) < 1e-4
@@ -170,11 +173,11 @@ def test_spike_and_slab_match_scipy(layout, slab, shift):
         return -np.log((1 - share) * stats.norm.pdf(X, mode, SE) + share * slab(X - mode, SE, scale)).sum()
 
     best = optimize.minimize(loss, [0.3, 1, 0.1], method="Nelder-Mead", tol=1e-10)
-    fit = jb.fit(normal(X + shift, SE), layout)
+    fit = fit_ml(normal(X + shift, SE), layout)
     found = fit.prior.weights[1], fit.prior.components[1].scale, fit.prior.components[0].loc - shift
     np.testing.assert_allclose(found, best.x * [1, 1, bool(shift)], atol=1e-6)
     np.testing.assert_allclose(loss(found), best.fun, atol=1e-8)
-    null = jb.fit(normal(ideal_sample(ROWS), 1), layout)
+    null = fit_ml(normal(ideal_sample(ROWS), 1), layout)
     assert null.status == Status.BOUNDARY
     assert null.prior.weights.tolist() == [1, 0]
 
@@ -192,13 +195,13 @@ def test_a_laplace_slab_has_both_far_tails():
 
 def test_the_estimated_mode_maximises_the_profile():
     def profile(mode):
-        weights = jb.fit(normal(X + 5, SE), dist.AdaptiveShrinkage(SCALES, mode=mode)).prior.weights
+        weights = fit_ml(normal(X + 5, SE), dist.AdaptiveShrinkage(SCALES, mode=mode)).prior.weights
         return np.log(normal_table(X + 5, SE, np.append(0, SCALES), mode) @ weights).sum() + 9 * np.log(
             weights[0]
         )
 
     best = optimize.minimize_scalar(lambda mode: -profile(mode), bracket=(4.9, 5.1), tol=1e-10)
-    fit = jb.fit(normal(X + 5, SE), dist.AdaptiveShrinkage(SCALES, fit_mode=True))
+    fit = fit_ml(normal(X + 5, SE), dist.AdaptiveShrinkage(SCALES, fit_mode=True))
     np.testing.assert_allclose(fit.prior.components.loc, best.x, atol=1e-6)
 
 
@@ -207,7 +210,7 @@ def test_the_mode_is_found_far_from_zero_and_beside_empty_rows(origin):
     """These rows differ no more than their noise explains, so the mode is their weighted mean."""
     se = np.linspace(0.6, 1.5, 20)
     x = se * np.random.default_rng(0).permutation(ideal_sample(20))
-    fit = jb.fit(normal(x + origin, se), dist.AdaptiveShrinkage(SCALES, fit_mode=True))
+    fit = fit_ml(normal(x + origin, se), dist.AdaptiveShrinkage(SCALES, fit_mode=True))
     mode = np.average(x, weights=se**-2)
     np.testing.assert_allclose(fit.posterior().mean - origin, mode, atol=1e-6)
     np.testing.assert_allclose(fit.log_likelihood, stats.norm.logpdf(x, mode, se).sum(), rtol=1e-8)
@@ -218,7 +221,7 @@ def test_student_noise_with_its_own_df_in_each_row():
     y, se = np.append(X[:14], [25, -25]), np.append(SE[:14], [0.5, 0.5])
     df = np.append(np.arange(3, 16), [np.inf, 30, 30])
     data = likelihoods.Location(y[:, None], dist.StudentT(df, scale=se))
-    fit = jb.fit(data, dist.AdaptiveShrinkage([1, 8]))
+    fit = fit_ml(data, dist.AdaptiveShrinkage([1, 8]))
 
     def mass(i, scale, top=80):
         def joint(t):
@@ -238,7 +241,7 @@ def test_student_noise_with_its_own_df_in_each_row():
 def test_an_automatic_grid_serves_both_the_bulk_and_precise_outliers():
     rng = np.random.default_rng(0)
     x = np.concatenate([ideal_sample(850) - 2, ideal_sample(850) + 2, rng.uniform(-1e4, 1e4, 300)])
-    fit = jb.fit(normal(x, 1), dist.Nonparametric)
+    fit = fit_ml(normal(x, 1), dist.Nonparametric)
     mean = fit.posterior().mean
     assert fit.status == 0
     assert np.sqrt(np.mean((mean - 2 * np.tanh(2 * x))[:-300] ** 2)) < 0.02
@@ -249,7 +252,7 @@ def test_the_bins_of_many_rows_do_not_depend_on_their_units():
     """The errors are wider than the estimates' range, which then sets the width of the bins."""
     x = np.random.default_rng(0).uniform(size=9000)
     grids = [
-        jb.fit(likelihoods.Normal(x * unit, 5 * unit), dist.Nonparametric(size=20)).prior.components.loc
+        fit_ml(likelihoods.Normal(x * unit, 5 * unit), dist.Nonparametric(size=20)).prior.components.loc
         / unit
         for unit in (2.0**-20, 2.0**20)
     ]
@@ -258,7 +261,7 @@ def test_the_bins_of_many_rows_do_not_depend_on_their_units():
 
 def test_many_vectors_reach_the_optimum():
     x = np.random.default_rng(0).normal(size=(17_000, 2)) * np.resize([[1, 1], [1, 3], [3, 3]], (17_000, 2))
-    fit = jb.fit(likelihoods.MultivariateNormal(x, np.eye(2)), dist.AdaptiveShrinkage(SCALES))
+    fit = fit_ml(likelihoods.MultivariateNormal(x, np.eye(2)), dist.AdaptiveShrinkage(SCALES))
     covariances = fit.prior.components.covariance + np.eye(2)
     table = np.transpose([stats.multivariate_normal.pdf(x, cov=total) for total in covariances])
     assert true_gap(table, fit.prior.weights, 9) < 1e-5
@@ -269,7 +272,7 @@ def test_a_grid_serves_a_users_family_and_frequencies_repeat_rows():
         log_normalizer=jnp.exp, log_base_measure=lambda x, _: -jax.lax.lgamma(x + 1)
     )
     counts, frequencies, grid = np.arange(8.0), np.array([50, 30, 9, 4, 5, 6, 0, 2]), np.array([0.3, 1, 2, 5])
-    fit = jb.fit(family.observe(counts), dist.Nonparametric(grid), weights=frequencies)
+    fit = fit_ml(family.observe(counts), dist.Nonparametric(grid), weights=frequencies)
     table = stats.poisson.pmf(np.repeat(counts, frequencies)[:, None], grid)
     assert true_gap(table, fit.prior.weights) < 1e-8
     np.testing.assert_allclose(fit.log_likelihood, np.log(table @ fit.prior.weights).sum(), rtol=1e-10)
@@ -283,7 +286,7 @@ def test_vectors_with_correlated_noise_missing_outcomes_and_a_singular_pattern()
     )
     x[::5, 0] = x[::7, 1] = np.nan
     layout = dist.AdaptiveShrinkage([1, 4], covariances=[pattern, np.diag([0, 1])], canonical=False)
-    fit = jb.fit(likelihoods.MultivariateNormal(x, noise), layout)
+    fit = fit_ml(likelihoods.MultivariateNormal(x, noise), layout)
     priors = [0 * noise] + [scale**2 * u for scale in (1, 4) for u in (pattern / 4, np.diag([0, 1]))]
     table, means = np.ones((64, 5)), np.zeros((64, 5, 2))
     for (i, k), _ in np.ndenumerate(table):
@@ -300,9 +303,9 @@ def test_vectors_with_correlated_noise_missing_outcomes_and_a_singular_pattern()
 @pytest.mark.end_to_end
 def test_a_batch_of_fits_in_single_precision_keeps_its_lanes_apart():
     """Under a trace the grid has a fixed capacity, of which the smallest scales go unused."""
-    eager = jb.fit(normal(X, SE), dist.AdaptiveShrinkage)
+    eager = fit_ml(normal(X, SE), dist.AdaptiveShrinkage)
     errors = jnp.stack([SE, np.append(SE[1:], -1)])
-    fits = jax.jit(jax.vmap(lambda se: jb.fit(likelihoods.Normal(X, se), dist.AdaptiveShrinkage)))(errors)
+    fits = jax.jit(jax.vmap(lambda se: fit_ml(likelihoods.Normal(X, se), dist.AdaptiveShrinkage)))(errors)
     assert fits.status.tolist() == [0, Status.INVALID]
     assert fits.prior.weights.dtype == np.float32
     assert not fits.prior.weights[0, 1:-22].any()
@@ -314,7 +317,7 @@ def test_a_batch_of_fits_in_single_precision_keeps_its_lanes_apart():
 @pytest.mark.end_to_end
 def test_weights_differentiate_twice(x64):
     def null_share(stretch):
-        return jb.fit(normal(X, SE).replace(estimate=X * stretch), ASH).prior.weights[0]
+        return fit_ml(normal(X, SE).replace(estimate=X * stretch), ASH).prior.weights[0]
 
     slope, bend = jax.jit(lambda x: jax.jvp(jax.grad(null_share), (x,), (1.0,)))(1.0)
     np.testing.assert_allclose(slope, central_difference(null_share, 1.0, 1e-4), rtol=1e-6)
@@ -326,10 +329,10 @@ def test_weights_differentiate_twice(x64):
 @pytest.mark.parametrize(
     "summary",
     [
-        lambda x: jb.fit(normal(X, SE), dist.AdaptiveShrinkage(SCALES, null_penalty=9 * x)).prior.weights[0],
-        lambda x: jb.fit(normal(X, SE), dist.PointNormal(mode=x - 0.9)).prior.weights[0],
+        lambda x: fit_ml(normal(X, SE), dist.AdaptiveShrinkage(SCALES, null_penalty=9 * x)).prior.weights[0],
+        lambda x: fit_ml(normal(X, SE), dist.PointNormal(mode=x - 0.9)).prior.weights[0],
         lambda x: (
-            jb.fit(
+            fit_ml(
                 likelihoods.Normal(X + x * X**2 / 9, SE), dist.AdaptiveShrinkage(SCALES, fit_mode=True)
             ).prior.mean
         ),

@@ -148,7 +148,9 @@ def test_vectors_too_long_to_unroll():
     rng = np.random.default_rng(2)
     estimates = rng.normal(size=(40, 1)) * (rng.random((40, 1)) < 0.5) * 4 + rng.normal(size=(40, 7))
     fit = jb.fit(
-        likelihoods.MultivariateNormal(estimates, np.eye(7)), dist.AdaptiveShrinkage([1, 4], null_penalty=0)
+        likelihoods.MultivariateNormal(estimates, np.eye(7)),
+        dist.AdaptiveShrinkage([1, 4], null_penalty=0),
+        method="ml",
     )
     covariances, post = fit.prior.components.covariance, fit.posterior()
     table = np.array([stats.multivariate_normal.pdf(estimates, cov=d + np.eye(7)) for d in covariances])

@@ -112,7 +112,9 @@ def test_mistakes(command, tmp_path, rows, flags, message):
 def test_adaptive_shrinkage_ranks_only_the_real_rows(command):
     case = load("ash_simulated")
     values, flags = case.values["uniform"], ["--prior", "adaptive", "--null-penalty", "0", "--threshold", "0"]
-    result, _ = command("fit", CASES / "ash_simulated/data.csv", "--model", "normal", *flags)
+    result, _ = command(
+        "fit", CASES / "ash_simulated/data.csv", "--model", "normal", "--method", "ml", *flags
+    )
     for column in ("posterior_mean", "lfsr", "lfdr"):
         case.check(result[column], values[column])
     for column, rate in (("s_value", "lfsr"), ("q_value", "lfdr")):
@@ -135,8 +137,8 @@ def test_a_frequency_is_a_repeated_row():
     [
         ({}, "bayes", dist.Normal),
         ({"method": "ml"}, "ml", dist.Normal),
-        ({"prior": "point-laplace", "mode": 2}, "ml", dist.PointLaplace(mode=2)),
-        ({"prior": "point-normal", "fit_mode": True}, "ml", dist.PointNormal(fit_mode=True)),
+        ({"prior": "point-laplace", "mode": 2}, "bayes", dist.PointLaplace(mode=2)),
+        ({"prior": "point-normal", "fit_mode": True}, "bayes", dist.PointNormal(fit_mode=True)),
     ],
 )
 def test_student_noise_and_layouts_reach_the_fit(monkeypatch, options, method, prior):

@@ -74,7 +74,7 @@ def _normal_tail(size: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 
 def tail_pair(cut: jax.Array, step: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Φ(-cut) and Φ(-cut - step) in a unit in which the first does not underflow, and the log of that unit."""
+    """Φ(-cut) and Φ(-cut - step) in a unit that keeps the first from underflow, and the log of that unit."""
     far = cut > (36 if cut.dtype == np.float64 else 8)
     large, small = xp.where(far, cut, 36), xp.where(far, 0, cut)
     first, second = (polynomial(_MILLS_SERIES, 1 / x**2) / x for x in (large, large + step))

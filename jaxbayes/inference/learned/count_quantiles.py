@@ -5,7 +5,7 @@ prior g, so on shared panels it costs one exponential a node. It is integrated a
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.polynomial import chebyshev
@@ -63,7 +63,7 @@ def _refined(
     prior: Mixture, normaliser: Callable[[Any], Any], sample: np.ndarray, tolerance: float
 ) -> _Panels:
     """Panels that start between the components' centres, and are halved until they serve a sample of rows."""
-    parts, support = prior.components, prior.support
+    parts, support = prior.components, cast(Any, prior.support)
     centre, dispersion, weights = (
         np.ravel(x)[:, None] for x in np.broadcast_arrays(*parts.hyper, prior.weights)
     )

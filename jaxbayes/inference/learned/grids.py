@@ -73,12 +73,19 @@ class RoughEstimates(NamedTuple):
     @_summary
     def typical_error(self) -> jax.Array:
         """The geometric mean of the standard errors."""
-        return self._geometric_mean(self.width)
+        counts = xp.where(self.known, per_event(self.counts, self.width.ndim - 1), 0)
+        logs = xp.log(xp.where(self.known, self.width, 1))
+        return xp.stop_gradient(xp.exp(ratio((counts * logs).sum(), counts.sum(), 0)))
+
+    @_summary
+    def median_error(self) -> jax.Array:
+        """Unlike `typical_error`, it has a limit as a few rows become exact."""
+        return self._median(self.width)
 
     @_summary
     def typical_distance(self, origin: jax.Array) -> jax.Array:
-        """The geometric mean of √((estimate - origin)² + se²)."""
-        return self._geometric_mean(xp.hypot(self.centre - origin, xp.where(self.known, self.width, 1)))
+        """The median of √((estimate - origin)² + se²)."""
+        return self._median(xp.hypot(self.centre - origin, xp.where(self.known, self.width, 1)))
 
     def distances(self, origin: jax.Array) -> jax.Array:
         """How many errors each row is from the origin, in its farthest outcome."""
@@ -125,9 +132,9 @@ class RoughEstimates(NamedTuple):
     def _average(self, values: jax.Array) -> jax.Array:
         return ratio((self.counts * xp.where(self.counts != 0, values, 0)).sum(), self.counts.sum(), 0)
 
-    def _geometric_mean(self, values: jax.Array) -> jax.Array:
+    def _median(self, values: jax.Array) -> jax.Array:
         counts = xp.where(self.known, per_event(self.counts, values.ndim - 1), 0)
-        return xp.exp(ratio((counts * xp.log(xp.where(self.known, values, 1))).sum(), counts.sum(), 0))
+        return weighted_median(xp.where(self.known, values, 1).ravel(), counts.ravel())
 
     def _scale_range(self, mode: jax.Array) -> tuple[jax.Array, jax.Array]:
         # A very precise row needs no scale far below its own effect, and none if it lies at the mode.

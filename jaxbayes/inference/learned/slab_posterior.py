@@ -45,7 +45,7 @@ def average_slab(rows: Rows, estimates: RoughEstimates, layout: SpikeAndSlab) ->
     mode, finest, top = estimates.mode_and_scales(layout)
     fitted = fit_slab(rows, estimates, layout) if layout.fit_mode else None
     mode = mode if fitted is None else fitted.prior.components[0].loc
-    unit, distances = estimates.typical_error(), estimates.distances(mode)
+    unit, distances = estimates.median_error(), estimates.distances(mode)
 
     def prior(weights: Any, *log_scales: jax.Array) -> Mixture:
         slabs = (layout.slab.unchecked(loc=mode, scale=unit * xp.exp(x)) for x in log_scales)

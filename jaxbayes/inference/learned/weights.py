@@ -64,8 +64,7 @@ def best_weights(
 
 def with_best_mode(rows: Rows, estimates: RoughEstimates, start: Mixture, penalty: jax.Array) -> Mixture:
     """The components, moved together to the nearest maximum of the profile likelihood."""
-    unit = xp.stop_gradient(estimates.typical_error())
-    distances = estimates.distances(start.components.loc[0])
+    unit, distances = estimates.typical_error(), estimates.distances(start.components.loc[0])
     size = Table.of(rows, start).problem(penalty).size
 
     def moved(shift: jax.Array) -> Mixture:
