@@ -83,7 +83,6 @@ def test_a_slab_is_close_to_the_brute_force_prior_of_a_new_row(groups, spread):
     joint = table * np.append(1 - slabs.sum(), slabs)
     mean, sd = moments(data, scales, joint / joint.sum(axis=1, keepdims=True))
     post = jb.fit(data, dist.PointNormal).posterior()
-    print("slab", np.max(abs(post.mean - mean) / sd), np.max(abs(post.sd / sd - 1)))
     assert np.max(abs(post.mean - mean) / sd) < 0.1
     np.testing.assert_allclose(post.sd, sd, rtol=0.1)
 
@@ -166,7 +165,9 @@ def test_many_poisson_rows_reach_the_maximum_of_the_rows_themselves():
 
 
 @pytest.mark.end_to_end
-@pytest.mark.parametrize("layout", [dist.AdaptiveShrinkage, pytest.param(dist.Nonparametric, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "layout", [dist.AdaptiveShrinkage, pytest.param(dist.Nonparametric, marks=pytest.mark.slow)]
+)
 def test_a_batch_of_fits_in_single_precision(layout):
     data = simulate(4, 40, 2)[1]
     rows = jax.numpy.stack([data.estimate, -2 * data.estimate])

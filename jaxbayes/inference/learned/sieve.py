@@ -30,7 +30,8 @@ def sieve(rows: Rows, estimates: RoughEstimates, size: int) -> tuple[Mixture, ja
     mean, error = _pooled(rows, estimates)
     room = 2 * xp.minimum(mean - support.low, support.high - mean)
     widest = xp.maximum(xp.minimum(estimates.typical_distance(mean), room), error)
-    central = error * (widest / error) ** np.linspace(0, 1, len(_CENTRAL), dtype=rows.dtype)
+    finest = xp.maximum(error, widest / 1000)
+    central = finest * (widest / finest) ** np.linspace(0, 1, len(_CENTRAL), dtype=rows.dtype)
 
     centres = xp.concatenate([xp.broadcast_to(mean, central.shape), points])
     sds = xp.concatenate([central, xp.maximum(_OVERLAP * gaps, error)])

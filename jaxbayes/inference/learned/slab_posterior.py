@@ -1,7 +1,7 @@
 """A point mass and a slab, averaged over the posterior of the slab's weight and scale.
 
 The weight has a beta prior, and is integrated out by Laplace's method in its logit. The scale has the uniform
-shrinkage prior. Its posterior is found on a grid, and becomes three slabs by the Gauss-Hermite rule.
+shrinkage prior. Its posterior is found on a grid, and becomes three slabs that keep four moments of its log.
 """
 
 from typing import Any, NamedTuple
@@ -29,7 +29,6 @@ _CHEBYSHEV, _FINE = chebyshev.chebpts2(_NODES), np.linspace(-1, 1, 1025)
 _TO_FINE = chebyshev.chebvander(_FINE, _NODES - 1) @ np.linalg.inv(
     chebyshev.chebvander(_CHEBYSHEV, _NODES - 1)
 )
-_HERMITE = (-(3**0.5), 1 / 6), (0.0, 2 / 3), (3**0.5, 1 / 6)
 
 
 class _AtScale(NamedTuple):
@@ -74,16 +73,26 @@ def average_slab(rows: Rows, estimates: RoughEstimates, layout: SpikeAndSlab) ->
     density = xp.exp(logs - logs.max())
     masses = density / density.sum() * xp.exp(xp.minimum(matmul(to_fine, found.log_weight), 0))
     share = xp.minimum(masses.sum(), 1)
-    mean = (masses * places).sum() / share
-    sd = xp.sqrt((masses * (places - mean) ** 2).sum() / share + (places[1] - places[0]) ** 2 / 12)
-    weights = xp.stack([1 - share, *(share * weight for _, weight in _HERMITE)])
+    log_scales, weights = _three_points(places, masses / masses.sum())
     return Solution(
-        prior(weights, *(mean + sd * node for node, _ in _HERMITE)),
+        prior(xp.append(1 - share, share * weights), *log_scales),
         xp.full_like(share, np.nan),
         found.gradient_norm.max(),
         found.converged.all() & (fitted is None or fitted.converged),
         xp.isfinite(found.log_posterior).all(),
     )
+
+
+def _three_points(places: jax.Array, masses: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The mean and two other points, with weights, that have the first four moments of a histogram."""
+    mean, within = (masses * places).sum(), (places[1] - places[0]) ** 2 / 12
+    second, third, fourth = ((masses * (places - mean) ** power).sum() for power in (2, 3, 4))
+    variance, fourth = second + within, fourth + 6 * second * within + 1.8 * within**2
+    middle = third / variance / 2
+    reach = xp.sqrt(fourth / variance - 3 * middle**2)
+    low, high = middle - reach, middle + reach
+    below, above = variance / (-2 * reach * low), variance / (2 * reach * high)
+    return mean + xp.stack([low, 0 * low, high]), xp.stack([below, xp.maximum(1 - below - above, 0), above])
 
 
 def _at_scale(table: Table, distances: jax.Array, log_scale: jax.Array) -> _AtScale:
