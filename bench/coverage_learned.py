@@ -17,7 +17,7 @@ GROUPS = (20, 100, 1000)
 SPREADS = (0.25, 0.5, 1, 2, 4)
 SPARSE = 3
 OUTCOMES = 3
-FEWEST_DATA_SETS = 20
+FEWEST_DATA_SETS = 15
 
 
 def _sizes(rng, shape):
@@ -57,6 +57,8 @@ def _binomial(rng, groups, spread, share):
 
 PRIORS = {
     "adaptive": (_normal, dist.AdaptiveShrinkage),
+    "adaptive-uniform": (_normal, dist.AdaptiveShrinkage(components="uniform")),
+    "adaptive-half-uniform": (_normal, dist.AdaptiveShrinkage(components="half-uniform")),
     "adaptive-vectors": (_vectors, dist.AdaptiveShrinkage),
     "point-normal": (_normal, dist.PointNormal),
     "point-laplace": (_normal, dist.PointLaplace),
@@ -80,7 +82,7 @@ def scores(name, groups, spread, data_sets, share=1.0, method=None):
     return np.transpose([score() for _ in range(data_sets)])
 
 
-def main(rows=4000, *names):
+def main(rows=2000, *names):
     cells = [*((spread, 1.0) for spread in SPREADS), (SPARSE, 0.2)]
     print(f"| Prior | Groups | {' | '.join(f'sd {x:g}×' for x in SPREADS)} | 20% sd {SPARSE}× |")
     print(f"|---|{'--:|' * (len(cells) + 1)}")

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxbayes.core import xp
-from jaxbayes.distributions import Mixture
+from jaxbayes.distributions import Mixture, Uniform
 from jaxbayes.numerics.elementary import ratio
 
 _EVEN_TOTAL = 8.0
@@ -25,11 +25,14 @@ def scale_concentrations(start: Mixture, typical: jax.Array, favoured: np.ndarra
     """For adaptive shrinkage: a little on the point mass, and the rest on the `favoured` components in use.
 
     These share it as u / (1 + u)², where u is the mean square of a component over (typical / 2)².
+    Uniforms have no tails, so they get half as much again, at sizes half as large again.
     """
     parts, count = start.components, start.size
     squares = (parts.variance + (parts.mean - parts.mean[:1]) ** 2).reshape(count, -1).max(axis=1)
-    shares = xp.where(favoured & (start.weights > 0), uniform_shrinkage(4 * squares / typical**2), 0)
-    total = _SCALES_TOTAL * (2 if start.event_shape else 1)  # as the other patterns compete for the rows
+    more = 1.5 if isinstance(parts, Uniform) else 1
+    ratios = squares / (more * typical / 2) ** 2
+    shares = xp.where(favoured & (start.weights > 0), uniform_shrinkage(ratios), 0)
+    total = _SCALES_TOTAL * (2 if start.event_shape else more)  # a vector's other patterns compete for rows
     return xp.where(np.arange(count) == 0, _NULL, total * ratio(shares, shares.sum(), 0))
 
 
