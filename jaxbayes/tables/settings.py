@@ -65,8 +65,6 @@ class Model(NamedTuple):
 _HEAVY_TAILED = ("student-t", "cauchy", "laplace", "horseshoe")
 CENTRED = ("point-normal", "point-laplace", "adaptive")
 LEARNED = (*CENTRED, "nonparametric")
-_ML = ("ml",)
-_LEARNING = ("bayes", "ml")
 _TWO_STAGE = (
     "hyperprior",
     "hyperprior_scale",
@@ -83,13 +81,13 @@ LAYOUT_OPTIONS = (*_LAYOUT, *_VECTOR_LAYOUT)
 MODELS = {
     "binomial": Model(
         ("successes", "trials"),
-        {"beta": ("bayes", "ml"), "nonparametric": _LEARNING},
+        {"beta": ("bayes", "ml"), "nonparametric": ("bayes", "ml")},
         optional=("frequency",),
         options=("threshold", *_TWO_STAGE),
     ),
     "poisson": Model(
         ("count", "exposure"),
-        {"gamma": ("bayes", "ml"), "nonparametric": _LEARNING},
+        {"gamma": ("bayes", "ml"), "nonparametric": ("bayes", "ml")},
         optional=("frequency",),
         options=("threshold", *_TWO_STAGE),
     ),
@@ -97,14 +95,14 @@ MODELS = {
         ("estimate", "se"),
         {"normal": ("bayes", "ml", "reml")}
         | dict.fromkeys(_HEAVY_TAILED, ("bayes", "ml"))
-        | dict.fromkeys(LEARNED, _LEARNING),
+        | dict.fromkeys(LEARNED, ("bayes", "ml")),
         optional=("df", "frequency"),
         options=("threshold", *_TWO_STAGE, *_LAYOUT),
         stand_ins={"variance": "se", "t": "se"},
     ),
     "location": Model(
         ("value",),
-        dict.fromkeys(("normal", *_HEAVY_TAILED), ("bayes", "ml")) | dict.fromkeys(LEARNED, _LEARNING),
+        dict.fromkeys(("normal", *_HEAVY_TAILED), ("bayes", "ml")) | dict.fromkeys(LEARNED, ("bayes", "ml")),
         labels=("group",),
         options=("threshold", "noise", "noise_df", "noise_scale", "hyperprior", "hyperprior_scale", *_LAYOUT),
     ),
@@ -123,7 +121,7 @@ MODELS = {
     ),
     "multivariate": Model(
         ("estimate",),
-        {"normal": ("bayes", "ml"), "adaptive": _LEARNING},
+        {"normal": ("bayes", "ml"), "adaptive": ("bayes", "ml")},
         labels=("group", "outcome"),
         optional=("se", "cov_*", "df"),
         options=("threshold", "null_penalty", "mode", *_VECTOR_LAYOUT),
