@@ -1,8 +1,11 @@
 """`bayes` for the priors that need quadrature, and for variances."""
 
+import warnings
+
 import hierarchy_reference as brute
 import jax
 import numpy as np
+import polars as pl
 import pytest
 from scipy import special, stats
 
@@ -123,3 +126,36 @@ def test_variances_agree_with_brute_force(groups):
 def test_only_variances_are_moderated():
     with pytest.raises(TypeError, match="only variances"):
         jb.fit(likelihoods.Normal(ESTIMATE, SE), dist.Normal).posterior().moderated  # noqa: B018
+
+
+@pytest.mark.end_to_end
+@pytest.mark.parametrize("most", [4096, 600])
+def test_a_few_signals_among_many_nulls_keep_their_size(most, monkeypatch):
+    """By brute force, the first row's posterior is 5.47 ± 1.06."""
+    monkeypatch.setattr(sparse, "_MOST_GROUPS", most)
+    estimate = np.random.default_rng(1).normal(size=1000)
+    estimate[:3], estimate[-1] = 6, 3
+    with warnings.catch_warnings(action="ignore", category=jb.NumericalWarning):
+        post = jb.fit(likelihoods.Normal(estimate, 1), dist.StudentT).posterior()
+    np.testing.assert_allclose([post.mean[0], post.sd[0]], [5.47, 1.06], atol=0.2)
+
+
+@pytest.mark.end_to_end
+def test_one_far_row_rules_out_a_point_mass():
+    estimate = np.append(30, np.random.default_rng(2).normal(size=600)[1:])
+    post = jb.fit(likelihoods.Normal(estimate, 1), dist.StudentT, method="ml").posterior()
+    np.testing.assert_allclose([post.mean[0], post.sd[0]], [30, 1], atol=0.1)
+
+
+def test_quantiles_beside_a_variance_that_barely_exists():
+    prior = dist.Mixture([0.5, 0.5], dist.InverseGamma([2 + 1e-12, 1.9], [2, 30]))
+    ends = np.array(prior.interval())[:, None]
+    np.testing.assert_allclose(stats.invgamma.cdf(ends, [2, 1.9], scale=[2, 30]).mean(axis=1), [0.025, 0.975])
+
+
+def test_new_values_beside_the_fitted_ones_meet_the_fitted_noise():
+    rows = pl.DataFrame({"group": np.repeat(np.arange(8), 4), "value": 100 * VALUES.ravel()})
+    more = pl.DataFrame({"group": [0], "value": [20.0]})
+    applied = jb.shrink(rows, "location").apply(more, history=rows)
+    refitted = jb.shrink(pl.concat([rows, more]), "location").table[:1]
+    np.testing.assert_allclose(applied["posterior_sd"], refitted["posterior_sd"], rtol=0.03)

@@ -37,6 +37,12 @@ def test_knots_count_frequencies_and_skip_empty_rows():
     np.testing.assert_allclose(fit.basis.terms[0].knots, expected)
 
 
+def test_a_skewed_covariate_loses_knots_that_crowd():
+    x = np.exp(4 * W)
+    fit = jb.fit(likelihoods.Normal(Z, 0.5), dist.Normal, method="ml", covariates={"x": x}, trend="x")
+    assert len(fit.basis.terms[0].knots) < 4
+
+
 def normal(line, spread):
     return stats.norm(line, np.sqrt(spread + 1 / SIZE))
 

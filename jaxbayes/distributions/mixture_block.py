@@ -186,6 +186,8 @@ class MixtureBlock(NamedTuple):
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """A start on the log or logit scale, the scale of the whole there, and that of its finest part."""
         mean, variance, narrowest = outline
+        if support != REAL:  # where a variance barely exists, it says nothing of the width
+            narrowest = xp.fmin(narrowest, xp.where(mean > 0, mean**2, np.inf))
         sd = xp.sqrt(xp.where(variance < np.inf, variance, xp.where(narrowest < np.inf, narrowest, 1)))
         centre = xp.where(xp.isfinite(mean), mean, support.middle)
         width = sd * xp.exp(-support.log_stretch(centre))

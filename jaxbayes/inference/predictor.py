@@ -50,7 +50,7 @@ class SpreadLine(Line):
     spread_coefficients: jax.Array = events(1)
 
     def _squared_spreads(self, design: jax.Array) -> jax.Array:
-        return self.squared_spread * xp.exp(matmul(design, self.spread_coefficients))
+        return self.squared_spread * xp.exp(xp.clip(matmul(design, self.spread_coefficients), -40, 40))
 
 
 class Predictor(Node):

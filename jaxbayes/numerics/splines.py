@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxbayes.core import xp
 
+_LEAST_GAP = 1e-3  # of the range: knots that lie closer give columns that are collinear
 _ROWS_FOR_KNOTS = (6, 30)  # a third knot, and a fourth
 
 
@@ -21,7 +22,8 @@ def spline_knots(values: np.ndarray, counts: np.ndarray) -> tuple[float, ...]:
     low, high = (
         distinct[np.minimum(np.searchsorted(ends, below + k, "right"), len(ends) - 1)] for k in (0, 1)
     )
-    knots = np.unique(low + share * (high - low))
+    knots = low + share * (high - low)
+    knots = knots[np.append(True, np.diff(knots) > _LEAST_GAP * np.ptp(knots))]
     return tuple(knots.tolist()) if len(knots) > 2 else ()
 
 

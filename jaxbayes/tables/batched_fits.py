@@ -32,6 +32,8 @@ def fit_together(columns: Columns, settings: Settings) -> Batch | None:
     """Fit the slices that can share a call. Those that are large, or meet any trouble, are left out."""
     if not (settings.has_plain_prior and is_summable(columns, settings)):
         return None
+    if (settings.model, settings.method) == ("variance", "bayes"):  # which is no quicker in a batch
+        return None
     # Under vmap, a two-stage fit of counts keeps 1,519 nodes, where a wider slice on its own keeps 128.
     widest, most_cells = (
         (16, 2**9) if settings.method == "bayes" and settings.model != "normal" else (256, 2**14)

@@ -106,10 +106,12 @@ def scorer(document: Fields, settings: Settings) -> Scorer:
     if saved.noise_scale is not None:
         structure = structure._replace(noise_scale=float(saved.noise_scale))
 
+    settings = dataclasses.replace(settings, structure=structure)
+
     @_in_float64
     def apply(columns: Columns) -> Scored:
         columns = covariates.with_saved_levels(columns, terms)
-        groups = pool(columns, dataclasses.replace(settings, structure=structure), components)
+        groups = pool(columns, settings, components)
         data = _placed(groups.data)
         known = covariates.of_groups(columns, structure, groups, data.batch_shape[0])
         if settings.is_two_stage and COUNTED in columns.frame.columns and columns.frame[COUNTED].any():

@@ -159,4 +159,4 @@ class SpreadLinePredictive(LinePredictive):
     spread_coefficients: jax.Array = events(2)
 
     def _squared_spreads(self) -> jax.Array:
-        return self.squared_spreads.T * xp.exp(self._dot(self.spread_coefficients))
+        return self.squared_spreads.T * xp.exp(xp.clip(self._dot(self.spread_coefficients), -40, 40))

@@ -9,6 +9,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.blocks import checkpoint, map_rows
 from jaxbayes.core.layout import per_event
 from jaxbayes.core.loops import select
+from jaxbayes.core.precision import public
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.mixture_block import MixtureBlock
@@ -141,6 +142,7 @@ def partly_fitted_posterior(
     data: Likelihood, counted: Likelihood, fresh: Likelihood, prior: Distribution, status: jax.Array
 ) -> Posterior:
     """The posterior of data that pool what helped to give this prior with what did not."""
+    counted, fresh = public(lambda *parts: parts)(counted, fresh)
     return posterior_after_fit(data, prior, status, PartlyFittedPosterior, counted=counted, fresh=fresh)
 
 

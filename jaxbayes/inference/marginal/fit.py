@@ -52,6 +52,7 @@ def fit_ml(
 ) -> LikelihoodFit:
     """The fit at the global minimum of an objective for these data."""
     model, found = objective.parametrisation, solve(objective, optimizer).found
+    found = found._replace(point=model.settled(xp.stop_gradient(objective), found))
     if is_traced(objective):
         found = found._replace(point=newton.implicit(objective.value, found.point, found.free))
     status = model.status_at(found.point) | flag(~found.converged, Status.NOT_CONVERGED)

@@ -15,6 +15,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.blocks import map_blocks
 from jaxbayes.core.devices import running_total
 from jaxbayes.core.layout import flatten
+from jaxbayes.core.loops import branch
 from jaxbayes.core.precision import epsilon
 from jaxbayes.core.programs import jit_on_device, static_in, to_host
 from jaxbayes.core.records import static
@@ -59,6 +60,24 @@ class LocationParametrisation(Parametrisation):
     def shapes(self) -> dict[str, Shape]:
         """What the prior declares."""
         return _base(self.template).shapes
+
+    @property
+    def has_cauchy_tails(self) -> bool:
+        """Whether the marginal density of a far row is linear in the scale."""
+        return _base(self.template).linear_in_scale
+
+    def settled(self, rows: Objective, found: newton.Minimum) -> jax.Array:
+        """The floor stands for a scale of zero, unless an outlier makes a point mass less likely."""
+        if "scale" not in self.free:
+            return found.point
+
+        def refutes_zero() -> jax.Array:
+            at_zero = rows.sum(_block_at_zero, self, found.point, compiled=False)
+            return (found.point[-1] == 0) & (at_zero < -found.value * self.size - 1)
+
+        lifted = branch(found.point[-1] == 0, refutes_zero, lambda: found.point[-1] < 0)
+        is_u = np.arange(len(found.point)) == len(found.point) - 1
+        return xp.where(lifted & is_u, epsilon(found.point) ** 2, found.point)
 
     def block_log_likelihood(self, data: Any, counts: jax.Array, point: jax.Array) -> jax.Array:
         data, prior = data.with_noise_scale(self.noise_scale(point)), self._prior(point, _floor(point))
@@ -121,6 +140,13 @@ class LocationParametrisation(Parametrisation):
         for name in base.shapes.keys() & offsets:
             values[name] = base.shapes[name].move(getattr(base, name), offsets[name])
         return self.template_with(**{name: values[name] for name in values if name in self.free})
+
+
+def _block_at_zero(
+    data: Any, counts: jax.Array, model: LocationParametrisation, point: jax.Array
+) -> jax.Array:
+    prior, data = model.prior(point), data.only(counts != 0).with_noise_scale(model.noise_scale(point))
+    return (counts * xp.where(counts != 0, data.log_prob(prior.point_mass()[1]), 0)).sum()
 
 
 def default_start(kind: type[Distribution]) -> Distribution:

@@ -58,6 +58,10 @@ class Parametrisation(Node):
         """The status of a fit that ends at this point."""
         return self.status
 
+    def settled(self, rows: Objective, found: newton.Minimum) -> jax.Array:
+        """The point to report for a minimum."""
+        return found.point
+
     def restart(self, point: jax.Array) -> jax.Array:
         """Where to start on all the rows, given a sample's minimum."""
         return point
