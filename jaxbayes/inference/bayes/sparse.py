@@ -89,7 +89,8 @@ def _on_one_node(model: LocationHierarchy) -> tuple[_Design, Any]:
     loss = -quadratic.local.value - parametrisation.gradient(objective, point)[0]
     holds = found.converged & (loss < _MOST_LOSS + len(point))
     best = parametrisation.parameters(parametrisation.settled(objective, found))
-    values = {name: xp.where(holds, x, best[name])[None] for name, x in merged.items()}
+    stays = holds | (best["scale"] == 0)  # a point mass would give intervals of no width
+    values = {name: xp.where(stays, x, best[name])[None] for name, x in merged.items()}
 
     masses = xp.exp(line.log_weights[:, 0])
     is_sharp = matmul(masses, (line.t - matmul(masses, line.t)) ** 2) < _SHARP**2
