@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CORE := $(addprefix tests/test_,$(addsuffix .py,special laws fit_cases location_cases learned_cases bayes credibility))
 
-.PHONY: demo test test-all test-end-to-end test-forms test-core test-install lint bench device
+.PHONY: demo test test-all test-end-to-end test-forms test-core test-install lint bench coverage device
 
 demo: $(VENV)/.base
 	$(BIN)/jaxbayes fit --config configs/poisson.toml
@@ -38,6 +38,9 @@ lint: $(VENV)/.lint
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m bench $(ONLY)
+
+coverage: $(VENV)/.bench
+	set -e; for part in coverage coverage_vectors coverage_learned coverage_credibility; do $(BIN)/python -m bench.$$part; done
 
 # The accuracy checks and the benchmarks that matter on an accelerator, on whichever backend JAX finds.
 device: export XLA_PYTHON_CLIENT_PREALLOCATE = false

@@ -248,7 +248,8 @@ def _rare(models, data_sets):
 def main(total=30_000, *models):
     jax.config.update("jax_enable_x64", True)
     _ordinary(models or MODELS, int(total))
-    _rare([model for model in models or MODELS if model in ("Poisson", "binomial")], int(total) // 200)
+    if counts := [model for model in models or MODELS if model in ("Poisson", "binomial")]:
+        _rare(counts, int(total) // 200)
 
 
 if __name__ == "__main__":
