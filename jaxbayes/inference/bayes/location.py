@@ -109,8 +109,9 @@ class LocationHierarchy(Hierarchy):
         return branch(self.is_void, lambda: log_standard_normal(inner, t), joint)
 
     def expand(self, inner: jax.Array, t: jax.Array) -> newton.Expansion:
-        """Steps of about half an sd see past the kinks that a likelihood may have."""
-        step = xp.clip(0.3 * xp.rsqrt(self.parametrisation.size), epsilon(t) ** 0.25, 0.3)
+        """Steps of about half an sd see past kinks, and longer ones past the bumps of a sharp prior."""
+        length = 1.0 if self.parametrisation.has_cauchy_tails else 0.3
+        step = xp.clip(length * xp.rsqrt(self.parametrisation.size), epsilon(t) ** 0.25, 0.5)
         return newton.differences(lambda x: -self.log_joint(x, t[..., None] + 0 * x[..., 0]), inner, step)
 
     def _transform(self, inner: jax.Array, t: jax.Array) -> tuple[Values, jax.Array]:

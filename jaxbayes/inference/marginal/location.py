@@ -244,13 +244,22 @@ def _outline(
     counts = frequencies(data, weights).ravel()
     centres, widths = (x.T for x in flatten(data, data.batch_shape).factor(support).landmarks()[:2])
     centres = xp.where((widths < np.inf) & (counts > 0)[:, None], centres, np.nan)
-    places = (np.arange(_SUMMARISED_ROWS, dtype=counts.dtype) + 0.5) / _SUMMARISED_ROWS * counts.sum()
-    totals = xp.either(np.cumsum, running_total)(counts)
-    chosen = xp.minimum(xp.searchsorted(totals, places), len(counts) - 1)
-    peaks = centres[chosen]
+    peaks, totals = centres, counts
+    if len(counts) > _SUMMARISED_ROWS:
+        places = (np.arange(_SUMMARISED_ROWS, dtype=counts.dtype) + 0.5) / _SUMMARISED_ROWS * counts.sum()
+        chosen = xp.minimum(
+            xp.searchsorted(xp.either(np.cumsum, running_total)(counts), places), len(counts) - 1
+        )
+        peaks, widths, totals = centres[chosen], widths[chosen], xp.ones_like(places)
+
+    def median(values: jax.Array) -> jax.Array:
+        """The lower one, which does not depend on the rows' order or form."""
+        order = xp.argsort(xp.where(totals > 0, values, np.inf))
+        return values[order[xp.argmax(xp.cumsum(totals[order]) >= totals.sum() / 2)]]
+
     middles = xp.nanmedian(xp.where(xp.isnan(peaks).all(axis=1, keepdims=True), 0, peaks), axis=1)
-    origin, errors = xp.median(middles), xp.sum(widths[chosen] ** -2, axis=1) ** -0.5
-    return centres, origin, xp.median(abs(middles - origin)), xp.median(errors)
+    origin, errors = median(middles), xp.sum(widths**-2, axis=1) ** -0.5
+    return centres, origin, median(abs(middles - origin)), median(errors)
 
 
 def _noise_start(values: jax.Array, given: jax.Array) -> tuple[jax.Array, jax.Array]:
