@@ -195,7 +195,7 @@ def _sums(rows: Experience, centre: jax.Array) -> Sequence[jax.Array]:
         weighted = (residual := rows.value - centre) * rows.weight
         sums = grouping.totals(xp.broadcast_to(rows.weight, shape), weighted)
         squares = grouping.total(weighted * residual)
-        if np.isfinite(squares.sum()):
+        if xp.isfinite(squares.sum()):
             return *sums, squares, grouping.sizes(shape), (least < 0)[None]
     rows, counted = rows.cleaned()
     weighted = (weight := xp.broadcast_to(rows.weight, shape)) * (residual := rows.value - centre)

@@ -61,7 +61,7 @@ def pool_outcomes(columns: Columns, known: list[str] | None = None) -> Groups:
             f"the covariance must {error.requirement}{''.join('. ' + note for note in notes)}"
         ) from None
     variances = covariance.diagonal(0, 1, 2)
-    missing = int(np.sum(np.isnan(data.estimate[rows, cells]) | np.isnan(variances[rows, cells])))
+    missing = int(np.sum(np.isnan(np.asarray(data.estimate)[rows, cells]) | np.isnan(variances[rows, cells])))
     weight = np.where(data.observed, 1 / variances, 0)
     return Groups(data, each_with(groups.to_frame(), outcomes), estimate, weight, missing, notes)
 
