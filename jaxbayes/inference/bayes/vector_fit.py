@@ -15,7 +15,7 @@ from jaxbayes.inference.bayes.vector_predictive import VectorPredictive
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics import line_rule
 from jaxbayes.numerics.elementary import log_sum_exp
-from jaxbayes.numerics.polynomials import gauss_rule
+from jaxbayes.numerics.polynomials import gauss_rule_of_logs
 
 _NODES, _FEW_NODES = 25, 8
 _SHARP = 0.15  # the sd of t below which two nodes do
@@ -91,6 +91,6 @@ def _thinned(t: Any, masses: Any, cells: int) -> tuple[Any, Any]:
     is_sharp = masses @ (t - masses @ t) ** 2 < _SHARP**2
     if not is_sharp and cells <= _WORTH_THINNING:
         return t, masses
-    values = np.arcsinh(np.exp(t.astype(float) / 2))
-    nodes, weights = gauss_rule(values, masses / masses.sum(dtype=float), 2 if is_sharp else _FEW_NODES)
-    return (2 * np.log(np.sinh(nodes))).astype(t.dtype), weights.astype(t.dtype)
+    count = 2 if is_sharp else _FEW_NODES
+    nodes, weights = gauss_rule_of_logs(t.astype(float), masses / masses.sum(dtype=float), count)
+    return nodes.astype(t.dtype), weights.astype(t.dtype)
