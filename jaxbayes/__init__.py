@@ -12,9 +12,9 @@ lazy from jaxbayes.inference.representations.modes import laplace_approximation
 lazy from jaxbayes.inference.representations.polson import polson
 lazy from jaxbayes.inference.representations.scores import influence, masreliez, score
 lazy from jaxbayes.inference.result import Fit
-lazy from jaxbayes.tables.plots import plot
-lazy from jaxbayes.tables.saved import load, save
-lazy from jaxbayes.tables.shrink import shrink
+lazy from jaxbayes.tables.pipeline.saved import load, save
+lazy from jaxbayes.tables.pipeline.shrink import shrink
+lazy from jaxbayes.tables.plots.figure import plot
 
 __version__ = "0.1.0"
 __all__ = [

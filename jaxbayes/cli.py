@@ -3,22 +3,34 @@
 import argparse
 import collections
 import contextlib
+import itertools
 import os
 import re
+import signal
 import sys
 import tempfile
-from collections.abc import Sequence
+import textwrap
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jaxbayes
-from jaxbayes.tables.job import Job, load_config
-from jaxbayes.tables.settings import COMPONENTS, HYPERPRIORS, MODELS, NOISE_DF, NOISES, Settings, suggestion
-from jaxbayes.tables.startup import running_jax
-lazy from jaxbayes.tables import reading, result, saved, shrink, streaming, summary, writing
+from jaxbayes.tables.models.catalogue import MODELS, checked_settings
+from jaxbayes.tables.models.record import Model
+from jaxbayes.tables.options.fields import Option, options
+from jaxbayes.tables.options.job import Job, load_config
+from jaxbayes.tables.options.schema import Settings
+from jaxbayes.tables.pipeline.startup import running_jax
+from jaxbayes.tables.wording import suggestion
+lazy from jaxbayes.tables.estimators import result
+lazy from jaxbayes.tables.input import files
+lazy from jaxbayes.tables.output import summary, writing
+lazy from jaxbayes.tables.pipeline import saved, shrink, streaming
 
 _MISTAKE = 2
-_DATA = "a CSV, TSV, Parquet or xlsx file, or - for standard input"
+_SIGNALLED = 128
+_OPTIONS = options(Settings) | options(Job)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,13 +49,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     try:
         flags = vars(_parser().parse_args(arguments))
-        flags.pop("run")(_job(flags))
+        with _cleaning_up_if_terminated():
+            flags.pop("run")(_job(flags))
+    except KeyboardInterrupt:
+        return _SIGNALLED + signal.SIGINT
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
     except (ValueError, OSError, ModuleNotFoundError) as error:
         print(f"jaxbayes: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return _MISTAKE
     return 0
+
+
+@contextlib.contextmanager
+def _cleaning_up_if_terminated() -> Iterator[None]:
+    """SIGTERM would end the process at once, and leave the scratch files."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(_SIGNALLED + number))
+            stack.callback(signal.signal, signal.SIGTERM, before)
+        yield
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -54,120 +79,90 @@ def _parser() -> argparse.ArgumentParser:
         "fit",
         help="fit a prior to a table and shrink its rows",
         description="Fit a prior to a table, and give each group its posterior.",
-        epilog="models:\n" + "\n".join(f"  {name:<13}{model.usage}" for name, model in MODELS.items()),
+        epilog="models:\n" + "\n".join(f"  {name}\n{_usage(model)}" for name, model in MODELS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         argument_default=argparse.SUPPRESS,
     )
     fit.set_defaults(run=_fit)
-    add = fit.add_argument
-    add("data", nargs="?", metavar="DATA", help=_DATA)
-    add("--config", metavar="FILE", help="a TOML file with any of these settings; flags win")
-    add("--model", help="the kind of data; see below")
-    add("--prior", help="the family of the prior (default: the model's first)")
-    add("--method", help="how to fit it (default: the prior's first)")
-    add("--by", metavar="NAME", help="a column, each of whose values gets a fit of its own")
-    add("--save", metavar="FIT.json", help="keep the fit, for jaxbayes apply")
-    add("--plot", metavar="FILE", help="draw the result in a PNG, SVG or PDF file")
-    add(
-        "--hits", type=float, metavar="RATE", help="list only the surest rows, with this share of wrong signs"
-    )
-    _add_shared(fit, "0.95")
-    _add_model_options(fit)
+    fit.add_argument("--config", metavar="FILE", help="a TOML file with any of these settings; flags win")
+    _add_flags(fit, _OPTIONS.values())
 
     apply = commands.add_parser(
         "apply",
         help="shrink new rows with a saved fit",
-        description="Give each group of a table, of any size, its posterior under a saved fit.",
+        description="Give each group of a table, of any size, its posterior under a saved fit. "
+        "The fit's own settings are the defaults.",
         argument_default=argparse.SUPPRESS,
     )
     apply.set_defaults(run=_apply)
     apply.add_argument("saved", metavar="FIT.json", help="what jaxbayes fit --save wrote")
-    apply.add_argument("data", metavar="DATA", help=_DATA)
     apply.add_argument("--history", metavar="FILE", help="earlier rows, which count towards DATA's groups")
-    _add_shared(apply, "as saved")
+    _add_flags(apply, (option for option in _OPTIONS.values() if option.about.applies))
     return parser
 
 
-def _add_shared(command: argparse.ArgumentParser, level: str) -> None:
-    add = command.add_argument
-    add("--out", metavar="RESULT", help="write all rows to a file like DATA, or - for standard output")
-    add("--column", action="append", metavar="ROLE=NAME", help="a role's column, one number, or none")
-    add("--keep", action="append", metavar="NAME", help="a column to copy to the result")
-    add("--level", type=float, help=f"the probability that an interval holds (default: {level})")
-    add("--threshold", type=float, metavar="X", help="add the probability of exceeding this value")
-    add("--at", action="append", metavar="NAME=VALUE", help="a covariate's value at which to predict")
-
-    add = command.add_argument_group("reading the data").add_argument
-    add("--separator", metavar="CHAR", help="between fields (default: the header's , ; | or tab)")
-    add("--decimal", metavar="CHAR", help="the decimal mark (default: , between semicolons, else .)")
-    add("--skip-rows", type=int, metavar="N", help="lines above the header (default: 0)")
-    add("--skip-footer", type=int, metavar="N", help="lines below the table (default: 0)")
-    add("--skip-where", action="append", metavar="NAME=TEXT", help="rows to leave out; * matches anything")
-    add("--all-rows", action="store_true", help="no row is a total or a note")
-    add("--pad-rows", action="store_true", help="a short row lacks only its last fields")
-    add("--multiline", action=argparse.BooleanOptionalAction, help="whether quotes may span lines")
-    add("--row-names", action="store_true", help="the header has no field for the first column")
-    add("--encoding", help="of the text (default: utf-8)")
-    add("--sheet", metavar="NAME", help="of a workbook (default: the first)")
+def _add_flags(command: argparse.ArgumentParser, offered: Iterable[Option]) -> None:
+    sections: dict[str | None, Any] = {None: command}
+    for option in offered:
+        if (title := option.about.section) not in sections:
+            sections[title] = command.add_argument_group(title)
+        how: dict[str, Any] = {"metavar": option.about.metavar, "dest": option.name}
+        if option.kind is bool:
+            how = {"action": argparse.BooleanOptionalAction if option.default is None else "store_true"}
+        elif option.kind in (tuple, dict):
+            how["action"] = "append"
+        elif option.flag.startswith("-"):
+            how["type"] = option.kind
+        else:
+            how = {"metavar": option.about.metavar, "nargs": "?"}
+        sections[title].add_argument(option.flag, help=option.help, **how)
 
 
-def _add_model_options(fit: argparse.ArgumentParser) -> None:
-    add = fit.add_argument_group("covariates and two-stage priors").add_argument
-    add("--covariate", action="append", dest="covariates", metavar="NAME", help="a column to regress on")
-    add("--categorical", action="append", metavar="NAME", help="a covariate whose numbers are only labels")
-    add("--trend", action="append", metavar="NAME", help="a covariate whose effect is a smooth curve")
-    add("--spread", action="append", metavar="NAME", help="a covariate that moves the prior's spread too")
-    add("--predict", action="store_true", help="add a row for a new group; --at implies it")
-    add("--hyperprior", help=f"on the prior's spread: {', '.join(HYPERPRIORS)} (default: the first)")
-    add("--hyperprior-scale", type=float, metavar="SCALE", help="of a half-cauchy or half-normal")
-
-    add = fit.add_argument_group("adaptive, point-normal and point-laplace priors").add_argument
-    add("--mode", type=float, metavar="X", help="where the point mass is (default: 0)")
-    add("--fit-mode", action="store_true", help="estimate the mode instead")
-    add("--null-penalty", type=float, metavar="N", help="imaginary null rows, for adaptive (default: 9)")
-    add("--components", metavar="KIND", help=f"of adaptive: {', '.join(COMPONENTS)} (default: the first)")
-    add("--principal-components", type=int, metavar="N", help="learn this many patterns across outcomes")
-    add("--fit-correlation", action="store_true", help="estimate that of the outcomes' errors from null rows")
-
-    add = fit.add_argument_group("the location model").add_argument
-    add("--noise", help=f"the shape of the errors: {', '.join(NOISES)} (default: the first)")
-    add("--noise-df", type=float, metavar="DF", help=f"of student-t noise (default: {NOISE_DF:g})")
-    add("--noise-scale", type=float, metavar="SCALE", help="(default: fitted)")
-
-    add = fit.add_argument_group("the credibility model").add_argument
-    add("--nest", action="append", metavar="NAME", help="a level above the groups; repeat it, top first")
-    add("--intercept", metavar="PLACE", help="of a credibility regression: origin (default) or barycentre")
+def _usage(model: Model) -> str:
+    """Its columns, priors and methods."""
+    whole = [way.roles for way in model.stand_ins if len(way.replaces) > 1]
+    numbers = [
+        " or ".join(" with ".join(way) for way in model.ways_to_give(role) if way not in whole)
+        for role in model.numbers
+    ]
+    lines = [f"columns: {', '.join([*model.labels, *numbers, *(f'[{role}]' for role in model.optional)])}"]
+    lines += [f"or, with --effect: {', '.join(roles)}" for roles in whole]
+    for methods, priors in itertools.groupby(model.priors, model.priors.__getitem__):
+        lines.append(f"prior {', '.join(priors)}: by {', '.join(methods)}")
+    indents: Any = {"initial_indent": " " * 6, "subsequent_indent": " " * 10}
+    return "\n".join(textwrap.fill(line, 80, **indents, break_on_hyphens=False) for line in lines)
 
 
 def _job(flags: dict[str, Any]) -> Job:
     values = load_config(Path(flags["config"])) if "config" in flags else {}
-    if "saved" in flags:
-        flags["config"] = flags.pop("saved")
-    named = _pairs(flags.pop("column", []), "--column takes ROLE=NAME", may_be_empty=True)
-    columns = values.get("columns", {}) | named
-    at = values.get("at", {}) | _pairs(flags.pop("at", []), "--at takes NAME=VALUE")
-    return Job.from_values(values | flags | {"columns": columns, "at": at})
+    config, history = flags.pop("config", None) or flags.pop("saved", None), flags.pop("history", None)
+    for name in flags.keys() & {name for name, option in _OPTIONS.items() if option.kind is dict}:
+        flags[name] = values.get(name, {}) | _pairs(flags[name], _OPTIONS[name])
+    return Job.from_values(values | flags, config, history)
 
 
-def _pairs(texts: list[str], usage: str, *, may_be_empty: bool = False) -> dict[str, str]:
+def _pairs(texts: list[str], option: Option) -> dict[str, str]:
+    """Only a role can be given nothing, which switches it off."""
     pairs = {}
     for text in texts:
         key, sign, pairs[key] = text.partition("=")
-        if not (sign if may_be_empty else pairs[key]):
-            raise ValueError(f"{usage}, but got {text!r}")
+        if not (sign if option.name == "columns" else pairs[key]):
+            raise ValueError(f"{option.flag} takes {option.about.metavar}, but got {text!r}")
     return pairs
 
 
 def _fit(job: Job) -> None:
-    settings = Settings.checked(**job.settings)
-    if job.hits is not None and not settings.has_error_rates:
+    settings = checked_settings(job.settings)
+    if job.hits is not None and not MODELS[settings.model].has_error_rates(settings):
         raise ValueError(
             "--hits needs error rates, which estimates get from a prior such as --prior adaptive"
         )
+    if job.hits is not None and settings.per_row:
+        raise ValueError("--hits lists groups, and --per-row all the input's rows; give one of them")
     if job.plot is not None:
-        from jaxbayes.tables import plots  # fails now, and not after the fit, if matplotlib is absent
+        from jaxbayes.tables.plots import figure  # fails now, and not after the fit, if matplotlib is absent
     with writing.staged(job.files, job.inputs) as scratch, contextlib.ExitStack() as stack:
-        table = reading.read(job)
+        table = files.read(job)
         stack.enter_context(running_jax())
         shrunk = shrink.analyse(table, settings)
         rows = shrunk.table if job.hits is None else result.hits(shrunk.table, job.hits)
@@ -179,14 +174,14 @@ def _fit(job: Job) -> None:
             ]
         report += [summary.preview(rows, rows.height), ""]
         if job.plot is not None:
-            plots.save(shrunk.table, shrunk.fit, scratch[job.plot])
+            figure.save(shrunk, scratch[job.plot])
             report.append(f"Drew {job.plot}.")
         if job.save is not None:
             saved.write(shrunk.document, scratch[job.save])
             report.append(f"Saved the fit in {job.save}.")
         if job.out is not None:
             report.append(_wrote(job, rows.height) + writing.write([rows], scratch.get(job.out)))
-    _print(job, report)
+        _print(job, report)  # before the files take their names, as this can fail too
 
 
 def _apply(job: Job) -> None:
@@ -200,8 +195,8 @@ def _apply(job: Job) -> None:
         out = stack.enter_context(writing.staged(job.files, job.inputs)).get(str(job.out))
         # The system's temporary folder may be in memory, so what must wait goes beside the result.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=out and out.parent)))
-        data = stack.enter_context(reading.in_batches(job.data, job, folder))
-        past = stack.enter_context(reading.in_batches(job.history, job, folder)) if job.history else None
+        data = stack.enter_context(files.in_batches(job.data, job, folder))
+        past = stack.enter_context(files.in_batches(job.history, job, folder)) if job.history else None
         stack.enter_context(running_jax())
         parts = streaming.results(fit, settings, data, past, folder, tally)
         stack.callback(parts.close)
@@ -209,9 +204,9 @@ def _apply(job: Job) -> None:
             collections.deque(parts, 0)
         else:
             remark = writing.write(parts, out)
-    report = [summary.summarise(fit.describe(settings, tally.groups.total()), tally), ""]
-    report += [summary.preview(tally.head, tally.rows), ""]
-    _print(job, [*report, _wrote(job, tally.rows) + remark] if job.out else report)
+        report = [summary.summarise(fit.describe(settings, tally.groups.total()), tally), ""]
+        report += [summary.preview(tally.head, tally.rows), ""]
+        _print(job, [*report, _wrote(job, tally.rows) + remark] if job.out else report)
 
 
 def _wrote(job: Job, rows: int) -> str:
@@ -219,4 +214,20 @@ def _wrote(job: Job, rows: int) -> str:
 
 
 def _print(job: Job, report: list[str]) -> None:
-    print("\n".join(report).rstrip(), file=sys.stderr if job.out == "-" else sys.stdout)
+    stream = sys.stderr if job.out == "-" else sys.stdout
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    try:
+        print(
+            "\n".join(report).rstrip().encode(encoding, "backslashreplace").decode(encoding),
+            file=stream,
+            flush=True,
+        )
+    except OSError as error:
+        _discard_output()
+        if not isinstance(error, BrokenPipeError):  # a reader that has seen enough still gets its files
+            raise ValueError(f"cannot print the summary: {error}") from None
+
+
+def _discard_output() -> None:
+    """Python would try to flush it again at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -4,7 +4,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from jaxbayes.tables import startup
+from jaxbayes.tables.pipeline import startup
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")

@@ -9,7 +9,7 @@ import jax
 import polars as pl
 import pytest
 
-from jaxbayes.tables.startup import compile_cache
+from jaxbayes.tables.pipeline.startup import compile_cache
 
 RATS = pl.read_csv(Path(__file__).parents[1] / "configs/data/rat_tumours.csv")
 ROLES = ["--model", "binomial", "--column", "successes=tumours", "--column", "trials=rats"]

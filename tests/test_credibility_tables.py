@@ -61,7 +61,7 @@ def test_a_saved_fit_keeps_its_intervals(options, tmp_path):
     document = json.loads((tmp_path / "fit.json").read_text())
     document["fit"]["adjusted"]["within_df"] = 0
     (tmp_path / "fit.json").write_text(json.dumps(document))
-    with pytest.raises(ValueError, match=r"fit\.adjusted\.within_df must be finite and at least"):
+    with pytest.raises(ValueError, match=r"fit\.adjusted\.within_df must be at least"):
         jb.load(tmp_path / "fit.json")
 
 
@@ -157,8 +157,8 @@ def test_an_outcome_without_a_row_still_gets_a_posterior():
         (CLAIMS.with_columns(tariff="period"), "credibility", {}, "row 2, column 'tariff': 2.0 differs"),
         (CLAIMS.drop("weight"), "credibility", {"columns": {"total": "value"}}, "no column 'weight'"),
         (CLAIMS, "credibility", {"columns": {"total": "value", "weight": 0}}, "but its weight is 0"),
-        (CLAIMS, "credibility", {"nest": "sectr"}, "did you mean 'sector'.*--nest NAME"),
-        (CLAIMS, "credibility", {"nest": "sector", "covariates": "period"}, "takes no --nest"),
+        (CLAIMS, "credibility", {"nest": "sectr"}, "did you mean 'sector'.*nest=NAME"),
+        (CLAIMS, "credibility", {"nest": "sector", "covariates": "period"}, "takes no `nest`"),
         (
             CLAIMS,
             "credibility",
@@ -166,9 +166,9 @@ def test_an_outcome_without_a_row_still_gets_a_posterior():
             "must vary within groups",
         ),
         (CLAIMS, "credibility", {"covariates": "period", "at": {"period": "x"}}, "must be a finite number"),
-        (CLAIMS, "credibility", {"intercept": "origin"}, "--intercept needs --covariate"),
+        (CLAIMS, "credibility", {"intercept": "origin"}, "`intercept` needs `covariates`"),
         (CLAIMS, "credibility", {"method": "ml"}, "not a method for the credibility model"),
-        (BERKEY, "multivariate", {"nest": "group"}, "takes no --nest"),
+        (BERKEY, "multivariate", {"nest": "group"}, "takes no `nest`"),
         (BERKEY.drop("cov_2"), "multivariate", {}, "need the columns cov_1, cov_2"),
         (BERKEY.drop("cov_1", "cov_2"), "multivariate", {}, "has neither"),
         (pl.concat([BERKEY, BERKEY[:1]]), "multivariate", {}, "row 11, column 'outcome': its group already"),

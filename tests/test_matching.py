@@ -12,8 +12,8 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import jaxbayes as jb
-from jaxbayes.tables import reading
-from jaxbayes.tables.saved import SavedTableFit
+from jaxbayes.tables.input import files
+from jaxbayes.tables.pipeline.saved import SavedTableFit
 
 SAVED = Path(__file__).parent / "saved"
 DAYS = pl.Series([datetime.date(2020, 1, day) for day in (1, 2, 3)])
@@ -24,7 +24,7 @@ UTC = NOONS.dt.replace_time_zone("UTC")
 @pytest.fixture(params=["frames", "files"])
 def exposures(request, command, tmp_path, monkeypatch):
     """Each new row has exposure 1, and the history's have 10, 20, 40."""
-    monkeypatch.setattr(reading, "BATCH_ROWS", 2)
+    monkeypatch.setattr(files, "BATCH_ROWS", 2)
 
     def run(new, past):
         new = pl.DataFrame({"pump": new, "failures": 1, "thousand_hours": 1})

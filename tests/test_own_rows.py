@@ -11,7 +11,7 @@ import pytest
 import jaxbayes as jb
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
-from jaxbayes.tables import reading
+from jaxbayes.tables.input import files
 
 Y, SE = np.array([0, 0.5, -0.5, 0.2, 4]), np.ones(5)
 MEAN, SD = brute.normal(Y, SE)[1:3]
@@ -82,7 +82,7 @@ def test_each_slice_of_a_file_is_recognised_on_its_own(command, tmp_path, monkey
     both["kind", "group"].write_csv(tmp_path / "labels.csv")
     fit = tmp_path / "fit.json"
     command("fit", tmp_path / "fitted.csv", "--model", "normal", "--by", "kind", "--save", fit)
-    monkeypatch.setattr(reading, "BATCH_ROWS", batch_rows)
+    monkeypatch.setattr(files, "BATCH_ROWS", batch_rows)
 
     half = command("apply", fit, tmp_path / "half.csv")[0]["posterior_mean"]
     np.testing.assert_allclose(half[:5], MEAN, rtol=1e-6)
@@ -94,5 +94,5 @@ def test_each_slice_of_a_file_is_recognised_on_its_own(command, tmp_path, monkey
 
 def test_a_damaged_digest_is_refused(shrunk, tmp_path):
     (tmp_path / "fit.json").write_text(json.dumps(shrunk.document | {"digests": {"": [5, 1]}}))
-    with pytest.raises(ValueError, match=r"digests\. must be of shape"):
+    with pytest.raises(ValueError, match=r"digests.* must be of type array of length >= 3"):
         jb.load(tmp_path / "fit.json")

@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 
 import jaxbayes as jb
 from jaxbayes import cli
-from jaxbayes.tables import reading
-from jaxbayes.tables.job import Job
-from jaxbayes.tables.roles import assign_roles
-from jaxbayes.tables.settings import Settings
+from jaxbayes.tables.input import files
+from jaxbayes.tables.models.catalogue import checked_settings
+from jaxbayes.tables.options.job import Job
+from jaxbayes.tables.roles.assign import assign_roles
 
 POISSON = Path(__file__).parent / "saved/poisson.json"
 HEADER = "pump,failures,thousand_hours"
@@ -33,8 +33,8 @@ TEXT = "\n".join([HEADER, *LINES, ""])
 def apply(request, command, tmp_path, monkeypatch):
     """Each group's label, count and exposure as `apply` read them, or else the message."""
     if request.param == "in batches":
-        monkeypatch.setattr(reading, "BATCH_ROWS", 3)
-        monkeypatch.setattr(reading, "BLOCK_CHARACTERS", 40)
+        monkeypatch.setattr(files, "BATCH_ROWS", 3)
+        monkeypatch.setattr(files, "BLOCK_CHARACTERS", 40)
 
     def run(content, *flags, name="data.csv"):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -102,7 +102,7 @@ def test_standard_csv_is_read_as_it_was_written(tmp_path_factory, notes, quoting
     path = tmp_path_factory.getbasetemp() / "standard.csv"
     with path.open("w", newline="") as file:
         csv.writer(file, quoting=quoting).writerows([["x", "y", "z"], *rows])
-    assert reading.read(Job({}, str(path))).cells.fill_null("").rows() == list(map(tuple, rows))
+    assert files.read(Job({}, str(path))).cells.fill_null("").rows() == list(map(tuple, rows))
 
 
 @pytest.mark.parametrize("separator", [",", ";", "\t"])
@@ -225,7 +225,9 @@ def test_rows_of_a_frame_can_be_declared_data():
 
 def roles(text, model, **options):
     table = pl.read_csv(text.encode())
-    return assign_roles(reading.Table(table.columns, table), Settings.checked(model, **options)).frame
+    return assign_roles(
+        files.Table(table.columns, table), checked_settings({"model": model, **options})
+    ).frame
 
 
 @pytest.mark.parametrize(
@@ -317,7 +319,7 @@ def test_a_footer_in_a_workbook_a_config_and_a_frame(apply, tmp_path):
     assert "row 7 has no numbers" in apply(content, name="a.xlsx")
     assert apply(content, *advice(apply(content, name="a.xlsx")), name="a.xlsx") == CLEAN
     (tmp_path / "a.toml").write_text('data = "a.xlsx"\nskip-footer = 2\nskip_where = ["pump=b*"]')
-    table = reading.read(cli._job({"config": str(tmp_path / "a.toml")}))
+    table = files.read(cli._job({"config": str(tmp_path / "a.toml")}))
     assert table.cells[:, 0].drop_nulls().to_list() == ["a", "c", "d"]
     assert "from 'Source: a register' on" in table.notes[0]
     with pytest.raises(ValueError, match=r"row 5 has no numbers.*remove such rows"):

@@ -9,10 +9,10 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import jaxbayes as jb
-from jaxbayes.tables import reading
-from jaxbayes.tables.columns import Table
-from jaxbayes.tables.roles import assign_roles
-from jaxbayes.tables.settings import Settings
+from jaxbayes.tables.input import files
+from jaxbayes.tables.input.columns import Table
+from jaxbayes.tables.models.catalogue import checked_settings
+from jaxbayes.tables.roles.assign import assign_roles
 
 SAVED = Path(__file__).parent / "saved"
 ROWS = pl.DataFrame({"group": [*"abc"], "estimate": [-3.0, 0, 3], "se": 1.0})
@@ -24,13 +24,15 @@ COUNTS = {"count": "Claims", "exposure": "Holders"}
 
 
 def roles(table, model="normal", **options):
-    return assign_roles(Table(table.columns, table), Settings.checked(model, **options))
+    return assign_roles(Table(table.columns, table), checked_settings({"model": model, **options}))
 
 
 @pytest.mark.parametrize(("role", "name"), [("frequency", "Frequency"), ("df", "df")])
 def test_a_name_with_other_meanings_is_asked_about(role, name):
     table = ROWS.with_columns(pl.Series(name, [5, 6, 7]))
-    with pytest.raises(ValueError, match=f"use --column {role}={name}; .* --column {role}=none"):
+    with pytest.raises(
+        ValueError, match=f'use columns={{"{role}": "{name}"}}; .* columns={{"{role}": None}}'
+    ):
         jb.shrink(table, "normal", method="ml")
     assert roles(table, columns={role: name}).frame[role].to_list() == [5, 6, 7]
     for empty in (None, np.nan, " ", "NA"):
@@ -109,7 +111,7 @@ def test_covariances_can_be_off_together():
     ],
 )
 def test_one_factor_of_a_rating_table_pools_nothing_unasked(table, columns):
-    with pytest.raises(ValueError, match=r"row 2, column '.roup': 'a' repeats.* --column group=none"):
+    with pytest.raises(ValueError, match=r"row 2, column '.roup': 'a' repeats.* columns={.group.: None}"):
         jb.shrink(table, "poisson", columns=columns)
     for name, count in (("group", 4), (None, 64)):
         assert roles(table, "poisson", columns=columns | {"group": name}).frame["group"].n_unique() == count
@@ -134,7 +136,7 @@ def test_a_real_group_column_needs_no_option(table):
 @pytest.mark.parametrize("options", [{}, {"by": "metric"}, {"columns": {"group": "group"}}])
 def test_rows_that_disagree_are_not_pooled(options):
     table = pl.concat([ROWS, ROWS[1].with_columns(estimate=10.0)]).with_columns(metric=1)
-    message = r"row 2, column 'group': the rows of 'b' disagree .*Q = 50 on 1 df.* --column group=none"
+    message = r"row 2, column 'group': the rows of 'b' disagree .*Q = 50 on 1 df.* columns={.group.: None}"
     with pytest.raises(ValueError, match=message):
         jb.shrink(table, "normal", **options)
     assert roles(table.with_columns(metric=np.arange(4) // 2), by="metric").frame.height == 4
@@ -153,7 +155,7 @@ def test_a_million_sound_groups_pass_and_a_spread_within_them_does_not():
 
 @pytest.mark.parametrize("size", [2, 3, 99])
 def test_disagreement_is_found_across_batches_and_with_a_history(command, tmp_path, monkeypatch, size):
-    monkeypatch.setattr(reading, "BATCH_ROWS", size)
+    monkeypatch.setattr(files, "BATCH_ROWS", size)
     rows = pl.DataFrame({"trial": [*"abaca"], "log_risk_ratio": [-5.0, 0, 5, 0, 0], "se": 1.0})
     for name, table in {"all": rows, "new": rows[:2], "past": rows[2:], "other": rows[1]}.items():
         table.write_csv(tmp_path / f"{name}.csv")

@@ -17,8 +17,9 @@ from reference import CASES
 import jaxbayes as jb
 from jaxbayes import cli, likelihoods
 from jaxbayes import distributions as dist
-from jaxbayes.tables import batched_fits, reading
-from jaxbayes.tables.saved import SavedTableFit
+from jaxbayes.tables.estimators import batched_fits
+from jaxbayes.tables.input import files
+from jaxbayes.tables.pipeline.saved import SavedTableFit
 
 SAVED = Path(__file__).parent / "saved"
 BCG = pl.read_csv(CASES / "normal_bcg_latitude/data.csv")
@@ -72,7 +73,7 @@ def test_a_history_counts_towards_the_groups_that_stay(command, tmp_path, monkey
     np.testing.assert_allclose(result["posterior_mean"], expected)
     assert result["pump", "site"].equals(new["pump", "site"])
 
-    monkeypatch.setattr(reading, "BATCH_ROWS", 2)
+    monkeypatch.setattr(files, "BATCH_ROWS", 2)
     new.write_csv(tmp_path / "new.csv")
     past.write_parquet(tmp_path / "past.parquet")
     flags = [SAVED / "poisson.json", tmp_path / "new.csv", "--keep", "site", "--history"]
@@ -137,6 +138,12 @@ def test_damage_is_refused(tmp_path, name):
         ("two_stage/meta_regression", ["prior", "covariances", 0, 1, 1], -1e-9, "prior.covariances must"),
         ("adaptive", ["coverage", "span"], [5, -7], "fit.coverage.span must be in rising order"),
         ("location", ["noise_scale"], 0, "fit.noise_scale must be positive"),
+        ("normal", ["noise_shape"], -2, "fit.noise_shape must be positive"),
+        ("normal", ["prior", "loc"], np.nan, "fit.prior.loc must be finite"),
+        ("normal", ["prior"], {"family": "normal", "loc": 0}, "fit.prior.scale is missing"),
+        ("normal", ["status"], "ok|fine", "fit.status must be one of ok, boundary"),
+        ("credibility", ["within"], True, "fit.within must be of type float, got bool"),
+        ("adaptive", ["prior", "weights"], [1], r"fit.prior is wrong: weights of shape \(1,\)"),
     ],
 )
 def test_an_impossible_value_is_refused_with_its_field(tmp_path, name, path, value, message):
@@ -153,7 +160,7 @@ def test_a_credibility_above_one_is_refused(tmp_path):
     parent = {"labels": ["north"], "premium": [1], "mse": [1], "credibility": [1.01]}
     document["fit"] |= {"between": [1, 1], "parents": [parent]}
     (tmp_path / "a.json").write_text(json.dumps(document))
-    with pytest.raises(ValueError, match=r"fit.parents\[0\].credibility must be at most 1"):
+    with pytest.raises(ValueError, match=r"fit.parents\[0\].credibility\[0\] must be at most 1"):
         jb.load(tmp_path / "a.json")
 
 
@@ -198,7 +205,7 @@ def test_batches_give_the_result_of_the_whole_file(tmp_path, monkeypatch, capsys
     saved, data, out = tmp_path / "fit.json", tmp_path / f"data.{suffix}", tmp_path / "out.parquet"
     saved.write_text(json.dumps(document))
     getattr(rows, f"write_{suffix}")(data)
-    monkeypatch.setattr(reading, "BATCH_ROWS", 16)
+    monkeypatch.setattr(files, "BATCH_ROWS", 16)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert cli.main(["apply", str(saved), str(data), "--out", str(out)]) == 0
     assert_frame_equal(pl.read_parquet(out), jb.load(saved).apply(rows), rel_tol=1e-10)
@@ -283,7 +290,7 @@ def test_a_file_that_has_grown_counts_its_fitted_rows_once(command, tmp_path, mo
     jb.save(jb.shrink(fitted, "normal"), tmp_path / "fit.json")
     pl.concat([fitted, later]).write_csv(tmp_path / "grown.csv")
     pl.DataFrame({"group": ["e"], "estimate": None, "se": None}).write_csv(tmp_path / "renewal.csv")
-    monkeypatch.setattr(reading, "BATCH_ROWS", batch_rows)
+    monkeypatch.setattr(files, "BATCH_ROWS", batch_rows)
 
     grown = command("apply", tmp_path / "fit.json", tmp_path / "grown.csv")[0]
     assert grown["group"].to_list() == [*"abcdez"]

@@ -15,7 +15,7 @@ from scipy import optimize
 import jaxbayes as jb
 from jaxbayes import distributions as dist
 from jaxbayes import families, likelihoods
-from jaxbayes.inference.marginal.terms import log_variance
+from jaxbayes.inference.marginal.terms import log_information
 from jaxbayes.numerics import newton
 
 
@@ -132,7 +132,9 @@ def test_a_first_order_optimiser_takes_no_second_derivative():
 @pytest.mark.parametrize("kind", [likelihoods.Binomial, likelihoods.Poisson])
 def test_the_log_variance_of_counts_is_the_log_normalisers(kind):
     eta = np.array([-40, -3, 0.5, 40])
-    np.testing.assert_allclose(log_variance(kind(1, 2), eta), np.log(kind.family.variance(eta)), rtol=1e-14)
+    np.testing.assert_allclose(
+        log_information(kind(1, 2), eta), np.log(kind.family.variance(eta)), rtol=1e-14
+    )
 
 
 def test_a_multinomials_variance_function_is_the_log_normalisers():

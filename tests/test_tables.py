@@ -23,7 +23,8 @@ from scipy import stats
 import jaxbayes as jb
 from jaxbayes import cli
 from jaxbayes import distributions as dist
-from jaxbayes.tables import posteriors, workbooks
+from jaxbayes.tables.estimators import posteriors
+from jaxbayes.tables.output import workbooks
 
 CONFIGS = sorted((Path(__file__).parents[1] / "configs").glob("*.toml"))
 SAVED = Path(__file__).parent / "saved"
@@ -368,12 +369,12 @@ def test_priors_and_noise_reach_the_fit(monkeypatch, model, options, prior, nois
 @pytest.mark.parametrize(
     ("group", "value", "options", "message"),
     [
-        ([1, 2, 3], [1, 2, 3], {}, "no group has two values.*--noise-scale"),
+        ([1, 2, 3], [1, 2, 3], {}, "no group has two values.*`noise_scale`"),
         ([1] * 7, [5] * 6 + [4], {}, "too many values within groups are equal"),
         ([1, 1], [1, np.inf], {}, "row 2, column 'value': value must be finite"),
         ([*range(2000), *[7] * 2000], range(4000), {}, "group 7 has 2,001 values.* takes 1,000 at most"),
-        ([1], [1], {"noise": "cauchy", "noise_df": 3}, "--noise-df is for student-t"),
-        ([1], [1], {"noise_scale": 0}, "--noise-scale must be positive"),
+        ([1], [1], {"noise": "cauchy", "noise_df": 3}, "`noise_df` is for student-t"),
+        ([1], [1], {"noise_scale": 0}, "`noise_scale` must be positive"),
         ([1], [1], {"noise": "student"}, "did you mean 'student-t'"),
     ],
 )

@@ -11,7 +11,7 @@ from reference import CASES, load
 
 import jaxbayes as jb
 from jaxbayes import distributions as dist
-from jaxbayes.tables import posteriors
+from jaxbayes.tables.estimators import posteriors
 
 BCG = pl.read_csv(CASES / "normal_bcg_latitude/data.csv")
 

@@ -1,6 +1,6 @@
 """Hachemeister's regression credibility: each group has its own line, drawn from a collective."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -94,8 +94,13 @@ class RegressionFit(VectorFit):
         """The weighted mean of the covariates over all rows."""
         return self.coordinates.basis.centre
 
-    def predict(self, covariates: ArrayLike, premiums: VectorPremiums | None = None) -> Prediction:
-        """The fitted groups' lines, or those of `premiums`, at covariates of shape (*points, covariates)."""
+    def predict(
+        self, covariates: ArrayLike, premiums: VectorPremiums | None = None, *, group: Any = None
+    ) -> Prediction:
+        """The fitted groups' lines, or those of `premiums`, at covariates of shape (*points, covariates).
+
+        With `group`, an index for each of a flat list of points, only that group's line is taken there.
+        """
         points, count = as_array(covariates), self.barycentre.shape[-1]
         if count == 1 and np.ndim(points) < 2:
             points = np.array([points]) if isinstance(points, float) else points[..., None]
@@ -103,9 +108,8 @@ class RegressionFit(VectorFit):
             raise ValueError(
                 f"the last axis must hold {count} covariates, but the shape is {np.shape(points)}"
             )
-        return _predict(
-            self.coordinates, self.adjusted, self.premiums if premiums is None else premiums, points
-        )
+        lines = self.premiums if premiums is None else premiums
+        return _predict(self.coordinates, self.adjusted, lines, points, group)
 
     def apply(
         self,
@@ -251,17 +255,23 @@ def _apply(rows: Experience, fit: RegressionFit) -> VectorPremiums:
 
 @uncompiled
 def _predict(
-    coordinates: Coordinates, adjusted: Adjusted, premiums: VectorPremiums, points: jax.Array
+    coordinates: Coordinates, adjusted: Adjusted, premiums: VectorPremiums, points: jax.Array, group: Any
 ) -> Prediction:
     centre = coordinates.basis.centre * float(coordinates.intercept == "barycentre")
     plain = coordinates.replace(basis=Basis(centre, cov.identity_like(centre), ()))
     design = plain.design(points.reshape(-1, points.shape[-1]))
-    lines = [matmul(x, design.T) for x in (premiums.raw, premiums.prior_mean, premiums.mean)]
+    # The axes are groups, points and coefficients.
+    chosen, design = (slice(None), design[None]) if group is None else (group.astype(int), design[:, None])
+    lines = [
+        matvec(design, x[chosen])
+        for x in xp.broadcast_arrays(premiums.raw, premiums.prior_mean, premiums.mean)
+    ]
     plugin_sd, sd = [
-        safe_sqrt(xp.maximum(xp.sum(matmul(mse, design.T) * design.T, axis=-2), 0))
+        safe_sqrt(xp.maximum(xp.sum(matvec(mse[chosen][:, None], design) * design, axis=-1), 0))
         for mse in (premiums.mse, premiums.adjusted_mse)
     ]
     columns = xp.broadcast_arrays(
-        *lines, plugin_sd, xp.maximum(sd, plugin_sd), premiums.df, adjusted.nonnegative
+        *lines, plugin_sd, xp.maximum(sd, plugin_sd), premiums.df[chosen], adjusted.nonnegative
     )
-    return Prediction(*(x.reshape(len(x), *points.shape[:-1]) for x in columns))
+    shape = points.shape[:-1] if group is None else ()
+    return Prediction(*(x.reshape(len(x), *shape) for x in columns))

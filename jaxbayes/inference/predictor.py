@@ -66,6 +66,8 @@ class Predictor(Node):
     """With covariates, what gives a prior to the columns of the basis."""
     noise_scale: jax.Array | None
     """The scale of `Location` noise, if that was fitted too. It replaces the scale of new data."""
+    noise_shape: jax.Array | None
+    """The shape of one observation, with which a table's rows became gamma or negative binomial data."""
     noise_correlation: jax.Array | None
     """The correlation of a vector's errors, if that was fitted too. New data get it as well."""
     mean_covariance: jax.Array | None
@@ -139,7 +141,7 @@ class Predictor(Node):
 
     @property
     def coefficients(self) -> jax.Array:
-        """Of the mean, its log (Poisson) or its logit (binomial). For variances, of the centre's log."""
+        """Of the mean, its log (Poisson) or its logit (binomial). For other data, of the centre's log."""
         self._basis()
         return self.params["coefficients"]
 

@@ -1,9 +1,11 @@
 """The structure parameters of credibility models in a document."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from jax import Array
+from msgspec import Meta, Struct
 
 from jaxbayes.core import xp
 from jaxbayes.credibility import CredibilityFit, Premiums, RegressionFit
@@ -13,13 +15,97 @@ from jaxbayes.credibility.regression import Coordinates
 from jaxbayes.credibility.uncertainty import Adjusted
 from jaxbayes.credibility.vector import Parameters
 from jaxbayes.inference.marginal.covariates import Basis
-from jaxbayes.saving.fields import Fields, header, plain
+from jaxbayes.saving.fields import (
+    LARGEST,
+    Document,
+    Finite,
+    Matrix,
+    NonNegative,
+    array,
+    covariances,
+    header,
+    inside,
+    parse,
+    plain,
+    read_status,
+    require,
+)
 
 _ROUNDING, _SLACK = 1e-10, 1e-5
-_LEAST_DF = 1 - _ROUNDING
+type _Df = Annotated[float, Meta(ge=1 - _ROUNDING, le=LARGEST)]
 
 
-def hierarchy_document(fit: CredibilityFit, labels: list[list[str]]) -> dict[str, Any]:
+class _Structure(Struct):
+    """Numbers and a variance for each level in a hierarchy; a vector and matrices in a regression."""
+
+    collective_mean: Finite | list[Finite]
+    collective_mse: NonNegative | Matrix
+    between: list[NonNegative | list[Finite]]
+
+    def of_levels(self, count: int) -> tuple[Array, Array, Array]:
+        mean = array("collective_mean", self.collective_mean, ())
+        return (
+            mean,
+            array("collective_mse", self.collective_mse, ()),
+            array("between", self.between, (count,)),
+        )
+
+    def of_lines(self, size: int, within: float) -> tuple[Array, Array, Array]:
+        square = size, size
+        spread, largest = (
+            abs(array(x, getattr(self, x), square)).max() for x in ("between", "collective_mse")
+        )
+        between = covariances("between", self.between, square, _SLACK, _ROUNDING * spread)
+        # Where rows lie exactly on their lines, the collective's error comes from nearly singular matrices.
+        error = 1e-3 * spread if within < _ROUNDING * spread else _ROUNDING * largest
+        mse = covariances("collective_mse", self.collective_mse, square, _SLACK, error)
+        return array("collective_mean", self.collective_mean, (size,)), mse, between
+
+
+class _Adjusted(_Structure):
+    between_df: _Df | list[_Df]
+    within_df: _Df
+    nonnegative: bool
+
+
+class _Fit(_Structure, kw_only=True):
+    method: str
+    status: str
+    within: NonNegative
+    adjusted: _Adjusted | None = None
+
+    def read_adjusted(
+        self, structure: Callable[[_Structure], tuple[Array, Array, Array]], df_shape: tuple[int, ...]
+    ) -> Adjusted:
+        """A file without that field takes its variances as known."""
+        if (part := self.adjusted) is None:
+            known: Any = np.full(df_shape, np.inf), np.float64(np.inf), np.False_
+            return Adjusted(*structure(self), *known)
+        with inside("adjusted"):
+            dfs = array("between_df", part.between_df, df_shape), array("within_df", part.within_df)
+            return Adjusted(*structure(part), *dfs, xp.asarray(part.nonnegative))
+
+
+class _Parent(Struct):
+    labels: tuple[str, ...]
+    premium: list[Finite]
+    mse: list[NonNegative]
+    credibility: list[Annotated[float, Meta(ge=0, le=1 + _ROUNDING)]]
+    adjusted_premium: list[Finite] = []
+    adjusted_mse: list[NonNegative] = []
+
+
+class _Hierarchy(_Fit, kw_only=True):
+    parents: list[_Parent]
+
+
+class _Regression(_Fit, kw_only=True):
+    barycentre: list[Finite]
+    value_origin: Finite
+    whitening: Matrix
+
+
+def hierarchy_document(fit: CredibilityFit, labels: list[list[str]]) -> Document:
     """`labels` has each group's parent at each level. With a tariff, a premium is what is added to that."""
     members = {path: group for group, path in enumerate(zip(*labels, strict=True))}
     tariff = 0 if fit.tariff is None else fit.tariff
@@ -28,7 +114,7 @@ def hierarchy_document(fit: CredibilityFit, labels: list[list[str]]) -> dict[str
         for x in fit.levels[:-1]
     ]
     names = ("premium", "mse", "credibility", "adjusted_premium", "adjusted_mse")
-    return header(fit) | {
+    return header(fit.method, fit.status) | {
         "collective_mean": plain(fit.collective_mean),
         "collective_mse": plain(fit.collective_mse),
         "within": plain(fit.within),
@@ -51,45 +137,49 @@ class SavedHierarchy(NamedTuple):
     credibilities: list[np.ndarray]
 
     @classmethod
-    def read(cls, document: Fields, depth: int, has_tariff: bool) -> SavedHierarchy:
+    def read(cls, document: object, place: str, depth: int, has_tariff: bool) -> SavedHierarchy:
         """The inverse of `hierarchy_document`."""
-        parents, status = document.field("parents").entries(), document.field("status").status()
-        paths = [[x.of_type(str) for x in parent.field("labels").entries()] for parent in parents]
-        if {len(path) for path in paths} != ({depth} if depth else set()):
-            raise document.field("parents").complain(f"listed with {depth} labels each")
-        if len(set(map(tuple, paths))) < len(paths):
-            raise document.field("parents").complain("listed once each")
+        saved = parse(document, _Hierarchy, place)
+        with inside(place):
+            return cls._of(saved, depth, has_tariff)
+
+    @classmethod
+    def _of(cls, saved: _Hierarchy, depth: int, has_tariff: bool) -> SavedHierarchy:
+        paths, status = [parent.labels for parent in saved.parents], read_status(saved.status, "status")
+        require({*map(len, paths)} == {depth} - {0}, "parents", f"listed with {depth} labels each")
+        require(len(set(paths)) == len(paths), "parents", "listed once each")
         labels = list(zip(*paths, strict=True))
         codes = [{label: code for code, label in enumerate(level)} for level in labels]
 
-        def of_parents(name: str, *ends: float) -> np.ndarray:
-            return np.array([parent.field(name).numbers((depth,), *ends) for parent in parents]).T
+        def of_parents(name: str) -> np.ndarray:
+            rows = [getattr(parent, name) for parent in saved.parents]
+            for i, row in enumerate(rows):
+                require(len(row) == depth, f"parents[{i}].{name}", "a list with a number for each level")
+            return np.array(rows).T
 
         def frozen(prefix: str) -> list[PlugIn]:
-            zero: Any = np.zeros(len(parents))
-            pairs = zip(of_parents(f"{prefix}premium"), of_parents(f"{prefix}mse", 0), strict=True)
-            return [PlugIn(zero, zero, zero, mean, mse, zero, status) for mean, mse in pairs]
+            zero: Any = np.zeros(len(paths))
+            pairs = zip(of_parents(f"{prefix}premium"), of_parents(f"{prefix}mse"), strict=True)
+            return [PlugIn(zero, zero, zero, mean, mse, zero, xp.asarray(status)) for mean, mse in pairs]
 
-        def structure(part: Fields) -> tuple[Any, Any, Any]:
-            mean, mse = part.field("collective_mean").numbers(()), part.field("collective_mse").numbers((), 0)
-            return mean, mse, part.field("between").numbers((depth + 1,), 0)
-
-        shares = of_parents("credibility", 0, 1 + _ROUNDING)
-        levels = zip(frozen(""), frozen("adjusted_" if document.if_present("adjusted") else ""), strict=True)
+        mean, mse, variances = saved.of_levels(depth + 1)
+        levels = zip(frozen(""), frozen("adjusted_" if saved.adjusted else ""), strict=True)
         fit = CredibilityFit.unchecked(
-            **dict(zip(("collective_mean", "collective_mse", "variances"), structure(document), strict=True)),
-            within=document.field("within").numbers((), 0),
+            collective_mean=mean,
+            collective_mse=mse,
+            variances=variances,
+            within=np.float64(saved.within),
             untruncated=None,
-            adjusted=_read_adjusted(document, structure, (depth + 1,)),
+            adjusted=saved.read_adjusted(lambda part: part.of_levels(depth + 1), (depth + 1,)),
             levels=tuple(Premiums.of(*pair, None, None, None) for pair in levels),
             tariff=np.zeros(1) if has_tariff else None,
             nest=tuple(
                 np.array([known[x] for x in level]) for known, level in zip(codes, labels, strict=True)
             ),
             status=status,
-            method=document.field("method").of_type(str),
+            method=saved.method,
         )
-        return cls(fit, codes, list(shares))
+        return cls(fit, codes, list(of_parents("credibility")))
 
     def apply(self, nest: list[np.ndarray], **rows: Any) -> tuple[Premiums, list[tuple[Any, Any]]]:
         """The groups' premiums, and at each level their parents' credibility and premium."""
@@ -102,12 +192,12 @@ class SavedHierarchy(NamedTuple):
         return self.fit.apply(**rows, nest=nest), levels
 
 
-def regression_document(fit: RegressionFit) -> dict[str, Any]:
+def regression_document(fit: RegressionFit) -> Document:
     """In the orthonormal design, which keeps every digit whatever the covariates' units."""
     basis = fit.coordinates.basis
     whitening = np.eye(len(basis.centre) + 1)
     whitening[1:, 1:] = basis.rotation.T
-    return header(fit) | {
+    return header(fit.method, fit.status) | {
         "barycentre": plain(basis.centre),
         "value_origin": plain(fit.coordinates.level),
         "whitening": plain(whitening),
@@ -119,39 +209,30 @@ def regression_document(fit: RegressionFit) -> dict[str, Any]:
     }
 
 
-def read_regression(document: Fields, covariates: int, intercept: str) -> RegressionFit:
+def read_regression(document: object, place: str, covariates: int, intercept: str) -> RegressionFit:
     """The inverse of `regression_document`."""
-    square, within = (covariates + 1,) * 2, document.field("within").numbers((), 0)
-
-    def structure(part: Fields) -> tuple[Any, Any, Any]:
-        spread, largest = (abs(part.field(x).numbers(square)).max() for x in ("between", "collective_mse"))
-        between = part.field("between").covariances(square, _SLACK, _ROUNDING * spread)
-        # Where rows lie exactly on their lines, the collective's error comes from nearly singular matrices.
-        error = 1e-3 * spread if within < _ROUNDING * spread else _ROUNDING * largest
-        mse = part.field("collective_mse").covariances(square, _SLACK, error)
-        return part.field("collective_mean").numbers(square[:1]), mse, between
-
-    mean, mse, between = structure(document)
-    whitening = document.field("whitening").numbers(square)
-    if np.any(whitening.diagonal() <= 0):
-        raise document.field("whitening").complain("invertible, with a positive diagonal")
-    shaped = np.tril(whitening)
-    shaped[:, 0] = np.eye(len(shaped))[0]
-    if np.any(abs(whitening - shaped) > _SLACK * abs(whitening).max(axis=1, keepdims=True)):
-        raise document.field("whitening").complain("lower triangular, with the identity's first column")
-    basis = Basis(document.field("barycentre").numbers((covariates,)), xp.asarray(shaped[1:, 1:].T), ())
-    return RegressionFit.unchecked(
-        **dict.fromkeys(("collective_mean", "collective_mse", "between", "untruncated", "premiums")),
-        within=within,
-        status=document.field("status").status(),
-        method=document.field("method").of_type(str),
-        coordinates=Coordinates(basis, document.field("value_origin").numbers(()), intercept),
-        working=Parameters(mean, mse, within, between, between),
-        adjusted=_read_adjusted(document, structure, ()),
-    )
+    saved, size = parse(document, _Regression, place), covariates + 1
+    with inside(place):
+        mean, mse, between = saved.of_lines(size, saved.within)
+        whitening, within = array("whitening", saved.whitening, (size, size)), array("within", saved.within)
+        require(np.all(whitening.diagonal() > 0), "whitening", "invertible, with a positive diagonal")
+        shaped = np.tril(whitening)
+        shaped[:, 0] = np.eye(size)[0]
+        is_shaped = np.all(abs(whitening - shaped) <= _SLACK * abs(whitening).max(axis=1, keepdims=True))
+        require(is_shaped, "whitening", "lower triangular, with the identity's first column")
+        basis = Basis(array("barycentre", saved.barycentre, (covariates,)), xp.asarray(shaped[1:, 1:].T), ())
+        return RegressionFit.unchecked(
+            **dict.fromkeys(("collective_mean", "collective_mse", "between", "untruncated", "premiums")),
+            within=within,
+            status=read_status(saved.status, "status"),
+            method=saved.method,
+            coordinates=Coordinates(basis, array("value_origin", saved.value_origin), intercept),
+            working=Parameters(mean, mse, within, between, between),
+            adjusted=saved.read_adjusted(lambda part: part.of_lines(size, saved.within), ()),
+        )
 
 
-def _adjusted_document(adjusted: Adjusted) -> dict[str, Any]:
+def _adjusted_document(adjusted: Adjusted) -> Document:
     return {
         "collective_mean": plain(adjusted.mean),
         "collective_mse": plain(adjusted.mse),
@@ -160,17 +241,3 @@ def _adjusted_document(adjusted: Adjusted) -> dict[str, Any]:
         "within_df": plain(adjusted.within_df),
         "nonnegative": bool(adjusted.nonnegative),
     }
-
-
-def _read_adjusted(
-    document: Fields, structure: Callable[[Fields], tuple[Any, Any, Any]], df_shape: tuple[int, ...]
-) -> Adjusted:
-    """A file without that field takes its variances as known."""
-    if (part := document.if_present("adjusted")) is None:
-        known: Any = np.full(df_shape, np.inf), np.float64(np.inf), np.False_
-        return Adjusted(*structure(document), *known)
-    dfs = (
-        part.field("between_df").numbers(df_shape, _LEAST_DF),
-        part.field("within_df").numbers((), _LEAST_DF),
-    )
-    return Adjusted(*structure(part), *dfs, xp.asarray(part.field("nonnegative").of_type(bool)))

@@ -1,18 +1,37 @@
 """What `fit` learned, without its rows: to a document, and back to something that can be applied."""
 
 import dataclasses
-from typing import Any
+from typing import Annotated
 
 import numpy as np
+from msgspec import Meta, Struct
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.distributions import Distribution
 from jaxbayes.inference.bayes.line_predictive import LinePredictive, SpreadLinePredictive
-from jaxbayes.inference.bayes.predictive import GridPredictive, NoisyPredictive
+from jaxbayes.inference.bayes.predictive import GridPredictive, NoisyPredictive, Predictive
 from jaxbayes.inference.bayes.vector_predictive import DirichletPredictive, NormalPredictive, VectorPredictive
 from jaxbayes.inference.learned.extrapolation import Coverage
 from jaxbayes.inference.marginal.covariates import Basis, Term, column_names
 from jaxbayes.inference.predictor import Line, Predictor, SpreadLine
-from jaxbayes.saving.fields import Fields, header, plain
+from jaxbayes.saving.fields import (
+    LARGEST,
+    Document,
+    FieldError,
+    Finite,
+    Matrix,
+    NonNegative,
+    Positive,
+    array,
+    covariances,
+    header,
+    inside,
+    one_of,
+    parse,
+    plain,
+    read_status,
+    require,
+)
 from jaxbayes.saving.priors import prior_document, read_prior
 
 _LINKS = {
@@ -20,18 +39,18 @@ _LINKS = {
     "log": likelihoods.Poisson,
     "logit": likelihoods.Binomial,
     "log-centre": likelihoods.Variance,
+    "log-centre-odds": likelihoods.NegativeBinomial,
 }
 _VECTORS: dict[str, type[VectorPredictive]] = {
     "two-stage-dirichlet": DirichletPredictive,
     "two-stage-multivariate-normal": NormalPredictive,
 }
-_SLACK = 0.05
-"""How far a correlation may be off. A regression in float32 may invert its information to only two digits."""
+type _Word = Annotated[int, Meta(ge=0, le=2**32 - 1)]
 
 
-def fit_document(fit: Predictor) -> dict[str, Any]:
+def fit_document(fit: Predictor) -> Document:
     """The fields of a predictor. Coefficients are those of the covariates less their centres."""
-    document = header(fit) | dict.fromkeys(
+    document = header(fit.method, fit.status) | dict.fromkeys(
         ("prior", "covariates", "mean_covariance", "noise_scale", "coverage")
     )
     turn = np.eye(1 if fit.mean_covariance is None else len(fit.mean_covariance))
@@ -51,6 +70,8 @@ def fit_document(fit: Predictor) -> dict[str, Any]:
         span = np.nan_to_num(np.asarray(fit.coverage.span, float))  # an unseen outcome spans the whole line
         document["coverage"] = {"rows": plain(fit.coverage.rows), "span": plain(span)}
         document["conservative"] = bool(fit.conservative)
+    if fit.noise_shape is not None:
+        document["noise_shape"] = plain(fit.noise_shape)
     if fit.noise_correlation is not None:
         document["noise_correlation"] = plain(fit.noise_correlation)
     if fit.testing_prior is not None:
@@ -58,7 +79,7 @@ def fit_document(fit: Predictor) -> dict[str, Any]:
     return document | {"prior": _prior_document(fit.prior, turn), "noise_scale": plain(fit.noise_scale)}
 
 
-def _prior_document(prior: Any, turn: np.ndarray) -> dict[str, Any]:
+def _prior_document(prior: Distribution | Line, turn: np.ndarray) -> Document:
     if isinstance(prior, Line):
         return _line_document("line", prior, turn) | {"squared_spread": plain(prior.squared_spread)}
     if isinstance(prior, LinePredictive):
@@ -83,124 +104,205 @@ def _prior_document(prior: Any, turn: np.ndarray) -> dict[str, Any]:
     return document | {"finite_variance": bool(prior.excess_variance == 0)}
 
 
-def _line_document(family: str, line: Line | LinePredictive, turn: np.ndarray) -> dict[str, Any]:
+def _line_document(family: str, line: Line | LinePredictive, turn: np.ndarray) -> Document:
     link = next(link for link, model in _LINKS.items() if line.model.form is model.form)
     names = "coefficients", *["spread_coefficients"] * isinstance(line, SpreadLine | SpreadLinePredictive)
     return {"family": family, "link": link} | {x: plain(np.asarray(getattr(line, x)) @ turn.T) for x in names}
 
 
-def read_fit(document: Fields) -> Predictor:
+class _Term(Struct):
+    name: str
+    levels: tuple[str, ...] | None
+    knots: tuple[Finite, ...] | None = None
+
+    def read(self, place: str) -> Term:
+        levels, knots = self.levels, self.knots
+        if levels is not None:
+            require(0 < len(levels) == len(set(levels)), f"{place}.levels", "a list of distinct labels")
+        if knots is not None:
+            is_valid = not levels and len(knots) >= 3 and np.diff(knots).min() > 0
+            require(is_valid, f"{place}.knots", "three or more rising numbers, of a covariate without levels")
+        return Term(self.name, levels, knots or ())
+
+
+class _Covariates(Struct):
+    terms: list[_Term]
+    centre: list[Finite]
+
+    def read(self) -> Basis:
+        terms = tuple(term.read(f"covariates.terms[{i}]") for i, term in enumerate(self.terms))
+        centre = array("covariates.centre", self.centre, (len(column_names(terms)),))
+        return Basis.unchecked(centre=centre, rotation=np.eye(len(centre)), terms=terms)
+
+
+class _Coverage(Struct):
+    rows: NonNegative
+    span: list[Finite | list[Finite]]
+
+    def read(self, event: tuple[int, ...]) -> Coverage:
+        span = array("coverage.span", self.span, (*event, 2))
+        require(np.all(span[..., 0] <= span[..., 1]), "coverage.span", "in rising order")
+        return Coverage(array("coverage.rows", self.rows), span)
+
+
+class _Line(Struct):
+    link: str
+    coefficients: list[Finite]
+    squared_spread: NonNegative
+    spread_coefficients: list[Finite] | None = None
+
+    def read(self, size: int) -> Line:
+        coefficients = array("coefficients", self.coefficients, (size,))
+        spread, model = (
+            array("squared_spread", self.squared_spread),
+            _LINKS[one_of("link", self.link, _LINKS)],
+        )
+        if (slopes := self.spread_coefficients) is None:
+            return Line(coefficients, spread, model)
+        return SpreadLine(coefficients, spread, model, array("spread_coefficients", slopes, (size,)))
+
+
+class _Nodes(Struct):
+    """The hyperposterior of a two-stage prior."""
+
+    weights: list[NonNegative]
+    finite_variance: bool
+
+    def build[T: Predictive](self, kind: type[T], **fields: object) -> T:
+        weights = array("weights", self.weights)
+        require(abs(weights.sum() - 1) <= 1e-3, "weights", "probabilities that sum to one")
+        excess = np.float64(0 if self.finite_variance else np.inf)
+        return kind.unchecked(weights=weights, excess_variance=excess, **fields)
+
+    def arrays(self, *names: str, shape: tuple[int, ...] = ()) -> Document:
+        """Fields with a value of this shape for each node. A matrix is a covariance."""
+        read = covariances if len(shape) == 2 else array
+        return {name: read(name, getattr(self, name), (len(self.weights), *shape)) for name in names}
+
+
+class _Grid(_Nodes):
+    components: Document
+    noise_factors: list[Annotated[float, Meta(ge=1e-30, le=LARGEST)]] | None = None
+
+    def read(self, size: int) -> GridPredictive:
+        parts = distributions.Mixture(
+            array("weights", self.weights), read_prior(self.components, "components")
+        )
+        if self.noise_factors is None:
+            return self.build(GridPredictive, components=parts.components)
+        return self.build(NoisyPredictive, components=parts.components, **self.arrays("noise_factors"))
+
+
+class _Lines(_Nodes):
+    link: str
+    coefficients: Matrix
+    covariances: list[Matrix]
+    squared_spreads: list[NonNegative]
+    spread_coefficients: Matrix | None = None
+
+    def read(self, size: int) -> LinePredictive:
+        slopes = [] if self.spread_coefficients is None else ["spread_coefficients"]
+        return self.build(
+            SpreadLinePredictive if slopes else LinePredictive,
+            design=np.ones(size),
+            model=_LINKS[one_of("link", self.link, _LINKS)],
+            **self.arrays("coefficients", *slopes, shape=(size,)),
+            **self.arrays("covariances", shape=(size, size)),
+            **self.arrays("squared_spreads"),
+        )
+
+
+class _Dirichlets(_Nodes):
+    means: list[list[Positive]]
+    mean_errors: list[NonNegative]
+    dispersions: list[NonNegative]
+
+    def read(self, size: int) -> DirichletPredictive:
+        fields = self.arrays("means", shape=array("means", self.means).shape[1:])
+        require(abs(fields["means"].sum(axis=1) - 1).max() <= 1e-5, "means", "shares that sum to one")
+        return self.build(DirichletPredictive, **fields, **self.arrays("mean_errors", "dispersions"))
+
+
+class _Normals(_Nodes):
+    means: Matrix
+    covariances: list[Matrix]
+    mean_errors: list[Matrix]
+    shape_errors: list[Matrix]
+    distances: list[NonNegative]
+
+    def read(self, size: int) -> NormalPredictive:
+        event = array("means", self.means).shape[1:]
+        matrices = self.arrays("covariances", "mean_errors", "shape_errors", shape=event * 2)
+        fields = self.arrays("means", shape=event) | self.arrays("distances") | matrices
+        return self.build(NormalPredictive, **fields)
+
+
+_PRIORS: dict[str, type[_Line | _Grid | _Lines | _Dirichlets | _Normals]] = {
+    "line": _Line,
+    "two-stage": _Grid,
+    "two-stage-line": _Lines,
+    "two-stage-dirichlet": _Dirichlets,
+    "two-stage-multivariate-normal": _Normals,
+}
+
+
+class _Fit(Struct):
+    """A field with a default may be absent."""
+
+    method: str
+    status: str
+    prior: Document
+    covariates: _Covariates | None
+    mean_covariance: Matrix | None
+    noise_scale: Positive | None
+    coverage: _Coverage | None
+    conservative: bool | None = None
+    noise_shape: Positive | None = None
+    noise_correlation: Matrix | None = None
+    testing_weights: list[NonNegative] | None = None
+    digest: tuple[_Word, _Word] | None = None
+
+    def read(self) -> Predictor:
+        basis = self.covariates.read() if self.covariates else None
+        size = len(basis.centre) + 1 if basis else 1
+        prior = self._prior(size)
+        fits_basis = isinstance(prior, LinePredictive) or isinstance(prior, Line) == (basis is not None)
+        require(fits_basis, "prior", "a line if there are covariates, and only then")
+        require(not prior.batch_shape, "prior", "one distribution")
+        event = () if isinstance(prior, Line) else prior.event_shape
+        fields: dict[str, object] = {
+            "noise_scale": self.noise_scale and np.float64(self.noise_scale),
+            "noise_shape": self.noise_shape and np.float64(self.noise_shape),
+            "conservative": np.ones(()) if self.conservative else None,
+            "digest": self.digest and np.array(self.digest, np.uint32),
+        }
+        if (matrix := self.noise_correlation) is not None:
+            require(event, "noise_correlation", "null, unless the prior is of vectors")
+            fields["noise_correlation"] = covariances("noise_correlation", matrix, event * 2)
+            require(np.allclose(np.diag(matrix), 1), "noise_correlation", "a correlation matrix")
+        if (matrix := self.mean_covariance) is not None:
+            fields["mean_covariance"] = covariances("mean_covariance", matrix, (event or (size,)) * 2)
+        if self.coverage is not None:
+            if type(prior) is not distributions.Mixture:
+                raise FieldError("coverage must be null, unless the prior is a mixture")
+            fields["coverage"] = self.coverage.read(event)
+            if self.testing_weights is not None:
+                weights = array("testing_weights", self.testing_weights, (prior.size,))
+                require(weights.any(), "testing_weights", "weights that are not all 0")
+                fields["testing_prior"] = prior.replace(weights=weights)
+        line, status = basis and prior, read_status(self.status, "status")
+        return Predictor.of(prior=prior, status=status, method=self.method, basis=basis, line=line, **fields)
+
+    def _prior(self, size: int) -> Distribution | Line:
+        if (kind := _PRIORS.get(str(self.prior.get("family")))) is None:
+            return read_prior(self.prior, "prior")
+        saved = parse(self.prior, kind, "prior")
+        with inside("prior"):
+            return saved.read(size)
+
+
+def read_fit(document: object, place: str) -> Predictor:
     """The inverse of `fit_document`."""
-    covariates = document.optional("covariates")
-    basis = _read_basis(covariates) if covariates else None
-    size = len(basis.centre) + 1 if basis else 1
-    prior = _read_prior(document.field("prior"), size)
-    if not isinstance(prior, LinePredictive) and isinstance(prior, Line) != (basis is not None):
-        raise document.field("prior").complain("a line if there are covariates, and only then")
-    if prior.batch_shape:
-        raise document.field("prior").complain("one distribution")
-    event = getattr(prior, "event_shape", ())
-    fields: dict[str, Any] = {"basis": basis, "line": basis and prior}
-    digest, conservative = document.if_present("digest"), document.if_present("conservative")
-    fields["digest"] = digest and digest.numbers((2,), 0, 2**32 - 1).astype(np.uint32)
-    fields["conservative"] = np.ones(()) if conservative and conservative.of_type(bool) else None
-    if found := document.optional("noise_scale"):
-        fields["noise_scale"] = found.numbers((), 0)
-        if not fields["noise_scale"]:
-            raise found.complain("positive")
-    if found := document.if_present("noise_correlation"):
-        fields["noise_correlation"] = correlation = found.covariances(event * 2, _SLACK)
-        if not event or not np.allclose(np.diag(correlation), 1):
-            raise found.complain("a correlation matrix for the prior's outcomes")
-    if found := document.optional("mean_covariance"):
-        fields["mean_covariance"] = found.covariances((event or (size,)) * 2, _SLACK)
-    if found := document.optional("coverage"):
-        if type(prior) is not distributions.Mixture:
-            raise found.complain("null, unless the prior is a mixture")
-        span = found.field("span").numbers((*event, 2))
-        if np.any(span[..., 0] > span[..., 1]):
-            raise found.field("span").complain("in rising order")
-        fields["coverage"] = Coverage(found.field("rows").numbers((), 0), span)
-        if found := document.if_present("testing_weights"):
-            weights = found.numbers((prior.size,), 0)
-            if not weights.any():
-                raise found.complain("weights that are not all 0")
-            fields["testing_prior"] = prior.replace(weights=weights)
-    fields |= {
-        "prior": prior,
-        "status": document.field("status").status(),
-        "method": document.field("method").of_type(str),
-    }
-    return Predictor.of(**fields)
-
-
-def _read_basis(document: Fields) -> Basis:
-    terms = tuple(map(_read_term, document.field("terms").entries()))
-    count = len(column_names(terms))
-    return Basis.unchecked(
-        centre=document.field("centre").numbers((count,)), rotation=np.eye(count), terms=terms
-    )
-
-
-def _read_term(document: Fields) -> Term:
-    levels, knots = document.optional("levels"), document.if_present("knots")
-    places = knots.numbers((len(knots.entries()),)) if knots else np.zeros(0)
-    if knots and (levels or len(places) < 3 or np.diff(places).min() <= 0):
-        raise knots.complain("three or more rising numbers, of a covariate without levels")
-    return Term(
-        document.field("name").of_type(str), levels and tuple(levels.labels()), tuple(places.tolist())
-    )
-
-
-def _read_prior(document: Fields, size: int) -> Any:
-    family = document.field("family").value
-    if family not in ("line", "two-stage", "two-stage-line", *_VECTORS):
-        return read_prior(document)
-    slopes = document.if_present("spread_coefficients")
-    if family == "line":
-        coefficients = document.field("coefficients").numbers((size,))
-        line = coefficients, document.field("squared_spread").numbers((), 0), _read_model(document)
-        return SpreadLine(*line, slopes.numbers((size,))) if slopes else Line(*line)
-    weights = document.field("weights").numbers((len(document.field("weights").entries()),), 0)
-    if abs(weights.sum() - 1) > 1e-3:
-        raise document.field("weights").complain("probabilities that sum to one")
-    excess = np.float64(0 if document.field("finite_variance").of_type(bool) else np.inf)
-    if family in _VECTORS:
-        return _read_nodes(document, len(weights)).replace(weights=weights, excess_variance=excess)
-    if family == "two-stage":
-        mixture = distributions.Mixture(weights, read_prior(document.field("components")))
-        fields = {"weights": weights, "components": mixture.components, "excess_variance": excess}
-        if factors := document.if_present("noise_factors"):
-            return NoisyPredictive.unchecked(**fields, noise_factors=factors.numbers(weights.shape, 1e-30))
-        return GridPredictive.unchecked(**fields)
-    return (SpreadLinePredictive if slopes else LinePredictive).unchecked(
-        **{"spread_coefficients": slopes.numbers((len(weights), size))} if slopes else {},
-        weights=weights,
-        design=np.ones(size),
-        coefficients=document.field("coefficients").numbers((len(weights), size)),
-        covariances=document.field("covariances").covariances((len(weights), size, size), _SLACK),
-        squared_spreads=document.field("squared_spreads").numbers(weights.shape, 0),
-        model=_read_model(document),
-        excess_variance=excess,
-    )
-
-
-def _read_nodes(document: Fields, count: int) -> VectorPredictive:
-    """All but the weights."""
-    field = document.field
-    size = len(next(iter(field("means").entries()), field("means")).entries())
-    means = field("means").numbers((count, size))
-    fields: dict[str, Any] = {"weights": None, "excess_variance": None, "means": means}
-    if (kind := _VECTORS[field("family").value]) is DirichletPredictive:
-        if np.any(means <= 0) or np.any(abs(means.sum(axis=1) - 1) > 1e-5):
-            raise field("means").complain("positive shares that sum to one")
-        fields |= {name: field(name).numbers((count,), 0) for name in ("mean_errors", "dispersions")}
-    else:
-        for name in ("covariances", "mean_errors", "shape_errors"):
-            fields[name] = field(name).covariances((count, size, size), _SLACK)
-        fields["distances"] = field("distances").numbers((count,), 0)
-    return kind.unchecked(**fields)
-
-
-def _read_model(document: Fields) -> Any:
-    return _LINKS[document.field("link").one_of(_LINKS)]
+    saved = parse(document, _Fit, place)
+    with inside(place):
+        return saved.read()

@@ -1,16 +1,17 @@
 """Distributions in a document."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from jaxbayes import distributions as dist
-from jaxbayes.core.rules import InvalidValueError
 from jaxbayes.distributions.centred import Centred
-from jaxbayes.saving.fields import Fields, plain
+from jaxbayes.saving.fields import Document, Numbers, array, inside, one_of, parse, plain
 
 
 def _name(kind: type) -> str:
@@ -64,7 +65,7 @@ def _own_kinds() -> dict[str, type[dist.Distribution]]:
     return {_name(kind): kind for kind in kinds if _parameters(kind) and _name(kind) not in _RESERVED}
 
 
-def prior_document(prior: Any) -> dict[str, Any]:
+def prior_document(prior: dist.Distribution) -> Document:
     """The family's name and its parameters."""
     if isinstance(prior, dist.Mixture):
         parts: Any = prior.components
@@ -78,29 +79,50 @@ def prior_document(prior: Any) -> dict[str, Any]:
     raise ValueError(f"a {type(prior).__name__} prior cannot be saved; docs/saving.md lists those that can")
 
 
-def read_prior(document: Fields) -> Any:
+class _Family(msgspec.Struct):
+    family: str
+
+
+class _Mixture(msgspec.Struct):
+    weights: Numbers
+    components: list[Document] | Document
+
+
+class _Transformed(msgspec.Struct):
+    link: str
+    base: Document
+
+
+@functools.cache
+def _struct(names: tuple[str, ...]) -> type[msgspec.Struct]:
+    return msgspec.defstruct("Parameters", [(name, Numbers) for name in names])
+
+
+def read_prior(document: Document, place: str) -> dist.Distribution:
     """The inverse of `prior_document`. The values are checked as a constructor's are."""
-    try:
-        return _built(document)
-    except InvalidValueError as error:
-        raise ValueError(f"{document.place}.{error}") from None
+    family = parse(document, _Family, place).family
+    if family == "mixture":
+        mixture = parse(document, _Mixture, place)
+        with inside(place):
+            return dist.Mixture(array("weights", mixture.weights), _read_components(mixture.components))
+    if family == "transformed":
+        transformed = parse(document, _Transformed, place)
+        with inside(place):
+            base: Any = read_prior(transformed.base, "base")  # whose class the constructor checks
+            return dist.Transformed(base, transformed.link)
+    kinds = KINDS if family in KINDS else KINDS | _own_kinds()
+    kind: Any = kinds[one_of(f"{place}.family", family, [*kinds, "mixture", "transformed"])]
+    saved = msgspec.structs.asdict(parse(document, _struct(_parameters(kind)), place))
+    with inside(place):
+        values = {name: np.asarray(array(name, numbers)) for name, numbers in saved.items()}
+        if not issubclass(kind, dist.LocationScale):
+            return (kind.from_centre if issubclass(kind, Centred) else kind)(*values.values())
+        prior = kind.unchecked()  # its constructor may take other arguments than its fields
+        prior._store(**values)
+        return prior
 
 
-def _built(document: Fields) -> Any:
-    kinds = KINDS | _own_kinds()
-    name = document.field("family").one_of([*kinds, "mixture", "transformed"])
-    if name == "mixture":
-        parts = document.field("components")
-        components = (
-            list(map(read_prior, parts.entries())) if type(parts.value) is list else read_prior(parts)
-        )
-        return dist.Mixture(document.field("weights").numbers(), components)
-    if name == "transformed":
-        return dist.Transformed(read_prior(document.field("base")), document.field("link").of_type(str))
-    kind: Any = kinds[name]
-    values = {field: np.asarray(document.field(field).numbers()) for field in _parameters(kind)}
-    if not issubclass(kind, dist.LocationScale):
-        return (kind.from_centre if issubclass(kind, Centred) else kind)(*values.values())
-    prior = kind.unchecked()  # its constructor may take other arguments than its fields
-    prior._store(**values)
-    return prior
+def _read_components(parts: list[Document] | Document) -> list[dist.Distribution] | dist.Distribution:
+    if isinstance(parts, list):
+        return [read_prior(part, f"components[{i}]") for i, part in enumerate(parts)]
+    return read_prior(parts, "components")

@@ -19,7 +19,7 @@ from jaxbayes.distributions import Distribution
 from jaxbayes.inference.bayes.hierarchy import Hierarchy, Hyperprior, log_standard_normal, log_volume
 from jaxbayes.inference.marginal.conjugate import LINEAR_MODELS, SCALAR_MODELS, ConjugateParametrisation
 from jaxbayes.inference.marginal.objective import Objective
-from jaxbayes.inference.marginal.terms import PseudoData, log_variance
+from jaxbayes.inference.marginal.terms import PseudoData, log_information
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import ratio, softplus
 from jaxbayes.numerics.linear import diagonal, matmul
@@ -178,7 +178,7 @@ class ConjugateHierarchy(Hierarchy):
         if not isinstance(data := model.example, likelihoods.Binomial | likelihoods.Poisson):
             return log_odds
         if inner.shape[-1]:
-            log_unit_variance = log_variance(data, model.coefficients(inner)[..., 0])
+            log_unit_variance = log_information(data, model.coefficients(inner)[..., 0])
         else:
             variance = data.unit_variance(model.chart.origin)
             log_unit_variance = xp.log(xp.where(variance > 0, variance, 1))
@@ -227,7 +227,8 @@ class ConjugateHierarchy(Hierarchy):
         if model.is_normal:
             return xp.log(model.offset_unit)
         if not isinstance(data, LINEAR_MODELS):
-            return _log_jeffreys(centre[..., 0], model=model)
+            is_shared = model.pseudo_data is not None
+            return xp.zeros_like(model.size) if is_shared else _log_jeffreys(centre[..., 0], model=model)
         is_gamma = data.form is distributions.Gamma
         constant = (xp.log(math.pi * self.pseudo_data.exposure) / 2 if is_gamma else 0) - math.log(math.pi)
         if model.basis is not None:
@@ -281,7 +282,9 @@ def _block_laplace_error(
     data, design, cells = columns.data, columns.design, model.cells(columns, point)
     errors = (matmul(design, covariance) * design).sum(axis=1)
     mean, dispersion = data.hyper_at(cells.chart, cells.offset, cells.dispersion)
-    if not data.form.extra_weight:  # an inverse gamma's dispersion is the variance of its log already
+    if data.form.extra_weight:  # whose link is the log
+        dispersion = ratio(dispersion * data.unit_variance(mean), mean**2, 1)
+    else:
         damping = 1 - data.family.variance_coefficients[2] * dispersion
         dispersion = ratio(dispersion / damping, data.unit_variance(mean), 1)
     spreads = xp.minimum(dispersion, 1)

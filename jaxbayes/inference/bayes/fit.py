@@ -25,7 +25,7 @@ from jaxbayes.inference.bayes.recognition import digest_of
 from jaxbayes.inference.bayes.thinning import with_few_nodes
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.evidence import log_likelihood
-from jaxbayes.inference.marginal.conjugate import REGRESSION_MODELS
+from jaxbayes.inference.marginal.conjugate import SCALAR_MODELS
 from jaxbayes.inference.marginal.objective import Objective
 from jaxbayes.inference.predictor import Predictor, nan_if_invalid
 from jaxbayes.inference.result import Fit, per_fit
@@ -239,5 +239,5 @@ def _line_fields(model: Any, grid: Grid) -> dict[str, Any]:
         "coefficients": coefficients,
         "covariances": xp.repeat(grid.covariances * parametrisation.offset_unit**2, count, axis=0),
         "squared_spreads": xp.repeat(model.spread(grid.t) ** 2, count),
-        "model": next(kind for kind in REGRESSION_MODELS if isinstance(parametrisation.example, kind)),
+        "model": next(kind for kind in SCALAR_MODELS if isinstance(parametrisation.example, kind)),
     }

@@ -72,6 +72,8 @@ class LinePredictive(WidenedPredictive):
         added = self._unit_variance(centre) * (wide - dispersion) / (1 - quadratic * wide)
         error = ratio(xp.maximum(added, 0), self._slope(centre) ** 2, 0)
         error = error if self.support == REAL else xp.log1p(error)
+        if self.model.form.extra_weight:  # a beta prime is a gamma near 0, and an inverse gamma far out
+            linear = linear / (1 + centre)
         offsets = safe_sqrt(error) * scores - (linear + 2 * quadratic * centre) * error / 2
         return known.from_hyper(Hyper(self.support.move(centre, offsets), dispersion))
 

@@ -3,7 +3,7 @@
 A point is the centre's offset, or the coefficients of the mean and any of the spread, and then
 u = log(1 + dispersion / unit). Near zero u is linear in the dispersion, so no heterogeneity is the ordinary
 bound u = 0; further out it is logarithmic. Unless covariates move the spread, all rows share a normal's
-variance, a gamma's shape, or a beta's alpha + beta.
+variance, a gamma's or inverse gamma's shape, a beta's alpha + beta, or a beta prime's beta.
 """
 
 from typing import Any, NamedTuple, cast
@@ -32,8 +32,7 @@ from jaxbayes.numerics.linear import diagonal, matmul, solve_positive
 from jaxbayes.numerics.support import REAL
 
 LINEAR_MODELS = (likelihoods.Normal, likelihoods.Poisson, likelihoods.Binomial)
-REGRESSION_MODELS = (*LINEAR_MODELS, likelihoods.Variance, likelihoods.Gamma)
-SCALAR_MODELS = (*REGRESSION_MODELS, likelihoods.NegativeBinomial)
+SCALAR_MODELS = (*LINEAR_MODELS, likelihoods.Variance, likelihoods.Gamma, likelihoods.NegativeBinomial)
 
 
 class Options(NamedTuple):

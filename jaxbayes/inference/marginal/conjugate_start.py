@@ -16,7 +16,7 @@ from jaxbayes.distributions import Gamma
 from jaxbayes.families.likelihood import Chart, ExponentialLikelihood
 from jaxbayes.inference.evidence import fitted_rows, near_host
 from jaxbayes.inference.marginal.conjugate import (
-    REGRESSION_MODELS,
+    SCALAR_MODELS,
     ConjugateParametrisation,
     Options,
     Scales,
@@ -92,10 +92,9 @@ def conjugate_objective(
 
 def require_regression(data: ExponentialLikelihood, fixed: Fixed | None, terms: Terms, method: str) -> None:
     """Raise unless such a fit can have these covariates."""
-    if not isinstance(data, REGRESSION_MODELS):
-        raise ValueError(
-            "covariates need Normal, Poisson, Binomial, Variance or Gamma data and their conjugate prior"
-        )
+    if not isinstance(data, SCALAR_MODELS):
+        models = ", ".join(model.__name__ for model in SCALAR_MODELS)
+        raise ValueError(f"covariates need a conjugate prior, and data that are one of {models}")
     if not fixed or fixed.centre is not None or (fixed.dispersion is not None and data.form is Gamma):
         raise ValueError("with covariates, only the dispersion can be fixed, and not that of a Gamma")
     if any(term.moves_spread for term in terms) and (
@@ -123,7 +122,9 @@ def with_covariates(plain: Objective, matrix: jax.Array, terms: Terms) -> Object
             xp.append(reach, xp.where(invalid, 0, _STEEPEST * own)),
             xp.append(max_step, own / 2),
         )
-    is_counts = isinstance(model.example, likelihoods.Poisson | likelihoods.Binomial)
+    is_counts = isinstance(
+        model.example, likelihoods.Poisson | likelihoods.Binomial | likelihoods.NegativeBinomial
+    )
     model = model.replace(
         spread_axes=axes,
         **_bounds(reach, max_step, xp.where(saturated | invalid, 0, model.box.upper[-1]), model.top),

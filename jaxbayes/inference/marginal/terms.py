@@ -36,11 +36,16 @@ class PseudoData(NamedTuple):
         """Up to a constant."""
         predictor = xp.where(self.events > 0, predictor, 0)
         rate = xp.exp(xp.where(self.exposure > 0, predictor, 0))
-        return self.events * log_variance(data, predictor) / 2 - self.exposure * rate
+        return self.events * log_information(data, predictor) / 2 - self.exposure * rate
 
 
-def log_variance(data: ExponentialLikelihood, predictor: jax.Array) -> jax.Array:
-    """log V(m) for counts whose mean has this log or logit, with the digits of both tails."""
+def log_information(data: ExponentialLikelihood, predictor: jax.Array) -> jax.Array:
+    """The log of what one count says about the log or logit of its mean m, with the digits of both tails.
+
+    That is V(m) for a canonical link, and m / (1 + m) for the log of a negative binomial's mean.
+    """
+    if data.form.extra_weight:
+        return -softplus(-predictor)
     return predictor + 2 * data.family.variance_coefficients[2] * softplus(predictor)
 
 

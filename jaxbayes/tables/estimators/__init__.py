@@ -1,0 +1,1 @@
+"""From columns to a fit, and to each group's estimates."""

@@ -1,0 +1,246 @@
+"""What the summary says about a fit that has a likelihood."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbayes import likelihoods
+from jaxbayes.core.status import Status
+from jaxbayes.distributions.centred import Centred
+from jaxbayes.inference.bayes.line_predictive import LinePredictive
+from jaxbayes.tables.estimators.result import Description, normal_reach
+from jaxbayes.tables.models.catalogue import MODELS
+from jaxbayes.tables.models.priors import in_words
+from jaxbayes.tables.options.schema import HYPERPRIORS, LEARNED, NOISES, Settings
+from jaxbayes.tables.wording import counted, numbers
+
+Lines = Iterator[tuple[str, str]]
+
+_METHODS = {
+    "bayes": "the posterior mean of the weights (bayes)",
+    "ml": "marginal maximum likelihood",
+    "reml": "restricted maximum likelihood",
+    "moments": "log moments",
+}
+_HALVINGS = 80
+_ERFC = np.vectorize(math.erfc)
+_SINGULAR = (
+    "The covariance is singular: in some direction the groups differ no more than their noise explains."
+)
+_EXPLAINED = "The covariates and the noise explain all the differences, so each group gets its prior mean."
+
+
+def describe(
+    fit: Any, data: likelihoods.Likelihood, settings: Settings, uncertainty: tuple[str, str]
+) -> Description:
+    """The prior, how it was found, and what the sd includes."""
+    lines = [
+        ("Model", f"{settings.model}, {counted(data.batch_shape[0], 'group')}"),
+        *_scale(settings),
+        *_noise(fit, data, settings),
+        *(_two_stage if settings.is_two_stage else _plug_in)(fit, settings),
+        uncertainty,
+    ]
+    description = Description(lines, fit.status, list(_notes(fit)))
+    if settings.covariates:
+        return description._replace(at_boundary=_EXPLAINED)
+    return description._replace(at_boundary=_SINGULAR) if _is_singular(fit) else description
+
+
+def _notes(fit: Any) -> Iterator[str]:
+    if getattr(fit, "conservative", None):
+        yield "The error rates are upper bounds, as this prior may take some nulls for small effects."
+    if (
+        fit.noise_floor is not None
+        and not np.any(fit.noise_floor)
+        and np.any(fit.posterior().status & Status.EXACT)
+    ):
+        yield "The rows with se 0 were left out of the fit, as the prior would collapse onto them."
+    if fit.weights is not None and (fit.weights != 1).any():
+        yield f"Each group counts as often as its frequency says: {fit.weights.sum():,.0f} in all."
+
+
+def _learned(fit: Any, settings: Settings) -> str:
+    prior = fit.prior
+    used = counted(int(np.count_nonzero(prior.weights)), "component")
+    if settings.prior == "nonparametric":
+        return f"mean = {numbers(prior.mean)}, sd = {numbers(prior.sd)}, in {used}"
+    mode = (
+        prior.components[0].loc if isinstance(prior.components, tuple) else np.ravel(prior.components.loc)[0]
+    )
+    null = f"{100 * prior.weights[0]:.4g}% exactly at {numbers(mode)}"
+    if fit.testing_prior is not None:
+        null += f" ({100 * fit.testing_prior.weights[0]:.4g}% for the error rates)"
+    return f"{null}, and sd = {numbers(prior.sd)} overall, in {used}"
+
+
+def _is_singular(fit: Any) -> bool:
+    return bool(fit.status & Status.BOUNDARY and np.any(fit.prior.variance))
+
+
+def _plug_in(fit: Any, settings: Settings) -> Lines:
+    if settings.covariates:
+        name, (spread,) = _spread(fit, settings, [x for x in fit.params.values() if not x.ndim])
+        shape = f"{name} = {numbers(spread)}"
+    elif fit.status & Status.BOUNDARY and not _is_singular(fit):
+        shape = f"a point mass at {numbers(_unit(fit, settings) * fit.prior.mean)}"
+    elif settings.prior in LEARNED:
+        shape = _learned(fit, settings)
+    else:
+        shape = in_words(fit.prior)
+        if isinstance(fit.prior, Centred) and not fit.prior.event_shape:
+            mean, sd = (numbers(_unit(fit, settings) * x) for x in (fit.prior.mean, fit.prior.sd))
+            shape += f"; so the groups have mean {mean} and sd {sd}"
+    yield "Prior", f"{settings.prior}: {shape}"
+    if fit.noise_correlation is not None:
+        yield "Noise", f"correlation = {numbers(fit.noise_correlation)} (fitted)"
+    yield from _coefficients(fit, settings)
+    yield "Fitted by", _METHODS[settings.method]
+    if settings.method == "reml":
+        yield from _restricted(fit)
+    else:
+        yield "Log likelihood", f"{fit.log_likelihood:.4f}"
+    yield "Status", f"{Status(int(fit.status)).words} (gradient norm {fit.gradient_norm:.0e})"
+
+
+def _restricted(fit: Any) -> Lines:
+    """Packages differ by the term log det(X'X) / 2, which makes the figure free of the covariates' units."""
+    restricted = fit.restricted_log_likelihood
+    yield "Log likelihood", f"{fit.log_likelihood:.4f} at these estimates, which do not maximise it"
+    yield (
+        "Restricted",
+        f"{restricted:.4f}; or {restricted + fit.log_design_volume:.4f} with log det(X'X) / 2, as in metafor",
+    )
+
+
+def _two_stage(fit: Any, settings: Settings) -> Lines:
+    found, unit = fit.hyperposterior, _unit(fit, settings)
+    yield "Prior", f"{settings.prior}, with its parameters integrated out (bayes)"
+    hyperprior = HYPERPRIORS[0] if settings.hyperprior is None else settings.hyperprior
+    scale = f" of scale {numbers(settings.hyperprior_scale)}" if settings.hyperprior_scale else ""
+    yield "Hyperprior", f"{hyperprior}{scale}"
+    spreads = found.spread.quantile((1 + settings.level * np.array([-1, 0, 1])) / 2)
+    spread, (low, middle, high) = _spread(fit, settings, spreads)
+    interval = f"{100 * settings.level:g}% interval {numbers(low)} to {numbers(high)}"
+    yield "Posterior", f"{spread}: median {numbers(middle)}, {interval}"
+    for name in ("mean", "centre", "loc", "df"):
+        if name in found.mean and not _has_coefficients(fit, settings):
+            yield (
+                "Posterior",
+                f"{name}: {numbers(unit * found.mean[name])} (sd {numbers(unit * found.sd[name])})",
+            )
+    yield from _coefficients(fit, settings)
+    improper = not MODELS[settings.model].has_proper_hyperprior or settings.covariates or hyperprior == "flat"
+    remark = " (the hyperprior is improper, so this compares nothing)" if improper else ""
+    yield "Log evidence", f"{fit.log_evidence:.4f}{remark}"
+    means = "by Laplace's approximation" if fit.data.event_shape else "by a sparse design"
+    accuracy = means if np.isnan(found.error) else f"integration error below {found.error:.0e}"
+    yield "Status", f"{Status(int(fit.status)).words} ({accuracy})"
+
+
+def _has_coefficients(fit: Any, settings: Settings) -> bool:
+    """A normal prior's mean counts as one, since it is what a meta-analysis reports."""
+    is_normal = (
+        settings.prior == "normal"
+        and type(fit.data) is likelihoods.Normal
+        and not MODELS[settings.model].has_noise_scale
+    )
+    return (is_normal and settings.by is None) or bool(settings.covariates)
+
+
+def _coefficients(fit: Any, settings: Settings) -> Lines:
+    if not _has_coefficients(fit, settings):
+        return
+    names, key = (fit.coefficient_names, "coefficients") if settings.covariates else (["mean"], "loc")
+    values, errors = np.atleast_1d(fit.params[key], fit.standard_errors[key])
+    if isinstance(fit.prior, LinePredictive):
+        kind, (lows, highs) = "posterior sd", _credible_intervals(fit, settings)
+    else:
+        reach = normal_reach(settings.level) * errors
+        kind, lows, highs = "standard error", values - reach, values + reach
+    shift = np.log(_unit(fit, settings)) * (np.arange(len(names)) == 0)
+    values, lows, highs = values + shift, lows + shift, highs + shift
+    yield (
+        "Coefficients",
+        f"of the prior's {MODELS[settings.model].link}, with {kind} and {100 * settings.level:g}% interval",
+    )
+    width = max(map(len, names))
+    for name, *figures in zip(names, values, errors, lows, highs, strict=True):
+        value, error, low, high = map(numbers, figures)
+        ratio = "; ratio {0}, {2} to {3}".format(*map(numbers, np.exp(figures))) if settings.log else ""
+        yield "", f"{name:<{width}}  {value:>11}  {f'({error})':<12}  {low} to {high}{ratio}"
+    if settings.spread:
+        yield "Spread", f"slopes of the log of its square, with {kind}"
+        slopes = fit.params["spread_coefficients"], fit.standard_errors["spread_coefficients"]
+        for name, value, error in zip(fit.spread_coefficient_names, *slopes, strict=True):
+            yield "", f"{name:<{width}}  {numbers(value):>11}  ({numbers(error)})"
+    for term in fit.basis.terms if settings.covariates else ():
+        if term.levels is not None:
+            yield "", f"{term.name} is categorical, and its reference is {term.levels[0]!r}"
+        if term.knots:
+            yield "", f"{term.name} is a natural spline, with knots at {', '.join(map(numbers, term.knots))}"
+
+
+def _credible_intervals(fit: Any, settings: Settings) -> np.ndarray:
+    """A coefficient's posterior is a mixture of normals. Halving finds its quantiles without compiling."""
+    prior, size = fit.prior, fit.prior.coefficients.shape[-1]
+    turn = np.eye(size)
+    if settings.covariates:  # `Basis.to_covariates`, as a matrix
+        turn[1:, 1:], turn[0, 1:] = fit.basis.rotation, -fit.basis.centre @ fit.basis.rotation
+    weights, means = np.ravel(prior.weights), np.reshape(prior.coefficients, (-1, size)) @ turn.T
+    sds = np.sqrt(np.sum(turn @ np.reshape(prior.covariances, (-1, size, size)) * turn, axis=-1))
+    wanted = (1 + settings.level * np.array([[-1], [1]])) / 2
+    ends = means + normal_reach(settings.level) * np.array([-sds, sds])
+    low, high = ends.min(axis=1), ends.max(axis=1)
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        is_below = weights @ _ERFC((means - middle[:, None]) / sds / 2**0.5) / 2 < wanted
+        low, high = np.where(is_below, middle, low), np.where(is_below, high, middle)
+    return low
+
+
+def _unit(fit: Any, settings: Settings) -> float:
+    return MODELS[settings.model].unit(fit.noise_shape)
+
+
+def _spread(fit: Any, settings: Settings, spreads: Any) -> tuple[str, np.ndarray]:
+    """The prior's spread in terms that need no formula."""
+    spreads, centre = np.asarray(spreads), None
+    if settings.is_two_stage and not (settings.covariates or fit.data.event_shape):
+        centre = fit.hyperposterior.mean.get("mean", fit.hyperposterior.mean.get("centre"))
+    match settings.prior:
+        case "beta" | "dirichlet":
+            correlation = 1 - 1 / (1 + spreads**2)
+            if centre is None:
+                return "correlation within groups", correlation
+            return "sd between groups", np.sqrt(centre * (1 - centre) * correlation)
+        case "beta-prime" if centre is not None:
+            return "sd between groups", _unit(fit, settings) * np.sqrt(centre * (1 + centre)) * spreads
+        case "gamma" | "inverse-gamma":
+            return "relative sd between groups", spreads
+        case "normal":
+            return "spread, in standard errors" if fit.data.event_shape else "scale (tau)", spreads
+    return "scale", spreads
+
+
+def _scale(settings: Settings) -> Lines:
+    if settings.effect:
+        yield "Effect", f"{settings.effect}, of treatment against control"
+    if settings.log:
+        yield "Scale", "the prior is of logs, and the table gives ratios"
+
+
+def _noise(fit: Any, data: likelihoods.Likelihood, settings: Settings) -> Lines:
+    if fit.noise_shape is not None:
+        yield "Noise", f"shape = {numbers(fit.noise_shape)} ({'given' if settings.shape else 'fitted'})"
+    elif isinstance(data, likelihoods.Location) and MODELS[settings.model].has_noise_scale:
+        noise = in_words(jax.tree.map(np.squeeze, data.noise), omit="loc")
+        yield (
+            "Noise",
+            f"{settings.noise or NOISES[0]}: {noise} ({'given' if settings.noise_scale else 'fitted'})",
+        )
+    elif isinstance(data, likelihoods.Location):
+        yield "Noise", "student-t, with each row's df"

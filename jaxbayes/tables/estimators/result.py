@@ -1,0 +1,132 @@
+"""What every model gives back: the same columns, and a description for the summary."""
+
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import polars as pl
+
+from jaxbayes.core.status import Status
+from jaxbayes.tables.input.columns import Columns
+from jaxbayes.tables.options.schema import Settings
+
+_ADDED = ("exceeds", "lfsr", "lfdr", "log_lfsr", "moderated_variance", "moderated_df", "blup_se", "plugin_sd")
+
+
+class Description(NamedTuple):
+    """A model's part of the summary."""
+
+    lines: Sequence[tuple[str, str]]
+    status: int
+    """The fit's."""
+    notes: Sequence[str] = ()
+    at_boundary: str = "The groups differ no more than their noise explains, so all get the same estimate."
+    not_converged: str = "The fit DID NOT CONVERGE; do not rely on these numbers."
+    left_out: str = "had variance 0, which maximum likelihood must leave out of the fit"
+
+
+class Scored(NamedTuple):
+    """Estimates, with their labels still under the names of their roles."""
+
+    table: pl.DataFrame
+    missing_rows: int = 0
+    """How many of the input's rows had a missing value."""
+    notes: Sequence[str] = ()
+    rows: pl.DataFrame | None = None
+    """For `--per-row`, each `ROW`'s own estimates, where those are not its group's."""
+
+
+class Analysis(NamedTuple):
+    """A result, with what its summary and its saved file need."""
+
+    scored: Scored
+    fit: Any
+    describe: Callable[[], Description]
+    document: Callable[[], Any]
+
+
+Scorer = Callable[[Columns], Scored]
+"""What a saved fit does with new rows."""
+
+
+class Estimator(Protocol):
+    """A module that fits some of the models. All the other stages are shared."""
+
+    def analyse(self, columns: Columns, settings: Settings) -> Analysis:
+        """Fit these rows, and give their estimates."""
+
+    def scorer(self, document: dict[str, Any], place: str, settings: Settings) -> Scorer:
+        """Read a saved fit, which lies at this `place` of its file."""
+
+    def uncertainty(self, settings: Settings, documents: Iterable[dict[str, Any]] = ()) -> tuple[str, str]:
+        """The summary's line on what the sd and the intervals include, under new fits or these saved ones."""
+
+
+class Estimates(NamedTuple):
+    """The columns of every result. Each broadcasts to (groups, *components)."""
+
+    raw: Any
+    weight: Any
+    prior_mean: Any
+    credibility: Any
+    posterior_mean: Any
+    posterior_sd: Any
+    lower: Any
+    upper: Any
+    status: Any
+
+
+def tabulate(labels: pl.DataFrame, shape: tuple[int, ...], cells: Mapping[str, Any]) -> pl.DataFrame:
+    """The labels, then the `Estimates` and whatever the model adds. Groups beyond `shape` are padding."""
+    flat = {name: np.broadcast_to(values[: shape[0]], shape).ravel() for name, values in cells.items()}
+    # A dict that comes out of JAX has its keys sorted.
+    flat = {name: flat[name] for name in (*Estimates._fields, *_ADDED) if name in flat} | flat
+    return labels.hstack(pl.DataFrame(flat | {"status": _in_words(flat["status"])}, nan_to_null=True))
+
+
+def ranks(table: pl.DataFrame) -> pl.DataFrame:
+    """The s-values and q-values in each slice. A posterior's own would count padding, and no frequencies."""
+    counts = pl.col("frequency") if "frequency" in table.columns else pl.repeat(1.0, pl.len())
+    columns = {}
+    for name, rate in (("s_value", pl.col("lfsr")), ("q_value", pl.col("lfdr"))):
+        total, size = (x.sort_by(rate, nulls_last=True).cum_sum() for x in (rate * counts, counts))
+        means = (total / size).gather(rate.rank("max") - 1).fill_nan(rate)
+        columns[name] = means.over("by") if "by" in table.columns else means
+    return table.select(**columns)
+
+
+def hits(table: pl.DataFrame, rate: float) -> pl.DataFrame:
+    """The longest list whose expected share of wrong signs is at most the rate, surest first."""
+    return table.filter(pl.col("s_value") <= rate).sort("log_lfsr", maintain_order=True)
+
+
+def with_ranks(table: pl.DataFrame) -> pl.DataFrame:
+    """A whole result, with its s-values and q-values if it has error rates."""
+    return table.hstack(ranks(table)) if has_ranks(table) else table
+
+
+def has_ranks(table: pl.DataFrame) -> bool:
+    """Ranks are among groups, so a result for each row of the input has none."""
+    return {"lfsr", "raw"} <= {*table.columns}
+
+
+def require_information(status: Any) -> None:
+    """Raise if a fit had nothing to go on."""
+    if status & Status.NO_DATA:
+        raise ValueError("no row carries any information to fit a prior to")
+
+
+def on_uncertainty(settings: Settings, what: str) -> tuple[str, str]:
+    """The summary's line on what the sd and the intervals do."""
+    return "Uncertainty", f"the sd and the {100 * settings.level:g}% intervals {what}"
+
+
+def normal_reach(level: float) -> float:
+    """How many sds a normal interval reaches to each side."""
+    return -statistics.NormalDist().inv_cdf((1 - level) / 2)
+
+
+def _in_words(status: np.ndarray) -> pl.Series:
+    codes = pl.Series(status)
+    return codes.replace_strict({code: Status(code).words for code in codes.unique()}, return_dtype=pl.String)

@@ -1,0 +1,1 @@
+"""From estimates to tables, files and summaries."""

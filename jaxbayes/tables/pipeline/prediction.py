@@ -1,0 +1,50 @@
+"""`--predict`: the prior of a group that is yet to be measured."""
+
+import math
+
+import polars as pl
+
+from jaxbayes.tables.estimators.result import normal_reach
+from jaxbayes.tables.input.columns import ROW, ROW_NAME, Columns, numbered
+from jaxbayes.tables.models.catalogue import MODELS
+from jaxbayes.tables.options.schema import Settings
+from jaxbayes.tables.output.ratios import on_users_scale
+from jaxbayes.tables.pipeline.saved import SavedTableFit
+from jaxbayes.tables.wording import finite_number, numbers
+
+_LABEL = "(new)"
+
+
+def new_groups(fit: SavedTableFit, columns: Columns, settings: Settings) -> pl.DataFrame:
+    """A row of the result for a group without data, in each slice."""
+    at, covariates = settings.at, settings.covariates
+    cells = {"group": _LABEL, ROW: 1} | dict.fromkeys(MODELS[settings.model].numbers, math.nan)
+    for role, name in zip(numbered("covariate", covariates), covariates, strict=True):
+        is_label = columns.frame[role].dtype == pl.String
+        cells[role] = str(at[name]) if is_label else finite_number(f"--at {name}", at[name])
+    frame = pl.DataFrame([cells])
+    if settings.by is not None:
+        frame = columns.frame.select("by").unique(maintain_order=True).join(frame, how="cross")
+    table = fit.scorer(fit.settings({}))(Columns(frame, {})).table
+    if "blup_se" in table.columns:  # the fitted mean's error is no small part of a prediction's
+        mean, sd, reach = pl.col("posterior_mean"), pl.col("blup_se"), normal_reach(settings.level)
+        table = table.with_columns(posterior_sd=sd, lower=mean - reach * sd, upper=mean + reach * sd)
+        if (threshold := settings.threshold) is not None:
+            scores = ((math.log(threshold) if settings.log else threshold) - table["posterior_mean"]) / table[
+                "blup_se"
+            ]
+            table = table.with_columns(
+                exceeds=pl.Series([math.erfc(x / 2**0.5) / 2 for x in scores.to_numpy()]).fill_nan(None)
+            )
+    return table.with_columns(pl.col("group").alias(ROW_NAME)) if ROW_NAME in columns.names else table
+
+
+def lines(new: pl.DataFrame, settings: Settings) -> list[tuple[str, str]]:
+    """What the summary says about a single new group."""
+    if settings.by is not None:
+        return []
+    mean, low, high = map(
+        numbers, on_users_scale(new, settings)["posterior_mean", "lower", "upper"].to_numpy()[0]
+    )
+    at = "".join(f"at {name} = {value}, " for name, value in settings.at.items())
+    return [("New group", f"{at}mean {mean}, {100 * settings.level:g}% interval {low} to {high}")]

@@ -1,0 +1,131 @@
+"""`shrink`: the command line as a function."""
+
+import dataclasses
+import functools
+import html
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import polars as pl
+
+from jaxbayes.tables.estimators import slices
+from jaxbayes.tables.estimators.result import with_ranks
+from jaxbayes.tables.input.columns import Table
+from jaxbayes.tables.models.catalogue import MODELS, checked_settings
+from jaxbayes.tables.options.keywords import as_keywords, errors_in_keywords, takes_settings
+from jaxbayes.tables.options.schema import Settings
+from jaxbayes.tables.output.passthrough import with_new_rows
+from jaxbayes.tables.output.ratios import on_users_scale
+from jaxbayes.tables.output.summary import Tally, summarise
+from jaxbayes.tables.pipeline import prediction, stages
+from jaxbayes.tables.pipeline.frames import Restore, adopt, as_polars, with_declared_categories
+from jaxbayes.tables.pipeline.saved import SavedTableFit, table_document
+from jaxbayes.tables.roles.assign import assign_roles
+from jaxbayes.tables.roles.claims import taken_by_name
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Shrunk:
+    """What `shrink` returns. It unpacks as `table, fit`."""
+
+    table: Any
+    """One row per group, or with `per_row` the input's rows, in the same kind of table that was given."""
+    fit: Any
+    """A `Fit`, or a `CredibilityFit` or `RegressionFit`. With `by`, a dict of them."""
+    _later: dict[str, Callable[[], Any]]
+    """How to make each of the properties, which a caller may never need."""
+
+    @functools.cached_property
+    def summary(self) -> str:
+        """What the command line prints above the rows."""
+        return self._later["summary"]()
+
+    @functools.cached_property
+    def document(self) -> dict[str, Any]:
+        """What `save` writes."""
+        return self._later["document"]()
+
+    @functools.cached_property
+    def groups(self) -> pl.DataFrame:
+        """One row per group, in Polars, whatever `table` is."""
+        return self._later["groups"]()
+
+    @takes_settings(applying=True)
+    def apply(self, table: Any, *, history: Any = None, **changes: Any) -> Any:
+        """The posteriors of new rows, as a loaded fit's `apply` gives them."""
+        return SavedTableFit(self.document).apply(table, history=history, **changes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"table": self.table, "fit": self.fit} | {name: getattr(self, name) for name in self._later}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _later=dict.fromkeys(state.keys() - {"table", "fit"}))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.table, self.fit))
+
+    def __repr__(self) -> str:
+        return f"{self.summary}\n\n{self.table}"
+
+    def _repr_html_(self) -> str:
+        rows = getattr(self.table, "_repr_html_", None)
+        shown = rows() if rows else f"<pre>{html.escape(str(self.table))}</pre>"
+        return f"<pre>{html.escape(self.summary)}</pre>{shown}"
+
+
+@takes_settings()
+def shrink(table: Any, model: str, **settings: Any) -> Shrunk:
+    """Fit a prior to a pandas, Polars or Arrow table, and give each group its posterior.
+
+    The arguments are those of `jaxbayes fit`. `columns` maps a role to a column's name, or to a
+    number for all rows. `hyperprior` may also be anything that `fit` takes.
+
+    Example:
+        >>> import polars as pl
+        >>> hits = pl.DataFrame({"group": ["a", "b", "c"], "successes": [1, 30, 9], "trials": 40})
+        >>> shrink(hits, "binomial", method="ml").table["posterior_mean"].round(3).to_list()
+        [0.039, 0.731, 0.23]
+    """
+    with errors_in_keywords():
+        checked = checked_settings(settings | {"model": model})
+        adopted, restore = adopt(table, checked)
+        return analyse(adopted, checked, restore, as_keywords)
+
+
+def analyse(
+    table: Table, settings: Settings, restore: Restore = as_polars, reword: Callable[[str], str] = str
+) -> Shrunk:
+    """Fit the model and tabulate its estimates."""
+    settings, model, notes = with_declared_categories(settings, table), MODELS[settings.model], table.notes
+    columns, estimator = model.review(assign_roles(table, settings), settings), stages.estimator_for(settings)
+    found = (
+        estimator.analyse(columns, settings)
+        if settings.by is None
+        else slices.analyse(columns, settings, estimator)
+    )
+    document = functools.partial(table_document, found, columns, settings)
+    result = with_ranks(stages.finished(found.scored, columns, settings))
+    new = prediction.new_groups(SavedTableFit(document()), columns, settings) if settings.predict else None
+    if new is not None:
+        result = with_new_rows(result, on_users_scale(new, settings))
+
+    def summary() -> str:
+        tally, description = Tally(notes=dict.fromkeys([*notes, *columns.notes])), found.describe()
+        tally.by_name = taken_by_name(columns.names, settings)
+        tally.add_notes(found.scored)
+        tally.add_groups(found.scored.table, columns.names)
+        if model.likelihood and (pooled := columns.frame.height - found.scored.table.height):
+            tally.notes[f"{pooled:,} of the input's rows repeat a group, and were pooled with it."] = None
+        if new is not None:
+            description = description._replace(lines=[*description.lines, *prediction.lines(new, settings)])
+        return reword(summarise(description, tally))
+
+    def groups() -> pl.DataFrame:
+        by_group = settings.replace(per_row=False)
+        return as_polars(
+            stages.finished(found.scored, columns, by_group) if settings.per_row else result, columns
+        )
+
+    return Shrunk(
+        restore(result, columns), found.fit, {"document": document, "summary": summary, "groups": groups}
+    )

@@ -1,0 +1,194 @@
+"""Applying a saved fit to a file that need not fit in memory."""
+
+import collections
+import functools
+import io
+import itertools
+import sys
+from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
+
+import polars as pl
+
+from jaxbayes.tables.estimators.groups import is_summable, pool_slices
+from jaxbayes.tables.estimators.result import has_ranks, ranks, with_ranks
+from jaxbayes.tables.estimators.slices import first_rows
+from jaxbayes.tables.input import files
+from jaxbayes.tables.input.columns import ROW, Columns
+from jaxbayes.tables.input.spelling import spelt
+from jaxbayes.tables.models.catalogue import MODELS
+from jaxbayes.tables.options.schema import Settings
+from jaxbayes.tables.output import passthrough
+from jaxbayes.tables.output.summary import Tally
+from jaxbayes.tables.pipeline import stages
+from jaxbayes.tables.pipeline.frames import as_polars
+from jaxbayes.tables.pipeline.saved import SavedTableFit
+from jaxbayes.tables.roles import history, recognition
+from jaxbayes.tables.roles.agreement import with_scatter
+from jaxbayes.tables.roles.assign import assign_roles
+from jaxbayes.tables.roles.claims import taken_by_name
+
+_BAR_WIDTH = 30
+
+
+def results(
+    fit: SavedTableFit,
+    settings: Settings,
+    data: files.Batches,
+    past: files.Batches | None,
+    folder: Path,
+    tally: Tally,
+) -> Generator[pl.DataFrame]:
+    """The result for the data and their history, in order and in parts. `folder` takes what must wait."""
+    batches, count, score = _with_roles(data, settings, tally), data.number, fit.scorer(settings)
+    first = next(batches)
+    # Whether these are the fitted rows shows only after the last, so a long file is read once more for that.
+    again = _with_roles(data, settings, Tally()) if count > 1 else [first]
+    counted = fit.counted_slices(again, settings, has_history=past is not None)
+    batches = (recognition.marked(columns, counted) for columns in itertools.chain([first], batches))
+    grouped = "group" in first.names
+    tally.by_name = taken_by_name(first.names, settings)
+    if past is not None:
+        read_past = functools.partial(_past_batches, past, fit.history_settings(settings), first)
+        counted_before = fit.counted_slices(read_past(), settings, has_history=True)
+        recognition.refuse_both(counted, counted_before, settings)
+        earlier = (recognition.marked(columns, counted_before) for columns in read_past())
+        batches, count = itertools.chain(batches, earlier), count + max(past.number, 1)
+    regroup = count > 1 and (grouped or past is not None)
+    if regroup:
+        bins = _Bins(folder / "rows")
+        batches = _regrouped(
+            _progress(batches, count, "Grouping"), count, first, past is not None, settings, bins, tally
+        )
+    tallied_early = regroup and _pools_early(first, settings)
+
+    def scored() -> Iterator[tuple[pl.DataFrame, Columns]]:
+        for columns in _progress(batches, count, "Applying"):
+            part = score(columns)
+            tally.add_notes(part._replace(missing_rows=0) if tallied_early else part)
+            tally.add_groups(part.table, first.names)
+            yield stages.finished(part, columns, settings), columns
+
+    if count > 1 and (grouped or settings.by is not None or MODELS[settings.model].has_error_rates(settings)):
+        parts = _progress(_in_order(scored(), _Bins(folder / "results")), count, "Writing")
+    else:
+        parts = (with_ranks(table) for table, _ in scored())
+    for table in parts:
+        tally.add_rows(result := as_polars(table, first))
+        yield result
+
+
+def _pools_early(columns: Columns, settings: Settings) -> bool:
+    """So that one huge group is no burden."""
+    return is_summable(columns, settings) and not settings.per_row
+
+
+def _with_roles(data: files.Batches, settings: Settings, tally: Tally) -> Iterator[Columns]:
+    rows, whole = 0, data.cells if data.number > 1 else None
+    for table in data.tables():
+        columns = assign_roles(table, settings, saved=True, whole=whole, earlier_rows=rows)
+        tally.notes |= dict.fromkeys([*table.notes, *columns.notes])
+        rows += columns.frame.height
+        if columns.frame.height:
+            yield columns
+
+
+def _past_batches(past: files.Batches, as_fitted: Settings, new: Columns) -> Iterator[Columns]:
+    rows, whole = 0, past.cells if past.number > 1 else None
+    for table in past.tables():
+        columns = history.past_rows(table, as_fitted, new, whole, rows)
+        rows += columns.frame.height
+        if columns.frame.height:
+            yield columns
+
+
+class _Bins:
+    """Rows set aside on disk, each under a number, to be read back a number at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir()
+        self._folder = folder
+        self._sizes: dict[int, list[int]] = collections.defaultdict(list)
+
+    def add(self, frame: pl.DataFrame, numbers: pl.Series) -> None:
+        bins = frame.with_columns(numbers.alias("bin")).partition_by("bin", as_dict=True, include_key=False)
+        for (number,), rows in bins.items():
+            rows.write_ipc(content := io.BytesIO(), compression="lz4")
+            with open(self._folder / str(number), "ab") as file:
+                self._sizes[number].append(file.write(content.getbuffer()))
+
+    def __iter__(self) -> Iterator[pl.DataFrame]:
+        for number, sizes in sorted(self._sizes.items()):
+            with open(self._folder / str(number), "rb") as file:
+                yield pl.concat(
+                    [pl.read_ipc(file.read(size)) for size in sizes], how="diagonal", rechunk=True
+                )
+
+
+def _regrouped(
+    batches: Iterable[Columns],
+    count: int,
+    new: Columns,
+    has_past: bool,
+    settings: Settings,
+    bins: _Bins,
+    tally: Tally,
+) -> Iterator[Columns]:
+    """Batches that each hold all the rows of their groups."""
+    for columns in itertools.chain.from_iterable(map(recognition.parts, batches)):
+        frame = columns.frame
+        if _pools_early(columns, settings):
+            tally.missing_rows += columns.count_incomplete(MODELS[settings.model].numbers)
+            passthrough.require_constant(columns)
+            try:
+                frame = with_scatter(pool_slices(columns, settings)[1], columns)
+            except ValueError:
+                # A slice without a fit may hold anything. In any other, the mistake is met again later.
+                if settings.by is None:
+                    raise
+        labels = frame[sorted(new.keys)]
+        if has_past:  # so that the spellings of a label meet
+            labels = pl.DataFrame(list(map(spelt, labels)))
+        bins.add(frame if frame[ROW][0] > 0 else history.set_aside(frame, new), labels.hash_rows() % count)
+    for frame in bins:
+        present, departed = history.without_departed(new._replace(frame=frame))
+        tally.departed += departed
+        if present.frame.height:
+            yield present
+
+
+def _in_order(parts: Iterable[tuple[pl.DataFrame, Columns]], bins: _Bins) -> Iterator[pl.DataFrame]:
+    """The parts' rows in order of first appearance, with the same columns, and ranked among all rows."""
+    blank = pl.DataFrame()
+    for table, columns in parts:
+        rows = table[ROW] if ROW in table.columns else first_rows(table, columns)
+        bins.add(table.with_columns(rows), rows // files.BATCH_ROWS)
+        blank = table.clear() if table.width > blank.width else blank
+
+    def ordered() -> Iterator[pl.DataFrame]:
+        for table in bins:
+            yield pl.concat([blank, table.sort(ROW, maintain_order=True).drop(ROW)], how="diagonal")
+
+    if not has_ranks(blank):
+        yield from ordered()
+        return
+    needed = {"by", "frequency", "lfsr", "lfdr"} & {*blank.columns}
+    ranked = ranks(pl.concat([table.select(*needed) for table in ordered()]))
+    for table in ordered():
+        yield table.hstack(ranked[: table.height])
+        ranked = ranked[table.height :]
+
+
+def _progress[T](items: Iterable[T], count: int, title: str) -> Iterator[T]:
+    """The items, with a bar on a terminal that is wiped at the end."""
+    if count < 2 or not sys.stderr.isatty():
+        yield from items
+        return
+    try:
+        for done, item in enumerate(items):
+            share = min(done / count, 1)
+            bar = "#" * round(_BAR_WIDTH * share)
+            print(f"\r{title:<8} [{bar:<{_BAR_WIDTH}}] {share:4.0%}", end="", file=sys.stderr, flush=True)
+            yield item
+    finally:
+        print("\r\033[K", end="", file=sys.stderr, flush=True)

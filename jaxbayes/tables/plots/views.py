@@ -1,0 +1,78 @@
+"""What the panels of a figure share: their rows, the scale of their axes, and their colours."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from jaxbayes.tables.output.summary import short_label
+from jaxbayes.tables.plots import curves
+
+MOST_POINTS = 2000
+BLUE, ORANGE, GREY = "#1f5fa8", "#d9730d", "#8c8c8c"
+_TAIL = 0.002
+
+
+class View(NamedTuple):
+    """The rows that one set of panels shows: all of them, or those of one component of a vector."""
+
+    rows: pl.DataFrame
+    labels: pl.DataFrame
+    fit: Any
+    component: int
+    span: tuple[float, float]
+    scale: str
+
+    @classmethod
+    def of(cls, rows: pl.DataFrame, labels: pl.DataFrame, fit: Any, component: int) -> View:
+        values = finite(rows["raw"].append(rows["posterior_mean"]))
+        tail = _TAIL if rows.height > MOST_POINTS else 0
+        shares = [tail, 0.1, 0.5, 0.9, 1 - tail]
+        low, lower, middle, upper, high = np.quantile(values if values.size else [0.0], shares)
+        positive = low > 0 and not (rows["posterior_mean"] <= 0).any()
+        if positive and (
+            "log_mean" in rows.columns or min(high / middle, middle / low) > 5
+        ):  # such as variances
+            return cls(rows, labels, fit, component, (low / 1.3, high * 1.3), "log")
+        if fence := 10 * (upper - lower):  # one wild value must not squash the rest
+            kept = values[(values >= lower - fence) & (values <= upper + fence)]
+            low, high = max(low, kept.min()), min(high, kept.max())
+        margin = 0.06 * (high - low) or 0.1 * abs(middle) or 1.0
+        return cls(rows, labels, fit, component, (low - margin, high + margin), "linear")
+
+    @property
+    def axis(self) -> curves.Axis:
+        return curves.Axis.of(self.fit, self.rows)
+
+    @property
+    def centre(self) -> float | None:
+        """A two-stage fit shrinks each row towards a slightly different point, so take the middle one."""
+        centres = finite(self.rows["prior_mean"].unique())
+        if len(centres) == 1 or (len(centres) and curves.has_one_prior(self.fit)):
+            return float(np.median(centres))
+        return None
+
+    def names(self, positions: Any) -> list[str]:
+        """The labels of these rows, ready to draw."""
+        return [plain(short_label(" / ".join(map(str, row)))) for row in self.labels[positions].iter_rows()]
+
+    def edges(self, bins: int) -> np.ndarray:
+        return (
+            np.geomspace(*self.span, bins + 1) if self.scale == "log" else np.linspace(*self.span, bins + 1)
+        )
+
+    def raw_axis(self, axes: Any) -> None:
+        outside = self.rows.height - self.rows["raw"].is_between(*self.span).sum()
+        note = f" ({outside:,} absent or off the scale)" if outside else ""
+        axes.set(xscale=self.scale, xlim=self.span, xlabel=f"raw estimate{note}")
+
+
+def finite(column: pl.Series) -> np.ndarray:
+    """The values that can be drawn."""
+    values = column.cast(pl.Float64).to_numpy()
+    return values[np.isfinite(values)]
+
+
+def plain(text: str) -> str:
+    """Matplotlib would read what lies between two dollar signs as a formula."""
+    return text.replace("$", r"\$")

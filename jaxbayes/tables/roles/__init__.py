@@ -1,0 +1,1 @@
+"""From cells to checked columns, one for each role that the model reads."""
