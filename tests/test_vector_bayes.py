@@ -200,7 +200,7 @@ def test_a_saved_fit_knows_its_own_rows_and_serves_new_ones(data, tmp_path):
     for name, value in (("means", [[0.5]]), ("means", 1), ("mean_errors", [-1])):
         damaged = document | {"fit": document["fit"] | {"prior": document["fit"]["prior"] | {name: value}}}
         path.write_text(json.dumps(damaged))
-        with pytest.raises(ValueError, match=f"fit.prior.{name} must be"):
+        with pytest.raises(ValueError, match=rf"fit.prior.{name}(\[\d+\])* must be"):
             jb.load(path)
 
 

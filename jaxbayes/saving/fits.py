@@ -232,9 +232,9 @@ class _Normals(_Nodes):
 
     def read(self, size: int) -> NormalPredictive:
         event = array("means", self.means).shape[1:]
+        fields = self.arrays("means", shape=event) | self.arrays("distances")
         matrices = self.arrays("covariances", "mean_errors", "shape_errors", shape=event * 2)
-        fields = self.arrays("means", shape=event) | self.arrays("distances") | matrices
-        return self.build(NormalPredictive, **fields)
+        return self.build(NormalPredictive, **fields, **matrices)
 
 
 _PRIORS: dict[str, type[_Line | _Grid | _Lines | _Dirichlets | _Normals]] = {
