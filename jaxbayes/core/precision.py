@@ -20,7 +20,7 @@ from jaxbayes.core.programs import jit, jit_on_device, with_dtype
 from jaxbayes.core.records import Node, is_traced, map_numbers
 from jaxbayes.core.snapshots import from_device, read_only, snapshot
 
-ArrayLike = jax.Array | numpy.typing.ArrayLike
+type ArrayLike = jax.Array | numpy.typing.ArrayLike
 
 _HOST = (np.ndarray, np.generic, float)  # testing for these is far quicker than for a JAX array
 
@@ -125,7 +125,8 @@ def epsilon(like: jax.Array) -> float:
 
 
 def _numeric(argument: Any) -> Any:
-    return as_array(argument) if isinstance(argument, list) or hasattr(argument, "__array__") else argument
+    is_array = isinstance(argument, list) or hasattr(argument, "__array__")
+    return as_array(argument) if is_array and not isinstance(argument, Node) else argument
 
 
 def _is_key(array: Any) -> bool:

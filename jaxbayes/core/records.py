@@ -1,9 +1,10 @@
 """Immutable records that JAX can trace."""
 
+import annotationlib
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Self, cast, dataclass_transform
+from typing import Any, ClassVar, Self, cast, dataclass_transform
 
 import jax
 import numpy as np
@@ -35,6 +36,9 @@ class Node:
     Unflattening skips `__init__`, so constructors may validate: a gradient with respect to a
     record is a record too, and its values need not be legal.
     """
+
+    documented: ClassVar[str] = ""
+    """The names that a class adds to `dir`, and so to tab completion. With none, `dir` shows all."""
 
     def __init_subclass__(cls, init: bool = True) -> None:
         """With `init=False` a subclass inherits its constructor; otherwise it takes its fields."""
@@ -82,8 +86,22 @@ class Node:
         """The shape of the rows: that of all fields broadcast together, less their event axes."""
         return batch_shape(self)
 
+    def __dir__(self) -> list[str]:
+        if not self.documented:
+            return list(super().__dir__())
+        names = {name for kind in type(self).__mro__ for name in _shown(kind)}
+        return sorted(name for name in names if vars(self).get(name, True) is not None)
+
     def __repr__(self) -> str:
         return describe(type(self).__name__, {n: vars(self)[n] for n in _fields(type(self))})
+
+
+def _shown(cls: type) -> list[str]:
+    """What one class of the library documents, or the public names that a user's class adds."""
+    if cls.__module__.startswith("jaxbayes."):
+        return vars(cls).get("documented", "").split()
+    own = *vars(cls), *annotationlib.get_annotations(cls, format=annotationlib.Format.STRING)
+    return [name for name in own if not name.startswith("_") and not hasattr(cls.__base__, name)]
 
 
 def _per_class[T](function: Callable[[type], T]) -> Callable[[type], T]:

@@ -116,7 +116,9 @@ class Checked(Node):
                 vars(self)[name] = value if isinstance(value, Node) else as_array(value)
             except (TypeError, ValueError) as error:
                 raise ValueError(f"{name} must be a numeric array: {error}") from None
-        shapes = {name: np.shape(vars(self)[name]) for name in arrays}
+        shapes = {
+            name: () if isinstance(x, Node) else np.shape(vars(self)[name]) for name, x in arrays.items()
+        }
         for name, shape in shapes.items():
             if not isinstance(arrays[name], Node) and len(shape) < self.event_ndim_of(name):
                 raise ValueError(f"{name} needs at least {self.event_ndim_of(name)} axes")

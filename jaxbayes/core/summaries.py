@@ -37,7 +37,7 @@ def by_rows[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     This leaves the precision rule to the caller.
     """
 
-    def on_values(record: Any, *values: _Values) -> T:
+    def on_values(record: Any, *values: RowValues) -> T:
         return function(record, *(x.values for x in values))  # type: ignore[call-arg]
 
     on_values.__name__ = function.__name__
@@ -45,7 +45,7 @@ def by_rows[**P, T](function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(record: Any, *args: Any, **kwargs: Any) -> T:
-        values = [_Values(x, len(record.event_shape)) for x in (*args, *kwargs.values())]
+        values = [RowValues(x, len(record.event_shape)) for x in (*args, *kwargs.values())]
         if values:
             require_broadcastable(row_shapes((record, *values)), lambda: _mismatch(record, values))
         return (on_values if _runs_in_python(record, values) else compiled)(record, *values)
@@ -63,7 +63,9 @@ def row_property[T](function: Callable[[Any], T]) -> derived[T]:
     return derived(function, row_method)
 
 
-class _Values(Node):
+class RowValues(Node):
+    """An array with a value for each row."""
+
     values: Any
     event_ndim: int = static()
 
@@ -71,11 +73,11 @@ class _Values(Node):
         return 0 if isinstance(self.values, Node) else self.event_ndim
 
 
-def _mismatch(record: Any, values: list[_Values]) -> str:
+def _mismatch(record: Any, values: list[RowValues]) -> str:
     return f"values of shape {values[0].batch_shape} do not broadcast with rows of shape {record.batch_shape}"
 
 
-def _runs_in_python(record: Any, values: list[_Values]) -> bool:
+def _runs_in_python(record: Any, values: list[RowValues]) -> bool:
     if not on_host((record, values)):
         return False
     if type(record) in _USING_XP and getattr(record, "calls_kernels", False):

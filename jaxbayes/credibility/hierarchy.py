@@ -52,6 +52,16 @@ class CredibilityFit(Node):
     status: jax.Array = integers()
     method: str = static()
 
+    documented = (
+        "adjusted apply batch_shape between collective_mean collective_mse levels method posterior status "
+        "tariff untruncated variances within"
+    )
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The shape of a batch of fits that `vmap` returned, and () for one fit."""
+        return np.shape(self.status)
+
     @property
     def between(self) -> jax.Array:
         """The variance of a group's mean around its parent's."""

@@ -21,6 +21,8 @@ from jaxbayes.numerics.linear import matmul
 class MultivariateFit(VectorFit):
     """What `multivariate_buhlmann_straub` returns. `within` is a matrix."""
 
+    documented = "apply"
+
     def apply(
         self,
         value: ArrayLike,

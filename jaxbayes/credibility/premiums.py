@@ -100,6 +100,8 @@ class Premiums(PlugIn, Estimates):
     noise_df: jax.Array
     nonnegative: jax.Array = integers()
 
+    documented = "credibility mse mse_known_mean status weight"
+
     @classmethod
     def of(cls, classical: PlugIn, *uncertainty: Any) -> Premiums:
         """From the fields of a `PlugIn`, and then this class's own."""
@@ -135,6 +137,8 @@ class VectorPremiums(Estimates):
     """The degrees of freedom of `sd`, with shape (groups, 1)."""
     nonnegative: jax.Array = integers()
     status: jax.Array = integers()
+
+    documented = "credibility mse status weight"
 
     @cached
     def plugin_sd(self) -> jax.Array:

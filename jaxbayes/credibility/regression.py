@@ -89,6 +89,8 @@ class RegressionFit(VectorFit):
     working: Parameters
     """The structure parameters in those coordinates."""
 
+    documented = "apply barycentre predict"
+
     @property
     def barycentre(self) -> jax.Array:
         """The weighted mean of the covariates over all rows."""

@@ -49,6 +49,8 @@ def blended_df(credibility: jax.Array, between_df: jax.Array, noise_df: jax.Arra
 class Estimates(Node):
     """Base of results that have a `mean`, an `sd` with its `df`, and a flag `nonnegative`."""
 
+    documented = "df interval mean plugin_sd prior_mean raw sd"
+
     def interval(self: Any, level: ArrayLike = 0.95, *, nonnegative: bool | None = None) -> tuple[Any, Any]:
         """The ends of a Student t interval, which is shifted to lie above zero if `nonnegative`.
 

@@ -171,6 +171,16 @@ class VectorFit(Node):
     status: jax.Array = integers()
     method: str = static()
 
+    documented = (
+        "adjusted batch_shape between collective_mean collective_mse method posterior status untruncated "
+        "within"
+    )
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The shape of a batch of fits that `vmap` returned, and () for one fit."""
+        return np.shape(self.status)
+
     def posterior(self) -> VectorPremiums:
         """The premiums of the groups that were fitted."""
         return self.premiums

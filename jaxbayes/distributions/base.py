@@ -40,6 +40,8 @@ class Distribution(Checked):
     dispersion_names: ClassVar[Names] = ()
     """For a conjugate prior, the parameters that each determine its centre or its dispersion."""
 
+    documented = "batch_shape cdf event_shape interval log_prob mean quantile sample sd support variance"
+
     @property
     def support(self) -> Support:
         """Where the values, or each of their components, lie."""
@@ -70,8 +72,8 @@ class Distribution(Checked):
         enforce(within("level", as_array(level), UNIT))
         return _interval(self, as_array(level))
 
-    def sample(self, key: jax.Array, shape: int | tuple[int, ...] = ()) -> jax.Array:
-        """Draws of shape `(*shape, *batch, *event)`."""
+    def sample(self, key: jax.Array | int, shape: int | tuple[int, ...] = ()) -> jax.Array:
+        """Draws of shape `(*shape, *batch, *event)`, from a JAX key or an integer seed."""
         key, draws = key_and_shape(key, shape)
         return public(functools.partial(_sample, draws=draws))(self, key)
 
@@ -166,10 +168,20 @@ class Distribution(Checked):
         return NotImplementedError(f"{type(self).__name__} has no {feature}")
 
 
-def key_and_shape(key: jax.Array, shape: int | tuple[int, ...]) -> tuple[jax.Array, tuple[int, ...]]:
+def key_and_shape(key: jax.Array | int, shape: int | tuple[int, ...]) -> tuple[jax.Array, tuple[int, ...]]:
     """A sampler's arguments, as a typed key and a tuple."""
-    typed = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
-    return typed, (shape,) if isinstance(shape, int) else tuple(shape)
+    return _typed_key(key), (int(shape),) if isinstance(shape, int | np.integer) else tuple(shape)
+
+
+def _typed_key(key: jax.Array | int) -> jax.Array:
+    given: Any = key if isinstance(key, jax.Array) else np.asarray(key)
+    if jnp.issubdtype(given.dtype, jax.dtypes.prng_key):
+        return given
+    if given.ndim and given.dtype == np.uint32:
+        return jax.random.wrap_key_data(given)
+    if not given.ndim and jnp.issubdtype(given.dtype, np.integer):
+        return jax.random.key(key)
+    raise TypeError(f"key must be a JAX key or an integer seed, but got {key!r}")
 
 
 def positive_arguments(**arguments: ArrayLike) -> list[Any]:

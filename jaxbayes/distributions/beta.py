@@ -44,6 +44,8 @@ class _GammaRatio(Centred):
 
     parameter_ranges: ClassVar = {"alpha": POSITIVE, "beta": POSITIVE}
 
+    documented = "alpha beta"
+
     @cached
     def alpha(self) -> jax.Array:
         """The first shape: infinite for a point mass."""

@@ -51,6 +51,8 @@ class Centred(Distribution):
     extra_weight: ClassVar[int] = 0
     """1 / dispersion less F4.4's n₀. Where it is 1, priors with no finite mean are covered too."""
 
+    documented = "centre dispersion from_centre"
+
     @classmethod
     def from_centre(cls, centre: ArrayLike, dispersion: ArrayLike) -> Self:
         """Build from the stored parameters, which also reach the point mass."""

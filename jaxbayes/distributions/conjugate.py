@@ -52,6 +52,8 @@ class Conjugate(Distribution):
     centre_names: ClassVar[Names] = ("mean",)
     dispersion_names: ClassVar[Names] = ("dispersion",)
 
+    documented = "dispersion family"
+
     def __init__(self, mean: ArrayLike, dispersion: ArrayLike, family: ConjugateForm | None = None) -> None:
         vars(self)["family"] = family
         self._store(mean=mean, dispersion=dispersion)

@@ -32,6 +32,7 @@ class Dirichlet(Centred):
     dispersion_names: ClassVar[Names] = ("dispersion", "concentration")
     event_ndim: ClassVar[int] = 1
     support = UNIT
+    documented = "alpha covariance"
 
     def __init__(self, alpha: ArrayLike) -> None:
         (a,) = positive_arguments(alpha=alpha)

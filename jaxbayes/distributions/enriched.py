@@ -35,6 +35,8 @@ class Enriched(Distribution):
     matrix: jax.Array = events(2)
     components: tuple[Distribution, ...]
 
+    documented = "components covariance from_normal from_totals matrix time_constant"
+
     def __init__(self, matrix: ArrayLike, components: Sequence[Distribution]) -> None:
         if not all(isinstance(part, Distribution) and not part.event_shape for part in components):
             raise TypeError("each component must be a scalar distribution")

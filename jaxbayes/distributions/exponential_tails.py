@@ -87,6 +87,8 @@ class ExponentialPower(Symmetric):
     kinks = (0.0,)
     singular: ClassVar[bool] = True
 
+    documented = "power"
+
     def __init__(self, power: ArrayLike, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> None:
         self._store(power=power, loc=loc, scale=scale)
 

@@ -52,6 +52,7 @@ class Gamma(Centred):
     parameter_ranges: ClassVar = {"shape": POSITIVE, "rate": POSITIVE}
     dispersion_names: ClassVar[Names] = ("dispersion", "rate")
     support = POSITIVE
+    documented = "rate shape"
 
     def __init__(self, shape: ArrayLike, rate: ArrayLike) -> None:
         a, b = positive_arguments(shape=shape, rate=rate)
@@ -96,6 +97,7 @@ class InverseGamma(Centred):
     dispersion_names: ClassVar[Names] = ("dispersion", "shape", "df")
     extra_weight: ClassVar[int] = 1
     support = POSITIVE
+    documented = "df scale shape"
 
     def __init__(self, shape: ArrayLike, scale: ArrayLike) -> None:
         a, b = positive_arguments(shape=shape, scale=scale)

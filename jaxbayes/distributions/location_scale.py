@@ -126,6 +126,8 @@ class LocationScale(Distribution):
     linear_in_scale: ClassVar[bool] = False
     """Whether a marginal is linear in a small scale, as with Cauchy tails, rather than in its square."""
 
+    documented = "loc scale"
+
     def __init_subclass__(cls, init: bool = False) -> None:
         super().__init_subclass__(init=False)
         fields = dataclasses.fields(cls)

@@ -38,6 +38,8 @@ class Mixture(AbstractMixture):
     weights: jax.Array = events(1)
     components: Any
 
+    documented = "components weights"
+
     def __init__(self, weights: ArrayLike, components: Distribution | Sequence[Distribution]) -> None:
         listed = not isinstance(components, Distribution)
         parts = tuple(components) if isinstance(components, Sequence) else (components,)

@@ -26,6 +26,8 @@ class MultivariateNormal(Distribution):
     loc: jax.Array = events(1)
     covariance: jax.Array = events(2)
 
+    documented = "covariance loc"
+
     def __init__(self, loc: ArrayLike, covariance: ArrayLike) -> None:
         require_square(loc, covariance)
         self._store(loc=loc, covariance=covariance)

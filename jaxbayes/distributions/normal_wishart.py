@@ -36,6 +36,8 @@ class NormalWishart(Distribution):
     df: jax.Array
     scale: jax.Array = events(2)
 
+    documented = "covariance df joint_log_prob joint_sample loc noise_covariance scale second_moment weight"
+
     def __init__(self, loc: ArrayLike, weight: ArrayLike, df: ArrayLike, scale: ArrayLike) -> None:
         require_square(loc, scale)
         self._store(loc=loc, weight=weight, df=df, scale=scale)
@@ -81,7 +83,9 @@ class NormalWishart(Distribution):
             MultivariateNormal.unchecked(loc=as_array(mean), covariance=as_array(covariance))
         )
 
-    def joint_sample(self, key: jax.Array, shape: int | tuple[int, ...] = ()) -> tuple[jax.Array, jax.Array]:
+    def joint_sample(
+        self, key: jax.Array | int, shape: int | tuple[int, ...] = ()
+    ) -> tuple[jax.Array, jax.Array]:
         """Draws of μ and of Σ."""
         key, draws = key_and_shape(key, shape)
         return public(lambda prior, key: prior._draw(key, draws + self.batch_shape))(self, key)

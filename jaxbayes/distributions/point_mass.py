@@ -16,6 +16,8 @@ class PointMass(Distribution):
 
     loc: jax.Array
 
+    documented = "loc"
+
     def __init__(self, loc: ArrayLike = 0.0) -> None:
         self._store(loc=loc)
 

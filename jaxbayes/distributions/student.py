@@ -74,6 +74,8 @@ class StudentT(_PowerTailed):
 
     df: jax.Array = shape(4.0, (0.5, 1000.0), reciprocal=True, hyperprior=gamma_hyperprior(0.1))
 
+    documented = "df"
+
     def __init__(self, df: ArrayLike, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> None:
         # Infinite df, as from variances that do not differ, is the normal; so is this, to rounding.
         df = as_array(df)

@@ -32,6 +32,8 @@ class Transformed(Distribution):
     base: LocationScale
     link: str = static()
 
+    documented = "base link"
+
     def __init__(self, base: LocationScale, link: str | Callable[..., Any]) -> None:
         if not isinstance(base, LocationScale):
             raise TypeError(f"base must be a distribution with a loc and a scale, but got {base!r}")

@@ -26,6 +26,8 @@ from jaxbayes.numerics.support import REAL, Support
 class Likelihood(Checked):
     """One row of data per group. NaN marks a row that carries no information."""
 
+    documented = "batch_shape event_shape log_prob support"
+
     @property
     def event_shape(self) -> tuple[int, ...]:
         """The shape of one group's parameter."""

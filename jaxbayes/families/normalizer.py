@@ -18,7 +18,7 @@ from jaxbayes.numerics.newton import Box, Expansion, expand, minimise
 from jaxbayes.numerics.roots import find_root, with_slope
 from jaxbayes.numerics.support import REAL, Support
 
-Function = Callable[[jax.Array], jax.Array]
+type Function = Callable[[jax.Array], jax.Array]
 
 
 class LogNormalizer(Node):

@@ -31,6 +31,8 @@ class Observed(ExponentialLikelihood):
 
     approximate: ClassVar[bool] = True
 
+    documented = "family total weight"
+
     def __init__(self, source: ConjugateFamily, total: ArrayLike, weight: ArrayLike) -> None:
         vars(self)["source"] = source
         self._store(total=total, weight=weight)

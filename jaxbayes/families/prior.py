@@ -54,6 +54,8 @@ class FamilyPrior(Centred):
 
     family: ConjugateFamily = static()
 
+    documented = "family"
+
     def event_ndim_of(self, name: str) -> int:
         return self.family.event_ndim if name == "centre" else 0
 
@@ -194,6 +196,8 @@ class ScalarPrior(FamilyPrior):
 
 class VectorPrior(FamilyPrior):
     """A vector family's prior. Its normaliser, if needed, is the one that the family states."""
+
+    documented = "covariance"
 
     @property
     def event_shape(self) -> tuple[int, ...]:

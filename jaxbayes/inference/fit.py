@@ -1,6 +1,5 @@
 """`fit`: estimate a prior from the rows that share it."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,7 +16,7 @@ from jaxbayes.inference.bayes.hierarchy import HyperpriorLike
 from jaxbayes.inference.conjugate_fit import fit_conjugate, fit_objective
 from jaxbayes.inference.engines.choose import require_quadrature
 from jaxbayes.inference.exact_rows import noise_floor
-from jaxbayes.inference.request import Prior, Request
+from jaxbayes.inference.request import NameOrNames, Prior, Request
 from jaxbayes.inference.result import Fit
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.newton import Optimizer
@@ -33,10 +32,10 @@ def fit(
     method: str | None = None,
     hyperprior: HyperpriorLike = None,
     covariates: Any = None,
-    trend: str | Sequence[str] = (),
-    spread: str | Sequence[str] = (),
+    trend: NameOrNames = (),
+    spread: NameOrNames = (),
     weights: ArrayLike | None = None,
-    fixed: str | Sequence[str] = (),
+    fixed: NameOrNames = (),
     params: Any = None,
     optimizer: Optimizer = None,
     fit_noise: bool = False,

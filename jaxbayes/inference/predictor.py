@@ -81,10 +81,21 @@ class Predictor(Node):
     digest: jax.Array | None = integers()
     """What `apply` knows the rows of a two-stage fit by."""
 
+    documented = (
+        "apply batch_shape coefficient_names coefficients conservative coverage method noise_correlation "
+        "noise_scale noise_shape params predict predictor prior spread_coefficient_names status "
+        "testing_prior"
+    )
+
     @classmethod
     def of(cls, **fields: Any) -> Self:
         """From the fields that are not None."""
         return cls.unchecked(**dict.fromkeys(field.name for field in dataclasses.fields(cls)) | fields)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The shape of a batch of fits that `vmap` returned, and () for one fit."""
+        return np.shape(self.status)
 
     @property
     def predictor(self) -> Predictor:

@@ -20,7 +20,7 @@ from jaxbayes.distributions import (
 )
 from jaxbayes.distributions.layouts import Layout
 from jaxbayes.inference.bayes.hierarchy import NAMED_HYPERPRIORS, Hyperprior, HyperpriorLike
-from jaxbayes.inference.engines.choose import require_likelihood
+from jaxbayes.inference.engines.choose import refuse_likelihood_as_prior, require_likelihood
 from jaxbayes.inference.marginal.conjugate import SCALAR_MODELS
 from jaxbayes.inference.marginal.covariates import Terms, encode, require_known_values, terms_of
 from jaxbayes.inference.predictor import absent_rows
@@ -28,7 +28,8 @@ from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.newton import Optimizer
 lazy from jaxbayes.inference.learned.fit import require_suitable
 
-Prior = type[Distribution | Layout] | Distribution | Layout | Callable[[Any], Distribution]
+type Prior = type[Distribution | Layout] | Distribution | Layout | Callable[[Any], Distribution]
+type NameOrNames = str | Sequence[str]
 
 _METHODS = ("bayes", "ml", "reml", "moments")
 
@@ -61,12 +62,12 @@ class Request(Node):
         hyperprior: HyperpriorLike,
         covariates: Any,
         weights: ArrayLike | None,
-        fixed: str | Sequence[str],
+        fixed: NameOrNames,
         params: Any,
         optimizer: Optimizer,
         fit_noise: bool,
-        trend: str | Sequence[str],
-        spread: str | Sequence[str],
+        trend: NameOrNames,
+        spread: NameOrNames,
     ) -> Request:
         """Fill in the defaults, and raise for arguments that make no sense together."""
         require_likelihood(data)
@@ -155,6 +156,7 @@ def _encoded(
 
 def _split(prior: Any, params: Any) -> tuple[Any, Any]:
     """The prior's class or function, and its instance if there is one."""
+    refuse_likelihood_as_prior(prior)
     is_function = not isinstance(prior, type | Distribution | Layout)
     if is_function and not callable(prior):
         raise TypeError(f"prior must be a distribution, its class or a function, but got {prior!r}")

@@ -47,6 +47,11 @@ class Fit(Predictor):
     noise_floor: jax.Array | None
     """The variance with which rows without noise took part, which is 0 if they were left out."""
 
+    documented = (
+        "blup_se data gradient_norm log_design_volume log_likelihood mean_se noise_floor posterior "
+        "restricted_log_likelihood standard_errors weights"
+    )
+
     @property
     def fitted_data(self) -> Any:
         """The rows as the fit saw them."""

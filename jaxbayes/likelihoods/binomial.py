@@ -25,6 +25,7 @@ class Binomial(ExponentialLikelihood):
 
     family = families.binomial
     form = distributions.Beta
+    documented = "successes trials"
 
     def __init__(self, successes: ArrayLike, trials: ArrayLike) -> None:
         self._store(successes=successes, trials=trials)

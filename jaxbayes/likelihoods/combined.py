@@ -53,6 +53,8 @@ class Combined(SelfUpdating):
     matrix: jax.Array = events(2)
     components: tuple[ExponentialLikelihood, ...]
 
+    documented = "components matrix"
+
     def __init__(
         self,
         matrix: ArrayLike,

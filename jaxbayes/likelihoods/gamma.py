@@ -44,6 +44,7 @@ class Gamma(_GammaTotal):
     shape: jax.Array
 
     count_field = "shape"
+    documented = "shape total"
 
     def __init__(self, total: ArrayLike, shape: ArrayLike = 1.0) -> None:
         self._store(total=total, shape=shape)
@@ -63,6 +64,7 @@ class Variance(_GammaTotal):
     df: jax.Array
 
     count_field = "df"
+    documented = "df variance"
 
     def __init__(self, variance: ArrayLike, df: ArrayLike) -> None:
         self._store(variance=variance, df=df)

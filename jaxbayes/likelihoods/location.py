@@ -34,6 +34,7 @@ class Location(Likelihood):
     noise: LocationScale
 
     support = REAL
+    documented = "noise y"
 
     def __init__(self, y: ArrayLike, noise: LocationScale, scale: ArrayLike | None = None) -> None:
         if not isinstance(noise, LocationScale) or (noise.singular and noise.trusted):

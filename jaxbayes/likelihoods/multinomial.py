@@ -22,6 +22,7 @@ class Multinomial(ExponentialLikelihood):
 
     family = families.binomial  # of one category against the rest
     form = distributions.Dirichlet
+    documented = "counts"
 
     def __init__(self, counts: ArrayLike) -> None:
         self._store(counts=counts)

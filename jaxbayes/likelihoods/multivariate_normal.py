@@ -35,6 +35,7 @@ class MultivariateNormal(Likelihood):
     covariance: jax.Array = events(2)
 
     support = REAL
+    documented = "covariance estimate"
 
     def __init__(self, estimate: ArrayLike, covariance: ArrayLike, df: ArrayLike | None = None) -> None:
         require_square(estimate, covariance)

@@ -22,6 +22,7 @@ class NegativeBinomial(ExponentialLikelihood):
 
     family = families.negative_binomial
     form = distributions.BetaPrime
+    documented = "count size"
 
     def __init__(self, count: ArrayLike, size: ArrayLike) -> None:
         self._store(count=count, size=size)

@@ -36,6 +36,8 @@ class Normal(ExponentialLikelihood):
     short_terms: ClassVar[bool] = True
     centre_step: ClassVar[float] = float("inf")
 
+    documented = "estimate se"
+
     def __init__(self, estimate: ArrayLike, se: ArrayLike) -> None:
         self._store(estimate=estimate, se=se)
 

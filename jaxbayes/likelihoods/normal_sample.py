@@ -26,6 +26,8 @@ class NormalSample(SelfUpdating):
 
     observations: jax.Array = events(2)
 
+    documented = "observations"
+
     def __init__(self, observations: ArrayLike) -> None:
         self._store(observations=observations)
 

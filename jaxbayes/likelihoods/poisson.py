@@ -21,6 +21,7 @@ class Poisson(NegativeBinomialMarginal):
     family = families.poisson
     form = distributions.Gamma
     count_field = "count"
+    documented = "count exposure"
 
     def __init__(self, count: ArrayLike, exposure: ArrayLike = 1.0) -> None:
         self._store(count=count, exposure=exposure)

@@ -50,6 +50,8 @@ class BayesFit(Fit):
     log_total: jax.Array
     """The log evidence, less the log likelihood at the mode if there is one."""
 
+    documented = "hyperposterior log_evidence"
+
     @per_fit
     def hyperposterior(self) -> Hyperposterior:
         """The posterior of the hyperparameters."""

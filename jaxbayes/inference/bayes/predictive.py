@@ -23,6 +23,8 @@ class Predictive(AbstractMixture):
     excess_variance: jax.Array
     """Infinite if that posterior's tail is too heavy for a variance, which no nodes can show; else zero."""
 
+    documented = "weights"
+
     @property
     def has_atoms(self) -> bool:
         return False

@@ -97,7 +97,25 @@ def posterior_after_fit(
 def require_likelihood(data: Likelihood) -> None:
     """Raise unless the data come with their sampling model."""
     if not isinstance(data, Likelihood):
-        raise TypeError(f"data must come from jaxbayes.likelihoods, but got {type(data).__name__}")
+        raise TypeError(f"data must come from jaxbayes.likelihoods, but got {_full_name(data)}")
+
+
+def refuse_likelihood_as_prior(prior: object) -> None:
+    """Some names, such as `Normal` and `Gamma`, are in both modules."""
+    if issubclass(prior if isinstance(prior, type) else type(prior), Likelihood):
+        raise TypeError(f"prior must come from jaxbayes.distributions, but got {_full_name(prior)}")
+
+
+def _full_name(value: object) -> str:
+    """That of its class, under the module that users import it from."""
+    if isinstance(value, type):
+        return f"the class {_class_name(value)} itself"
+    return "a posterior" if isinstance(value, Posterior) else _class_name(type(value))
+
+
+def _class_name(kind: type) -> str:
+    homes = (x.__name__ for x in (distributions, likelihoods) if vars(x).get(kind.__name__) is kind)
+    return f"{next(homes, kind.__module__)}.{kind.__name__}".removeprefix("builtins.")
 
 
 def require_quadrature(data: Likelihood, prior: Distribution) -> None:
@@ -126,6 +144,7 @@ def uncomputed_posterior(
     """
     require_likelihood(data)
     if not isinstance(prior, Distribution):
+        refuse_likelihood_as_prior(prior)
         hint = "; to estimate its parameters, use fit" if isinstance(prior, type) else ""
         raise TypeError(f"prior must be a distribution, such as Beta(1, 1), but got {prior!r}{hint}")
     if isinstance(prior, Posterior):

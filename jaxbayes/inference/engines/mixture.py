@@ -46,6 +46,8 @@ class MixturePosterior(AbstractMixture, Posterior):
     capacity: Capacity | None = static()
     """From the prior's `capacity_for`."""
 
+    documented = "weights"
+
     @row_property
     def weights(self) -> jax.Array:
         """The posterior probability of each component, on the last axis."""

@@ -1,15 +1,18 @@
 """What every posterior offers, whichever engine computes it."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, Self
 
 import jax
 import numpy as np
 
 from jaxbayes.core import xp
+from jaxbayes.core.layout import select_rows
 from jaxbayes.core.precision import ArrayLike, cached
-from jaxbayes.core.records import describe, integers, static
+from jaxbayes.core.records import describe, integers, on_host, static
 from jaxbayes.core.status import Status, warn_if_unreliable
-from jaxbayes.core.summaries import row_method, row_property
+from jaxbayes.core.summaries import RowValues, row_method, row_property
 from jaxbayes.distributions import Distribution, InverseGamma
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.support import Support
@@ -19,7 +22,8 @@ from jaxbayes.numerics.tails import log_sum, running_mean
 class Posterior(Distribution):
     """The distribution of each row's parameter, given that row's data.
 
-    Summaries are computed when they are first asked for. A posterior can serve as a prior.
+    Summaries are computed when they are first asked for. A posterior can serve as a prior. It has a
+    `len`, and takes NumPy's indices on the axes of its rows.
     """
 
     data: Likelihood
@@ -27,6 +31,11 @@ class Posterior(Distribution):
     fit_status: jax.Array = integers()
     engine_for: Callable[..., Posterior] = static()
     """`uncomputed_posterior`, for further data and for a mixture's components."""
+
+    documented = (
+        "credibility data distribution exceeds lfdr lfsr log_lfsr log_marginal log_predictive moderated "
+        "predictive_moments prior prior_mean q_value s_value status"
+    )
 
     @row_property
     def log_marginal(self) -> jax.Array:
@@ -68,15 +77,15 @@ class Posterior(Distribution):
         """The local false sign rate: the probability that the likelier sign is wrong, as it is at zero."""
         return xp.exp(self.log_lfsr)
 
-    @cached
+    @property
     def s_value(self) -> jax.Array:
         """The expected share of wrong signs among all the values whose `lfsr` is at most this one's."""
-        return running_mean(self.lfsr)
+        return self._among_all("_s_value")
 
-    @cached
+    @property
     def q_value(self) -> jax.Array:
         """The expected share of zeros among all the values whose `lfdr` is at most this one's."""
-        return running_mean(self.lfdr)
+        return self._among_all("_q_value")
 
     def linear_form(self) -> tuple[jax.Array, jax.Array]:
         """`credibility` and `prior_mean`, which may cost less together."""
@@ -140,6 +149,41 @@ class Posterior(Distribution):
 
     def __repr__(self) -> str:
         return describe("Posterior", {"mean": self.mean, "sd": self.sd, "status": self.status})
+
+    def __len__(self) -> int:
+        if not self.batch_shape:
+            raise TypeError("the posterior of one row has no length")
+        return self.batch_shape[0]
+
+    def __getitem__(self, index: Any) -> Self:
+        rows = select_rows(self, index)
+        vars(rows)["_selected_from"] = self, copy.deepcopy(index) if on_host(index) else index
+        return rows
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[i] for i in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        """NumPy would otherwise take it for a sequence, and index every row."""
+        raise TypeError("a posterior is not an array; use a summary, such as its mean")
+
+    @cached
+    def _s_value(self) -> jax.Array:
+        return running_mean(self.lfsr)
+
+    @cached
+    def _q_value(self) -> jax.Array:
+        return running_mean(self.lfdr)
+
+    def _among_all(self, name: str) -> jax.Array:
+        """A summary that ranks the rows, and so needs those that an index has left out."""
+        if "_selected_from" not in vars(self):
+            return getattr(self, name)
+        whole, index = vars(self)["_selected_from"]
+        return select_rows(RowValues(whole._among_all(name), len(self.event_shape)), index).values
 
     def _with_flags(self, flags: jax.Array) -> jax.Array:
         return xp.where(

@@ -52,6 +52,8 @@ class QuadraturePosterior(Posterior):
 
     calls_kernels: ClassVar[bool] = True
 
+    documented = "error"
+
     @property
     def approximate(self) -> bool:
         return True

@@ -45,6 +45,8 @@ class LearnedFit(Fit):
     gap: jax.Array
     """No weights on these components raise the objective by more than this. NaN for a spike and slab."""
 
+    documented = "gap"
+
     def posterior(self) -> Posterior:
         rates = {"conservative": self.conservative, "testing_prior": self.testing_prior}
         return posterior_after_fit(self.data, self.prior, self.status, LearnedPosterior, **rates)
