@@ -7,6 +7,8 @@ import gzip
 import io
 import itertools
 import lzma
+import os
+import signal
 import sys
 import tempfile
 import zlib
@@ -91,6 +93,8 @@ def _opened(name: str, job: Job, copy: IO[bytes]) -> Iterator[tuple[Table, pl.La
 
 @contextlib.contextmanager
 def _bytes_of(name: str) -> Iterator[IO[bytes]]:
+    if name == "-" and os.name == "posix":  # Polars' handler would resume the wait after Ctrl-C
+        signal.siginterrupt(signal.SIGINT, True)
     opener = _COMPRESSED.get(Path(name).suffix.lower(), open)
     with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else opener(name, "rb") as file:
         try:

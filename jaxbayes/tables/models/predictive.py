@@ -16,7 +16,7 @@ NOISE, FLOOR, GROUP_WEIGHT = "fitted noise", "least value", "group weight"
 """Columns beside a row's estimates: a fit's shape or scale, a bound on values, and the group's `weight`."""
 
 _STEPS_PER_SD, _FIRST_SDS, _LAST_SDS = 8, 6, 1000
-_STEPS_PER_FOLD = 16
+_STEPS_PER_FOLD = 32
 _LARGEST_SHAPE = 1e12
 
 type Prediction = tuple[np.ndarray, np.ndarray, np.ndarray]
