@@ -1,7 +1,7 @@
-"""Coverage of the gamma and negative-binomial table models: `python -m bench.coverage_shapes [GROUPS_PER_CELL]`.
+"""Coverage of the models that fit a shape: `python -m bench.coverage_shapes [GROUPS_PER_CELL]`.
 
-The shape is 1 and is fitted. True means are log-normal, which is not the models' prior, and their relative sd is a
-multiple of a typical group's noise. A cell is the default's coverage of those, and then of a new row in each group.
+The shape is 1. True means are log-normal, which is not the models' prior, and their relative sd is a multiple
+of a typical group's noise. A cell is the default's coverage of those, and then of a new row in each group.
 """
 
 import sys
@@ -51,9 +51,8 @@ def coverage(model, groups, periods, ratio, data_sets):
 
 if __name__ == "__main__":
     total = int(sys.argv[1]) if len(sys.argv) > 1 else 750
-    print(
-        f"| Model | Groups × rows | {' | '.join(f'sd {x:g}×' for x in RATIOS)} |\n|---|---|{'---|' * len(RATIOS)}"
-    )
+    print("| Model | Groups × rows |", *(f"sd {x:g}× |" for x in RATIOS))
+    print("|---|---|" + "---|" * len(RATIOS))
     for model in ("gamma", "negative-binomial"):
         for groups, periods in DESIGNS:
             cells = (100 * coverage(model, groups, periods, x, total // groups).mean(axis=0) for x in RATIOS)
