@@ -165,3 +165,10 @@ def test_a_row_with_an_empty_arm_gets_the_prior():
 def test_mistakes_are_named(table, options, message):
     with pytest.raises(ValueError, match=message):
         shrunk(table, **options)
+
+
+@pytest.mark.parametrize("row", [(0.4, 0.0, 3.0), (0.4, 0.1, np.inf), (0.0, 0.0, 2.0)])
+def test_one_open_interval_does_not_hide_that_they_are_ratios(row):
+    ratios = published("interval").select(pl.all().exp())
+    with pytest.raises(ValueError, match="looks like ratios"):
+        shrunk(pl.concat([ratios, pl.DataFrame([row], ratios.columns, orient="row")]))

@@ -46,15 +46,14 @@ def _converted(model: Model, columns: Columns, settings: Settings) -> Columns:
 def require_known_scale(columns: Columns, settings: Settings) -> None:
     """Ratios that were shrunk as differences would give wrong errors and a wrong null."""
     frame = columns.frame
-    if settings.log is not None or not {"lower", "p"} & {*frame.columns} or (frame["estimate"] <= 0).any():
+    if settings.log is not None or not {"lower", "p"} & {*frame.columns} or (frame["estimate"] < 0).any():
         return
     name = columns.names.get("estimate", "estimate")
     looks_like_ratios = re.search(_RATIO, folded(name)) and not re.search(r"^(log|ln)", folded(name))
     if "lower" in frame.columns:
-        ends = (
-            frame.select("lower", "estimate", "upper").drop_nans().filter(pl.col("lower") < pl.col("upper"))
-        )
-        if not ends.height or (ends["lower"] <= 0).any():
+        # A ratio with few events has an end that was rounded to 0, or is infinite.
+        ends = frame["lower", "estimate", "upper"].filter(pl.all_horizontal(pl.all().log().is_finite()))
+        if not ends.height or (frame["lower"] < 0).any():
             return
         plain, logged = (_skew(*x.T) for x in (ends.to_numpy(), np.log(ends.to_numpy())))
         looks_like_ratios = looks_like_ratios or plain > max(2 * logged, 0.02)
