@@ -172,3 +172,13 @@ def test_one_open_interval_does_not_hide_that_they_are_ratios(row):
     ratios = published("interval").select(pl.all().exp())
     with pytest.raises(ValueError, match="looks like ratios"):
         shrunk(pl.concat([ratios, pl.DataFrame([row], ratios.columns, orient="row")]))
+
+
+def test_an_interval_goes_before_an_se_that_may_be_the_ratios_own():
+    ratios = published("interval").select(pl.all().exp()).with_columns(se=np.exp(ESTIMATE) * SE)
+    np.testing.assert_allclose(shrunk(ratios, log=True).table["weight"], SE**-2)
+    named = shrunk(ratios, log=True, columns={"se": "se"})
+    np.testing.assert_allclose(named.table["weight"], ratios["se"].to_numpy() ** -2)
+    assert "any given se are of logs" in named.summary
+    narrow = published("interval", level=0.8).with_columns(se=1.0)
+    np.testing.assert_allclose(shrunk(narrow, interval_level=0.8).table["weight"], SE**-2)

@@ -230,7 +230,7 @@ def _scale(settings: Settings) -> Lines:
     if settings.effect:
         yield "Effect", f"{settings.effect}, of treatment against control"
     if settings.log:
-        yield "Scale", "the prior is of logs, and the table gives ratios"
+        yield "Scale", "the prior and any given se are of logs, and the table gives ratios"
 
 
 def _noise(fit: Any, data: likelihoods.Likelihood, settings: Settings) -> Lines:

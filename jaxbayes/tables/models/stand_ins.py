@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 lazy import numpy as np
 lazy import polars as pl
@@ -120,8 +120,14 @@ def _from_interval(columns: Columns, settings: Settings) -> dict[str, pl.Series]
     return {"se": pl.Series((upper - lower).to_numpy() / (2 * critical_value(tails, columns.frame)))}
 
 
-def _without_se(*roles: str) -> Callable[[Settings, Collection[str]], bool]:
-    return lambda settings, header: not settings.effect and "se" not in header and {*roles} <= {*header}
+def _offers_interval(settings: Settings, header: Collection[str]) -> bool:
+    """Beside a ratio, an se may be that of its log or its own. An interval leaves no doubt."""
+    is_wanted = "se" not in header or bool(settings.log or settings.interval_level)
+    return is_wanted and not settings.effect and {"lower", "upper"} <= {*header}
+
+
+def _offers_p(settings: Settings, header: Collection[str]) -> bool:
+    return not settings.effect and "se" not in header and "p" in header
 
 
 TOTAL = StandIn(("total",), ("value",), _from_total)
@@ -130,5 +136,5 @@ VARIANCE = StandIn(
     ("variance",), ("se",), lambda columns, _: {"se": _non_negative(columns, "variance").sqrt()}
 )
 T = StandIn(("t",), ("se",), _from_t)
-INTERVAL = StandIn(("lower", "upper"), ("se",), _from_interval, _without_se("lower", "upper"))
-P = StandIn(("p",), ("se",), _from_p, _without_se("p"))
+INTERVAL = StandIn(("lower", "upper"), ("se",), _from_interval, _offers_interval)
+P = StandIn(("p",), ("se",), _from_p, _offers_p)
