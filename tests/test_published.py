@@ -182,3 +182,10 @@ def test_an_interval_goes_before_an_se_that_may_be_the_ratios_own():
     assert "any given se are of logs" in named.summary
     narrow = published("interval", level=0.8).with_columns(se=1.0)
     np.testing.assert_allclose(shrunk(narrow, interval_level=0.8).table["weight"], SE**-2)
+
+
+def test_a_row_of_sums_among_ratios_is_refused():
+    ratios = published("interval")[:5].select(pl.all().exp().round(2))
+    table = pl.concat([ratios, ratios.sum()]).with_columns(study=pl.Series([*"abcde", "Total"]))
+    with pytest.raises(ValueError, match="row 6 is the total"):
+        shrunk(table, log=True)

@@ -142,7 +142,9 @@ def _refuse_other_rows(
     labels = {x.role: at for x, at in found.items() if x.kind == "label"}
     if numbers and not settings.all_rows:
         refuse_notes(table, rows, numbers.values(), labels.values())
-        refuse_totals(table, rows, numbers, labels, log=bool(settings.log))
+        refuse_totals(table, rows, numbers, labels, log=False)
+        if settings.log:  # a spreadsheet adds ratios up, and a meta-analysis pools their logs
+            refuse_totals(table, rows, numbers, labels, log=True)
 
 
 def _wanted(header: list[str], settings: Settings, saved: bool) -> Iterator[_Wanted]:
