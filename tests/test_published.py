@@ -189,3 +189,20 @@ def test_a_row_of_sums_among_ratios_is_refused():
     table = pl.concat([ratios, ratios.sum()]).with_columns(study=pl.Series([*"abcde", "Total"]))
     with pytest.raises(ValueError, match="row 6 is the total"):
         shrunk(table, log=True)
+
+
+def test_the_summary_says_which_rows_were_not_taken_as_given():
+    given = published("p")
+    assert "tells no se" not in shrunk(given).summary
+    for row in ((0.0, 0.9), (0.01, 1.0)):
+        longer = pl.concat([given, pl.DataFrame([row], given.columns, orient="row")])
+        assert "tells no se" in shrunk(longer).summary
+    full = EVENTS.with_columns(treatment_events=1, control_events=2)
+    assert "a half" not in shrunk(full, effect="lift").summary
+    for events in (0, "control_total"):
+        assert "a half was added" in shrunk(full.with_columns(control_events=events), effect="lift").summary
+
+
+def test_a_bound_on_a_p_value_is_not_called_missing():
+    with pytest.raises(ValueError, match=r"'<0\.001' is not a number; a bound tells no se"):
+        shrunk(pl.DataFrame({"estimate": [1, 2], "p": ["0.2", "<0.001"]}))

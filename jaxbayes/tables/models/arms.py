@@ -33,6 +33,12 @@ def _from_events(columns: Columns, settings: Settings) -> dict[str, pl.Series]:
     return _compared(shares, shares * (1 - shares) / totals, settings.effect)
 
 
+def _on_empty_cells(rows: pl.DataFrame) -> list[str]:
+    note = "Where an arm has no events, or only events, a half was added to each of the row's four counts."
+    empty = (pl.col(f"{arm}_events") % pl.col(f"{arm}_total") == 0 for arm in _ARMS)
+    return [note] if rows.filter(pl.any_horizontal(empty), pl.col("se").is_not_nan()).height else []
+
+
 def _from_means(columns: Columns, settings: Settings) -> dict[str, pl.Series]:
     _require_effect(settings, "means", ("log-mean-ratio", "standardised-difference"))
     _require_finite(columns, _MEAN_ROLES, [role for role in _MEAN_ROLES if not role.endswith("mean")])
@@ -106,4 +112,5 @@ EVENTS = StandIn(
     ("estimate", "se"),
     _from_events,
     lambda settings, header: bool(settings.effect) or {*_EVENT_ROLES} <= {*header},
+    _on_empty_cells,
 )

@@ -11,6 +11,7 @@ lazy from jaxbayes.tables.models.pooling import Groups
 
 # An alias is not evaluated, so these import nothing.
 type Convert = Callable[[Columns, Settings], dict[str, pl.Series]]
+type Caveats = Callable[[pl.DataFrame], list[str]]
 type Pool = Callable[[Columns, Settings, list[str] | None], Groups]
 type Review = Callable[[Columns, Settings], Columns]
 type Predict = Callable[[pl.DataFrame, Settings], tuple[Any, Any, Any]]
@@ -31,6 +32,8 @@ class StandIn(NamedTuple):
     convert: Convert
     is_offered: Callable[[Settings, Collection[str]], bool] = lambda settings, header: False
     """Whether columns that only have the roles' names will do, given all the folded names."""
+    caveats: Caveats = lambda rows: []
+    """What the summary should say about the converted rows."""
 
 
 class Shape(NamedTuple):

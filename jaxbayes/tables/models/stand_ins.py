@@ -39,7 +39,8 @@ def _converted(model: Model, columns: Columns, settings: Settings) -> Columns:
     given = {*columns.frame.columns}
     for way in model.stand_ins:
         if given >= {*way.roles}:
-            columns = columns._replace(frame=columns.frame.with_columns(**way.convert(columns, settings)))
+            frame = columns.frame.with_columns(**way.convert(columns, settings))
+            columns = columns._replace(frame=frame, notes=[*columns.notes, *way.caveats(frame)])
     return columns
 
 
@@ -107,6 +108,14 @@ def _distance(columns: Columns) -> pl.Series:
     return columns.frame["estimate"].replace(0, math.nan).abs()
 
 
+def _on_lost_rows(rows: pl.DataFrame) -> list[str]:
+    note = (
+        "A p-value of 1, or an estimate of exactly no effect, tells no se, so such rows count as missing. "
+        "Without them the effects seem larger; give more digits, or lower with upper."
+    )
+    return [note] if ((rows["p"] == 1) | (rows["estimate"] == 0)).any() else []
+
+
 def _from_interval(columns: Columns, settings: Settings) -> dict[str, pl.Series]:
     lower, upper = (_logged(columns, x) if settings.log else columns.frame[x] for x in ("lower", "upper"))
     estimate = columns.frame["estimate"]
@@ -137,4 +146,4 @@ VARIANCE = StandIn(
 )
 T = StandIn(("t",), ("se",), _from_t)
 INTERVAL = StandIn(("lower", "upper"), ("se",), _from_interval, _offers_interval)
-P = StandIn(("p",), ("se",), _from_p, _offers_p)
+P = StandIn(("p",), ("se",), _from_p, _offers_p, _on_lost_rows)

@@ -19,6 +19,8 @@ from jaxbayes.tables.roles.agreement import refuse_disagreement
 
 _COMMA_NUMBER = r"^([+-]?\d+),(\d+([eE][+-]?\d+)?)$"
 _DITTO_MARKS = ['"', '""', "''", "〃", "”", "“", "„", "″", '-"-']
+_NONE = "; if it means that there is none, use --missing WORD"
+_INEXACT = "; a bound tells no se, and leaving such rows out would bias the fit; use lower with upper"
 _WITHHELD = (
     "Cells with a --missing word were left out. If they were withheld for being small, "
     "the fit lacks the lowest counts, and its estimates are too high."
@@ -222,7 +224,7 @@ def _read(columns: Columns, wanted: _Wanted, decimal: str | None) -> pl.Series:
     if wanted.kind == "anything":
         return _as_kept(given, decimal)
     if wanted.kind == "number":
-        return cells.parse(columns, role, decimal, "; if it means that there is none, use --missing WORD")
+        return cells.parse(columns, role, decimal, _INEXACT if role == "p" else _NONE)
     if wanted.kind == "either" and cells.holds_numbers(given):
         remedy = f", unlike others there; if they are all labels, use --categorical {wanted.name}"
         return cells.parse(columns, role, decimal, remedy)
