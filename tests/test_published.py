@@ -131,7 +131,8 @@ def test_a_row_with_an_empty_arm_gets_the_prior():
     ("table", "options", "message"),
     [
         (EVENTS, {}, "choose an `effect` among difference, lift, log-risk-ratio"),
-        (MEANS, {"effect": "log-odds-ratio"}, "no column 'treatment_events'"),
+        (MEANS, {"effect": "log-odds-ratio"}, "for two arms' means, choose an `effect` among"),
+        (EVENTS, {"effect": "log-mean-ratio"}, "for two arms' events, choose an `effect` among"),
         (EVENTS, {"effect": "lift", "log": True}, "a lift is none"),
         (EVENTS, {"effect": "lift", "columns": {"se": 1}}, "name no column for se"),
         (

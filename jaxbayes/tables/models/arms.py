@@ -101,6 +101,9 @@ def _require_finite(columns: Columns, roles: Collection[str], non_negative: Coll
 
 
 def _has_means(settings: Settings, header: Collection[str]) -> bool:
+    """The columns decide if they can, so that an effect which does not suit them is named as the mistake."""
+    if settings.effect and ("treatment_mean" in header) != ("treatment_events" in header):
+        return "treatment_mean" in header
     return settings.effect in ("log-mean-ratio", "standardised-difference") or (
         settings.effect in ("difference", "lift") and "treatment_mean" in header
     )
