@@ -214,3 +214,17 @@ def test_a_run_that_cannot_print_changes_no_file(tmp_path):
         run = started(tmp_path, "fit", "a.csv", *FIT, stdout=full)
         assert "cannot print the summary" in run.communicate()[1]
     assert (run.returncode, (tmp_path / "out.csv").read_text()) == (2, "old")
+
+
+def test_a_parquet_folder_says_what_it_leaves_out(command, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    TABLE.write_parquet(folder / "a.parquet")
+    assert "file" not in command("fit", folder, *FIT)[1].split("Wrote")[0]
+    TABLE.write_parquet(folder / "000001_0")
+    TABLE.drop("trials").write_parquet(folder / "b.parquet")
+    table, summary = command("fit", folder, *FIT)
+    assert_frame_equal(table, EXPECTED)
+    assert "were read, and not '000001_0'" in summary
+    assert "'b.parquet' has no column 'trials'" in summary
+    (folder / "_delta_log").mkdir()
+    assert "is a Delta table" in command("fit", folder, *FIT)[1]

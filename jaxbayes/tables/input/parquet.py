@@ -23,8 +23,13 @@ def scan_parquet(path: Path) -> tuple[Table, pl.LazyFrame]:
 
 def _scan_folder(folder: Path) -> tuple[Table, pl.LazyFrame]:
     """Subfolders named as `year=2024` give a column of text. Names that start with _ or . hold no data."""
-    found = (path for path in folder.rglob("*") if path.suffix.lower() in PARQUET and path.is_file())
-    paths = sorted(x for x in found if not any(part[0] in "._" for part in x.relative_to(folder).parts))
+    if (folder / "_delta_log").exists():
+        raise ValueError(
+            f"{folder} is a Delta table, whose files may hold deleted rows; export it as Parquet"
+        )
+    found = (path for path in folder.rglob("*") if path.is_file())
+    shown = sorted(x for x in found if not any(part[0] in "._" for part in x.relative_to(folder).parts))
+    paths = [path for path in shown if path.suffix.lower() in PARQUET]
     if not paths:
         raise ValueError(f"the folder {folder} holds no Parquet files")
     parts = [
@@ -32,7 +37,18 @@ def _scan_folder(folder: Path) -> tuple[Table, pl.LazyFrame]:
         for path in paths
     ]
     cells = pl.concat(parts, how="diagonal_relaxed")
-    table, metadata = Table(cells.collect_schema().names(), pl.DataFrame()), _metadata(paths[0])
+    header = cells.collect_schema().names()
+    unread = [
+        f"Only files named *.parquet or *.pq were read, and not {x.name!r}."
+        for x in shown
+        if x.suffix.lower() not in PARQUET
+    ]
+    gaps = [
+        f"The file {str(path.relative_to(folder))!r} has no column {min(absent)!r}, so its rows have none."
+        for path, part in zip(paths, parts, strict=True)
+        if (absent := {*header} - {*part.collect_schema()})
+    ]
+    table, metadata = Table(header, pl.DataFrame(), notes=unread[:1] + gaps[:1]), _metadata(paths[0])
     if metadata is not None:  # a range describes only its own file
         metadata["index_columns"] = [level for level in metadata["index_columns"] if isinstance(level, str)]
     return applied(table, cells, metadata)
