@@ -228,3 +228,20 @@ def test_a_parquet_folder_says_what_it_leaves_out(command, tmp_path):
     assert "'b.parquet' has no column 'trials'" in summary
     (folder / "_delta_log").mkdir()
     assert "is a Delta table" in command("fit", folder, *FIT)[1]
+
+
+@pytest.mark.parametrize("code", [-9, [-9.0], np.int64(-9)])
+def test_a_number_as_the_code_for_missing_values(code):
+    coded = pl.concat([TABLE, TABLE[:1].with_columns(pl.lit(-9, pl.Int64).alias("successes"))])
+    assert_frame_equal(jb.shrink(coded, "binomial", method="ml", missing=code).table, EXPECTED)
+
+
+def test_a_switch_takes_0_and_1():
+    assert [jb.shrink(TABLE, "binomial", method="ml", predict=x).table.height for x in (0, 1)] == [4, 5]
+    with pytest.raises(ValueError, match=r"^`predict` must be of type bool"):
+        jb.shrink(TABLE, "binomial", predict="no")
+
+
+def test_other_roles_are_not_advised_as_keywords():
+    with pytest.raises(ValueError, match=r'or else columns=\{"variance": NAME\}, or columns=\{"t": NAME\}'):
+        jb.shrink(pl.DataFrame({"estimate": [1, 2]}), "normal")

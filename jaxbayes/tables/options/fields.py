@@ -105,9 +105,11 @@ def _unwrapped(annotation: Any) -> tuple[type, str | None]:
 
 
 def _builtin(value: Any, kind: type | None = None) -> Any:
-    """Callers may pass NumPy's scalars, any collection, and one name in place of a list."""
+    """Callers may pass NumPy's scalars, any collection, one name for a list, and a number as a name."""
     if isinstance(value, Mapping):
         return {key: _builtin(entry) for key, entry in value.items()}
-    if kind is tuple and isinstance(value, Iterable):
-        return [_builtin(entry) for entry in ([value] if isinstance(value, str) else value)]
-    return value.item() if getattr(value, "shape", None) == () else value
+    value = value.item() if getattr(value, "shape", None) == () else value
+    if kind is tuple:
+        entries = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+        return [str(x) if type(x) in (int, float) else x for x in map(_builtin, entries)]
+    return bool(value) if kind is bool and type(value) is int and value in (0, 1) else value

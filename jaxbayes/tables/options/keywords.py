@@ -14,6 +14,7 @@ _VALUE = r"""(?:[^\s,;()'"]|'[^']*')+"""
 _FLAG = re.compile(
     rf"(?P<verb>\b(?:use|with|for|to) )?(?<![\w'-])(?P<flag>--[a-z-]+)(?: (?P<value>{_VALUE}))?"
 )
+_BARE_ROLE = re.compile(r"(?<=else |, or |with | use )(?=[a-z_]+=NA(ME)?\b)")
 _SHOWN_TYPES: dict[type, Any] = {tuple: str | Sequence[str]}
 
 
@@ -65,10 +66,11 @@ def as_keywords(text: str) -> str:
             return f'{verb}{option.name}={{"{key}": {None if means_none(name) else _literal(name)}}}{stop}'
         if value and verb and option.kind is not bool:
             return f"{verb}{option.name}={_literal(value)}"
-        named = f"{option.name}={flag == option.flag}" if option.kind is bool else f"`{option.name}`"
+        is_set = option.kind is bool and value != "must"
+        named = f"{option.name}={flag == option.flag}" if is_set else f"`{option.name}`"
         return f"{verb}{named}{f' {value}' if value else ''}"
 
-    return _FLAG.sub(rewritten, text)
+    return _FLAG.sub(rewritten, _BARE_ROLE.sub("--column ", text))
 
 
 def _literal(value: str) -> str:
