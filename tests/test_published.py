@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 import reference
+from matplotlib.figure import Figure
 from polars.testing import assert_frame_equal
 from scipy import stats
 
@@ -207,3 +208,9 @@ def test_the_summary_says_which_rows_were_not_taken_as_given():
 def test_a_bound_on_a_p_value_is_not_called_missing():
     with pytest.raises(ValueError, match=r"'<0\.001' is not a number; a bound tells no se"):
         shrunk(pl.DataFrame({"estimate": [1, 2], "p": ["0.2", "<0.001"]}))
+
+
+def test_ratios_are_drawn_with_plain_numbers():
+    ratios = pl.DataFrame({"estimate": [0.6, 0.9, 1.5, 2.2, 3.3], "se": 0.2})
+    axes = jb.plot(shrunk(ratios, log=True), "shrinkage", figure=Figure()).axes[0]
+    assert {"0.6", "1", "2", "3"} <= {x.get_text() for x in axes.get_xticklabels(which="both")}

@@ -20,12 +20,20 @@ from jaxbayes.tables.wording import choose
 
 try:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogFormatter
 except ModuleNotFoundError:
     raise ModuleNotFoundError("plots need matplotlib: pip install matplotlib") from None
 
 MAX_COMPONENTS = 12
 _DEFAULT_COMPONENTS = 4
 _DRAWN = ("raw", "weight", "prior_mean", "posterior_mean", "lower", "upper")
+
+
+class _PlainNumbers(LogFormatter):
+    """Ratios span a decade or so, where labels such as 3×10⁰ run into each other."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return super().__call__(x, pos) and f"{x:g}"
 
 
 def plot(
@@ -68,6 +76,9 @@ def plot(
         for name in names:
             axes, (title, draw, corner) = next(grid), PANELS[name]
             draw(axes, view)
+            for axis in (axes.xaxis, axes.yaxis):
+                if axis.get_scale() == "log":
+                    axis.set(major_formatter=_PlainNumbers(), minor_formatter=_PlainNumbers())
             axes.set_title(plain(prefix) + title, loc="left", fontsize="medium", fontweight="bold")
             axes.spines[["top", "right"]].set_visible(False)
             axes.legend(loc=corner, fontsize="small", edgecolor="none", framealpha=0.7)
