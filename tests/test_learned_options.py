@@ -161,10 +161,10 @@ def adaptive(data, **options):
         (lambda: likelihoods.MultivariateNormal(ESTIMATE, np.eye(3), 0), "df must be positive"),
         (lambda: likelihoods.MultivariateNormal(ESTIMATE, np.eye(3), [4, 5]), "do not match estimates"),
         (lambda: jb.shrink(TABLE, "multivariate", columns={"df": "n"}), "column 'n': df must be positive"),
-        (lambda: jb.shrink(TABLE, "multivariate", fit_correlation=True), "is for --prior adaptive"),
-        (lambda: jb.shrink(TABLE, "normal", principal_components=1), "takes no --principal-components"),
-        (lambda: jb.shrink(TABLE, "normal", prior="adaptive", components="flat"), "not a kind of component"),
-        (lambda: jb.shrink(TABLE, "normal", prior="adaptive", hyperprior="flat"), "takes no --hyperprior"),
+        (lambda: jb.shrink(TABLE, "multivariate", fit_correlation=True), 'is for prior="adaptive"'),
+        (lambda: jb.shrink(TABLE, "normal", principal_components=1), "takes no `principal_components`"),
+        (lambda: jb.shrink(TABLE, "normal", prior="adaptive", components="flat"), "not a choice for"),
+        (lambda: jb.shrink(TABLE, "normal", prior="adaptive", hyperprior="flat"), "takes no `hyperprior`"),
     ],
 )
 def test_mistakes_are_named(call, message):
