@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 import reference
+from matplotlib.figure import Figure
 from polars.testing import assert_frame_equal
 from scipy import stats
 
@@ -131,7 +132,8 @@ def test_a_row_with_an_empty_arm_gets_the_prior():
     ("table", "options", "message"),
     [
         (EVENTS, {}, "choose an `effect` among difference, lift, log-risk-ratio"),
-        (MEANS, {"effect": "log-odds-ratio"}, "no column 'treatment_events'"),
+        (MEANS, {"effect": "log-odds-ratio"}, "for two arms' means, choose an `effect` among"),
+        (EVENTS, {"effect": "log-mean-ratio"}, "for two arms' events, choose an `effect` among"),
         (EVENTS, {"effect": "lift", "log": True}, "a lift is none"),
         (EVENTS, {"effect": "lift", "columns": {"se": 1}}, "name no column for se"),
         (
@@ -165,3 +167,50 @@ def test_a_row_with_an_empty_arm_gets_the_prior():
 def test_mistakes_are_named(table, options, message):
     with pytest.raises(ValueError, match=message):
         shrunk(table, **options)
+
+
+@pytest.mark.parametrize("row", [(0.4, 0.0, 3.0), (0.4, 0.1, np.inf), (0.0, 0.0, 2.0)])
+def test_one_open_interval_does_not_hide_that_they_are_ratios(row):
+    ratios = published("interval").select(pl.all().exp())
+    with pytest.raises(ValueError, match="looks like ratios"):
+        shrunk(pl.concat([ratios, pl.DataFrame([row], ratios.columns, orient="row")]))
+
+
+def test_an_interval_goes_before_an_se_that_may_be_the_ratios_own():
+    ratios = published("interval").select(pl.all().exp()).with_columns(se=np.exp(ESTIMATE) * SE)
+    np.testing.assert_allclose(shrunk(ratios, log=True).table["weight"], SE**-2)
+    named = shrunk(ratios, log=True, columns={"se": "se"})
+    np.testing.assert_allclose(named.table["weight"], ratios["se"].to_numpy() ** -2)
+    assert "any given se are of logs" in named.summary
+    narrow = published("interval", level=0.8).with_columns(se=1.0)
+    np.testing.assert_allclose(shrunk(narrow, interval_level=0.8).table["weight"], SE**-2)
+
+
+def test_a_row_of_sums_among_ratios_is_refused():
+    ratios = published("interval")[:5].select(pl.all().exp().round(2))
+    table = pl.concat([ratios, ratios.sum()]).with_columns(study=pl.Series([*"abcde", "Total"]))
+    with pytest.raises(ValueError, match="row 6 is the total"):
+        shrunk(table, log=True)
+
+
+def test_the_summary_says_which_rows_were_not_taken_as_given():
+    given = published("p")
+    assert "tells no se" not in shrunk(given).summary
+    for row in ((0.0, 0.9), (0.01, 1.0)):
+        longer = pl.concat([given, pl.DataFrame([row], given.columns, orient="row")])
+        assert "tells no se" in shrunk(longer).summary
+    full = EVENTS.with_columns(treatment_events=1, control_events=2)
+    assert "a half" not in shrunk(full, effect="lift").summary
+    for events in (0, "control_total"):
+        assert "a half was added" in shrunk(full.with_columns(control_events=events), effect="lift").summary
+
+
+def test_a_bound_on_a_p_value_is_not_called_missing():
+    with pytest.raises(ValueError, match=r"'<0\.001' is not a number; a bound tells no se"):
+        shrunk(pl.DataFrame({"estimate": [1, 2], "p": ["0.2", "<0.001"]}))
+
+
+def test_ratios_are_drawn_with_plain_numbers():
+    ratios = pl.DataFrame({"estimate": [0.6, 0.9, 1.5, 2.2, 3.3], "se": 0.2})
+    axes = jb.plot(shrunk(ratios, log=True), "shrinkage", figure=Figure()).axes[0]
+    assert {"0.6", "1", "2", "3"} <= {x.get_text() for x in axes.get_xticklabels(which="both")}

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 lazy import numpy as np
 lazy import polars as pl
@@ -39,22 +39,22 @@ def _converted(model: Model, columns: Columns, settings: Settings) -> Columns:
     given = {*columns.frame.columns}
     for way in model.stand_ins:
         if given >= {*way.roles}:
-            columns = columns._replace(frame=columns.frame.with_columns(**way.convert(columns, settings)))
+            frame = columns.frame.with_columns(**way.convert(columns, settings))
+            columns = columns._replace(frame=frame, notes=[*columns.notes, *way.caveats(frame)])
     return columns
 
 
 def require_known_scale(columns: Columns, settings: Settings) -> None:
     """Ratios that were shrunk as differences would give wrong errors and a wrong null."""
     frame = columns.frame
-    if settings.log is not None or not {"lower", "p"} & {*frame.columns} or (frame["estimate"] <= 0).any():
+    if settings.log is not None or not {"lower", "p"} & {*frame.columns} or (frame["estimate"] < 0).any():
         return
     name = columns.names.get("estimate", "estimate")
     looks_like_ratios = re.search(_RATIO, folded(name)) and not re.search(r"^(log|ln)", folded(name))
     if "lower" in frame.columns:
-        ends = (
-            frame.select("lower", "estimate", "upper").drop_nans().filter(pl.col("lower") < pl.col("upper"))
-        )
-        if not ends.height or (ends["lower"] <= 0).any():
+        # A ratio with few events has an end that was rounded to 0, or is infinite.
+        ends = frame["lower", "estimate", "upper"].filter(pl.all_horizontal(pl.all().log().is_finite()))
+        if not ends.height or (frame["lower"] < 0).any():
             return
         plain, logged = (_skew(*x.T) for x in (ends.to_numpy(), np.log(ends.to_numpy())))
         looks_like_ratios = looks_like_ratios or plain > max(2 * logged, 0.02)
@@ -108,6 +108,14 @@ def _distance(columns: Columns) -> pl.Series:
     return columns.frame["estimate"].replace(0, math.nan).abs()
 
 
+def _on_lost_rows(rows: pl.DataFrame) -> list[str]:
+    note = (
+        "A p-value of 1, or an estimate of exactly no effect, tells no se, so such rows count as missing. "
+        "Without them the effects seem larger; give more digits, or lower with upper."
+    )
+    return [note] if ((rows["p"] == 1) | (rows["estimate"] == 0)).any() else []
+
+
 def _from_interval(columns: Columns, settings: Settings) -> dict[str, pl.Series]:
     lower, upper = (_logged(columns, x) if settings.log else columns.frame[x] for x in ("lower", "upper"))
     estimate = columns.frame["estimate"]
@@ -121,8 +129,14 @@ def _from_interval(columns: Columns, settings: Settings) -> dict[str, pl.Series]
     return {"se": pl.Series((upper - lower).to_numpy() / (2 * critical_value(tails, columns.frame)))}
 
 
-def _without_se(*roles: str) -> Callable[[Settings, Collection[str]], bool]:
-    return lambda settings, header: not settings.effect and "se" not in header and {*roles} <= {*header}
+def _offers_interval(settings: Settings, header: Collection[str]) -> bool:
+    """Beside a ratio, an se may be that of its log or its own. An interval leaves no doubt."""
+    is_wanted = "se" not in header or bool(settings.log or settings.interval_level)
+    return is_wanted and not settings.effect and {"lower", "upper"} <= {*header}
+
+
+def _offers_p(settings: Settings, header: Collection[str]) -> bool:
+    return not settings.effect and "se" not in header and "p" in header
 
 
 TOTAL = StandIn(("total",), ("value",), _from_total)
@@ -131,5 +145,5 @@ VARIANCE = StandIn(
     ("variance",), ("se",), lambda columns, _: {"se": _non_negative(columns, "variance").sqrt()}
 )
 T = StandIn(("t",), ("se",), _from_t)
-INTERVAL = StandIn(("lower", "upper"), ("se",), _from_interval, _without_se("lower", "upper"))
-P = StandIn(("p",), ("se",), _from_p, _without_se("p"))
+INTERVAL = StandIn(("lower", "upper"), ("se",), _from_interval, _offers_interval)
+P = StandIn(("p",), ("se",), _from_p, _offers_p, _on_lost_rows)
