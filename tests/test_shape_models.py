@@ -135,3 +135,11 @@ def test_poisson_counts_get_nearly_the_poisson_models_estimates():
 def test_mistakes_are_named(model, numbers, message):
     with pytest.raises(ValueError, match=message):
         jb.shrink(pl.DataFrame(numbers), model)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_frequency_is_so_many_groups(model):
+    table = simulated(model, 8)[0].with_columns(times=1 + (pl.col("group") < 3))
+    copies = pl.concat([table, table.filter(times=2).with_columns(pl.col("group") + 8)])
+    found = jb.shrink(table, model, columns={"frequency": "times"}).table.drop("frequency")
+    assert_frame_equal(found, jb.shrink(copies, model).table[:8], rel_tol=1e-4)

@@ -75,3 +75,10 @@ def update_where[T](condition: Any, update: Callable[..., T], state: T, *argumen
 
 def _with_types_of[T](old: T, new: T) -> T:
     return jax.tree.map(lambda a, b: jnp.asarray(b, jnp.result_type(a)), old, new)
+
+
+def map_stacked[T](function: Callable[[Any], T], items: jax.Array, *closed_over: Any) -> T:
+    """`lax.map`. It runs in Python if the items, and what the function closes over, are on the host."""
+    if not on_host((items, closed_over)):
+        return lax.map(function, jnp.asarray(items))
+    return jax.tree.map(lambda *parts: np.stack(parts), *map(function, items))

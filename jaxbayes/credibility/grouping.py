@@ -12,6 +12,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.records import Node, integers, is_traced, static
 from jaxbayes.core.rules import Rule, enforce
 from jaxbayes.core.snapshots import snapshot
+from jaxbayes.numerics.sparse import segment_sum
 
 MAX_GROUPS = 10**8
 
@@ -33,17 +34,11 @@ def _sum_tangents(primals: Any, tangents: Any) -> tuple[Any, Any]:
     )
 
 
-def _sum_by_index(term: np.ndarray, index: np.ndarray, count: int) -> np.ndarray:
-    columns = [np.bincount(index, column, count) for column in term.reshape(len(term), -1).T]
-    return np.stack(columns, axis=-1).reshape(count, *term.shape[1:]).astype(term.dtype, copy=False)
-
-
 def _sum_columns(term: np.ndarray) -> np.ndarray:
     """NumPy's own sum is slow along a short axis."""
     return term @ np.ones(term.shape[1], term.dtype) if term.ndim == 2 else np.einsum("gt...->g...", term)
 
 
-_segment_sum = xp.either(_sum_by_index, jax.ops.segment_sum)
 _panel_sums = xp.either(lambda terms: list(map(_sum_columns, terms)), _sum_periods)
 
 
@@ -57,7 +52,7 @@ class Grouping(Node):
     def totals(self, *terms: jax.Array) -> Sequence[jax.Array]:
         """Each of the members' terms, which have one shape, summed by group."""
         if self.index is not None:
-            return [_segment_sum(term, self.index, self.count) for term in terms]
+            return [segment_sum(term, self.index, self.count) for term in terms]
         if self.axis == 0:
             return [term.sum(axis=0, keepdims=True) for term in terms]
         return _panel_sums(terms)

@@ -23,6 +23,7 @@ from jaxbayes.numerics.newton import Optimizer
 lazy from jaxbayes.inference.bayes.covariance import fit_two_stage_covariance
 lazy from jaxbayes.inference.learned.fit import fit_learned
 lazy from jaxbayes.inference.marginal import location, multivariate, parametric
+lazy from jaxbayes.inference.mixed import fit as mixed
 
 
 def fit(
@@ -39,7 +40,9 @@ def fit(
     params: Any = None,
     optimizer: Optimizer = None,
     fit_noise: bool = False,
-) -> Fit:
+    formula: str | None = None,
+    solver: str | None = None,
+) -> Any:
     """Estimate a prior from all rows of the data, by integration (F3.1) or by empirical Bayes (F3.4).
 
     Independent fits are a `jax.vmap` of this function, and it can be differentiated twice.
@@ -61,7 +64,11 @@ def fit(
         fixed: the parameters of an instance to hold at their values.
         params: the start for a function's unconstrained parameters, in any pytree.
         optimizer: an optax transformation to use in place of Newton's method.
-        fit_noise: estimate the scale of `Location` noise too, from the scatter within rows.
+        fit_noise: estimate the scale of `Location` noise too, from the scatter within rows. With a
+            formula, the se is known only up to a factor, which is estimated.
+        formula: a mixed model in lme4's notation, such as `x + (1 | school)`, for `Normal` data and the
+            prior `Normal`. Its columns are the `covariates`, and the result is a `MixedFit`.
+        solver: for a formula, `exact` or `iterative`. By default it is chosen from the design.
 
     Example:
         >>> from jaxbayes import distributions, likelihoods
@@ -69,6 +76,13 @@ def fit(
         >>> print(f"{fitted.prior.scale**2:.3f}", fitted.posterior().mean.round(2))
         5.000 [-2.5  0.   2.5]
     """
+    if formula is not None or solver is not None:
+        others = hyperprior, trend, spread, weights, fixed, params, optimizer
+        if formula is None or any(x is not None and not (isinstance(x, tuple) and not x) for x in others):
+            raise ValueError(
+                "a formula goes only with method, covariates, fit_noise and solver, which needs one"
+            )
+        return mixed.fit_arrays(data, prior, formula, covariates, method or "bayes", fit_noise, solver)
     result = _fit(
         Request.checked(
             data,

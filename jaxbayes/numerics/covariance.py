@@ -19,7 +19,7 @@ from jaxbayes.numerics.linear import UNROLLED_SIZE, diagonal, matmul, solve_posi
 
 def product(left: jax.Array, right: jax.Array) -> jax.Array:
     """A matrix product. XLA fuses one of many tiny matrices with its neighbours."""
-    if left.shape[-1] > UNROLLED_SIZE or on_host((left, right)):
+    if left.shape[-1] > UNROLLED_SIZE or (left.shape[-1] > 1 and on_host((left, right))):
         return matmul(left, right)
     terms = [left[..., :, k, None] * right[..., None, k, :] for k in range(left.shape[-1])]
     return sum(terms[1:], terms[0])

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.linalg import cho_solve
+from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jaxbayes.core import xp
 from jaxbayes.core.loops import while_loop
@@ -16,6 +16,7 @@ from jaxbayes.numerics import unrolled
 
 # Up to this size, unrolled elimination beats a LAPACK call per matrix in a batch.
 UNROLLED_SIZE = 6
+_SMALLEST_SPLIT = 64
 
 
 matmul = xp.either(np.matmul, functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST))
@@ -53,6 +54,18 @@ def solve_positive(matrix: jax.Array, right: jax.Array) -> tuple[jax.Array, jax.
         logs = -sum(map(xp.log, inverses[1:]), xp.log(inverses[0]))
         return xp.stack(xp.broadcast_arrays(*solution), axis=-2), logs[..., 0]
     return _solve_by_cholesky(matrix, right)
+
+
+def inverse_root(matrix: jax.Array) -> jax.Array:
+    """The inverse of the lower Cholesky factor of each positive definite matrix."""
+    if (size := matrix.shape[-1]) > UNROLLED_SIZE:
+        return _inverse_root(matrix)
+    augmented = xp.concatenate([matrix, xp.zeros_like(matrix) + np.eye(size, dtype=matrix.dtype)], axis=-1)
+    inverses = unrolled.eliminate(rows := unrolled.entries(augmented))
+    scaled = [
+        xp.stack(row[size:], axis=-1) * xp.sqrt(x)[..., None] for row, x in zip(rows, inverses, strict=True)
+    ]
+    return xp.stack(scaled, axis=-2)
 
 
 def solve_consistent(matrix: jax.Array, vector: jax.Array) -> jax.Array:
@@ -108,3 +121,35 @@ def _solve_on_host(matrix: Any, right: Any) -> tuple[Any, Any]:
 
 
 _solve_by_cholesky = xp.either(_solve_on_host, _solve_on_device)
+
+
+def _inverse_root_on_host(matrix: np.ndarray) -> np.ndarray:
+    """NumPy has no triangular solver, and its general inverse is several times slower than these products."""
+    result = np.zeros_like(matrix)
+
+    def fill(matrix: np.ndarray, out: np.ndarray) -> None:
+        if (size := matrix.shape[-1]) <= _SMALLEST_SPLIT:
+            out[:] = np.tril(np.linalg.inv(np.linalg.cholesky(matrix)))
+            return
+        half = size // 2
+        fill(matrix[..., :half, :half], out[..., :half, :half])
+        below = matrix[..., half:, :half] @ out[..., :half, :half].mT
+        fill(matrix[..., half:, half:] - below @ below.mT, out[..., half:, half:])
+        out[..., half:, :half] = -(out[..., half:, half:] @ below) @ out[..., :half, :half]
+
+    try:
+        fill(matrix, result)
+    except np.linalg.LinAlgError:  # JAX gives NaN, from which Newton's method steps back
+        result[:] = np.nan
+    return result
+
+
+def _inverse_root_on_device(matrix: jax.Array) -> jax.Array:
+    return solve_triangular(
+        jnp.linalg.cholesky(matrix),
+        jnp.zeros_like(matrix) + jnp.eye(matrix.shape[-1], dtype=matrix.dtype),
+        lower=True,
+    )
+
+
+_inverse_root = xp.either(_inverse_root_on_host, _inverse_root_on_device)

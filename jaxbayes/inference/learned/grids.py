@@ -20,6 +20,7 @@ from jaxbayes.distributions.layouts import SpikeAndSlab
 from jaxbayes.families.likelihood import ExponentialLikelihood, Likelihood
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.median import weighted_median
+from jaxbayes.numerics.sparse import segment_sum
 
 _BINS = 2**13
 
@@ -162,7 +163,7 @@ class RoughEstimates(NamedTuple):
 
         def reduce(share: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             index, *least, counts = share
-            parts = *(_least_in_bins(x, index, _BINS) for x in least), _total_in_bins(counts, index, _BINS)
+            parts = *(_least_in_bins(x, index, _BINS) for x in least), segment_sum(counts, index, _BINS)
             return tuple(x[None] for x in parts)
 
         rows = bins, xp.where(self.known, self.centre, np.inf), self.width, self.counts
@@ -190,7 +191,6 @@ def _least_in_host_bins(values: Any, bins: Any, count: int) -> Any:
 
 
 _least_in_bins = xp.either(_least_in_host_bins, jax.ops.segment_min)
-_total_in_bins = xp.either(lambda values, bins, count: np.bincount(bins, values, count), jax.ops.segment_sum)
 
 
 def smoothed_points(data: Likelihood, points: jax.Array, spacing: jax.Array) -> Distribution:

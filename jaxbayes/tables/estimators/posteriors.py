@@ -68,7 +68,7 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
             model,
             columns,
             groups,
-            lambda data: fit_prior(_placed(data), None, by_ml, **options),
+            lambda data: fit_prior(_placed(data), pad(counts, length, 0), by_ml, **options),
             settings.method,
         )
         settings = settings.replace(shape=shape)

@@ -16,6 +16,7 @@ from jaxbayes import likelihoods
 from jaxbayes.core.status import NumericalWarning
 from jaxbayes.inference.result import Fit
 from jaxbayes.numerics import newton
+from jaxbayes.tables.estimators.covariates import frequencies
 from jaxbayes.tables.input.columns import Columns
 from jaxbayes.tables.input.labels import index_labels
 from jaxbayes.tables.models.pooling import Groups
@@ -33,6 +34,7 @@ class _Rows(NamedTuple):
     raw: np.ndarray
     weight: np.ndarray
     group_raw: np.ndarray
+    frequency: np.ndarray
 
 
 def fit_shape(
@@ -40,7 +42,7 @@ def fit_shape(
 ) -> tuple[float, list[str]]:
     """The shape, and a note if it is poorly known. `fit_prior` maximises the likelihood of pooled data.
 
-    `bayes` takes the posterior mean of φ, under a uniform prior on φ / (φ + φ₀). An estimate's squared
+    `bayes` takes the posterior mean of φ, under the prior 1 / (φ + φ₀). An estimate's squared
     error is linear in φ, so this carries the shape's uncertainty into the sd.
     """
     assert model.shape is not None
@@ -50,7 +52,8 @@ def fit_shape(
         model.unit,
     )
     rows, repeats, wholes = _observed(model, columns, groups)
-    rough = _moment_estimate(rows, len(repeats.raw) - len(wholes.raw), is_discrete)
+    count = rows.frequency.sum()
+    rough = _moment_estimate(rows, repeats.frequency.sum() - wholes.frequency.sum(), is_discrete)
 
     @functools.cache
     def log_likelihood(x: float) -> float:
@@ -58,15 +61,15 @@ def fit_shape(
 
         def given_groups(part: _Rows) -> Any:
             data = likelihood(*model.from_raw(part.raw, part.weight, shape))
-            return data.log_prob(part.group_raw / unit(shape)).sum()
+            return data.log_prob(part.group_raw / unit(shape)) @ part.frequency
 
         # How a group's total is split among its rows does not depend on the group's value.
         splits = given_groups(repeats) - given_groups(wholes) if len(wholes.raw) else 0
         totals = fit_prior(likelihood(*model.from_raw(groups.raw, groups.weight, shape))).log_likelihood
-        return float(splits + totals) + (0 if is_discrete else len(rows.raw) * math.log(shape))
+        return float(splits + totals) + (0 if is_discrete else count * math.log(shape))
 
     with warnings.catch_warnings(action="ignore", category=NumericalWarning):
-        best, sd = _maximum(log_likelihood, len(rows.raw))
+        best, sd = _maximum(log_likelihood, count)
         low, high = (_edge(log_likelihood, best, sign * _SDS * sd) for sign in (-1, 1))
         square = _posterior_square(log_likelihood, low, high) if method == "bayes" else best**2
     if low > _LEAST:
@@ -85,31 +88,37 @@ def _observed(model: Model, columns: Columns, groups: Groups) -> tuple[_Rows, _R
     known = np.isfinite(value) & (weight > 0)
     group = index_labels(columns.frame["group"])[1][known]
     raw = value[known] / (weight[known] if model.shape and model.shape.is_discrete else 1)
-    rows = _Rows(raw, weight[known], groups.raw[group])
+    counts = np.ones(len(groups.raw)) if (given := frequencies(columns)) is None else given
+    rows = _Rows(raw, weight[known], groups.raw[group], counts[group])
     is_split = (np.bincount(group, minlength=len(groups.raw)) > 1) & (groups.raw > 0)
-    wholes = _Rows(groups.raw[is_split], groups.weight[is_split], groups.raw[is_split])
+    wholes = _Rows(*(x[is_split] for x in (groups.raw, groups.weight, groups.raw, counts)))
     return rows, _Rows(*(x[is_split[group]] for x in rows)), wholes
 
 
-def _moment_estimate(rows: _Rows, df: int, is_discrete: bool) -> float:
+def _moment_estimate(rows: _Rows, df: float, is_discrete: bool) -> float:
     """From the scatter within groups, which has `df`, and as one more degree of freedom that of all rows."""
-    raw, weight, group_raw = rows
-    if len(raw) < 2 or not (mean := np.average(raw, weights=weight)) > 0:
+    raw, group_raw, weight, count = (
+        rows.raw,
+        rows.group_raw,
+        rows.weight * rows.frequency,
+        rows.frequency.sum(),
+    )
+    if count < 2 or not (mean := np.average(raw, weights=weight)) > 0:
         raise ValueError("the shape cannot be fitted to one row, or without any event; give --shape")
     chance = is_discrete / mean
-    overall = np.sum(weight * (raw / mean - 1) ** 2) / (len(raw) - 1)
+    overall = np.sum(weight * (raw / mean - 1) ** 2) / (count - 1)
     if is_discrete:  # so that groups without events are no trouble
-        within = np.sum(weight * (raw - group_raw) ** 2) / np.mean(group_raw**2)
+        within = np.sum(weight * (raw - group_raw) ** 2) / np.average(group_raw**2, weights=rows.frequency)
     else:
         within = np.sum(weight * (raw / group_raw - 1) ** 2)
         if overall < 1e-20 or (df and within < 1e-20):
             raise ValueError(
                 "the values of each group are all equal, so the shape cannot be fitted; give --shape"
             )
-    return float(max((within + overall) / (df + 1) - chance, chance * math.sqrt(2 / len(raw))))
+    return float(max((within + overall) / (df + 1) - chance, chance * math.sqrt(2 / count)))
 
 
-def _maximum(log_likelihood: Callable[[float], float], rows: int) -> tuple[float, float]:
+def _maximum(log_likelihood: Callable[[float], float], rows: float) -> tuple[float, float]:
     """The best x, and its standard error."""
 
     def expansion(points: Any) -> newton.Expansion:
@@ -132,9 +141,8 @@ def _edge(log_likelihood: Callable[[float], float], best: float, reach: float) -
 
 
 def _posterior_square(log_likelihood: Callable[[float], float], low: float, high: float) -> float:
-    """E[x²], by Gauss-Legendre quadrature in x² / (1 + x²)."""
+    """E[x²], by Gauss-Legendre quadrature in log(1 + x²), where the prior is flat."""
     nodes, weights = np.polynomial.legendre.leggauss(_NODES)
-    shares = np.interp(nodes, [-1, 1], [x * x / (1 + x * x) for x in (low, high)])
-    squares = shares / (1 - shares)
+    squares = np.expm1(np.interp(nodes, [-1, 1], np.log1p([low**2, high**2])))
     logs = np.array([log_likelihood(math.sqrt(x)) for x in squares])
     return float(np.average(squares, weights=weights * np.exp(logs - logs.max())))

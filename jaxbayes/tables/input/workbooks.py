@@ -45,22 +45,24 @@ def read(name: str, job: Job) -> Table:
     named = [place for place, title in enumerate(header) if title is not None or place == 0]
     if not named:
         raise ValueError(f"sheet {sheet.title!r} of {name} holds no rows; name another with --sheet")
-    merged, notes = _fill_merged(values, markup, header_row), _hide(values, markup, header_row, job)
-    cells = [[_text(row[i], decimal) if i < len(row) else None for i in named] for _, row in rows]
-    frame = pl.DataFrame(cells, {str(place): pl.String for place in named}, orient="row")
+    merged, notes = _fill_merged(values, markup, header_row), []
     hint = "if there are rows above the header, use --skip-rows"
     if job.sheet is None and len(names) > 1:
         others = ", ".join(map(repr, names[1:]))
         hint += f"; for {others}, --sheet"
         notes.append(f"Only sheet {sheet.title!r} was read; --sheet can name {others}.")
     if job.skip_footer:
-        below = values[header_row:]
         filled = (
-            n for n in range(len(below), 0, -1) if any(str(x).strip() for x in below[n - 1] if x is not None)
+            n
+            for n in range(len(values), 0, -1)
+            if any(str(x).strip() for x in values[n - 1] if x is not None)
         )
-        end = max(next(filled, 0) - job.skip_footer, 0)
-        notes += notes_on_footer([[_text(x, decimal) for x in row] for row in below[end:]], name, job)
-        frame = frame.head(end)
+        end = max(next(filled, 0) - job.skip_footer, header_row)
+        notes += notes_on_footer([[_text(x, decimal) for x in row] for row in values[end:]], name, job)
+        del values[end:]
+    notes += _hide(values, markup, header_row, job)
+    cells = [[_text(row[i], decimal) if i < len(row) else None for i in named] for row in values[header_row:]]
+    frame = pl.DataFrame(cells, {str(place): pl.String for place in named}, orient="row")
     titles = ["" if header[i] is None else str(header[i]) for i in named]
     spanning = [place for place, column in enumerate(named) if column in merged]
     return Table(titles, frame, header_row + 1, hint, decimal, notes, job.skip_footer, merged=spanning)

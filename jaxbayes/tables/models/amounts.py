@@ -48,6 +48,7 @@ GAMMA = Model(
     priors={"inverse-gamma": METHODS},
     pool=_pool_gamma,
     predict=_predict_gamma,
+    optional=("frequency",),
     stand_ins=(stand_ins.TOTAL,),
     options=("threshold", "shape", *TWO_STAGE_OPTIONS),
     advice="value is an average of so many amounts as weight says; for single amounts, use --column weight=1",

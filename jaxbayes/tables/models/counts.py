@@ -81,6 +81,7 @@ NEGATIVE_BINOMIAL = Model(
     priors={"beta-prime": METHODS},
     pool=_pool_negative_binomial,
     predict=_predict_negative_binomial,
+    optional=("frequency",),
     options=("threshold", "shape", *TWO_STAGE_OPTIONS),
     likelihood="NegativeBinomial",
     from_raw=lambda rate, exposure, shape: (rate * exposure, shape * exposure),

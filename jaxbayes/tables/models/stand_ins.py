@@ -84,7 +84,7 @@ def _from_total(columns: Columns, _: Settings) -> dict[str, pl.Series]:
     columns.refuse("total", total.is_infinite(), "the total must be finite, but is {value}")
     lost = (weight == 0) & (total.fill_nan(0) != 0)
     columns.refuse("total", lost, "the total is {value}, but its weight is 0")
-    return {"value": total / weight}
+    return {"value": total / weight.replace(0, math.inf)}
 
 
 def _from_t(columns: Columns, _: Settings) -> dict[str, pl.Series]:

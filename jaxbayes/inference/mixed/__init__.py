@@ -1,0 +1,1 @@
+"""Linear mixed models: crossed and nested factors, slopes and covariates."""

@@ -1,0 +1,206 @@
+"""Formulas in lme4's notation. The text is parsed, and never runs as Python."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_TOKEN = re.compile(r"\s*(`[^`]+`|\d+(?:\.\d+)?(?![\w.])|[\w.]+|\|\||\S)")
+_FUNCTIONS = ("log", "sqrt", "factor", "offset", "I")
+_MOST_TERMS, _LONGEST = 500, 5000
+
+
+class Variable(NamedTuple):
+    """A column, perhaps as a factor or transformed."""
+
+    column: str
+    function: str = ""
+    power: float = 1.0
+
+    def __str__(self) -> str:
+        name = self.column if re.fullmatch(r"[^\W\d][\w.]*", self.column) else f"`{self.column}`"
+        power = f"^{self.power:g}" if self.power != 1 else ""
+        return f"{self.function}({name}{power})" if self.function else name
+
+
+type Term = tuple[Variable, ...]
+"""A product of variables. The intercept has none."""
+
+
+class Block(NamedTuple):
+    """Terms whose effects vary together between the levels of a factor."""
+
+    terms: tuple[Term, ...]
+    factor: tuple[str, ...]
+    """The columns whose combinations are its levels."""
+    name: str
+
+
+class Formula(NamedTuple):
+    """A parsed formula. Terms are in R's order: by degree, and then as written."""
+
+    text: str
+    response: Variable | None
+    fixed: tuple[Term, ...]
+    offsets: tuple[Variable, ...]
+    blocks: tuple[Block, ...]
+
+    @property
+    def variables(self) -> list[Variable]:
+        """Those of the fixed terms, the slopes and the offsets."""
+        terms = (*self.fixed, *(term for block in self.blocks for term in block.terms), self.offsets)
+        return list(dict.fromkeys(variable for term in terms for variable in term))
+
+    @property
+    def value_columns(self) -> list[str]:
+        """The columns that are taken as they come: as numbers, or else as labels."""
+        return list(dict.fromkeys(x.column for x in self.variables if x.function != "factor"))
+
+    @property
+    def label_columns(self) -> list[str]:
+        """The columns that are labels, whatever they hold."""
+        declared = [x.column for x in self.variables if x.function == "factor"]
+        return list(dict.fromkeys([*(x for block in self.blocks for x in block.factor), *declared]))
+
+
+def parse(text: str) -> Formula:
+    """Raise for text that is no formula, or has no random effect."""
+    if not isinstance(text, str) or len(text) > _LONGEST or text.count("(") > 100:
+        raise ValueError(f"a formula is text of up to {_LONGEST:,} characters and 100 brackets")
+    parser = _Parser(text)
+    response = parser.variable() if "~" in parser.tokens[1:] else None
+    parser.takes("~")
+    fixed = parser.with_intercept()
+    parser.expect("")
+    if not parser.blocks:
+        raise ValueError(f"the formula {text!r} has no random effect; add one, such as (1 | group)")
+    if response is not None and response.function == "factor":
+        raise ValueError("the response of a formula must be a number")
+    return Formula(text, response, fixed, tuple(parser.offsets), tuple(parser.blocks))
+
+
+class _Parser:
+    """By recursive descent. + and - bind least, then * and /, then :."""
+
+    def __init__(self, text: str) -> None:
+        self.text, self.tokens = text, [*_TOKEN.findall(text), ""]
+        self.blocks: list[Block] = []
+        self.offsets: list[Variable] = []
+        self.seen: dict[Variable, None] = {}
+
+    def takes(self, *tokens: str) -> str | None:
+        return self.tokens.pop(0) if self.tokens[0] in tokens else None
+
+    def expect(self, token: str) -> None:
+        if self.takes(token) is None:
+            raise self.mistake(f"expected {token or '+ or the end'}")
+
+    def mistake(self, problem: str) -> ValueError:
+        place = repr(self.tokens[0]) if self.tokens[0] else "its end"
+        return ValueError(f"cannot read the formula {self.text!r} at {place}: {problem}")
+
+    def with_intercept(self) -> tuple[Term, ...]:
+        terms = self.sum([frozenset()])
+        return tuple(tuple(x for x in self.seen if x in term) for term in sorted(terms, key=len))
+
+    def sum(self, terms: list[frozenset[Variable]]) -> list[frozenset[Variable]]:
+        sign: str | None = self.takes("-") or "+"
+        while sign:
+            if self.takes("0"):
+                sign, found = "-" if sign == "+" else "+", [frozenset[Variable]()]
+            else:
+                found = self.product()
+            terms = [*dict.fromkeys(terms + found)] if sign == "+" else [x for x in terms if x not in found]
+            sign = self.takes("+", "-")
+        return terms
+
+    def product(self) -> list[frozenset[Variable]]:
+        terms = self.interaction()
+        while operator := self.takes("*", "/"):
+            right = self.interaction()
+            if operator == "*":
+                terms = terms + right + self.crossed(terms, right)
+            else:
+                terms = terms + self.crossed([frozenset().union(*terms)], right)
+        return terms
+
+    def interaction(self) -> list[frozenset[Variable]]:
+        terms = self.atom()
+        while self.takes(":"):
+            terms = self.crossed(terms, self.atom())
+        return terms
+
+    def crossed(
+        self, left: list[frozenset[Variable]], right: list[frozenset[Variable]]
+    ) -> list[frozenset[Variable]]:
+        if not (left and right):
+            raise self.mistake("a random effect or an offset can only be added")
+        if len(left) * len(right) > _MOST_TERMS:
+            raise self.mistake(f"there are over {_MOST_TERMS} terms")
+        return [a | b for a in left for b in right]
+
+    def atom(self) -> list[frozenset[Variable]]:
+        if self.takes("1"):
+            return [frozenset()]
+        if self.tokens[:2] == ["offset", "("]:
+            del self.tokens[:2]
+            self.offsets.append(self.variable())
+            self.expect(")")
+            return []
+        if not self.takes("("):
+            self.seen[variable := self.variable()] = None
+            return [frozenset([variable])]
+        is_random, before = self.has_bar(), len(self.blocks) + len(self.offsets)
+        terms = self.sum([]) if not is_random else []
+        if is_random:
+            slopes = self.with_intercept()
+            if not slopes or len(self.blocks) + len(self.offsets) > before:
+                raise self.mistake("a random effect needs plain terms before its bar")
+            parts = [(term,) for term in slopes] if self.takes("|", "||") == "||" else [slopes]
+            self.blocks += [Block(part, *factor) for factor in self.factors() for part in parts]
+        self.expect(")")
+        return terms
+
+    def has_bar(self) -> bool:
+        """Whether the bracket that has just opened holds one."""
+        depth = 0
+        for token in self.tokens:
+            depth += (token == "(") - (token == ")")
+            if depth < 0 or (depth == 0 and token in ("|", "||")):
+                return depth == 0
+        return False
+
+    def factors(self) -> Iterator[tuple[tuple[str, ...], str]]:
+        """`a/b` is a and b:a, as lme4 names them."""
+        columns: tuple[str, ...] = ()
+        name = ""
+        while not columns or self.takes("/"):
+            own = [self.grouping()]
+            while self.takes(":"):
+                own.append(self.grouping())
+            outer = f"({name})" if len(columns) > 1 else name
+            columns, name = (*own, *columns), ":".join([*own, outer] if columns else own)
+            yield columns, name
+
+    def grouping(self) -> str:
+        if (variable := self.variable()).function not in ("", "factor"):
+            raise self.mistake("only columns can follow a bar")
+        return variable.column
+
+    def variable(self) -> Variable:
+        name = self.name()
+        if not self.takes("("):
+            return Variable(name)
+        if (name := name.removeprefix("as.")) not in _FUNCTIONS or name == "offset":
+            raise self.mistake(f"{name}() is not among {', '.join(_FUNCTIONS)}; compute it as a column")
+        column, power = self.name(), 1.0
+        if name == "I" and self.takes("^"):
+            if not re.fullmatch(r"\d+(\.\d+)?", self.tokens[0]):
+                raise self.mistake("expected a number")
+            power = float(self.tokens.pop(0))
+        self.expect(")")
+        return Variable(column, name, power)
+
+    def name(self) -> str:
+        if not re.fullmatch(r"`[^`]+`|(?!\d+(\.\d+)?$)[\w.]+", self.tokens[0]):
+            raise self.mistake("expected a column's name; put one that has spaces or signs in `back quotes`")
+        return self.tokens.pop(0).strip("`")

@@ -1,0 +1,184 @@
+"""From a formula's terms and some columns to a model matrix, with R's contrasts and names."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxbayes.inference.marginal.covariates import is_categorical
+from jaxbayes.inference.mixed.formula import Formula, Term, Variable
+
+INTERCEPT = "(Intercept)"
+MAX_COLUMNS = 500
+
+
+class Labels(NamedTuple):
+    """Each row's place among the levels, of which the first is the reference."""
+
+    codes: np.ndarray
+    levels: Sequence[str]
+
+    @classmethod
+    def sorted(cls, codes: np.ndarray, levels: Sequence[str], declared: Sequence[str] = ()) -> Labels:
+        """In the declared order, or else in R's: by value for numbers, and alphabetically for words."""
+        try:
+            keys: list[Any] = [(float(level), level) for level in levels]
+        except ValueError:
+            keys = [(level.casefold(), level.swapcase()) for level in levels]
+        places = {level: place for place, level in enumerate(declared)}
+        if places.keys() >= {*levels}:
+            keys = [places[level] for level in levels]
+        order = sorted(range(len(levels)), key=keys.__getitem__)
+        return cls(np.argsort(order).astype(np.int32)[codes], [levels[place] for place in order])
+
+    def among(self, known: Sequence[str]) -> np.ndarray:
+        """The codes for other levels, with -1 for a label that they lack."""
+        places = {level: place for place, level in enumerate(known)}
+        return np.array([places.get(level, -1) for level in self.levels], np.int32)[self.codes]
+
+
+class Predictors(NamedTuple):
+    """The columns that a formula reads, by name."""
+
+    values: Mapping[str, np.ndarray | Labels]
+    labels: Mapping[str, Labels]
+    rows: int
+
+    @classmethod
+    def of(cls, formula: Formula, columns: Any, rows: int | None = None) -> Predictors:
+        """From a mapping or a data frame. Strings are categories."""
+
+        def column(name: str) -> Any:
+            try:
+                found = columns[name]
+            except Exception:  # each library has an error of its own
+                raise ValueError(f"the formula needs a column {name!r} among the covariates") from None
+            return found
+
+        labels = {name: _labels(name, column(name)) for name in formula.label_columns}
+        values = {name: _numbers_or_labels(name, column(name)) for name in formula.value_columns}
+        rows = len(labels[formula.label_columns[0]].codes) if rows is None else rows
+        for name, found in (*labels.items(), *values.items()):
+            if (shape := np.shape(found.codes if isinstance(found, Labels) else found)) != (rows,):
+                raise ValueError(f"covariate {name!r} must have the shape ({rows},), but has {shape}")
+        return cls(values, labels, rows)
+
+    def evaluated(self, variable: Variable) -> np.ndarray | Labels:
+        """With its function applied."""
+        if variable.function == "factor":
+            return self.labels[variable.column]
+        found = self.values[variable.column]
+        if variable.function and isinstance(found, Labels):
+            raise ValueError(f"{variable} needs numbers, but column {variable.column!r} holds words")
+        return found if isinstance(found, Labels) else transformed(variable, found)
+
+    def offset(self, formula: Formula) -> Any:
+        """The sum of the offsets."""
+        return sum(transformed(x, _numbers(self.values[x.column], x)) for x in formula.offsets)
+
+
+def transformed(variable: Variable, values: np.ndarray) -> np.ndarray:
+    """NaN stays, and any other value must give a finite one."""
+    with np.errstate(all="ignore"):
+        result = {"log": np.log, "sqrt": np.sqrt}.get(variable.function, lambda x: x)(values)
+        result = result if variable.power == 1 else result**variable.power
+    if (
+        not np.isfinite(result).all()
+        and (bad := np.flatnonzero(~np.isfinite(result) & ~np.isnan(values))).size
+    ):
+        raise ValueError(f"{variable} must be finite, but {variable.column} has the value {values[bad[0]]:g}")
+    return result
+
+
+class Matrix(NamedTuple):
+    """Named columns, and the term that each belongs to."""
+
+    columns: list[np.ndarray]
+    names: list[str]
+    terms: list[Term]
+
+
+def model_matrix(
+    terms: Sequence[Term], variables: Mapping[Variable, np.ndarray | Labels], rows: int
+) -> Matrix:
+    """A factor loses its first level in a term whose remainder an earlier term holds."""
+    matrix, earlier = Matrix([], [], []), list[set[Variable]]()
+    for term in terms:
+        parts = []
+        for variable in term:
+            if isinstance(found := variables[variable], Labels):
+                first = any({*term} - {variable} <= held for held in earlier)
+                parts.append([(f"{variable}{x}", code) for code, x in enumerate(found.levels)][first:])
+            else:
+                parts.append([(str(variable), -1)])
+        if len(matrix.names) + math.prod(map(len, parts)) > MAX_COLUMNS:
+            name = ":".join(map(str, term))
+            raise ValueError(
+                f"{name} makes over {MAX_COLUMNS} coefficients; give a factor of many levels as (1 | name)"
+            )
+        for choice in itertools.product(*reversed(parts)):  # the first variable varies fastest
+            factors = zip((variables[x] for x in term), reversed(choice), strict=True)
+            column = _product(
+                (x.codes == code if isinstance(x, Labels) else x for x, (_, code) in factors), rows
+            )
+            matrix.columns.append(column)
+            matrix.names.append(":".join(name for name, _ in reversed(choice)) or INTERCEPT)
+            matrix.terms.append(term)
+        # All the levels of one factor add up to an intercept.
+        if len(term) != 1 or isinstance(variables[term[0]], Labels) or earlier:
+            earlier.append({*term})
+    return matrix
+
+
+def _product(factors: Iterable[np.ndarray], rows: int) -> np.ndarray:
+    first, *others = [*factors] or [np.broadcast_to(1.0, rows)]
+    return math.prod(others, start=first)
+
+
+def _numbers(found: np.ndarray | Labels, variable: Variable) -> np.ndarray:
+    if isinstance(found, Labels):
+        raise ValueError(f"an offset needs numbers, but column {variable.column!r} holds words")
+    return found
+
+
+def _concrete(name: str, column: Any) -> np.ndarray:
+    try:
+        return np.asarray(column)
+    except TypeError:
+        raise ValueError(
+            f"a formula's columns set the design, so {name!r} cannot be traced; close over a concrete array"
+        ) from None
+
+
+def _labels(name: str, column: Any) -> Labels:
+    values = _concrete(name, column)
+    is_gap = np.array([x is None or x != x for x in values]) if values.dtype == object else values != values
+    if is_gap.any():
+        raise ValueError(f"covariate {name!r} has no label in row {is_gap.argmax()}")
+    distinct, codes = np.unique(
+        values.astype(str) if values.dtype.kind == "O" else values, return_inverse=True
+    )
+    spell = {"f": lambda x: str(x).removesuffix(".0"), "b": lambda x: str(x).upper()}.get(
+        values.dtype.kind, str
+    )
+    return Labels.sorted(codes, list(map(spell, distinct)), declared_levels(column))
+
+
+def _numbers_or_labels(name: str, column: Any) -> np.ndarray | Labels:
+    values = _concrete(name, column)
+    is_text = values.dtype.kind in "US" or (
+        values.dtype.kind == "O" and any(isinstance(x, str) for x in values)
+    )
+    return (
+        _labels(name, column)
+        if is_text or values.dtype == bool or is_categorical(column)
+        else values.astype(float)
+    )
+
+
+def declared_levels(column: Any) -> list[str]:
+    """The categories of a pandas `Categorical` or a Polars `Enum`, in their order."""
+    is_ordered = str(getattr(column, "dtype", "")).startswith(("category", "Enum"))
+    return list(map(str, column.dtype.categories)) if is_ordered else []

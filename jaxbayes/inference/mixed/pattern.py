@@ -1,0 +1,172 @@
+"""Which effects share rows, and the quickest way to solve for them. None of this depends on the response.
+
+The first factor's block of the precision matrix is block diagonal, and is eliminated. B couples it to the m
+remaining effects, and C is their own block.
+"""
+
+import dataclasses
+import functools
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxbayes.inference.mixed.design import Design
+from jaxbayes.numerics.sparse import Strips, sorting_order
+
+SOLVERS = ("exact", "iterative")
+_MOST_EFFECTS, _MOST_CELLS = 10_000, 5e7  # that an exact solver may hold
+_EXACT_SECONDS, _CHEAP_SECONDS = 1.0, 2e-3
+
+
+class Cells(NamedTuple):
+    """The pairs of levels of two factors that have rows, in order."""
+
+    of_row: np.ndarray
+    first: np.ndarray
+    second: np.ndarray
+
+    @classmethod
+    def of(cls, first: np.ndarray, second: np.ndarray) -> Cells:
+        keys = first.astype(np.int64) * (int(second.max()) + 1) + second
+        order = sorting_order(keys)
+        keys = keys[order]
+        is_new = np.append(True, keys[1:] != keys[:-1])
+        of_row, rows = np.empty(len(keys), np.int32), order[is_new]
+        of_row[order] = np.cumsum(is_new, dtype=np.int32) - 1
+        return cls(of_row, first[rows], second[rows])
+
+
+class Pairs(NamedTuple):
+    """Each unordered pair of B's entries in one level of the first factor, of which BᵀB is the sum."""
+
+    first: np.ndarray
+    second: np.ndarray
+    place: np.ndarray
+    """In the flattened m × m matrix."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pattern:
+    """An entry of B is a level of the first factor with one remaining effect. It has a value per term."""
+
+    design: Design
+    asked: str | None
+    """One of `SOLVERS`, or None to choose."""
+
+    @functools.cached_property
+    def shapes(self) -> list[tuple[int, int]]:
+        """Each factor's levels and terms."""
+        return [factor.shape for factor in self.design.layout.factors]
+
+    @functools.cached_property
+    def starts(self) -> np.ndarray:
+        """Where each factor after the first begins among the remaining effects, and last their number."""
+        return np.cumsum([0, *(levels * terms for levels, terms in self.shapes[1:])])
+
+    @functools.cached_property
+    def cells(self) -> dict[tuple[int, int], Cells]:
+        """For each pair of factors."""
+        codes = self.design.codes
+        return {(j, k): Cells.of(codes[j], codes[k]) for j, k in itertools.combinations(range(len(codes)), 2)}
+
+    @property
+    def size(self) -> int:
+        """m."""
+        return int(self.starts[-1])
+
+    @property
+    def height(self) -> int:
+        """How many effects the first factor has."""
+        return self.shapes[0][0] * self.shapes[0][1]
+
+    @functools.cached_property
+    def entries(self) -> tuple[np.ndarray, np.ndarray]:
+        """The level and the column of each entry of B."""
+        cells = {k: self.cells[0, k] for k in range(1, len(self.shapes))}
+        levels = [np.repeat(x.first, self.shapes[k][1]) for k, x in cells.items()]
+        return _joined(levels), _joined([self._effects(k, x.second) for k, x in cells.items()])
+
+    @functools.cached_property
+    def own_entries(self) -> tuple[np.ndarray, np.ndarray]:
+        """The row and the column of each entry of C: diagonal blocks, then cells, then their mirrors."""
+
+        def blocks(j: int, k: int, first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, ...]:
+            return tuple(
+                np.broadcast_arrays(self._effects(j, first)[:, :, None], self._effects(k, second)[:, None])
+            )
+
+        own = [blocks(k, k, *[np.arange(levels)] * 2) for k, (levels, _) in enumerate(self.shapes) if k]
+        shared = [blocks(j, k, x.first, x.second) for (j, k), x in self.cells.items() if j]
+        parts = own + shared + [part[::-1] for part in shared]
+        return _joined([part[0] for part in parts]), _joined([part[1] for part in parts])
+
+    @property
+    def coordinates(self) -> tuple[np.ndarray, np.ndarray]:
+        """The row and the column of each value of B."""
+        (levels, columns), terms = self.entries, self.shapes[0][1]
+        return (levels[:, None] * terms + np.arange(terms, dtype=np.int32)).ravel(), np.repeat(columns, terms)
+
+    @functools.cached_property
+    def strips(self) -> tuple[Strips, Strips]:
+        """Of B and of its transpose."""
+        rows, columns = self.coordinates
+        return Strips.of(rows, columns, self.height), Strips.of(columns, rows, self.size)
+
+    @functools.cached_property
+    def dense_entries(self) -> np.ndarray:
+        """For each place in B, which of the values it holds, or their number."""
+        rows, columns = self.coordinates
+        entries = np.full((self.height, self.size), len(rows))
+        entries[rows, columns] = np.arange(len(rows))
+        return entries
+
+    @functools.cached_property
+    def pairs(self) -> Pairs:
+        """Of two different entries."""
+        levels, columns = self.entries
+        order = sorting_order(levels)
+        later = np.cumsum(np.bincount(levels))[levels[order]] - np.arange(len(order)) - 1
+        second = order[
+            np.arange(later.sum()) + np.repeat(np.arange(len(order)) + 1 - np.cumsum(later) + later, later)
+        ]
+        rows = np.repeat(columns[order].astype(np.int64) * self.size, later)
+        return Pairs(np.repeat(order, later), second, rows + columns[second])
+
+    @functools.cached_property
+    def method(self) -> str:
+        """`dense` or `pairs` for how an exact solver forms BᵀB, or `iterative`."""
+        exact = min(("dense", "pairs"), key=self._seconds.__getitem__)
+        if self.asked == "exact" and self._seconds[exact] == np.inf:
+            raise ValueError(
+                f"the exact solver, which traced calls need, takes up to {_MOST_EFFECTS:,} effects beyond "
+                f"the largest factor's and {_MOST_CELLS:.0e} pairs of them; this has {self.size:,} effects"
+            )
+        is_quick = self._seconds[exact] < max(_EXACT_SECONDS, 2 * self._seconds["iterative"])
+        is_exact = is_quick if self.asked is None else self.asked == "exact"
+        return exact if is_exact or not self.size else "iterative"
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether hundreds of solutions take no time worth saving."""
+        return self._seconds[self.method] + 2e-8 * self.height < _CHEAP_SECONDS
+
+    @functools.cached_property
+    def _seconds(self) -> dict[str, float]:
+        """Roughly, for one solution on two cores."""
+        size, cells = float(self.size), float(self.height) * self.size
+        pairs = float(np.sum(np.bincount(self.entries[0]) ** 2.0)) / 2 * self.shapes[0][1] ** 2
+        inverse = 3e-11 * size**3 + 2e-8 * size**2 if size <= _MOST_EFFECTS else np.inf
+        return {
+            "dense": inverse + (5e-11 * size + 5e-9) * cells if cells <= _MOST_CELLS else np.inf,
+            "pairs": inverse + 2e-8 * pairs + 5e-4 if pairs <= _MOST_CELLS else np.inf,
+            "iterative": 5e-7 * len(self.entries[0]) * self.shapes[0][1] + 0.05,
+        }
+
+    def _effects(self, factor: int, levels: np.ndarray) -> np.ndarray:
+        terms = self.shapes[factor][1]
+        return (levels[:, None] * terms + np.arange(terms) + self.starts[factor - 1]).astype(np.int32)
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.zeros(0, np.int32), *(part.ravel() for part in parts)])

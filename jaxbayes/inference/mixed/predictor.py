@@ -1,0 +1,153 @@
+"""What a mixed model has learned, without its rows. This is exactly what is saved.
+
+Given the coefficients β, a level's effects are normal, with a mean that is linear in β. The effects of two
+factors' levels are correlated too. That is kept for the most closely tied pairs of levels; leaving the others
+out makes an interval slightly too long.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxbayes import distributions
+from jaxbayes.core.records import describe
+from jaxbayes.core.status import Status
+from jaxbayes.inference.mixed.design import Design, Layout
+from jaxbayes.inference.mixed.likelihood import Solution
+from jaxbayes.inference.mixed.matrices import Predictors
+
+_PAIRS_PER_LEVEL = 4
+
+
+class LevelEffects(NamedTuple):
+    """One factor's, in working coordinates."""
+
+    means: np.ndarray
+    covariances: np.ndarray
+    """Given the coefficients."""
+    loadings: np.ndarray
+    """The slopes of the means in the coefficients."""
+    prior: np.ndarray
+    """The covariance of an unseen level's effects."""
+
+
+class Ties(NamedTuple):
+    """Sorted pairs of levels of two factors, with their effects' covariances given the coefficients."""
+
+    first: np.ndarray
+    second: np.ndarray
+    covariances: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class MixedPredictor:
+    """A fitted mixed model. Under `bayes`, its moments include the uncertainty of the variances."""
+
+    layout: Layout
+    method: str
+    status: int
+    mean: np.ndarray
+    """Of the working coefficients."""
+    covariance: np.ndarray
+    residual_variance: float
+    effects: list[LevelEffects]
+    ties: Mapping[tuple[int, int], Ties]
+
+    @classmethod
+    def of(cls, fit: Any, solution: Solution) -> MixedPredictor:
+        """From a `MixedFit`."""
+        moments, effects = fit.moments, []
+        for k, cross in enumerate(moments.crosses):
+            loadings = cross @ np.linalg.inv(moments.coefficient_covariance)
+            own = moments.variances[k] - loadings @ cross.mT
+            effects.append(LevelEffects(moments.means[k], (own + own.mT) / 2, loadings, moments.priors[k]))
+        coefficients = moments.coefficients, moments.coefficient_covariance
+        effects, ties = _with_ties(solution, effects)
+        return cls(
+            fit.layout, fit.method, int(fit.status), *coefficients, float(moments.noise), effects, ties
+        )
+
+    @property
+    def coefficient_names(self) -> list[str]:
+        """As R gives them."""
+        return list(self.layout.fixed.names)
+
+    @property
+    def coefficients(self) -> np.ndarray:
+        """Of the fixed terms."""
+        return self.layout.fixed.transform @ self.mean
+
+    def predict(self, covariates: Any) -> distributions.Normal:
+        """The expected response of rows with these columns. An unseen level gets its factor's prior."""
+        mean, sd = self.moments(Design.new(self.layout, Predictors.of(self.layout.formula, covariates)))
+        return distributions.Normal.unchecked(loc=mean, scale=sd)
+
+    def moments(self, design: Design) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the sd of each row's linear predictor, or NaN if it lacks a covariate."""
+        mean, variance, slopes = design.offset + self.mean @ design.fixed, 0.0, design.fixed.T.copy()
+        for z, codes, factor in zip(design.slopes, design.codes, self.effects, strict=True):
+            # Code -1 takes what is appended.
+            means, loadings = (np.concatenate([x, 0 * x[:1]]) for x in (factor.means, factor.loadings))
+            covariances = np.concatenate([factor.covariances, factor.prior[None]])
+            mean = mean + np.einsum("in,ni->n", z, means[codes])
+            variance += np.einsum("in,nij,jn->n", z, covariances[codes], z)
+            slopes += np.einsum("in,nip->np", z, loadings[codes])
+        for (j, k), ties in self.ties.items():
+            width = len(self.effects[k].means) + 1
+            known = ties.first.astype(np.int64) * width + ties.second
+            keys = design.codes[j].astype(np.int64) * width + design.codes[k]
+            places = np.minimum(np.searchsorted(known, keys), len(known) - 1)
+            shared = np.einsum("in,nij,jn->n", design.slopes[j], ties.covariances[places], design.slopes[k])
+            variance += 2 * np.where(known[places] == keys, shared, 0)
+        variance += np.einsum("np,np->n", slopes @ self.covariance, slopes)
+        return np.where(design.complete, mean, np.nan), np.where(
+            design.complete, np.sqrt(np.maximum(variance, 0)), np.nan
+        )
+
+    def __repr__(self) -> str:
+        shown = {"formula": repr(self.layout.formula.text), "method": self.method}
+        return describe("SavedFit", shown | {"status": Status(self.status).words})
+
+
+def _with_ties(
+    solution: Solution, effects: list[LevelEffects]
+) -> tuple[list[LevelEffects], dict[tuple[int, int], Ties]]:
+    """The correlations at the maximum, times the sds that the fit has.
+
+    Where ties are sampled, the levels' variances take on the same sampling error, which then cancels in a sum.
+    """
+    precision, roots = solution.precision, solution.roots
+    blocks, parts = precision.complement.expansion()
+    known, shared = precision.blocks.if_independent(blocks)
+    variances, ties = list(map(np.array, known)), {}
+    for key, cells in solution.problem.pattern.cells.items():
+        kept = _closest(solution, *key)
+        ties[key] = Ties(cells.first[kept], cells.second[kept], np.array(shared[key][kept]))
+    for x, y in parts if ties else ():
+        left = precision.expanded(x)
+        ways = [(left, left)] if y is x else [(left, right := precision.expanded(y / 2)), (right, left)]
+        for a, b in ways:
+            for k, total in enumerate(variances):
+                total += np.einsum("lis,ljs->lij", a[k], b[k])
+            for (j, k), found in ties.items():
+                found.covariances[:] += np.einsum("nis,njs->nij", a[j][found.first], b[k][found.second])
+    scaled, matched = [], []
+    for root, sampled, own, fitted in zip(roots, variances, solution.variances, effects, strict=True):
+        ratios = fitted.covariances.diagonal(0, 1, 2) / (root @ own @ root.T).diagonal(0, 1, 2)
+        scaled.append(turn := np.sqrt(np.maximum(ratios, 0))[..., None] * root)
+        matched.append(fitted._replace(covariances=fitted.covariances + turn @ (sampled - own) @ turn.mT))
+    return matched, {
+        (j, k): x._replace(covariances=scaled[j][x.first] @ x.covariances @ scaled[k][x.second].mT)
+        for (j, k), x in ties.items()
+    }
+
+
+def _closest(solution: Solution, j: int, k: int) -> np.ndarray:
+    """The cells of two factors that hold the largest shares of their levels' weight."""
+    cells, statistics = solution.problem.pattern.cells[j, k], solution.problem.statistics
+    first, second = (np.trace(statistics.blocks[x], axis1=1, axis2=2) + 1e-150 for x in (j, k))
+    overlap = np.sum(statistics.cells[j, k] ** 2, axis=(1, 2)) / first[cells.first] / second[cells.second]
+    count = min(_PAIRS_PER_LEVEL * (len(first) + len(second)) + 1000, len(overlap))
+    return np.sort(np.argpartition(-overlap, count - 1)[:count])

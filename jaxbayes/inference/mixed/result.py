@@ -1,0 +1,232 @@
+"""A fitted mixed model, in the user's terms."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxbayes import distributions, likelihoods
+from jaxbayes.core import xp
+from jaxbayes.core.precision import public
+from jaxbayes.core.records import Node, describe, integers, is_traced, static
+from jaxbayes.core.status import Status
+from jaxbayes.inference.mixed.design import Factor, Layout
+from jaxbayes.inference.mixed.elimination import Effects
+from jaxbayes.inference.mixed.iterative import Errors
+from jaxbayes.inference.mixed.likelihood import Solution
+from jaxbayes.inference.mixed.nodes import Moments
+from jaxbayes.inference.mixed.pattern import Pattern
+from jaxbayes.inference.mixed.predictor import MixedPredictor
+from jaxbayes.inference.mixed.problem import problem_of
+from jaxbayes.numerics import covariance as cov
+from jaxbayes.numerics.elementary import safe_sqrt
+from jaxbayes.numerics.linear import diagonal, matvec
+
+
+class Marginals(NamedTuple):
+    """The means and variances of some quantities, over all the nodes and with those on a last axis."""
+
+    mean: jax.Array
+    sd: jax.Array
+    node_means: jax.Array
+    node_sds: jax.Array
+
+    @classmethod
+    def of(
+        cls, transform: np.ndarray, nodes: tuple[Any, Any], overall: tuple[Any, Any], kept: Any = True
+    ) -> Marginals:
+        """From means and covariance matrices in working coordinates."""
+        turn: Any = transform.astype(overall[0].dtype)
+
+        def users(mean: jax.Array, covariance: jax.Array) -> list[jax.Array]:
+            variance = xp.sum(cov.product(turn, covariance) * turn, axis=-1) if len(turn) else mean
+            return [xp.where(kept, x, 0) for x in (matvec(turn, mean), safe_sqrt(xp.maximum(variance, 0)))]
+
+        return cls(*users(*overall), *(xp.moveaxis(x, 0, -1) for x in users(*nodes)))
+
+
+class MixedFit(Node):
+    """What `fit` returns for a formula. Dicts are by factor."""
+
+    data: likelihoods.Normal
+    status: jax.Array = integers()
+    log_likelihood: jax.Array
+    """At the maximum; restricted for `reml`, and for `bayes` restricted and at the posterior's mode."""
+    sampling_error: Errors | None
+    """The iterative solver's, or None for the exact one."""
+    weights: jax.Array
+    """Of the nodes at which the variances were taken. A plug-in fit has one."""
+    fixed: Marginals
+    random: list[Marginals]
+    moments: Moments
+    node_covariances: Effects
+    node_noise: jax.Array
+    relative_covariances: Effects
+    """Each Γ at the maximum."""
+    expansion: tuple[jax.Array, jax.Array]
+    """The maximum's coordinates, and the Hessian there."""
+    pattern: Pattern = static()
+    method: str = static()
+    fit_noise: bool = static()
+
+    documented = (
+        "coefficient_names coefficient_posterior coefficients covariances data effect_sds effects levels "
+        "log_likelihood method posterior predict predictor residual_sd sampling_error standard_errors "
+        "status terms"
+    )
+
+    @classmethod
+    def of(
+        cls,
+        data: likelihoods.Normal,
+        solution: Solution,
+        method: str,
+        status: jax.Array,
+        weights: jax.Array,
+        nodes: Moments,
+        expansion: tuple[jax.Array, jax.Array],
+        errors: Errors | None,
+    ) -> MixedFit:
+        """From the moments at each node."""
+        problem, mean = solution.problem, nodes.averaged(weights)
+        layout, random, covariances = problem.pattern.design.layout, [], []
+        for k, factor in enumerate(layout.factors):
+            covariances.append(
+                cov.sandwich(xp.asarray(factor.basis.transform, weights.dtype), nodes.priors[k])
+            )
+            each, overall = ((x.means[k], x.variances[k]) for x in (nodes, mean))
+            random.append(
+                Marginals.of(factor.basis.transform, each, overall, kept=diagonal(covariances[k][0]) != 0)
+            )
+        fixed = Marginals.of(layout.fixed.transform, nodes[:2], mean[:2])
+        log_likelihood = xp.where(status & Status.INVALID, np.nan, solution.log_likelihood)
+        estimates = fixed, random, mean, covariances, nodes.noise, solution.covariances, expansion
+        return cls(
+            data,
+            status,
+            log_likelihood,
+            errors,
+            weights,
+            *estimates,
+            problem.pattern,
+            method,
+            problem.fit_noise,
+        )
+
+    @property
+    def layout(self) -> Layout:
+        """How columns become the design."""
+        return self.pattern.design.layout
+
+    @property
+    def coefficient_names(self) -> list[str]:
+        """As R gives them."""
+        return list(self.layout.fixed.names)
+
+    @property
+    def coefficients(self) -> jax.Array:
+        """Of the fixed terms."""
+        return self.fixed.mean
+
+    @property
+    def standard_errors(self) -> dict[str, jax.Array]:
+        """Under `coefficients`, as for any fit with covariates. For `bayes` they are posterior sds."""
+        return {"coefficients": self.fixed.sd}
+
+    @property
+    def covariances(self) -> dict[str, jax.Array]:
+        """Of each factor's effects, with a row for each of its `terms`. For `bayes`, the posterior mean."""
+        return self._by_factor(
+            [(self.weights[..., None, None] * x).sum(axis=-3) for x in self.node_covariances]
+        )
+
+    @property
+    def residual_sd(self) -> jax.Array:
+        """Of a row whose se, or weight, is 1. With known errors it is 1."""
+        return xp.sqrt(self.moments.noise)
+
+    @property
+    def effects(self) -> dict[str, jax.Array]:
+        """Posterior means, of shape (levels, terms)."""
+        return self._by_factor([x.mean for x in self.random])
+
+    @property
+    def effect_sds(self) -> dict[str, jax.Array]:
+        """Their sds, which include the error of the coefficients."""
+        return self._by_factor([x.sd for x in self.random])
+
+    @property
+    def levels(self) -> dict[str, list[str]]:
+        """Each factor's labels."""
+        return self._by_factor([factor.labels for factor in self.layout.factors])
+
+    @property
+    def terms(self) -> dict[str, list[str]]:
+        """The names of each factor's effects."""
+        return self._by_factor([list(factor.basis.names) for factor in self.layout.factors])
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """That of a batch of fits."""
+        return np.shape(self.status)
+
+    def posterior(self, factor: str | None = None) -> distributions.Distribution:
+        """Each of a factor's effects', with the shape (levels, terms). A sole factor needs no name."""
+        known = self._by_factor(self.random)
+        if factor not in known and (factor is not None or len(known) > 1):
+            raise ValueError(f"name one of the factors {', '.join(known)}; got {factor!r}")
+        return self._distribution(known[factor] if factor else self.random[0], 2)
+
+    @property
+    def coefficient_posterior(self) -> distributions.Distribution:
+        """Their marginal posteriors, which give intervals."""
+        return self._distribution(self.fixed, 1)
+
+    @functools.cached_property
+    def predictor(self) -> MixedPredictor:
+        """What new rows need, and exactly what is saved."""
+        return self.at_maximum(MixedPredictor.of)
+
+    def predict(self, covariates: Any) -> distributions.Normal:
+        """The expected response of rows with these columns. An unseen level gets its factor's prior."""
+        return self.predictor.predict(covariates)
+
+    def at_maximum(self, function: Any) -> Any:
+        """`function(fit, solution)` on the host, with the equations solved again."""
+        if is_traced(self) or self.batch_shape:
+            raise ValueError("this needs one concrete fit; take it from a batch with jax.tree.map")
+
+        def run(fit: MixedFit) -> Any:
+            problem = problem_of(fit.pattern, fit.data, fit.method != "ml", fit.fit_noise)
+            return function(fit, Solution(problem, fit.relative_covariances))
+
+        found: list[Any] = []  # which may hold text, so it does not cross the boundary
+        public(lambda fit: found.append(run(fit)))(jax.tree.map(np.asarray, self))
+        return found[0]
+
+    def __repr__(self) -> str:
+        readable = not is_traced(self) and not self.batch_shape
+        named = dict(zip(self.coefficient_names, xp.moveaxis(self.coefficients, -1, 0), strict=True))
+        shown = {"formula": repr(self.layout.formula.text), "coefficients": describe("", named)}
+        rest = {"residual_sd": self.residual_sd, "method": self.method}
+        status = Status(int(self.status)).words if readable else self.status
+        return describe(
+            "MixedFit", shown | {"covariances": describe("", self.covariances)} | rest | {"status": status}
+        )
+
+    def _by_factor[T](self, values: list[T]) -> dict[str, T]:
+        """In the formula's order."""
+        blocks = self.layout.formula.blocks
+        pairs: list[tuple[Factor, T]] = list(zip(self.layout.factors, values, strict=True))
+        return {
+            factor.name: x for factor, x in sorted(pairs, key=lambda pair: blocks.index(pair[0].blocks[0]))
+        }
+
+    def _distribution(self, marginals: Marginals, ndim: int) -> distributions.Distribution:
+        if self.method != "bayes":
+            return distributions.Normal.unchecked(loc=marginals.mean, scale=marginals.sd)
+        components = distributions.Normal.unchecked(loc=marginals.node_means, scale=marginals.node_sds)
+        return distributions.Mixture.unchecked(
+            weights=self.weights[(..., *[None] * ndim, slice(None))], components=components
+        )

@@ -1,0 +1,80 @@
+"""The weighted cross products of a mixed model, which are all that its likelihood needs of the rows."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxbayes.core import xp
+from jaxbayes.inference.mixed.pattern import Pattern
+from jaxbayes.numerics.elementary import ratio
+from jaxbayes.numerics.linear import matmul, solve_positive
+from jaxbayes.numerics.sparse import segment_sum
+
+_BLOCK = 2**16
+
+
+class Statistics(NamedTuple):
+    """With F = [X, y - X β₀], and each factor's Z in its own unit."""
+
+    blocks: list[jax.Array]
+    """For each factor, ZᵀWZ of each level."""
+    cells: dict[tuple[int, int], jax.Array]
+    """The same for each pair of levels of two factors."""
+    totals: list[jax.Array]
+    """ZᵀWF, of shape (levels, terms, coefficients + 1)."""
+    gram: jax.Array
+    """FᵀWF."""
+    least_squares: jax.Array
+    """β₀. Taking it out first saves digits."""
+    units: list[jax.Array]
+    """The mean standard error of a factor's levels, by which its Z was multiplied."""
+    rows: jax.Array
+    log_weights: jax.Array
+    """Their sum."""
+
+
+def cross_products(pattern: Pattern, response: Any, weights: Any) -> Statistics:
+    """A row of weight zero adds nothing, and its response must be finite."""
+    design = pattern.design
+    fixed, *slopes = (x.astype(weights.dtype, copy=False) for x in (design.fixed, *design.slopes))
+    own = _weighted_products(fixed, weights)
+    start = xp.stop_gradient(solve_fixed(own, matmul(fixed, weights * response)[:, None])[0][:, 0])
+    residuals = response - matmul(start, fixed)
+    edge = matmul(fixed, weights * residuals)
+    corner = matmul(weights * residuals, residuals)
+    gram = xp.concatenate([xp.concatenate([own, edge[:, None]], axis=1), xp.append(edge, corner)[None]])
+
+    def sums(left: Any, right: Any, index: np.ndarray, count: int) -> jax.Array:
+        rows = [
+            [segment_sum(weighted * b, index, count) for b in right]
+            for a in left
+            for weighted in [weights * a]
+        ]
+        return xp.stack([xp.stack(row, axis=-1) for row in rows], axis=1)
+
+    units, blocks, totals = [], [], []
+    for z, codes, (levels, _) in zip(slopes, design.codes, pattern.shapes, strict=True):
+        sizes = segment_sum(weights, codes, levels)
+        errors = xp.where(sizes > 0, xp.rsqrt(xp.where(sizes > 0, sizes, 1)), 0)
+        units.append(unit := ratio(errors.sum(), (sizes > 0).sum().astype(sizes.dtype), 1))
+        blocks.append(unit**2 * sums(z, z, codes, levels))
+        totals.append(unit * sums(z, [*fixed, residuals], codes, levels))
+    cells = {
+        (j, k): units[j] * units[k] * sums(slopes[j], slopes[k], found.of_row, len(found.first))
+        for (j, k), found in pattern.cells.items()
+    }
+    rows, logs = (weights > 0).sum().astype(weights.dtype), xp.log(xp.where(weights > 0, weights, 1)).sum()
+    return Statistics(blocks, cells, totals, gram, start, units, rows, logs)
+
+
+def solve_fixed(matrix: jax.Array, right: jax.Array) -> tuple[jax.Array, Any]:
+    """`solve_positive`, for a model that may have no fixed term."""
+    return solve_positive(matrix, right) if len(matrix) else (right, 0.0)
+
+
+def _weighted_products(matrix: np.ndarray, weights: Any) -> Any:
+    """In blocks on the host, which spares a copy of the matrix."""
+    step = len(weights) if xp.any_jax([weights]) else _BLOCK
+    parts = (slice(start, start + step) for start in range(0, len(weights), step))
+    return sum(matmul(matrix[:, rows] * weights[rows], matrix[:, rows].T) for rows in parts)
