@@ -40,7 +40,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m bench $(ONLY)
 
 coverage: $(VENV)/.bench
-	set -e; for part in coverage coverage_vectors coverage_learned coverage_credibility coverage_shapes; do $(BIN)/python -m bench.$$part; done
+	set -e; for part in coverage coverage_vectors coverage_learned coverage_credibility coverage_shapes coverage_mixed; do $(BIN)/python -m bench.$$part; done
 
 # The accuracy checks and the benchmarks that matter on an accelerator, on whichever backend JAX finds.
 device: export XLA_PYTHON_CLIENT_PREALLOCATE = false

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jaxbayes
-from jaxbayes.tables.models.catalogue import MODELS, checked_settings
+from jaxbayes.tables.models.catalogue import MODELS, checked_settings, model_of
 from jaxbayes.tables.models.record import Model
 from jaxbayes.tables.options.fields import Option, options
 from jaxbayes.tables.options.job import Job, load_config
@@ -153,7 +153,7 @@ def _pairs(texts: list[str], option: Option) -> dict[str, str]:
 
 def _fit(job: Job) -> None:
     settings = checked_settings(job.settings)
-    if job.hits is not None and not MODELS[settings.model].has_error_rates(settings):
+    if job.hits is not None and not model_of(settings).has_error_rates(settings):
         raise ValueError(
             "--hits needs error rates, which estimates get from a prior such as --prior adaptive"
         )

@@ -116,6 +116,12 @@ def is_categorical(column: Any) -> bool:
     return declared.startswith(("category", "Categorical", "Enum", "dictionary"))
 
 
+def declared_levels(column: Any) -> list[str]:
+    """The categories of a pandas `Categorical` or a Polars `Enum`, in their order."""
+    is_ordered = str(getattr(column, "dtype", "")).startswith(("category", "Enum"))
+    return list(map(str, column.dtype.categories)) if is_ordered else []
+
+
 def _numbers_or_labels(name: str, column: Any) -> Any:
     """A gap turns a list of numbers into objects, which must not pass for labels."""
     if isinstance(column, jax.Array):

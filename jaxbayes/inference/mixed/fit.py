@@ -19,6 +19,7 @@ from jaxbayes.inference.mixed.identifiability import require_identified, require
 from jaxbayes.inference.mixed.iterative import Errors
 from jaxbayes.inference.mixed.likelihood import Problem, Solution
 from jaxbayes.inference.mixed.matrices import Predictors
+from jaxbayes.inference.mixed.maximum import Maximum
 from jaxbayes.inference.mixed.pattern import SOLVERS, Pattern
 from jaxbayes.inference.mixed.problem import problem_of
 from jaxbayes.inference.mixed.result import MixedFit
@@ -110,7 +111,9 @@ def _fit(data: likelihoods.Normal, pattern: Pattern, method: str, fit_noise: boo
     moments = (
         jax.tree.map(lambda x: xp.where(is_invalid, np.nan, x), moments) if xp.any_jax([status]) else moments
     )
-    return MixedFit.of(data, solution, method, status, weights, moments, (point, hessian), errors)
+    return MixedFit.of(
+        data, solution, method, status, weights, moments, Maximum.of(solution, point, hessian), errors
+    )
 
 
 def _settled(problem: Problem, chart: Cholesky, found: newton.Minimum) -> tuple[jax.Array, jax.Array]:

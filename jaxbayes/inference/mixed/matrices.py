@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxbayes.inference.marginal.covariates import is_categorical
+from jaxbayes.inference.marginal.covariates import declared_levels, is_categorical
 from jaxbayes.inference.mixed.formula import Formula, Term, Variable
 
 INTERCEPT = "(Intercept)"
@@ -176,9 +176,3 @@ def _numbers_or_labels(name: str, column: Any) -> np.ndarray | Labels:
         if is_text or values.dtype == bool or is_categorical(column)
         else values.astype(float)
     )
-
-
-def declared_levels(column: Any) -> list[str]:
-    """The categories of a pandas `Categorical` or a Polars `Enum`, in their order."""
-    is_ordered = str(getattr(column, "dtype", "")).startswith(("category", "Enum"))
-    return list(map(str, column.dtype.categories)) if is_ordered else []

@@ -51,7 +51,8 @@ class MixedPredictor:
     mean: np.ndarray
     """Of the working coefficients."""
     covariance: np.ndarray
-    residual_variance: float
+    residual_variance: float | None
+    """None if each row's se was known."""
     effects: list[LevelEffects]
     ties: Mapping[tuple[int, int], Ties]
 
@@ -66,7 +67,13 @@ class MixedPredictor:
         coefficients = moments.coefficients, moments.coefficient_covariance
         effects, ties = _with_ties(solution, effects)
         return cls(
-            fit.layout, fit.method, int(fit.status), *coefficients, float(moments.noise), effects, ties
+            fit.layout,
+            fit.method,
+            int(fit.status),
+            *coefficients,
+            float(moments.noise) if fit.fit_noise else None,
+            effects,
+            ties,
         )
 
     @property
@@ -116,7 +123,7 @@ def _with_ties(
 ) -> tuple[list[LevelEffects], dict[tuple[int, int], Ties]]:
     """The correlations at the maximum, times the sds that the fit has.
 
-    Where ties are sampled, the levels' variances take on the same sampling error, which then cancels in a sum.
+    Where ties are sampled, the levels' variances take on the same error, which then cancels in a sum.
     """
     precision, roots = solution.precision, solution.roots
     blocks, parts = precision.complement.expansion()
@@ -137,7 +144,8 @@ def _with_ties(
     for root, sampled, own, fitted in zip(roots, variances, solution.variances, effects, strict=True):
         ratios = fitted.covariances.diagonal(0, 1, 2) / (root @ own @ root.T).diagonal(0, 1, 2)
         scaled.append(turn := np.sqrt(np.maximum(ratios, 0))[..., None] * root)
-        matched.append(fitted._replace(covariances=fitted.covariances + turn @ (sampled - own) @ turn.mT))
+        moved = fitted.covariances + turn @ (sampled - own) @ turn.mT
+        matched.append(fitted._replace(covariances=np.where(np.eye(len(root)), np.maximum(moved, 0), moved)))
     return matched, {
         (j, k): x._replace(covariances=scaled[j][x.first] @ x.covariances @ scaled[k][x.second].mT)
         for (j, k), x in ties.items()

@@ -15,13 +15,18 @@ from jaxbayes.inference.mixed.design import Factor, Layout
 from jaxbayes.inference.mixed.elimination import Effects
 from jaxbayes.inference.mixed.iterative import Errors
 from jaxbayes.inference.mixed.likelihood import Solution
+from jaxbayes.inference.mixed.maximum import Maximum
 from jaxbayes.inference.mixed.nodes import Moments
 from jaxbayes.inference.mixed.pattern import Pattern
 from jaxbayes.inference.mixed.predictor import MixedPredictor
 from jaxbayes.inference.mixed.problem import problem_of
+from jaxbayes.inference.mixed.search import needs_more_draws
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.linear import diagonal, matvec
+
+_DRAWS = 20_000
+_STRICTER = 3  # a sum of effects is more sensitive to the draws than each is
 
 
 class Marginals(NamedTuple):
@@ -62,10 +67,7 @@ class MixedFit(Node):
     moments: Moments
     node_covariances: Effects
     node_noise: jax.Array
-    relative_covariances: Effects
-    """Each Γ at the maximum."""
-    expansion: tuple[jax.Array, jax.Array]
-    """The maximum's coordinates, and the Hessian there."""
+    maximum: Maximum
     pattern: Pattern = static()
     method: str = static()
     fit_noise: bool = static()
@@ -85,7 +87,7 @@ class MixedFit(Node):
         status: jax.Array,
         weights: jax.Array,
         nodes: Moments,
-        expansion: tuple[jax.Array, jax.Array],
+        maximum: Maximum,
         errors: Errors | None,
     ) -> MixedFit:
         """From the moments at each node."""
@@ -101,7 +103,7 @@ class MixedFit(Node):
             )
         fixed = Marginals.of(layout.fixed.transform, nodes[:2], mean[:2])
         log_likelihood = xp.where(status & Status.INVALID, np.nan, solution.log_likelihood)
-        estimates = fixed, random, mean, covariances, nodes.noise, solution.covariances, expansion
+        estimates = fixed, random, mean, covariances, nodes.noise, maximum
         return cls(
             data,
             status,
@@ -186,24 +188,49 @@ class MixedFit(Node):
     @functools.cached_property
     def predictor(self) -> MixedPredictor:
         """What new rows need, and exactly what is saved."""
-        return self.at_maximum(MixedPredictor.of)
+        if is_traced(self) or self.batch_shape:
+            raise ValueError("this needs one concrete fit; take it from a batch with jax.tree.map")
+        found = []  # a predictor is no tree of arrays, so it cannot be returned through the boundary
+
+        @public
+        def solve_again(fit: MixedFit) -> None:
+            problem = problem_of(fit.pattern, fit.data, fit.method != "ml", fit.fit_noise)
+            while needs_more_draws(
+                problem, solution := Solution(problem, fit.maximum.covariances), _STRICTER
+            ):
+                pass
+            found.append(MixedPredictor.of(fit, solution))
+
+        solve_again(jax.tree.map(np.asarray, self))
+        return found[0]
 
     def predict(self, covariates: Any) -> distributions.Normal:
         """The expected response of rows with these columns. An unseen level gets its factor's prior."""
         return self.predictor.predict(covariates)
 
-    def at_maximum(self, function: Any) -> Any:
-        """`function(fit, solution)` on the host, with the equations solved again."""
-        if is_traced(self) or self.batch_shape:
-            raise ValueError("this needs one concrete fit; take it from a batch with jax.tree.map")
+    def own_estimates(self, factor: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The `raw`, `weight` and `credibility` of a factor's effects."""
+        k = [x.name for x in self.layout.factors].index(factor)
+        return self.maximum.own_estimates(k, self.layout.factors[k].basis.transform)
 
-        def run(fit: MixedFit) -> Any:
-            problem = problem_of(fit.pattern, fit.data, fit.method != "ml", fit.fit_noise)
-            return function(fit, Solution(problem, fit.relative_covariances))
+    def variance_draws(self) -> tuple[np.ndarray, dict[str, np.ndarray], np.ndarray]:
+        """Weights, with each factor's covariances and the residual variance.
 
-        found: list[Any] = []  # which may hold text, so it does not cross the boundary
-        public(lambda fit: found.append(run(fit)))(jax.tree.map(np.asarray, self))
-        return found[0]
+        A large design has too few nodes for quantiles, so its draws are from Laplace's approximation.
+        """
+        if self.method != "bayes" or self.pattern.is_cheap:
+            return (
+                np.asarray(self.weights),
+                self._by_factor(jax.device_get(self.node_covariances)),
+                np.asarray(self.node_noise),
+            )
+        normals = np.random.default_rng(0).normal(size=(_DRAWS, 1 + len(self.maximum.point)))
+        logs = self.fit_noise * np.sqrt(2 / np.sum(self.data.usable)) * normals[:, 0]
+        noise, ratios = (
+            float(self.moments.noise) * np.exp(logs),
+            self.maximum.laplace_draws(self.layout.factors, normals[:, 1:]),
+        )
+        return np.full(_DRAWS, 1 / _DRAWS), self._by_factor([noise[:, None, None] * x for x in ratios]), noise
 
     def __repr__(self) -> str:
         readable = not is_traced(self) and not self.batch_shape

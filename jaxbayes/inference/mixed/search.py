@@ -53,13 +53,13 @@ def maximise(problem: Problem, chart: Cholesky, *, roughly: bool = False) -> tup
     return jax.tree.map(lambda x: x[best], results)
 
 
-def needs_more_draws(problem: Problem, solution: Solution) -> bool:
+def needs_more_draws(problem: Problem, solution: Solution, stricter: float = 1) -> bool:
     """Add draws if their error is too large and more can be afforded."""
     if not isinstance(draws := problem.solver, Draws):
         return False
     errors = cast(Iterative, solution.precision.complement).errors
     pattern, have = problem.pattern, len(draws.batches)
-    shortfall = max(error / wanted for error, wanted in zip(errors, WANTED, strict=True))
+    shortfall = stricter * max(error / wanted for error, wanted in zip(errors, WANTED, strict=True))
     most = min(
         _MOST_DRAWS, _MOST_PRODUCTS / len(pattern.entries[0]), _MOST_NUMBERS / (pattern.height + pattern.size)
     )

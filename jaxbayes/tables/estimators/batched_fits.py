@@ -15,7 +15,7 @@ from jaxbayes.tables.estimators.groups import is_summable, pool_slices
 from jaxbayes.tables.estimators.result import Analysis, Scored
 from jaxbayes.tables.input.columns import Columns
 from jaxbayes.tables.input.labels import index_labels
-from jaxbayes.tables.models.catalogue import MODELS
+from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.options.schema import Settings
 
 _FEWEST_SLICES = 128  # fewer are fitted in turn sooner than the call compiles
@@ -31,7 +31,7 @@ class Batch(NamedTuple):
 
 def fit_together(columns: Columns, settings: Settings) -> Batch | None:
     """Fit the slices that can share a call. Those that are large, or meet any trouble, are left out."""
-    model = MODELS[settings.model]
+    model = model_of(settings)
     if not (model.has_plain_prior(settings) and is_summable(columns, settings)):
         return None
     if (widest := model.batched.get(settings.method)) is None:

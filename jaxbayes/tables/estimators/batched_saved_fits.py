@@ -16,7 +16,7 @@ from jaxbayes.tables.estimators.groups import is_summable, pool_slices
 from jaxbayes.tables.estimators.result import Scored
 from jaxbayes.tables.input.columns import Columns
 from jaxbayes.tables.input.spelling import as_saved
-from jaxbayes.tables.models.catalogue import MODELS
+from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.options.schema import Settings
 from jaxbayes.tables.roles.recognition import COUNTED
 
@@ -63,7 +63,7 @@ def apply_together(documents: dict[str, Any], columns: Columns, settings: Settin
 
 def _suits(settings: Settings) -> bool:
     """A two-stage prior for counts has so many nodes that the calls are a small part of its cost."""
-    model = MODELS[settings.model]
+    model = model_of(settings)
     return model.has_plain_prior(settings) and model.batched.get(settings.method, 0) >= _WIDEST
 
 

@@ -12,7 +12,7 @@ from jaxbayes.core.status import Status
 from jaxbayes.distributions.centred import Centred
 from jaxbayes.inference.bayes.line_predictive import LinePredictive
 from jaxbayes.tables.estimators.result import Description, normal_reach
-from jaxbayes.tables.models.catalogue import MODELS
+from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.models.priors import in_words
 from jaxbayes.tables.options.schema import HYPERPRIORS, LEARNED, NOISES, Settings
 from jaxbayes.tables.wording import counted, numbers
@@ -133,7 +133,7 @@ def _two_stage(fit: Any, settings: Settings) -> Lines:
                 f"{name}: {numbers(unit * found.mean[name])} (sd {numbers(unit * found.sd[name])})",
             )
     yield from _coefficients(fit, settings)
-    improper = not MODELS[settings.model].has_proper_hyperprior or settings.covariates or hyperprior == "flat"
+    improper = not model_of(settings).has_proper_hyperprior or settings.covariates or hyperprior == "flat"
     remark = " (the hyperprior is improper, so this compares nothing)" if improper else ""
     yield "Log evidence", f"{fit.log_evidence:.4f}{remark}"
     means = "by Laplace's approximation" if fit.data.event_shape else "by a sparse design"
@@ -146,7 +146,7 @@ def _has_coefficients(fit: Any, settings: Settings) -> bool:
     is_normal = (
         settings.prior == "normal"
         and type(fit.data) is likelihoods.Normal
-        and not MODELS[settings.model].has_noise_scale
+        and not model_of(settings).has_noise_scale
     )
     return (is_normal and settings.by is None) or bool(settings.covariates)
 
@@ -165,7 +165,7 @@ def _coefficients(fit: Any, settings: Settings) -> Lines:
     values, lows, highs = values + shift, lows + shift, highs + shift
     yield (
         "Coefficients",
-        f"of the prior's {MODELS[settings.model].link}, with {kind} and {100 * settings.level:g}% interval",
+        f"of the prior's {model_of(settings).link}, with {kind} and {100 * settings.level:g}% interval",
     )
     width = max(map(len, names))
     for name, *figures in zip(names, values, errors, lows, highs, strict=True):
@@ -203,7 +203,7 @@ def _credible_intervals(fit: Any, settings: Settings) -> np.ndarray:
 
 
 def _unit(fit: Any, settings: Settings) -> float:
-    return MODELS[settings.model].unit(fit.noise_shape)
+    return model_of(settings).unit(fit.noise_shape)
 
 
 def _spread(fit: Any, settings: Settings, spreads: Any) -> tuple[str, np.ndarray]:
@@ -236,7 +236,7 @@ def _scale(settings: Settings) -> Lines:
 def _noise(fit: Any, data: likelihoods.Likelihood, settings: Settings) -> Lines:
     if fit.noise_shape is not None:
         yield "Noise", f"shape = {numbers(fit.noise_shape)} ({'given' if settings.shape else 'fitted'})"
-    elif isinstance(data, likelihoods.Location) and MODELS[settings.model].has_noise_scale:
+    elif isinstance(data, likelihoods.Location) and model_of(settings).has_noise_scale:
         noise = in_words(jax.tree.map(np.squeeze, data.noise), omit="loc")
         yield (
             "Noise",

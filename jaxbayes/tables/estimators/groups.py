@@ -11,14 +11,14 @@ from jaxbayes.core.records import map_numbers
 from jaxbayes.tables.estimators import covariates
 from jaxbayes.tables.input.columns import Columns, numbered
 from jaxbayes.tables.input.labels import index_rows
-from jaxbayes.tables.models.catalogue import MODELS
+from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.models.pooling import Groups
 from jaxbayes.tables.options.schema import Settings
 
 
 def pool(columns: Columns, settings: Settings, components: list[str] | None = None) -> Groups:
     """The data of each group. `components` are the categories or outcomes of a saved fit."""
-    model = MODELS[settings.model]
+    model = model_of(settings)
     assert model.pool is not None
     columns.require_usable()
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -37,7 +37,7 @@ def pool_slices(columns: Columns, settings: Settings) -> tuple[Groups, pl.DataFr
 
 def is_summable(columns: Columns, settings: Settings) -> bool:
     """Whether a group's rows pool into one of the same kind. Those with Student t noise do not."""
-    model = MODELS[settings.model]
+    model = model_of(settings)
     return bool(model.likelihood) and not ("df" in model.optional and "df" in columns.frame.columns)
 
 

@@ -36,7 +36,7 @@ from jaxbayes.tables.estimators.result import (
 from jaxbayes.tables.estimators.shape import fit_shape
 from jaxbayes.tables.input.columns import Columns
 from jaxbayes.tables.models import priors
-from jaxbayes.tables.models.catalogue import MODELS
+from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.models.pooling import Groups
 from jaxbayes.tables.models.predictive import NOISE
 from jaxbayes.tables.options.schema import LEARNED, Settings
@@ -55,7 +55,7 @@ def _placed(data: likelihoods.Likelihood) -> likelihoods.Likelihood:
 @_in_float64
 def analyse(columns: Columns, settings: Settings) -> Analysis:
     """Each group's posterior under a prior fitted to all of them."""
-    model, counts = MODELS[settings.model], covariates.frequencies(columns)
+    model, counts = model_of(settings), covariates.frequencies(columns)
     groups = pool(columns, settings)
     data = _placed(groups.data)
     length = data.batch_shape[0]
@@ -92,7 +92,7 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
 
 def fit_prior(data: Any, counts: Any, settings: Settings, **options: Any) -> Fit:
     """`fit`, as the settings ask."""
-    prior, hyperprior = priors.prior(MODELS[settings.model], settings), priors.hyperprior(settings)
+    prior, hyperprior = priors.prior(model_of(settings), settings), priors.hyperprior(settings)
     return fit(data, prior, method=settings.method, hyperprior=hyperprior, weights=counts, **options)
 
 
@@ -105,7 +105,7 @@ def conclude(scored: Scored, fitted: Fit, data: Any, settings: Settings) -> Anal
 
     def document() -> dict[str, Any]:
         saved = fit_document(fitted.predictor) | {"components": None}
-        if MODELS[settings.model].has_noise_scale:
+        if model_of(settings).has_noise_scale:
             saved["noise_scale"] = plain(np.reshape(data.noise.scale, ()))
         if data.event_shape:
             saved["components"] = scored.table[: data.event_shape[0], 1].cast(pl.String).to_list()
@@ -132,7 +132,7 @@ class _Components(msgspec.Struct):
 
 def scorer(document: dict[str, Any], place: str, settings: Settings) -> Scorer:
     """Posteriors under a saved prior."""
-    saved, model = read_fit(document, place), MODELS[settings.model]
+    saved, model = read_fit(document, place), model_of(settings)
     components = parse(document, _Components, place).components
     terms = saved.basis.terms if saved.basis else ()
     event = getattr(saved.prior, "event_shape", ())
@@ -178,7 +178,7 @@ def _counted_once(
     components: list[str] | None,
 ) -> Posterior:
     """The posterior of groups that pool some rows which a two-stage fit has counted already."""
-    prior, model = saved.prior_for(data, known), MODELS[settings.model]
+    prior, model = saved.prior_for(data, known), model_of(settings)
     if columns.frame[COUNTED].all():
         return fitted_posterior(data, prior, saved.status)
 
@@ -217,7 +217,7 @@ def score(groups: Groups, cells: dict[str, Any], counts: np.ndarray | None, sett
 
 
 def _summaries(posterior: Posterior, settings: Settings) -> dict[str, Any]:
-    model, level, threshold = MODELS[settings.model], settings.level, settings.threshold
+    model, level, threshold = model_of(settings), settings.level, settings.threshold
     unit = model.unit(settings.shape)
     per_group = (slice(None), *[None] * len(posterior.event_shape))
     credibility, prior_mean = posterior.linear_form()

@@ -21,6 +21,8 @@ class Description(NamedTuple):
     status: int
     """The fit's."""
     notes: Sequence[str] = ()
+    in_brief: str = ""
+    """For a slice, if no one line of the summary says enough."""
     at_boundary: str = "The groups differ no more than their noise explains, so all get the same estimate."
     not_converged: str = "The fit DID NOT CONVERGE; do not rely on these numbers."
     left_out: str = "had variance 0, which maximum likelihood must leave out of the fit"

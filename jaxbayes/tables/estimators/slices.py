@@ -12,11 +12,14 @@ from jaxbayes.tables.estimators.batched_saved_fits import apply_together
 from jaxbayes.tables.estimators.result import Analysis, Description, Estimates, Estimator, Scored, Scorer
 from jaxbayes.tables.input.columns import ROW, Columns, group_keys
 from jaxbayes.tables.input.spelling import as_saved
-from jaxbayes.tables.models.catalogue import MODELS
+from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.options.schema import Settings
 from jaxbayes.tables.wording import counted, suggestion
 
 _SHOWN_SLICES = 5
+_NO_ESTIMATES = dict.fromkeys(Estimates._fields, pl.lit(None, pl.Float64)) | {
+    "status": pl.lit(Status.INVALID.words)
+}
 _BORROW = "If the slices share a scale, a fit without --by gives a prior for such a new one."
 
 
@@ -32,7 +35,7 @@ def analyse(columns: Columns, settings: Settings, estimator: Estimator) -> Analy
             parts.append(_labelled(found[label].scored, rows))
         except ValueError as error:
             failures[label] = f"{settings.by} {label!r} has no fit: {error}"
-            parts.append(_failed(rows))
+            parts.append(_no_effects(rows) if settings.formula else _failed(rows))
     if not found:
         raise ValueError(next(iter(failures.values())))
     analyses = {label: found[label] for label in labels if label in found}
@@ -61,7 +64,8 @@ def scorer(documents: dict[str, Any], settings: Settings, estimator: Estimator) 
                 parts.append(_labelled(scorers[name](rows), rows))
             else:
                 note = f"{settings.by} {name!r} has no saved fit{suggestion(name, scorers)}."
-                parts.append(_failed(rows)._replace(notes=[note, _BORROW]))
+                unused = ("prior_mean", "credibility") if settings.formula else ()
+                parts.append(Scored(_failed(rows).table.drop(unused), notes=[note, _BORROW]))
         return _joined(parts, columns)
 
     return apply
@@ -69,8 +73,9 @@ def scorer(documents: dict[str, Any], settings: Settings, estimator: Estimator) 
 
 def first_rows(table: pl.DataFrame, columns: Columns) -> pl.Series:
     """For each row of a result, the `ROW` where its group first appears."""
-    firsts = columns.frame.group_by(columns.keys).agg(pl.col(ROW).first())
-    return table[columns.keys].join(firsts, columns.keys, "left", maintain_order="left")[ROW]
+    keys = group_keys(table)
+    firsts = columns.frame.group_by(keys).agg(pl.col(ROW).first())
+    return table[keys].join(firsts, keys, "left", maintain_order="left")[ROW]
 
 
 def _each(columns: Columns, frame: pl.DataFrame) -> Iterator[tuple[Any, Columns]]:
@@ -90,10 +95,12 @@ def _labelled(scored: Scored, rows: Columns) -> Scored:
 
 def _failed(rows: Columns) -> Scored:
     roles = [*group_keys(rows.frame), *{"category", "outcome"} & {*rows.frame.columns}]
-    cells = dict.fromkeys(Estimates._fields, pl.lit(None, pl.Float64)) | {
-        "status": pl.lit(Status.INVALID.words)
-    }
-    return Scored(rows.frame[roles].unique(maintain_order=True).with_columns(**cells))
+    return Scored(rows.frame[roles].unique(maintain_order=True).with_columns(**_NO_ESTIMATES))
+
+
+def _no_effects(rows: Columns) -> Scored:
+    labels = dict.fromkeys(("factor", "level", "term"), pl.lit(None, pl.String))
+    return Scored(rows.frame.head(1).select("by", **labels, **_NO_ESTIMATES))
 
 
 def _joined(parts: list[Scored], columns: Columns) -> Scored:
@@ -113,9 +120,9 @@ def _describe(
     lines = [("Model", f"{settings.model}, {fits}")]
     for label, description in shown.items():
         titles: tuple[str, ...] = ("Posterior",) if settings.is_two_stage else ("Prior", "Between")
-        titles += ("Noise",) * (MODELS[settings.model].shape is not None)
+        titles += ("Noise",) * (model_of(settings).shape is not None)
         findings = [text for title, text in description.lines if title in titles]
-        lines.append((f"  {label}"[:15], "; ".join(findings)))
+        lines.append((f"  {label}"[:15], description.in_brief or "; ".join(findings)))
     if len(analyses) > len(shown):
         lines.append(("", f"... and {len(analyses) - len(shown):,} more; --save keeps them all"))
     statuses = collections.Counter(Status(int(x.fit.status)).words for x in analyses.values())

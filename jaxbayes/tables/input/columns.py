@@ -1,7 +1,7 @@
 """A table as it was given, and its columns once they have their roles."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import polars as pl
@@ -31,6 +31,8 @@ class Table(NamedTuple):
     """How many rows `--skip-footer` left out, or None if it cannot be used."""
     categorical: Sequence[str] = ()
     """The columns that were declared categorical. Polars itself has no such type for numbers."""
+    levels: Mapping[int, Sequence[str]] = {}
+    """For the places of such columns in a frame, the order of their categories."""
     merged: Sequence[int] = ()
     """The places of the columns in which one cell of a workbook spans several rows."""
     is_file: bool = True
@@ -49,6 +51,8 @@ class Columns(NamedTuple):
     """The user's name for each role that the table fills."""
     notes: Sequence[str] = ()
     """What the summary should say about how the cells were read."""
+    levels: Mapping[str, Sequence[str]] = {}
+    """The order of a role's categories, where the table declares one."""
 
     @property
     def keys(self) -> list[str]:

@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxbayes.tables.models import amounts, counts, credibility, location, multinomial, multivariate, normal
+from jaxbayes.tables.models import (
+    amounts,
+    counts,
+    credibility,
+    location,
+    mixed,
+    multinomial,
+    multivariate,
+    normal,
+)
 from jaxbayes.tables.models.record import LAYOUT_OPTIONS, VECTOR_LAYOUT_OPTIONS, Model
 from jaxbayes.tables.options.fields import checked, options
 from jaxbayes.tables.options.schema import CENTRED, LEARNED, Settings
@@ -21,7 +30,14 @@ MODELS = {
     "multivariate": multivariate.MULTIVARIATE,
     "credibility": credibility.CREDIBILITY,
 }
+MIXED = {"normal": mixed.NORMAL}
 _COMMON = {"model", "prior", "method", "columns", "level", "by", "keep", "per_row", "missing", "all_rows"}
+
+
+def model_of(settings: Settings) -> Model:
+    """With a formula, the model's mixed form, if it has one."""
+    model = MODELS[choose(settings.model, MODELS, "model")]
+    return model if settings.formula is None else MIXED.get(settings.model, model)
 
 
 def checked_settings(values: Mapping[str, Any], place: str | None = None) -> Settings:
@@ -32,9 +48,10 @@ def checked_settings(values: Mapping[str, Any], place: str | None = None) -> Set
     # In Python, a hyperprior may also be anything that `fit` takes.
     own = {} if isinstance(values.get("hyperprior", ""), str) else {"hyperprior": values.pop("hyperprior")}
     settings = Settings(**checked(options(Settings), values, place), **own)
-    model = MODELS[choose(settings.model, MODELS, "model")]
+    model = model_of(settings)
     if foreign := settings.given.keys() - {*_COMMON, *model.options}:
-        raise ValueError(f"the {settings.model} model takes no {_flag(min(foreign))}")
+        form = " with a formula" * ("formula" in model.options)
+        raise ValueError(f"the {settings.model} model{form} takes no {_flag(min(foreign))}")
     settings = _with_prior_and_method(model, model.complete(_with_covariates(model, settings)))
     _require_consistent(settings)
     for role in settings.columns:

@@ -53,7 +53,7 @@ class Model(NamedTuple):
     predict: Predict
     """From rows beside their groups' estimates, to the expected value and a predictive interval."""
     pool: Pool | None
-    """From rows to groups, perhaps with the components of a saved fit. None if there is no likelihood."""
+    """From rows to groups, perhaps with the components of a saved fit. None if the estimator takes rows."""
     labels: tuple[str, ...] = ()
     """The labels that it requires: `group`, and perhaps a vector's component. Any model accepts `group`."""
     optional: tuple[str, ...] = ()
@@ -87,7 +87,7 @@ class Model(NamedTuple):
     @property
     def roles(self) -> tuple[str, ...]:
         """Every role that a column can play, but for the stand-ins."""
-        return (*(self.labels or ("group",)), *self.numbers, *self.optional)
+        return (*(self.labels or ("group",) * (self.pool is not None)), *self.numbers, *self.optional)
 
     @property
     def stand_in_roles(self) -> tuple[str, ...]:

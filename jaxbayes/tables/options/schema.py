@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from jaxbayes.tables.options.fields import Count, Flag, NonNegative, Number, Positive, Probability, Texts
+lazy from jaxbayes.inference.mixed.formula import parse
 
 CENTRED = ("point-normal", "point-laplace", "adaptive")
 LEARNED = (*CENTRED, "nonparametric")
@@ -27,6 +28,7 @@ _shared = partial(Flag, applies=True)
 _prior = partial(Flag, section="covariates and two-stage priors")
 _learned = partial(Flag, section="adaptive, point-normal and point-laplace priors")
 _normal = partial(Flag, section="the normal model")
+_mixed = partial(Flag, section="mixed models, for normal data")
 _shape = partial(Flag, section="the gamma and negative-binomial models")
 _location = partial(Flag, section="the location model")
 _credibility = partial(Flag, section="the credibility model")
@@ -73,6 +75,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     fit_correlation: Annotated[bool, _learned("estimate that of the outcomes' errors from null rows")] = False
 
+    formula: Annotated[str | None, _mixed("in lme4's notation, such as 'y ~ x + (1 | school)'", "TEXT")] = (
+        None
+    )
+    solver: Annotated[
+        str | None,
+        _mixed("{} (default: chosen from the design)", choices=("exact", "iterative"), saved=False),
+    ] = None
+
     log: Annotated[bool | None, _normal("the estimates are ratios: shrink their logs")] = None
     interval_level: Annotated[
         Probability | None, _normal("of the given lower and upper (default: 0.95)", "LEVEL")
@@ -104,6 +114,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def is_two_stage(self) -> bool:
         """Whether the fit is a posterior of a few hyperparameters."""
         return self.method == "bayes" and self.prior not in LEARNED
+
+    @property
+    def factors(self) -> list[str]:
+        """The columns that the formula takes as labels."""
+        return parse(self.formula).label_columns if self.formula else []
 
     def replace(self, **changes: Any) -> Settings:
         """A copy with other values, unchecked."""

@@ -20,6 +20,13 @@ class Source(NamedTuple):
 
     def restore(self, result: pl.DataFrame, columns: Columns) -> Any:
         """Under the input's index, unless rows were pooled or a group has a row for each term."""
+        if "group" not in result.columns:  # a mixed model's effects, which belong to no row
+            return pd.DataFrame(
+                {
+                    name: result[role].to_numpy(writable=True)
+                    for role, name in users_names(result.columns, columns.names).items()
+                }
+            )
         frame, labels = (
             columns.frame.filter(pl.col(ROW) > 0),
             result.columns[: result.get_column_index("raw")],

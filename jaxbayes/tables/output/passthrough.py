@@ -22,7 +22,7 @@ def with_kept(table: pl.DataFrame, columns: Columns) -> pl.DataFrame:
     """The result, followed by the kept columns of each group. Moderated errors keep their form too."""
     if "moderated_variance" in table.columns and "se" in columns.frame.columns:
         table = table.with_columns(moderated_se=pl.col("moderated_variance").sqrt())
-    if not (roles := kept_roles(columns.names)):
+    if "group" not in table.columns or not (roles := kept_roles(columns.names)):  # an effect has no row
         return table
     require_constant(columns)
     firsts = columns.frame.select(*columns.keys, *roles).unique(columns.keys, keep="first")
@@ -34,7 +34,7 @@ def users_names(roles: Sequence[str], names: Mapping[str, str]) -> dict[str, str
 
     Kept columns come last.
     """
-    kept = [role for role in kept_roles(names) if role != ROW_NAME]
+    kept = [role for role in kept_roles(names) if role != ROW_NAME and role in roles]
     shown = [role for role in roles if role not in (*kept, ROW_NAME)]
     own = {x: name for x in shown[: shown.index("raw")] if (name := names.get(x, "")) and name not in shown}
     if len(set(own.values())) < len(own):

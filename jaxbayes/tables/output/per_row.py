@@ -12,7 +12,7 @@ from jaxbayes.tables.estimators.result import Scored
 from jaxbayes.tables.input.columns import CELL, ROW, Columns
 from jaxbayes.tables.input.conversion import library
 from jaxbayes.tables.input.spelling import matched
-from jaxbayes.tables.models.catalogue import MODELS
+from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.models.predictive import FLOOR, GROUP_WEIGHT, NOISE
 from jaxbayes.tables.options.schema import Settings
 from jaxbayes.tables.output.passthrough import unlike
@@ -23,7 +23,7 @@ _OF_THE_GROUP = ("raw", "weight", "frequency")
 
 def estimates(scored: Scored, columns: Columns, settings: Settings) -> pl.DataFrame:
     """Each new row's `ROW`, its cells if they come from a file, and its results."""
-    model, frame = MODELS[settings.model], columns.frame.filter(pl.col(ROW) > 0)
+    model, frame = model_of(settings), columns.frame.filter(pl.col(ROW) > 0)
     table = scored.table if scored.rows is None else scored.rows
     keys = table.columns[: table.get_column_index("raw")]
     if model.is_vector:  # a saved fit spells its components in its own way

@@ -10,6 +10,7 @@ import polars as pl
 from jaxbayes.core.status import Status
 from jaxbayes.tables.estimators.result import Description, Scored
 from jaxbayes.tables.input.columns import ROW_NAME, group_keys
+from jaxbayes.tables.models.record import Model
 
 _SHOWN_ROWS, _SHORT_TABLE = 10, 20
 _SHOWN_NOTES = 8
@@ -50,12 +51,15 @@ class Tally:
         self.head = self.head if self.rows else table.head(_SHORT_TABLE)
         self.rows += table.height
 
-    def add_groups(self, table: pl.DataFrame, names: Mapping[str, str]) -> None:
+    def add_groups(self, table: pl.DataFrame, names: Mapping[str, str], model: Model) -> None:
         """Count estimates whose labels are still under their roles."""
         if not self.groups:
+            names = names if "group" in model.roles else {"group": ""}  # so none is missed
             self.notes |= dict.fromkeys(_notes_on_labels(table, names))
         keys = group_keys(table[:, : table.get_column_index("raw")])
-        groups = table.unique(keys) if len(keys) < table.get_column_index("raw") else table
+        groups = (
+            table.unique(keys) if "group" in keys and len(keys) < table.get_column_index("raw") else table
+        )
         self.groups.update(dict(groups["status"].value_counts().iter_rows()))
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from jaxbayes.inference.marginal.covariates import is_categorical
+from jaxbayes.inference.marginal.covariates import declared_levels, is_categorical
 from jaxbayes.tables.input import conversion, parquet, unused
 from jaxbayes.tables.input.cells import blank_rows
 from jaxbayes.tables.input.columns import Columns, Table
 from jaxbayes.tables.input.header import folded
-from jaxbayes.tables.models.catalogue import MODELS
+from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.options.schema import Settings
 from jaxbayes.tables.output import per_row
 from jaxbayes.tables.output.passthrough import in_users_names
@@ -84,7 +84,7 @@ def with_declared_categories(settings: Settings, table: Table) -> Settings:
         for name in settings.covariates
         if (name in table.categorical if name in table.header else folded(name) in alike)
     ]
-    if declared and "categorical" not in MODELS[settings.model].options:
+    if declared and "categorical" not in model_of(settings).options:
         raise ValueError(
             f"column {declared[0]!r} is categorical, but the {settings.model} model takes only numbers "
             "as covariates; convert it, if its values are amounts"
@@ -101,7 +101,8 @@ def _table(header: list[str], columns: Sequence[Any], settings: Settings, index:
     others = {place: columns[place] for place in places if place not in cells}
     cells |= unused.stand_ins(others, rows[blank_rows(_frame(cells)).to_numpy()] if cells else rows)
     declared = [header[place] for place in used if is_categorical(columns[place])]
-    return Table(header, _frame(cells), categorical=declared, is_file=False)
+    levels = {place: declared_levels(columns[place]) for place in used}
+    return Table(header, _frame(cells), categorical=declared, levels=levels, is_file=False)
 
 
 def _frame(cells: dict[int, pl.Series]) -> pl.DataFrame:
@@ -109,7 +110,14 @@ def _frame(cells: dict[int, pl.Series]) -> pl.DataFrame:
 
 
 def _may_be_used(name: str, settings: Settings) -> bool:
-    model = MODELS[settings.model]
-    named = [*settings.columns.values(), settings.by, *settings.nest, *settings.covariates, *settings.keep]
+    model = model_of(settings)
+    named = [
+        *settings.columns.values(),
+        settings.by,
+        *settings.nest,
+        *settings.factors,
+        *settings.covariates,
+        *settings.keep,
+    ]
     wanted = {folded(str(x)) for x in ("", *model.roles, *model.stand_in_roles, *named) if x is not None}
     return folded(name) in wanted or model.wildcard_covers(folded(name))

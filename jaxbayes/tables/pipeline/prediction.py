@@ -6,7 +6,7 @@ import polars as pl
 
 from jaxbayes.tables.estimators.result import normal_reach
 from jaxbayes.tables.input.columns import ROW, ROW_NAME, Columns, numbered
-from jaxbayes.tables.models.catalogue import MODELS
+from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.options.schema import Settings
 from jaxbayes.tables.output.ratios import on_users_scale
 from jaxbayes.tables.pipeline.saved import SavedTableFit
@@ -18,7 +18,7 @@ _LABEL = "(new)"
 def new_groups(fit: SavedTableFit, columns: Columns, settings: Settings) -> pl.DataFrame:
     """A row of the result for a group without data, in each slice."""
     at, covariates = settings.at, settings.covariates
-    cells = {"group": _LABEL, ROW: 1} | dict.fromkeys(MODELS[settings.model].numbers, math.nan)
+    cells = {"group": _LABEL, ROW: 1} | dict.fromkeys(model_of(settings).numbers, math.nan)
     for role, name in zip(numbered("covariate", covariates), covariates, strict=True):
         is_label = columns.frame[role].dtype == pl.String
         cells[role] = str(at[name]) if is_label else finite_number(f"--at {name}", at[name])

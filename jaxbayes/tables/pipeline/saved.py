@@ -17,7 +17,7 @@ from jaxbayes.saving.fits import fit_document, read_fit
 from jaxbayes.tables.estimators import slices
 from jaxbayes.tables.estimators.result import Analysis, Description, Scorer, with_ranks
 from jaxbayes.tables.input.columns import Columns, numbered
-from jaxbayes.tables.models.catalogue import MODELS, checked_settings
+from jaxbayes.tables.models.catalogue import checked_settings, model_of
 from jaxbayes.tables.options.fields import Count, checked, options
 from jaxbayes.tables.options.keywords import errors_in_keywords, takes_settings
 from jaxbayes.tables.options.schema import Settings, means_none
@@ -28,6 +28,8 @@ from jaxbayes.tables.roles import recognition
 from jaxbayes.tables.roles.assign import assign_roles
 from jaxbayes.tables.roles.history import past_rows, set_aside, without_departed
 from jaxbayes.tables.wording import counted
+lazy from jaxbayes.inference.mixed.predictor import MixedPredictor
+lazy from jaxbayes.saving.mixed import mixed_document, read_mixed
 
 FORMAT = 1
 
@@ -48,13 +50,15 @@ class _File(_Version):
 
 def table_document(analysis: Analysis, columns: Columns, settings: Settings) -> dict[str, Any]:
     """A table's fit, with settings that name every column that it read."""
-    model = MODELS[settings.model]
+    model = model_of(settings)
     used = {*columns.frame.columns, "frequency"}  # new rows would be asked about one that is switched off
     mapping = {role: str(name) for role, name in settings.columns.items() if role in used}
     for role, name in columns.names.items():
         # New rows can do without a group, unless the user named it.
         if role in mapping or (model.has_role(role) and role != "group"):
             mapping[role] = name
+    if settings.formula:  # which names the response
+        del mapping["value"]
     roles = zip(numbered("covariate", settings.covariates), settings.covariates, strict=True)
     given = settings.replace(
         columns=mapping,
@@ -66,7 +70,7 @@ def table_document(analysis: Analysis, columns: Columns, settings: Settings) -> 
     return {
         "format": FORMAT,
         "settings": msgspec.json.decode(msgspec.json.encode(kept | {"level": settings.level})),
-        "digests": recognition.digests(columns, settings),
+        "digests": None if settings.formula else recognition.digests(columns, settings),
         "fit" if settings.by is None else "fits": analysis.document(),
     }
 
@@ -114,7 +118,7 @@ class SavedTableFit:
         fitted = checked_settings(saved, "its settings")
         changeable = {name: option for name, option in options(Settings).items() if option.about.applies}
         given = {name: x for name, x in checked(changeable, changes).items() if x != {}}
-        named, model = given.get("columns", {}), MODELS[fitted.model]
+        named, model = given.get("columns", {}), model_of(fitted)
         for role in sorted({"weight", "tariff"} & {*model.optional} & named.keys()):
             if role in fitted.columns and means_none(named[role]):
                 raise ValueError(f"the saved fit had a {role}, so its new rows need one")
@@ -126,6 +130,7 @@ class SavedTableFit:
         columns = {role: name for role, name in fitted.columns.items() if role not in replaced} | named
         effect = {} if "estimate" not in named else {"effect": None}
         at: dict[str, Any] = {"at": {}} if given.get("per_row") and "at" not in given else {}
+        given |= {"per_row": True} if fitted.formula else {}
         return checked_settings(saved | effect | at | given | {"columns": columns})
 
     def history_settings(self, settings: Settings) -> Settings:
@@ -153,7 +158,7 @@ class SavedTableFit:
         slices = "" if settings.by is None else f" for each {settings.by}"
         fits = [self._file.fit] if settings.by is None else self._file.fits.values()
         lines = [
-            ("Model", f"{settings.model}, {counted(groups, 'group')}"),
+            ("Model", f"{settings.model}, {counted(groups, 'row' if settings.formula else 'group')}"),
             ("Saved fit", f"{prior}fitted by {settings.method}{slices}"),
             stages.estimator_for(settings).uncertainty(settings, fits),
         ]
@@ -174,6 +179,8 @@ def save(fit: Any, path: str | os.PathLike[str]) -> None:
         digest = (predictor := fit.predictor).digest
         fitted = fit_document(predictor) | {"digest": None if digest is None else digest.tolist()}
         document = {"format": FORMAT, "settings": None, "fit": fitted}
+    elif isinstance(getattr(fit, "predictor", fit), MixedPredictor):
+        document = {"format": FORMAT, "settings": None, "fit": mixed_document(getattr(fit, "predictor", fit))}
     elif hasattr(fit, "document"):
         document = fit.document
     else:
@@ -192,14 +199,14 @@ def write(document: dict[str, Any], path: Path) -> None:
     path.write_text(text + "\n", encoding="utf-8")
 
 
-def load(path: str | os.PathLike[str]) -> Predictor | SavedTableFit:
+def load(path: str | os.PathLike[str]) -> Predictor | MixedPredictor | SavedTableFit:
     """Read a saved fit. Its `apply` takes what the original took: a likelihood, or a table."""
     content = Path(path).read_bytes()
     try:
         document = json.loads(content)
         if (version := parse(document, _Version, "").format) <= FORMAT:
             if (file := parse(document, _File, "")).settings is None:
-                return read_fit(file.fit, "fit")
+                return (read_mixed if "formula" in file.fit else read_fit)(file.fit, "fit")
             saved = SavedTableFit(document)
             saved.scorer(saved.settings({}))  # so that damage is found now
             return saved

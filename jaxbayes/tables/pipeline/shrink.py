@@ -11,7 +11,7 @@ import polars as pl
 from jaxbayes.tables.estimators import slices
 from jaxbayes.tables.estimators.result import with_ranks
 from jaxbayes.tables.input.columns import Table
-from jaxbayes.tables.models.catalogue import MODELS, checked_settings
+from jaxbayes.tables.models.catalogue import checked_settings, model_of
 from jaxbayes.tables.options.keywords import as_keywords, errors_in_keywords, takes_settings
 from jaxbayes.tables.options.schema import Settings
 from jaxbayes.tables.output.passthrough import with_new_rows
@@ -96,7 +96,7 @@ def analyse(
     table: Table, settings: Settings, restore: Restore = as_polars, reword: Callable[[str], str] = str
 ) -> Shrunk:
     """Fit the model and tabulate its estimates."""
-    settings, model, notes = with_declared_categories(settings, table), MODELS[settings.model], table.notes
+    settings, model, notes = with_declared_categories(settings, table), model_of(settings), table.notes
     columns, estimator = model.review(assign_roles(table, settings), settings), stages.estimator_for(settings)
     found = (
         estimator.analyse(columns, settings)
@@ -113,7 +113,7 @@ def analyse(
         tally, description = Tally(notes=dict.fromkeys([*notes, *columns.notes])), found.describe()
         tally.by_name = taken_by_name(columns.names, settings)
         tally.add_notes(found.scored)
-        tally.add_groups(found.scored.table, columns.names)
+        tally.add_groups(found.scored.table, columns.names, model)
         if model.likelihood and (pooled := columns.frame.height - found.scored.table.height):
             tally.notes[f"{pooled:,} of the input's rows repeat a group, and were pooled with it."] = None
         if new is not None:

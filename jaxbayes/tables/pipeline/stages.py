@@ -5,17 +5,19 @@ import polars as pl
 from jaxbayes.tables.estimators import posteriors
 from jaxbayes.tables.estimators.result import Estimator, Scored
 from jaxbayes.tables.input.columns import Columns
-from jaxbayes.tables.models.catalogue import MODELS
+from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.options.schema import Settings
 from jaxbayes.tables.output import per_row
 from jaxbayes.tables.output.passthrough import with_kept
 from jaxbayes.tables.output.ratios import on_users_scale
-lazy from jaxbayes.tables.estimators import credibility
+lazy from jaxbayes.tables.estimators import credibility, mixed
 
 
 def estimator_for(settings: Settings) -> Estimator:
-    """Posteriors where the model has a likelihood, and else linear Bayes."""
-    if MODELS[settings.model].pool is None:
+    """Posteriors of pooled groups, or one of the two kinds of linear Bayes."""
+    if settings.formula is not None:
+        return mixed
+    if model_of(settings).pool is None:
         return credibility
     return posteriors
 

@@ -16,7 +16,7 @@ from jaxbayes.tables.estimators.slices import first_rows
 from jaxbayes.tables.input import files
 from jaxbayes.tables.input.columns import ROW, Columns
 from jaxbayes.tables.input.spelling import spelt
-from jaxbayes.tables.models.catalogue import MODELS
+from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.options.schema import Settings
 from jaxbayes.tables.output import passthrough
 from jaxbayes.tables.output.summary import Tally
@@ -66,10 +66,10 @@ def results(
         for columns in _progress(batches, count, "Applying"):
             part = score(columns)
             tally.add_notes(part._replace(missing_rows=0) if tallied_early else part)
-            tally.add_groups(part.table, first.names)
+            tally.add_groups(part.table, first.names, model_of(settings))
             yield stages.finished(part, columns, settings), columns
 
-    if count > 1 and (grouped or settings.by is not None or MODELS[settings.model].has_error_rates(settings)):
+    if count > 1 and (grouped or settings.by is not None or model_of(settings).has_error_rates(settings)):
         parts = _progress(_in_order(scored(), _Bins(folder / "results")), count, "Writing")
     else:
         parts = (with_ranks(table) for table, _ in scored())
@@ -138,7 +138,7 @@ def _regrouped(
     for columns in itertools.chain.from_iterable(map(recognition.parts, batches)):
         frame = columns.frame
         if _pools_early(columns, settings):
-            tally.missing_rows += columns.count_incomplete(MODELS[settings.model].numbers)
+            tally.missing_rows += columns.count_incomplete(model_of(settings).numbers)
             passthrough.require_constant(columns)
             try:
                 frame = with_scatter(pool_slices(columns, settings)[1], columns)

@@ -8,6 +8,8 @@ import polars as pl
 lazy from matplotlib import pyplot
 
 from jaxbayes.credibility import RegressionFit
+from jaxbayes.inference.mixed.matrices import INTERCEPT
+from jaxbayes.inference.mixed.result import MixedFit
 from jaxbayes.inference.result import Fit
 from jaxbayes.tables.input.conversion import library, to_polars
 from jaxbayes.tables.output.summary import short_label
@@ -109,6 +111,11 @@ def _rows(table: Any) -> pl.DataFrame:
 def _views(rows: pl.DataFrame, fit: Any, components: Sequence[Any] | None) -> tuple[dict[str, View], str]:
     """A view for each title's prefix, and a heading if some components are left out."""
     labels = rows.columns[: rows.get_column_index("raw")]
+    if isinstance(fit, MixedFit):  # a row of panels for each factor's term
+        effect = pl.concat_str(
+            "factor", pl.when(pl.col("term") != INTERCEPT).then("term"), separator=" ", ignore_nulls=True
+        )
+        rows, labels = rows.with_columns(effect=effect), ["level", "effect"]
     if not _is_of_vectors(fit):
         if components is not None:
             raise ValueError("components are for a model of vectors, or a fit with by")
@@ -151,8 +158,8 @@ def _chosen(column: str, known: list[str], asked: Sequence[Any] | None, count: i
 
 
 def _is_of_vectors(fit: Any) -> bool:
-    return isinstance(fit, RegressionFit) or (isinstance(fit, Fit) and bool(fit.prior.event_shape))
+    return isinstance(fit, RegressionFit | MixedFit) or (isinstance(fit, Fit) and bool(fit.prior.event_shape))
 
 
 def _prefix(column: str, label: str) -> str:
-    return f"{short_label(column)} {short_label(label)}: "
+    return f"{short_label(column)} {short_label(label)}: ".removeprefix("effect ")

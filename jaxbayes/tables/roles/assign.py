@@ -5,13 +5,14 @@ from typing import Literal, NamedTuple
 
 import polars as pl
 
+from jaxbayes.inference.marginal.covariates import declared_levels
 from jaxbayes.tables.input import cells
 from jaxbayes.tables.input.columns import CELL, ROW, ROW_NAME, Columns, Table, numbered
 from jaxbayes.tables.input.footnotes import refuse_notes
 from jaxbayes.tables.input.header import find, folded, not_found
 from jaxbayes.tables.input.totals import refuse_totals
 from jaxbayes.tables.models import stand_ins
-from jaxbayes.tables.models.catalogue import MODELS
+from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.models.record import Model
 from jaxbayes.tables.options.schema import Settings, means_none
 from jaxbayes.tables.roles import claims
@@ -72,7 +73,10 @@ def assign_roles(
                     table.header[place],
                 )
     series[ROW] = pl.int_range(table.first_row, table.first_row + table.cells.height, eager=True)
-    columns = Columns(pl.DataFrame(series).filter(~cells.blank_rows(table.cells)), names)
+    levels = {
+        x.role: table.levels.get(place) or declared_levels(series[x.role]) for x, place in found.items()
+    }
+    columns = Columns(pl.DataFrame(series).filter(~cells.blank_rows(table.cells)), names, levels=levels)
     if not earlier_rows:
         if columns.frame.is_empty():
             raise ValueError("the table has a header but no rows")
@@ -81,7 +85,7 @@ def assign_roles(
     numbers = [wanted for wanted in found if wanted.kind in ("number", "either")]
     columns = _without_missing_words(columns, [wanted.role for wanted in numbers], settings.missing)
     frame = columns.frame.with_columns(_read(columns, wanted, table.decimal) for wanted in found)
-    model = MODELS[settings.model]
+    model = model_of(settings)
     if "group" not in names:
         frame = frame.with_columns(group=pl.int_range(1, frame.height + 1) + earlier_rows)
     elif not (past or model.labels or "group" in settings.columns):
@@ -119,7 +123,7 @@ def _locate(table: Table, settings: Settings, saved: bool, past: bool) -> dict[_
         if place is not None and wanted in unasked:
             if place in taken or (past and role != "group"):
                 continue
-            if claims.is_meant(role, table.header[place].strip(), table.cells.to_series(place)):
+            if claims.is_meant(role, table.header[place].strip(), table.cells.to_series(place), settings):
                 places[wanted] = place
         elif place is not None or (
             wanted.kind == "number" and role in settings.columns and cells.constant(wanted.name) is not None
@@ -136,7 +140,7 @@ def _refuse_other_rows(
     table: Table, rows: pl.LazyFrame, found: dict[_Wanted, int], settings: Settings
 ) -> None:
     """Raise for notes and totals."""
-    model, types = MODELS[settings.model], table.cells.dtypes
+    model, types = model_of(settings), table.cells.dtypes
     measured = (*model.numbers, *model.stand_in_roles, "weight")
     numbers = {
         x.role: at for x, at in found.items() if x.role in measured and cells.may_be_numbers(types[at])
@@ -150,15 +154,19 @@ def _refuse_other_rows(
 
 
 def _wanted(header: list[str], settings: Settings, saved: bool) -> Iterator[_Wanted]:
-    model = MODELS[settings.model]
+    model = model_of(settings)
 
     def remedy(flag: str) -> str:
+        if settings.formula and flag != "--by" and not saved:
+            return "correct the formula"
         return "the saved fit needs it" if saved else f"name the right one with {flag} NAME"
 
     if settings.by is not None:
         yield _Wanted("by", settings.by, "label", remedy("--by"))
     for role, name in zip(numbered("nest", settings.nest), settings.nest, strict=True):
         yield _Wanted(role, name, "label", remedy("--nest"))
+    for role, name in zip(numbered("factor", settings.factors), settings.factors, strict=True):
+        yield _Wanted(role, name, "label", remedy("--formula"))
     for role, name in zip(numbered("covariate", settings.covariates), settings.covariates, strict=True):
         if name in settings.categorical:
             yield _Wanted(role, name, "label", remedy("--categorical"))
@@ -171,7 +179,7 @@ def _wanted(header: list[str], settings: Settings, saved: bool) -> Iterator[_Wan
 
 
 def _wanted_by_model(header: list[str], settings: Settings, saved: bool) -> Iterator[_Wanted]:
-    model, titles = MODELS[settings.model], set(map(folded, header))
+    model, titles = model_of(settings), set(map(folded, header))
     required = {*model.labels, *model.numbers, *settings.columns}
     if "total" in required:
         required.add("weight")
@@ -188,10 +196,12 @@ def _wanted_by_model(header: list[str], settings: Settings, saved: bool) -> Iter
         remedy = _remedy(model, role, usual) if role in required or role != usual else None
         if role in ("group", *model.labels):
             yield _Wanted(role, name, "label", remedy)
+        elif settings.formula and role == "value":
+            yield from [] if saved else [_Wanted(role, name, "number", "correct the formula")]
         elif not saved:
             advice = f"; {model.advice}" if model.advice and role in model.numbers else ""
             yield _Wanted(role, name, "number", remedy and remedy + advice)
-        elif role == "frequency":  # new rows can do without it
+        elif role == "frequency" or (settings.formula and remedy):  # new rows can do without it
             yield _Wanted(role, name, "number", None)
         elif remedy:
             blank = f"; if these rows have none yet, use {role}=NA, and --history for their earlier rows"
@@ -207,7 +217,7 @@ def _remedy(model: Model, role: str, usual: str) -> str:
 
 def _is_off(role: str, header: list[str], settings: Settings) -> bool:
     """An empty name switches a role off, and so does `none` unless a column is called that."""
-    model = MODELS[settings.model]
+    model = model_of(settings)
     name = settings.columns.get(
         role, settings.columns.get("cov_*", role) if model.wildcard_covers(role) else role
     )

@@ -8,7 +8,7 @@ import polars as pl
 from jaxbayes.tables.input import cells
 from jaxbayes.tables.input.columns import ROW, Columns, Table
 from jaxbayes.tables.input.header import folded
-from jaxbayes.tables.models.catalogue import MODELS
+from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.options.schema import Settings
 
 _MEANINGS = {
@@ -20,14 +20,15 @@ _OCCASION = re.compile(
 )
 
 
-def is_meant(role: str, name: str, column: pl.Series) -> bool:
+def is_meant(role: str, name: str, column: pl.Series, settings: Settings) -> bool:
     """These names have other meanings, so such a column is ignored if it is empty, and else asked about."""
-    if role in _MEANINGS and not cells.is_missing(column).all():
+    meanings = _MEANINGS | ({"weight": "divides each row's residual variance"} if settings.formula else {})
+    if role in meanings and not cells.is_missing(column).all():
         raise ValueError(
-            f"column {name!r} is ambiguous: if it {_MEANINGS[role]}, use --column {role}={_quoted(name)}; "
+            f"column {name!r} is ambiguous: if it {meanings[role]}, use --column {role}={_quoted(name)}; "
             f"if it means something else, --column {role}=none"
         )
-    return role not in _MEANINGS
+    return role not in meanings
 
 
 def require_meant_pooling(table: Table, columns: Columns, used: Collection[int], settings: Settings) -> None:
@@ -48,7 +49,7 @@ def require_meant_pooling(table: Table, columns: Columns, used: Collection[int],
     )
     distinct = keys.n_unique()
     factors = [place for place, x in others.items() if keys.with_columns(x).n_unique() > distinct]
-    numbers = columns.names.keys() & MODELS[settings.model].numbers
+    numbers = columns.names.keys() & model_of(settings).numbers
     if name != "group":
         is_doubtful = bool(factors)
     elif any(folded(columns.names[role]) != role for role in numbers):
@@ -74,7 +75,7 @@ def _may_be_factor(column: pl.Series) -> bool:
 
 def taken_by_name(names: Mapping[str, str], settings: Settings) -> str:
     """The columns that have a role although `--column` did not give it to them."""
-    model = MODELS[settings.model]
+    model = model_of(settings)
     roles = [x for x in names if model.has_role(x) and x not in settings.columns]
     return ", ".join(role if names[role] == role else f"{names[role]!r} as {role}" for role in roles)
 

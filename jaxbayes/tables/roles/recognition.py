@@ -8,7 +8,7 @@ import polars as pl
 from jaxbayes.numerics.digest import row_hashes
 from jaxbayes.tables.input.columns import ROW, Columns
 from jaxbayes.tables.input.spelling import as_saved
-from jaxbayes.tables.models.catalogue import MODELS
+from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.options.schema import Settings
 
 COUNTED = "counted"
@@ -28,7 +28,7 @@ def digests(columns: Columns, settings: Settings) -> Digests:
 def _terms(columns: Columns, settings: Settings) -> pl.DataFrame:
     """What each row adds to the digest of its slice."""
     frame = columns.frame
-    cells = frame[list(MODELS[settings.model].numbers)].to_numpy()
+    cells = frame[list(model_of(settings).numbers)].to_numpy()
     counts = (np.isfinite(cells).all(axis=1) & cells.any(axis=1)).astype(np.uint32)
     if "frequency" in frame.columns:
         counts *= frame["frequency"].cast(pl.UInt32, strict=False).fill_null(0).to_numpy()

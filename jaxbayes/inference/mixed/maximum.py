@@ -1,0 +1,60 @@
+"""What a mixed fit keeps of the point where its search stopped."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxbayes.inference.mixed.charts import LogScales
+from jaxbayes.inference.mixed.design import Factor
+from jaxbayes.inference.mixed.elimination import Effects
+from jaxbayes.inference.mixed.likelihood import Solution
+from jaxbayes.inference.mixed.nodes import proposal_axes
+from jaxbayes.numerics import covariance as cov
+
+
+class Maximum(NamedTuple):
+    """The maximum of the likelihood, or the posterior's mode."""
+
+    point: jax.Array
+    hessian: jax.Array
+    covariances: Effects
+    """Each factor's Γ."""
+    units: list[jax.Array]
+    information: Effects
+    """ZᵀWZ of each level."""
+    totals: Effects
+    """ZᵀW of each level, times what the other terms leave of the response."""
+
+    @classmethod
+    def of(cls, solution: Solution, point: jax.Array, hessian: jax.Array) -> Maximum:
+        """From the solution there."""
+        units, blocks = solution.problem.statistics.units, solution.problem.statistics.blocks
+        totals = [
+            cov.product(cov.product(x, solution.roots[k]) + solution.inverse_roots[k].T, solution.effects[k])[
+                ..., 0
+            ]
+            for k, x in enumerate(blocks)
+        ]
+        return cls(point, hessian, solution.covariances, units, blocks, totals)
+
+    def own_estimates(self, k: int, transform: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Factor k's least-squares effects given the other terms, with their weights and credibility."""
+        turn, information = float(self.units[k]) * transform, np.asarray(self.information[k])
+        inverse, identity = np.linalg.inv(turn), np.eye(len(turn))
+        is_known = np.all(cov.independent(self.information[k]), axis=-1)[:, None]
+        raw = np.linalg.solve(np.where(is_known[..., None], information, identity), self.totals[k][..., None])
+        signal = np.asarray(self.covariances[k]) @ information
+        credibility = turn @ np.linalg.solve(identity + signal, signal) @ inverse
+        weights = (inverse.T @ information @ inverse).diagonal(0, 1, 2)
+        weights = np.where(np.isclose(weights, weights.round(), 1e-11, 0), weights.round(), weights)  # counts
+        return np.where(is_known, raw[..., 0] @ turn.T, np.nan), weights, credibility.diagonal(0, 1, 2)
+
+    def laplace_draws(self, factors: Sequence[Factor], normals: Any) -> list[np.ndarray]:
+        """Each factor's covariance over the residual variance, at standard normal scores about the mode."""
+        ratios = LogScales(factors, fit_noise=True).covariances(
+            self.point + normals @ proposal_axes(self.hessian)
+        )
+        turns = [float(unit) * x.basis.transform for unit, x in zip(self.units, factors, strict=True)]
+        return [turn @ np.asarray(x) @ turn.T for turn, x in zip(turns, ratios, strict=True)]

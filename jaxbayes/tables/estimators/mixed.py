@@ -1,0 +1,139 @@
+"""Mixed models: a fit gives a row for each effect, and a saved fit one for each row of the input."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import polars as pl
+
+from jaxbayes import distributions, likelihoods
+from jaxbayes.core.rules import amount, enforce, measurement
+from jaxbayes.core.status import Status, warn_if_unreliable
+from jaxbayes.inference.mixed.design import Design, Layout
+from jaxbayes.inference.mixed.fit import fit_mixed
+from jaxbayes.inference.mixed.formula import Formula, Variable, parse
+from jaxbayes.inference.mixed.matrices import Labels, Predictors, transformed
+from jaxbayes.inference.mixed.predictor import MixedPredictor
+from jaxbayes.inference.mixed.result import MixedFit
+from jaxbayes.saving.fields import require
+from jaxbayes.saving.mixed import mixed_document, read_mixed
+from jaxbayes.tables.estimators.mixed_description import describe, uncertainty
+from jaxbayes.tables.estimators.result import Analysis, Scored, Scorer, tabulate
+from jaxbayes.tables.input.columns import ROW, Columns, numbered
+from jaxbayes.tables.input.labels import index_labels
+from jaxbayes.tables.input.spelling import as_saved, spelt
+from jaxbayes.tables.models.pooling import in_users_terms
+from jaxbayes.tables.models.predictive import NOISE
+from jaxbayes.tables.options.schema import Settings
+
+__all__ = ["analyse", "scorer", "uncertainty"]
+
+
+def analyse(columns: Columns, settings: Settings) -> Analysis:
+    """Each level's effects."""
+    columns.require_usable()
+    formula, data = parse(str(settings.formula)), _data(columns, settings)
+    fit_noise = "se" not in columns.frame.columns
+    fit = fit_mixed(data, formula, _predictors(columns, formula), settings.method, fit_noise, settings.solver)
+    warn_if_unreliable(fit.status)
+    design = fit.pattern.design
+    missing = int(np.sum(np.isnan(data.estimate) | np.isnan(data.se) | ~design.complete))
+    rows = _of_rows(fit.predictor, design, columns.frame.select(ROW), settings) if settings.per_row else None
+    scored = Scored(pl.concat(_of_effects(fit, name, settings) for name in fit.levels), missing, rows=rows)
+    return Analysis(scored, fit, lambda: describe(fit, settings), lambda: mixed_document(fit.predictor))
+
+
+def scorer(document: dict[str, Any], place: str, settings: Settings) -> Scorer:
+    """Each row's expected response."""
+    fit = read_mixed(document, place)
+    layout = fit.layout
+    require(layout.formula.text == settings.formula, f"{place}.formula", "that of the settings")
+
+    def score(columns: Columns) -> Scored:
+        columns.require_usable()
+        design = Design.new(layout, _predictors(columns, layout.formula, _saved_labels(layout)))
+        notes = [
+            f"Rows with a {factor.name} that the fit never saw get its prior, and so a wider interval."
+            for factor, codes in zip(layout.factors, design.codes, strict=True)
+            if codes.min() < 0
+        ]
+        table = _of_rows(fit, design, columns.frame.select("group"), settings)
+        return Scored(table, int(np.sum(~design.complete)), notes)
+
+    return score
+
+
+def _data(columns: Columns, settings: Settings) -> likelihoods.Normal:
+    frame, response = columns.frame, parse(str(settings.formula)).response
+    if {"se", "weight"} <= {*frame.columns}:
+        raise ValueError(
+            "a row has a weight or a known se, not both; switch one off, as in --column weight=none"
+        )
+    with in_users_terms(columns):
+        enforce(measurement("value", value := frame["value"].to_numpy()))
+        value = transformed(response or Variable(""), value)
+        if "weight" not in frame.columns:
+            return likelihoods.Normal(value, frame["se"].to_numpy() if "se" in frame.columns else 1.0)
+        enforce(amount("weight", frame["weight"].to_numpy()))
+    return likelihoods.Normal(value, (1 / frame["weight"].sqrt()).to_numpy())
+
+
+def _predictors(
+    columns: Columns, formula: Formula, saved: Mapping[str, Sequence[str]] | None = None
+) -> Predictors:
+    """`saved` has the spellings that a fit knows for each column's labels."""
+
+    def labels(role: str, name: str) -> Labels:
+        distinct, codes = index_labels(columns.frame[role])
+        if saved is not None:
+            return Labels(codes, as_saved(distinct, saved.get(name, ())).to_list())
+        text = spelt(distinct) if distinct.dtype.is_float() else distinct.cast(pl.String)
+        return Labels.sorted(codes, text.to_list(), columns.levels.get(role, ()))
+
+    values = {
+        name: labels(role, name) if columns.frame[role].dtype == pl.String else columns.frame[role].to_numpy()
+        for role, name in zip(
+            numbered("covariate", formula.value_columns), formula.value_columns, strict=True
+        )
+    }
+    roles = zip(numbered("factor", formula.label_columns), formula.label_columns, strict=True)
+    return Predictors(values, {name: labels(role, name) for role, name in roles}, columns.frame.height)
+
+
+def _saved_labels(layout: Layout) -> dict[str, list[str]]:
+    known = [(x.column, layout.categories.get(str(x), ())) for x in layout.formula.variables]
+    known += [pair for x in layout.factors for pair in zip(x.blocks[0].factor, x.levels, strict=True)]
+    return {name: list({x for other, labels in known if other == name for x in labels}) for name, _ in known}
+
+
+def _of_effects(fit: MixedFit, name: str, settings: Settings) -> pl.DataFrame:
+    levels, terms = pl.Series("level", fit.levels[name]), pl.Series("term", fit.terms[name])
+    labels = levels.to_frame().join(terms.to_frame(), how="cross", maintain_order="left_right")
+    raw, weight, credibility = fit.own_estimates(name)
+    status = fit.status | np.where(weight.any(axis=1, keepdims=True), 0, Status.NO_DATA)
+    cells = {
+        "raw": raw,
+        "weight": weight,
+        "prior_mean": 0 * weight,
+        "credibility": credibility,
+        "status": status,
+    }
+    cells |= _summaries(fit.posterior(name), settings)
+    return tabulate(labels.select(pl.lit(name).alias("factor"), pl.all()), raw.shape, cells)
+
+
+def _of_rows(fit: MixedPredictor, design: Design, labels: pl.DataFrame, settings: Settings) -> pl.DataFrame:
+    mean, sd = fit.moments(design)
+    cells = _summaries(distributions.Normal.unchecked(loc=mean, scale=sd), settings)
+    cells |= dict.fromkeys(("raw", "weight"), np.array([np.nan]))
+    cells["status"] = fit.status | np.where(design.complete, 0, Status.NO_DATA)
+    return tabulate(labels, mean.shape, cells | {NOISE: np.array([np.sqrt(fit.residual_variance or np.nan)])})
+
+
+def _summaries(posterior: distributions.Distribution, settings: Settings) -> dict[str, Any]:
+    cells = {"posterior_mean": posterior.mean, "posterior_sd": posterior.sd}
+    cells["lower"], cells["upper"] = posterior.interval(settings.level)
+    if settings.threshold is not None:
+        cells["exceeds"] = 1 - posterior.cdf(settings.threshold)
+    return jax.device_get(cells)

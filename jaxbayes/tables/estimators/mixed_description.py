@@ -1,0 +1,140 @@
+"""What the summary says about a mixed model, in the order in which lme4 says it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxbayes.core.status import Status
+from jaxbayes.inference.mixed.result import MixedFit
+from jaxbayes.tables.estimators.result import Description, on_uncertainty
+from jaxbayes.tables.options.schema import Settings
+from jaxbayes.tables.wording import counted, numbers
+
+type Lines = Iterator[tuple[str, str]]
+
+_METHODS = {
+    "bayes": "integrating the variances out (bayes)",
+    "ml": "maximum likelihood",
+    "reml": "restricted maximum likelihood",
+}
+
+
+def uncertainty(settings: Settings, documents: Iterable[dict[str, Any]] = ()) -> tuple[str, str]:
+    """What the sd and the intervals include."""
+    variances = "and of the variances" if settings.method == "bayes" else "but not of the variances"
+    return on_uncertainty(settings, f"include the error of the coefficients {variances}")
+
+
+def describe(fit: MixedFit, settings: Settings) -> Description:
+    """The variances, the coefficients, and how they were found."""
+    rows = int(np.sum(fit.data.usable & fit.pattern.design.complete))
+    lines = [
+        ("Model", f"{settings.model}, mixed, {counted(rows, 'row')}"),
+        ("Formula", fit.layout.formula.text),
+        ("Fitted by", _METHODS[fit.method]),
+        *_random_effects(fit, settings.level),
+        *_coefficients(fit, settings.level),
+        *_criteria(fit),
+        ("Status", f"{Status(int(fit.status)).words} ({_solver(fit)})"),
+        uncertainty(settings),
+    ]
+    dropped = ", ".join(fit.layout.dropped)
+    notes = [f"These columns are collinear with the others, and were left out: {dropped}."] if dropped else []
+    singular = [
+        name for name, x in fit.covariances.items() if np.linalg.matrix_rank(_correlations(x), 1e-6) < len(x)
+    ]
+    boundary = f"For {' and '.join(singular)}, a variance is 0 or a correlation ±1: the data need no more."
+    sds = "; ".join(
+        f"{name}: sd {numbers(np.sqrt(x.diagonal()).squeeze())}" for name, x in fit.covariances.items()
+    )
+    return Description(lines, int(fit.status), notes, sds, at_boundary=boundary)
+
+
+def _random_effects(fit: MixedFit, level: float) -> Lines:
+    is_bayes, (weights, covariances, noise) = fit.method == "bayes", fit.variance_draws()
+    shares = (1 + level * np.array([0, -1, 1])) / 2
+
+    def quantiles(values: np.ndarray) -> np.ndarray:
+        order = np.argsort(values)
+        return np.interp(shares, np.cumsum(weights[order]) - weights[order] / 2, values[order])
+
+    def cells(variances: np.ndarray) -> list[str]:
+        middle, low, high = np.sqrt(quantiles(variances))
+        return [numbers(middle**2), numbers(middle), *[f"{numbers(low)} to {numbers(high)}"] * is_bayes]
+
+    table = [
+        [
+            "factor",
+            "levels",
+            "term",
+            "variance",
+            "sd",
+            *[f"{100 * level:g}% interval"] * is_bayes,
+            "correlations",
+        ]
+    ]
+    for name, draws in covariances.items():
+        correlations = _correlations(draws)
+        for k, term in enumerate(fit.terms[name]):
+            others = " ".join(f"{quantiles(x)[0]:.2f}" for x in correlations[:, k, :k].T)
+            factor = ["", ""] if k else [name, f"{len(fit.effects[name]):,}"]
+            table.append([*factor, term, *cells(draws[:, k, k]), others])
+    if fit.fit_noise:
+        table.append(["residual", "", "", *cells(noise), ""])
+    yield from _aligned(
+        "Random effects", table if any(row[-1] for row in table[1:]) else [x[:-1] for x in table]
+    )
+    if not fit.fit_noise:
+        yield "Residual", "each row's se is known"
+
+
+def _correlations(covariances: Any) -> np.ndarray:
+    sds = np.sqrt(np.diagonal(covariances, 0, -2, -1))
+    sds = np.where(sds > 0, sds, 1)
+    return covariances / sds[..., None] / sds[..., None, :]
+
+
+def _coefficients(fit: MixedFit, level: float) -> Lines:
+    if not fit.coefficient_names:
+        return
+    error = "posterior sd" if fit.method == "bayes" else "standard error"
+    table = [["term", "estimate", error, "ratio", f"{100 * level:g}% interval"]]
+    figures = (
+        fit.coefficients,
+        fit.standard_errors["coefficients"],
+        *fit.coefficient_posterior.interval(level),
+    )
+    for name, value, se, low, high in zip(fit.coefficient_names, *figures, strict=True):
+        table.append(
+            [name, numbers(value), numbers(se), f"{value / se:.2f}", f"{numbers(low)} to {numbers(high)}"]
+        )
+    yield from _aligned("Coefficients", table)
+
+
+def _criteria(fit: MixedFit) -> Lines:
+    value, count = (
+        float(fit.log_likelihood),
+        len(fit.coefficient_names) + len(fit.maximum.point) + fit.fit_noise,
+    )
+    remarks = {
+        "ml": f"deviance {-2 * value:.1f}, AIC {2 * (count - value):.1f}",
+        "reml": f"restricted; REML criterion {-2 * value:.1f}",
+        "bayes": "restricted, at the posterior's mode",
+    }
+    yield "Log likelihood", f"{value:.4f} ({remarks[fit.method]})"
+
+
+def _solver(fit: MixedFit) -> str:
+    if (error := fit.sampling_error) is None:
+        return "exact solver"
+    return (
+        f"iterative solver, with sampling errors of {error.variances:.2%} in variances, "
+        f"{error.sds:.2%} in sds and {error.log_likelihood:.2g} in the log likelihood"
+    )
+
+
+def _aligned(title: str, table: Sequence[Sequence[str]]) -> Lines:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for place, row in enumerate(table):
+        yield "" if place else title, "  ".join(map(str.ljust, row, widths, strict=True)).rstrip()
