@@ -109,7 +109,10 @@ def test_an_unseen_level_gets_the_prior():
 @pytest.mark.parametrize("name", ["normal_bcg", "normal_eight_schools"])
 def test_one_factor_with_known_errors_is_the_normal_model(name, method):
     estimate, se = (load(name).columns[x] for x in ("estimate", "se"))
-    plain = jb.fit(likelihoods.Normal(estimate, se), dist.Normal, method=method)
+    jeffreys = {"hyperprior": lambda prior: jnp.log(prior.scale / (se.mean() ** 2 + prior.scale**2))}
+    plain = jb.fit(
+        likelihoods.Normal(estimate, se), dist.Normal, method=method, **jeffreys if method == "bayes" else {}
+    )
     rows = fit(estimate, "(1 | study)", columns := {"study": np.arange(len(se))}, method, se).predict(columns)
     sd = plain.posterior().sd if method == "bayes" else plain.blup_se
     tolerance = 2e-3 if method == "bayes" else 1e-6

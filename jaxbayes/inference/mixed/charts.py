@@ -65,20 +65,17 @@ class Cholesky:
 class LogScales(Cholesky):
     """Logs of the sds, and Fisher's z of partial correlations, in which a posterior is nearly normal."""
 
-    def __init__(self, factors: Sequence[Factor], *, fit_noise: bool) -> None:
+    def __init__(self, factors: Sequence[Factor]) -> None:
         """A block of q terms has the prior |I + Γ|^-a.
 
         Jeffreys' a = (q + 1) / 2 gives a balanced design the classical t intervals. Under q + 3 levels, a
-        rises so that the effects keep a variance. One variance beside known errors is the plain normal
-        model, and has its a = 2.
+        rises so that the effects keep a variance.
         """
         super().__init__(factors)
         pairs = zip(factors, self.block_sizes, strict=True)
         self.powers = [
             (sizes + 1 + np.maximum(sizes + 3 - factor.shape[0], 0)) / 2 for factor, sizes in pairs
         ]
-        if self.size == 1 and not fit_noise:
-            self.powers = [np.array([2.0])]
 
     def log_prior(self, point: jax.Array) -> jax.Array:
         """With the Jacobian, which is |Γ|^((q + 1) / 2) times the cosh of each z."""

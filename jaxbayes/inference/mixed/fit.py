@@ -85,8 +85,7 @@ def _fit(data: likelihoods.Normal, pattern: Pattern, method: str, fit_noise: boo
     problem = problem_of(pattern, data, method != "ml", fit_noise)
     if fit_noise and on_host(data):
         require_scatter(problem, data)
-    factors = pattern.design.layout.factors
-    chart = LogScales(factors, fit_noise=fit_noise) if method == "bayes" else Cholesky(factors)
+    chart = (LogScales if method == "bayes" else Cholesky)(pattern.design.layout.factors)
     while True:
         found, hessian = search.maximise(problem, chart, roughly=method == "bayes")
         point, is_singular = (found.point, False) if method == "bayes" else _settled(problem, chart, found)

@@ -53,8 +53,6 @@ class Maximum(NamedTuple):
 
     def laplace_draws(self, factors: Sequence[Factor], normals: Any) -> list[np.ndarray]:
         """Each factor's covariance over the residual variance, at standard normal scores about the mode."""
-        ratios = LogScales(factors, fit_noise=True).covariances(
-            self.point + normals @ proposal_axes(self.hessian)
-        )
+        ratios = LogScales(factors).covariances(self.point + normals @ proposal_axes(self.hessian))
         turns = [float(unit) * x.basis.transform for unit, x in zip(self.units, factors, strict=True)]
         return [turn @ np.asarray(x) @ turn.T for turn, x in zip(turns, ratios, strict=True)]
