@@ -139,6 +139,5 @@ if __name__ == "__main__":  # too long to repeat
     rows = crossed(3 * 10**7, 200_000, 85_000)
     start = time.perf_counter()
     print(_shrunk(rows, CROSSED).summary)
-    print(
-        f"{time.perf_counter() - start:.0f} s, {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GB"
-    )
+    gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    print(f"{time.perf_counter() - start:.0f} s, {gigabytes:.1f} GB")
