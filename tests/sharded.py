@@ -65,7 +65,15 @@ def gradient(run):
     return jax.jit(jax.grad(lambda y, se: jnp.sum(run(y, se)[0] ** 2)))
 
 
+def mixed(y, se):
+    columns = {"a": np.arange(SOME) % 40, "b": np.arange(SOME) % 7}
+    y = y + np.sin(columns["a"]) + np.sin(columns["b"])
+    fit = jb.fit(normal(y, se), dist.Normal, formula="(1 | a) + (1 | b)", covariates=columns, method="reml")
+    return fit.log_likelihood, fit.effects["a"][0, 0], fit.effect_sds["b"][0, 0], fit.status
+
+
 CASES = {
+    "mixed": (SOME, mixed),
     "conjugate": (SOME, interval),
     "quadrature": (SOME, known(dist.StudentT(3.0, 0.0, 1.0))),
     "mixture": (SOME, known(dist.Mixture([0.5, 0.5], dist.Normal([0.0, 1.0], [0.1, 2.0])))),
@@ -109,13 +117,18 @@ CASES = {
 }
 
 
-def gathered(program, rows):
-    """The instructions of one device's program that have an axis for all the rows, or gather that much."""
+def gathered(program, rows, *, constants=False):
+    """The instructions of one device's program that have an axis for all the rows, or gather that much.
+
+    With `constants`, such as a design, every device may have such axes.
+    """
     for line in program.splitlines():
         instruction = line.split("metadata")[0]
         for shape in re.findall(r"\w\[([\d,]+)\]", instruction):
             lengths = list(map(int, shape.split(",")))
-            if rows in lengths or (" all-gather(" in instruction and math.prod(lengths) > 0.9 * rows):
+            if (rows in lengths and not constants) or (
+                " all-gather(" in instruction and math.prod(lengths) > 0.9 * rows
+            ):
                 yield line
 
 
@@ -132,7 +145,9 @@ def check(name, sharding, call, dumps):
     programs = [path for path in set(dumps.iterdir()) - seen if path.name.endswith("after_optimizations.txt")]
     assert programs
     for path in programs:
-        assert not (whole := list(gathered(path.read_text(), rows))), f"{path.name}: {whole[0][:600]}"
+        assert not (whole := list(gathered(path.read_text(), rows, constants=name == "mixed"))), (
+            f"{path.name}: {whole[0][:600]}"
+        )
     if call == "compile":
         return
     expected = run(jnp.asarray(y), jnp.asarray(se))

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxbayes import distributions, likelihoods
 from jaxbayes.core import xp
+from jaxbayes.core.devices import mesh_of
 from jaxbayes.core.precision import public
 from jaxbayes.core.records import is_traced, on_host
 from jaxbayes.core.status import Status, flag, warn_if_unreliable
@@ -66,9 +67,9 @@ def fit_mixed(
                 f"the {name} for a formula must be one of {', '.join(filter(None, choices))}, "
                 f"but got {value!r}"
             )
-    if is_traced(data):
+    if is_traced(data) or mesh_of(data):
         if solver == "iterative":
-            raise ValueError("the iterative solver runs on the host, so it cannot be traced")
+            raise ValueError("the iterative solver runs on the host, so its rows cannot be traced or sharded")
         present, solver = np.ones(columns.rows, bool), "exact"
     else:
         present = np.broadcast_to(np.isfinite(data.estimate) & np.isfinite(data.se), columns.rows)
