@@ -166,7 +166,7 @@ def test_units_origins_and_the_order_of_outcomes_do_not_matter():
 
 def test_the_hyperprior_of_a_covariance_has_the_derivatives_that_newton_is_given(x64):
     plain = covariance_objective(OUTCOMES, None)
-    changes = {"typical_errors": np.array([0.7, 1.2]), "axes": np.array([[1.3, 0], [0.4, 0.8]])}
+    changes = {"typical_root": np.array([[0.7, 0], [-0.5, 1.2]]), "axes": np.array([[1.3, 0], [0.4, 0.8]])}
     objective = plain.replace(
         parametrisation=PenalisedCovariance.unchecked(**vars(plain.parametrisation) | changes)
     )

@@ -36,8 +36,10 @@ def two_outcomes(estimate, noise):
     axes = np.arange(-10, 10, 0.4), np.arange(0.1, 9, 0.2), np.arange(0, np.pi, np.pi / 32)
     t, x, angle = (axis.reshape(-1, 1, 1) for axis in np.meshgrid(*axes))
     turn = np.cos(2 * angle) * np.diag([1, -1]) + np.sin(2 * angle) * (1 - np.eye(2))
-    errors = np.sqrt(noise.diagonal(0, 1, 2)).mean(axis=0)
-    prior = np.exp(t) * (np.eye(2) + np.tanh(x) * turn) * np.outer(errors, errors)
+    errors = np.sqrt(noise.diagonal(0, 1, 2))
+    correlation = (noise / errors[:, None] / errors[..., None]).mean(axis=0)
+    root = errors.mean(axis=0)[:, None] * np.linalg.cholesky(correlation)
+    prior = np.exp(t) * root @ (np.eye(2) + np.tanh(x) * turn) @ root.T
     precisions = np.linalg.inv(prior[:, None] + noise)
     error = np.linalg.inv(precisions.sum(axis=1))
     residuals = estimate - np.matvec(error, np.matvec(precisions, estimate).sum(axis=1))[:, None]

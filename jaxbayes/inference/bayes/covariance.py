@@ -1,7 +1,8 @@
 """The hierarchy of a normal prior for vectors, with an unstructured covariance Σ of p outcomes.
 
-Let D hold the outcomes' typical error variances. The spread is the root of tr(D⁻¹Σ) / p. The shape R is D⁻¹Σ
-scaled to determinant one. Its density, |I + R|^-(p + 1), is what a uniform Z = R (I + R)⁻¹ implies.
+Let D be the covariance of a typical row's errors. The spread is the root of tr(D⁻¹Σ) / p. The shape R is D⁻¹Σ
+scaled to determinant one. Its density, |I + R|^-(p + 1), is what a uniform Z = R (I + R)⁻¹ implies. D keeps
+the errors' correlations: a diagonal D would put Z near zero along any direction in which the errors add up.
 
 The shape is held at its mode in the measure that no linear map changes. For a matrix beta that is the mean.
 """
@@ -40,8 +41,8 @@ _AT_ONCE = 8  # nodes, for the size of a block
 class PenalisedCovariance(CovarianceParametrisation):
     """The likelihood times the hyperprior."""
 
-    typical_errors: jax.Array
-    """Each outcome's mean standard error."""
+    typical_root: jax.Array
+    """The Cholesky factor of D, in multiples of `unit`."""
 
     def log_likelihood(self, rows: Objective, point: jax.Array) -> jax.Array:
         return super().log_likelihood(rows, point) - self._penalty(point).value
@@ -52,18 +53,23 @@ class PenalisedCovariance(CovarianceParametrisation):
     def status_at(self, point: jax.Array) -> jax.Array:
         return super().status_at(point) & ~np.int32(Status.BOUNDARY)
 
+    @property
+    def averaging(self) -> jax.Array:
+        """D⁻¹ / p, in the point's coordinates."""
+        whitening = matmul(cov.whitening(self.typical_root), self._axes)
+        return matmul(whitening.T, whitening) / len(self.origin)
+
     def _penalty(self, point: jax.Array) -> Sums:
         """Minus the hyperprior's log density: (p + 1) log |Σ / g + D| + 2 log(1 + s) - log s.
 
         Here g is the geometric mean of the eigenvalues of D⁻¹Σ, and s their arithmetic mean.
         """
         covariance, size = self.moments(point)[1], len(self.origin)
-        identity, scales = cov.identity_like(covariance), self.typical_errors / self.unit
-        noise = cov.sandwich(cov.whitening(self._axes), cov.diagonal_matrix(scales**2))
-        average = cov.sandwich(self._axes.T, cov.diagonal_matrix(1 / (size * scales**2)))
+        identity, average = cov.identity_like(covariance), self.averaging
+        root = matmul(cov.whitening(self._axes), self.typical_root)
         inverse, log_determinant = solve_positive(covariance, identity)
-        log_g = (log_determinant - 2 * xp.log(scales / diagonal(self._axes)).sum()) / size
-        noise, s = noise * xp.exp(log_g), (average * covariance).sum()
+        log_g = (log_determinant - 2 * xp.log(diagonal(root)).sum()) / size
+        noise, s = matmul(root, root.T) * xp.exp(log_g), (average * covariance).sum()
         precision, log_total = solve_positive(covariance + noise, identity)
         # The derivatives of log g, and those of the log determinant in log g.
         tilt, cross = inverse.ravel() / size, cov.sandwich(precision, noise)
@@ -131,7 +137,7 @@ class CovarianceHierarchy(VectorHierarchy):
     @property
     def _t_at_mode(self) -> jax.Array:
         model = self.parametrisation
-        return xp.log(xp.mean(diagonal(model.prior(self.mode).covariance) / model.typical_errors**2))
+        return xp.log((model.averaging * model.moments(self.mode)[1]).sum())
 
 
 def _shape_errors(covariances: jax.Array, precision: jax.Array, rows: jax.Array) -> jax.Array:
@@ -157,7 +163,17 @@ def _block_sums(data: Any, counts: jax.Array, model: PenalisedCovariance, mean: 
 
 def _block_errors(data: likelihoods.MultivariateNormal, counts: jax.Array) -> list[jax.Array]:
     seen = data.observed * counts[:, None]
-    return [(seen * xp.sqrt(xp.where(seen > 0, diagonal(data.covariance), 1))).sum(axis=0), seen.sum(axis=0)]
+    errors = xp.sqrt(xp.where(seen > 0, diagonal(data.covariance), 1))
+    correlations = xp.where(cov.outer(seen) > 0, data.covariance, 0) / cov.outer(errors)
+    return [seen.sum(axis=0), (seen * errors).sum(axis=0), (counts[:, None, None] * correlations).sum(axis=0)]
+
+
+def _typical_root(objective: Objective) -> jax.Array:
+    """D has the mean standard errors and correlations. A missing outcome adds zeros, so D stays definite."""
+    count, errors, correlations = objective.rows.sum(_block_errors)
+    correlation = cov.nonsingular(correlations / cov.outer(xp.sqrt(xp.where(count > 0, count, 1))))
+    model: Any = objective.parametrisation
+    return (ratio(errors, count, 1) / model.unit)[:, None] * cov.square_root(correlation)
 
 
 def fit_two_stage_covariance(
@@ -168,12 +184,11 @@ def fit_two_stage_covariance(
         raise ValueError(f"a MultivariateNormal takes only the hyperprior {NAMED_HYPERPRIORS[0]}")
     objective = covariance_objective(data, weights)
     plain: Any = objective.parametrisation
-    total, count = objective.rows.sum(_block_errors)
-    errors = ratio(total, count, 1)
-    changes = {"typical_errors": errors, "active": xp.ones_like(plain.unit), "starts": plain.starts[:1]}
+    root = _typical_root(objective)
+    changes = {"typical_root": root, "active": xp.ones_like(plain.unit), "starts": plain.starts[:1]}
     penalised = PenalisedCovariance.unchecked(**vars(plain) | changes)
     peak: Any = fit_covariance(data, weights, objective.replace(parametrisation=penalised))
-    rows = objective.rows.replace(cells=_AT_ONCE * len(errors) ** 2)
+    rows = objective.rows.replace(cells=_AT_ONCE * root.size)
     model = peak.parametrisation.replace(status=peak.status)
     return fit_vector(
         data, weights, CovarianceHierarchy(model, rows, hyperprior, peak.minimum.point, peak.mean_covariance)
