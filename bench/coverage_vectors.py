@@ -2,13 +2,14 @@
 
 Each group's noise varies about a typical size, and the true values spread by the given multiple of that
 noise. A cell has the coverage of 95% intervals under `bayes` and `ml`, and the ratio of their mean
-squared errors.
+squared errors. Long vectors come in five groups only, and get a quarter of the simulations.
 """
 
 import functools
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxbayes as jb
@@ -17,6 +18,7 @@ from jaxbayes import likelihoods
 
 GROUPS, RATIOS = (5, 10, 50), (0.25, 0.5, 1, 2, 4)
 BATCH = 500  # groups in one call
+TINY = 4 * np.finfo(float).tiny
 
 
 def multinomial(rng, shape, ratio, shares=(0.5, 0.3, 0.15, 0.05)):
@@ -37,10 +39,21 @@ def multivariate(rng, shape, ratio, sds=(1, 1, 1), correlation=0.5, missing=0.0)
     return truth, likelihoods.MultivariateNormal(estimate, se[..., None] * noise * se[..., None, :])
 
 
-_ZIPF = 1 / np.arange(1, 31)
+def categories(count, power):
+    """The shares fall as a power of their rank."""
+    shares = np.arange(1.0, count + 1) ** -power
+    return functools.partial(multinomial, shares=shares / shares.sum()), dist.Dirichlet
+
+
+LONG = {
+    "150 equal categories": categories(150, 0),
+    "300 categories": categories(300, 1),
+    "300 steep categories": categories(300, 3),
+    "20 outcomes": (functools.partial(multivariate, sds=(1,) * 20), dist.MultivariateNormal),
+}
 MODELS = {
     "4 categories": (multinomial, dist.Dirichlet),
-    "30 categories": (functools.partial(multinomial, shares=_ZIPF / _ZIPF.sum()), dist.Dirichlet),
+    "30 categories": categories(30, 1),
     "3 outcomes": (multivariate, dist.MultivariateNormal),
     "3 outcomes, a fifth missing": (functools.partial(multivariate, missing=0.2), dist.MultivariateNormal),
     "3 unlike outcomes": (
@@ -48,15 +61,17 @@ MODELS = {
         dist.MultivariateNormal,
     ),
     "6 outcomes": (functools.partial(multivariate, sds=(1,) * 6), dist.MultivariateNormal),
-}
+} | LONG
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _score(prior, method, truth, data):
     def one(truth, data):
         post = jb.fit(data, prior, method=method).posterior()
-        below = post.cdf(truth)  # an interval holds the truth if this is central, and costs far more
-        return (abs(below - 0.5) < 0.475).mean(), ((post.mean - truth) ** 2).mean()
+        # An interval holds the truth if this is central, and costs far more. A share may underflow to 0.
+        is_zero = abs(truth) < TINY
+        below = post.cdf(jnp.where(is_zero, TINY, truth))
+        return ((below > 0.025) & ((below < 0.975) | is_zero)).mean(), ((post.mean - truth) ** 2).mean()
 
     return jax.vmap(one)(truth, data)
 
@@ -73,8 +88,10 @@ def main(total=2000, *models):
     print("| Model | Groups |", " | ".join(f"{ratio:g}" for ratio in RATIOS), "|")
     print("|---|--:|" + "--:|" * len(RATIOS))
     for model in models or MODELS:
-        for groups in GROUPS:
-            found = (cell(model, groups, ratio, int(total)) for ratio in RATIOS)
+        for groups in GROUPS[:1] if model in LONG else GROUPS:
+            found = (
+                cell(model, groups, ratio, int(total) // (4 if model in LONG else 1)) for ratio in RATIOS
+            )
             cells = (f"{100 * b[0]:.1f} ({100 * m[0]:.0f}), {b[1] / m[1]:.2f}" for b, m in found)
             print(f"| {model} | {groups} |", " | ".join(cells), "|", flush=True)
 

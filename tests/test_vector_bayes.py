@@ -14,6 +14,7 @@ from vector_reference import three_categories, two_outcomes
 import jaxbayes as jb
 from jaxbayes import Status, likelihoods
 from jaxbayes import distributions as dist
+from jaxbayes.inference.bayes.compound_beta import CompoundBeta
 from jaxbayes.inference.bayes.covariance import PenalisedCovariance
 from jaxbayes.inference.marginal.multivariate import covariance_objective
 
@@ -84,6 +85,78 @@ def test_intervals_cover_with_five_groups(draw, ratio):
         truth, data = draw(rng, 5, ratio)
         covered.append(abs(fit(data).posterior().cdf(truth) - 0.5) < 0.475)
     assert np.mean(covered) > 0.92
+
+
+def coverage(draws):
+    ends = [(truth, *fit(data).posterior().interval(0.95)) for truth, data in draws]
+    return np.mean([(low <= truth) & (truth <= high) for truth, low, high in ends])
+
+
+@pytest.mark.end_to_end
+@pytest.mark.parametrize(
+    ("count", "power", "ratio", "runs"),
+    [(30, 1, 4, 20), (300, 0, 2, 3), (300, 1, 0.5, 3), (300, 3, 1, 3)],
+    ids=["wide", "equal", "falling", "steep"],
+)
+def test_intervals_cover_many_categories_in_five_groups(count, power, ratio, runs):
+    rng, means = np.random.default_rng(7), np.arange(1.0, count + 1) ** -power
+    truths = rng.dirichlet((100 / ratio**2 - 1) * means / means.sum(), (runs, 5))
+    assert coverage((x, likelihoods.Multinomial(rng.multinomial(100, x))) for x in truths) > 0.93
+
+
+@pytest.mark.end_to_end
+def test_intervals_cover_many_outcomes_with_correlated_errors_in_five_groups():
+    rng, noise = np.random.default_rng(7), 0.4 * np.eye(12) + 0.6
+    truths, errors = (
+        rng.multivariate_normal(np.zeros(12), x, (20, 5)) for x in (4 * (0.2 * np.eye(12) + 0.8), noise)
+    )
+    assert (
+        coverage(
+            (x, likelihoods.MultivariateNormal(x + e, noise)) for x, e in zip(truths, errors, strict=True)
+        )
+        > 0.92
+    )
+
+
+@pytest.mark.end_to_end
+def test_the_lower_end_of_a_rare_share_leaves_out_no_more_than_its_tail():
+    counts = np.array([[40, 9, 2], [12, 35, 0], [30, 22, 0], [8, 41, 0], [44, 10, 0]], float)
+    posterior, cdf = fit(likelihoods.Multinomial(counts)).posterior(), three_categories(counts)[2]
+    below = cdf(posterior.quantile(0.025))[:, 2]
+    assert ((below > 0) & (below < 0.03)).all()
+
+
+@pytest.mark.parametrize(("shape", "scale"), [(0.5, 1), (1, 0.1), (5, 0.01)])
+def test_a_compound_beta_has_the_quantiles_of_a_beta_with_a_gamma_shape(x64, shape, scale):
+    a, levels = stats.gamma(shape, scale=scale).ppf(np.arange(0.5, 4000) / 4000), np.array([0.1, 0.5, 0.9])
+    exact, matched = stats.beta(a, 1000 - a), shape * scale / (1 + scale)
+    compound = CompoundBeta.of(dist.Beta(matched, 1000 / (1 + scale) - matched), np.array(1 / shape))
+    quantiles = compound.quantile(levels)
+    np.testing.assert_allclose(exact.cdf(quantiles[:, None]).mean(axis=1), levels, atol=0.02)
+    np.testing.assert_allclose(compound.cdf(quantiles), levels, rtol=1e-6)
+    slopes = (compound.cdf(1.0001 * quantiles) - compound.cdf(0.9999 * quantiles)) / (2e-4 * quantiles)
+    np.testing.assert_allclose(compound.log_prob(quantiles), np.log(slopes), atol=1e-4)
+
+
+@pytest.mark.end_to_end
+def test_lower_ends_that_underflow_are_zero_and_leave_the_gradient_finite(x64):
+    def lower(counts):
+        return fit(likelihoods.Multinomial(counts)).posterior().interval()[0]
+
+    counts = np.array([[40, 9, 2, 0], [12, 35, 0, 0], [30, 22, 0, 0], [8, 41, 0, 0], [44, 10, 0, 0]], float)
+    step, gradient = 1e-3 * (counts == 40), jax.jit(jax.grad(lambda x: lower(x).sum()))(counts)
+    assert (lower(counts)[:, 3] == 0).all()
+    assert gradient[0, 0] == pytest.approx(
+        (lower(counts + step) - lower(counts - step)).sum() / 2e-3, rel=1e-3
+    )
+
+
+def test_unseen_categories_share_the_missing_mass_of_good_and_turing():
+    """Of 200 counts, 30 are the only ones of their categories."""
+    counts = np.zeros((5, 200))
+    counts[:, :2], counts[np.arange(30) % 5, 2 + np.arange(30)] = 17, 1
+    mean = fit(likelihoods.Multinomial(counts), hyperprior=dist.Normal(scale=1e-4)).prior.mean
+    assert mean[32:].sum() == pytest.approx(30 / (200 + 201**0.5), rel=1e-3)
 
 
 @pytest.mark.end_to_end

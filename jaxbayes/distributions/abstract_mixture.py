@@ -64,6 +64,14 @@ class AbstractMixture(Distribution):
         """The weights and components of flat rows. An array that all rows share has one row."""
         raise NotImplementedError
 
+    def marginal_blend(self) -> MixtureBlock:
+        """`blend`, for the cdf and the quantiles, which take a vector's entries one at a time."""
+        return self.marginals_of(self.blend(), None)
+
+    def marginals_of(self, blend: MixtureBlock, data: Any) -> MixtureBlock:
+        """The marginals of this mixture's blend or, given data, of its posterior's. They may be finer."""
+        return blend
+
     def data_at_components(self, data: Any) -> Any:
         """Flat rows as each component sees them."""
         return data
@@ -101,10 +109,10 @@ class AbstractMixture(Distribution):
         return self.by_block(_on_blend(MixtureBlock.log_prob), value)
 
     def _cdf(self, value: jax.Array) -> jax.Array:
-        return self.by_block(_on_blend(MixtureBlock.cdf), value)
+        return self.by_block(_on_marginals(MixtureBlock.cdf), value)
 
     def _sides(self, value: jax.Array) -> Sides:
-        return self.by_block(_on_blend(MixtureBlock.sides), value)
+        return self.by_block(_on_marginals(MixtureBlock.sides), value)
 
     def _quantile(self, probability: jax.Array) -> jax.Array:
         return self.by_block(AbstractMixture._block_quantile, probability)
@@ -119,7 +127,7 @@ class AbstractMixture(Distribution):
         )
 
     def _block_quantile(self, probability: jax.Array) -> jax.Array:
-        return self.blend().quantile(probability, atoms=self.has_atoms)
+        return self.marginal_blend().quantile(probability, atoms=self.has_atoms)
 
     def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return self.source._sample_rows(self, key, shape)
@@ -150,6 +158,11 @@ class _VectorQuery(_Query):
 @functools.cache
 def _on_blend(method: Callable[..., Any]) -> Callable[..., Any]:
     return lambda rows, *arguments: method(rows.blend(), *arguments)
+
+
+@functools.cache
+def _on_marginals(method: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda rows, *arguments: method(rows.marginal_blend(), *arguments)
 
 
 def _suits_kernel(query: _Query) -> bool:

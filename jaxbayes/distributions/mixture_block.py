@@ -178,8 +178,11 @@ class MixtureBlock(NamedTuple):
         available = 1.0 if is_atom is None else total(xp.ones_like(is_atom, mass.dtype))
         tolerance = epsilon(mass) ** 0.22 * finest
         root = locate_root(mismatch, xp.where(skip, np.nan, start), width, tolerance=tolerance)
+        underflows = root < limits[0]  # the search stopped anywhere, and the cdf has no slope there
+        skip = skip | underflows
         root = xp.where(skip, 0, root)
-        return support.from_line(implicit_root(lambda x: xp.where(skip, x, below(x) - mass), root))
+        value = support.from_line(implicit_root(lambda x: xp.where(skip, x, below(x) - mass), root))
+        return xp.where(underflows, support.low, value)
 
     def _guess(
         self, probability: jax.Array, outline: _Outline, support: Support, *, alike: bool

@@ -19,7 +19,7 @@ from jaxbayes.inference.bayes.hierarchy import Hyperprior
 from jaxbayes.inference.bayes.vector_fit import VectorHierarchy
 from jaxbayes.inference.bayes.vector_predictive import DirichletPredictive
 from jaxbayes.inference.marginal.objective import Objective
-from jaxbayes.numerics.elementary import softmax
+from jaxbayes.numerics.elementary import ratio, softmax
 from jaxbayes.numerics.line_rule import Span
 from jaxbayes.numerics.polynomials import lagrange
 from jaxbayes.numerics.special import log_gamma_peak, log_gamma_poisson
@@ -40,9 +40,12 @@ class _Cells(NamedTuple):
 
 
 class DirichletHierarchy(VectorHierarchy):
-    """The mean is Dirichlet, with every shape `pseudo_count`. Its likelihood is `Rows` of `_Cells`."""
+    """The mean has the density Π mₖ^γₖ in log m. Its likelihood is `Rows` of `_Cells`."""
 
-    pseudo_count: jax.Array
+    pseudo_counts: jax.Array
+    """The γₖ."""
+    log_normaliser: jax.Array
+    """Of that density, over its value at equal shares."""
     start: jax.Array
     """The pooled shares."""
     log_trials: jax.Array
@@ -55,13 +58,12 @@ class DirichletHierarchy(VectorHierarchy):
             raise ValueError("a Dirichlet with a free mean takes a hyperprior on its spread, not a function")
         model: Any = objective.parametrisation
         rows = _cells(objective.rows)
-        totals = rows.sum(_block_totals, compiled=False)
-        count = len(totals) - 1
-        pseudo_count = xp.minimum(xp.sqrt(1 - totals[-1]) / count, 0.5)
-        start = softmax(xp.log(totals[:-1] + pseudo_count))
+        totals, groups = rows.sum(_block_totals, compiled=False)
+        pseudo_counts, log_normaliser = _prior_of_mean(totals[:-1], groups[:-1])
+        start = softmax(xp.log(totals[:-1] + pseudo_counts))
         least = 2 * _LEAST_EVENTS / (start * (1 - start)).sum()
         trials = xp.hypot(model.scales.mean_error**-2, xp.minimum(least, 1 / epsilon(least)))
-        return cls(model, rows, hyperprior, pseudo_count, start, xp.log(trials))
+        return cls(model, rows, hyperprior, pseudo_counts, log_normaliser, start, xp.log(trials))
 
     @property
     def event_shape(self) -> tuple[int, ...]:
@@ -84,12 +86,14 @@ class DirichletHierarchy(VectorHierarchy):
         return {"mean": covariances}
 
     def conditional(self, t: jax.Array) -> tuple[jax.Array, DirichletPredictive]:
-        dispersions, pseudo, count = self.spread(t) ** 2, self.pseudo_count, len(self.start)
+        dispersions = self.spread(t) ** 2
         means, shapes = self._mode(dispersions)
         errors = (means**2 / shapes).sum(axis=-1)
         # Laplace's approximation, with the gamma function in place of Stirling's formula.
         volume = _log_volume(shapes) - xp.log(errors * shapes.sum(axis=-1)) / 2
-        log_prior = pseudo * xp.log(count * means).sum(axis=-1) - _log_volume(pseudo + 0 * self.start)
+        log_prior = (self.pseudo_counts[None] * xp.log(len(self.start) * means)).sum(
+            axis=-1
+        ) - self.log_normaliser
         log_joint = self.likelihood.sum(_block_value, means, dispersions, compiled=False) + log_prior + volume
         return log_joint + self.hyperprior.log_density(self.spread(t), t), DirichletPredictive.unchecked(
             weights=None, excess_variance=None, means=means, mean_errors=errors, dispersions=dispersions
@@ -101,7 +105,7 @@ class DirichletHierarchy(VectorHierarchy):
         def advance(model: DirichletHierarchy, dispersions: jax.Array, state: Any) -> Any:
             means, _, _, steps = state
             sums = model.likelihood.sum(_block_slopes, means / dispersions[:, None], compiled=False)
-            slopes, bends = (x + model.pseudo_count for x in sums)
+            slopes, bends = (x + model.pseudo_counts[None] for x in sums)
             gaps, rates = xp.log(slopes / means), slopes / bends
             level = (means * rates * gaps).sum(axis=-1) / (means * rates).sum(axis=-1)
             step = rates * (gaps - level[:, None])
@@ -118,6 +122,30 @@ class DirichletHierarchy(VectorHierarchy):
         if is_traced(self):  # two steps give the mode its second derivatives, and a third the Hessian
             state = fori_loop(3, lambda _, state: advance(self, dispersions, state), state)
         return state[0], state[1]
+
+
+def _prior_of_mean(totals: jax.Array, groups: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The pseudo-counts and the log normaliser, from each category's total and its number of groups.
+
+    They start even, at Fienberg and Holland's estimate of the best, held between the minimax √N / K and
+    Jeffreys's ½. By Good and Turing, the unseen categories should together have as much as there are
+    categories seen in one group only. What they lack comes evenly from the rest, as in a Pitman-Yor process,
+    until an unseen category would outweigh one with a single count.
+    """
+    count, seen = len(totals), xp.minimum(groups, 1)
+    shares = ratio(totals, totals.sum(), 0)
+    best = ratio(1 - (shares**2).sum(), ((shares - 1 / count) ** 2).sum(), count)
+    even = xp.minimum(xp.maximum(best, xp.sqrt(1 + totals.sum())) / count, 0.5)
+    once, some, none = xp.maximum(1 - abs(groups - 1), 0).sum(), seen.sum(), (1 - seen).sum()
+    gap = xp.clip(count * ratio(once - none * even, some * none, 0), 0, 1)
+    pseudo_counts = even + gap * (some / count - seen)
+    # A discounted category has a proper density only once it is seen, which keeps the chance that it had.
+    moved = _log_gamma(pseudo_counts + seen) - _log_gamma(even + seen)
+    return pseudo_counts, _log_volume(even + 0 * seen) + moved.sum()
+
+
+def _log_gamma(x: jax.Array) -> jax.Array:
+    return x * (xp.log(x) - 1) - log_gamma_peak(x)
 
 
 def _log_volume(shapes: jax.Array) -> jax.Array:
@@ -154,8 +182,12 @@ def _condensed(values: Any, counts: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.append(values[~large], nodes[totals != 0]), np.append(counts[~large], totals[totals != 0])
 
 
-def _block_totals(cells: _Cells, counts: jax.Array) -> jax.Array:
-    return (counts[:, None] * cells.multiples * cells.values).sum(axis=0)
+def _block_totals(cells: _Cells, counts: jax.Array) -> list[jax.Array]:
+    """Each category's total, and the number of groups that have it."""
+    return [
+        (counts[:, None] * cells.multiples * x).sum(axis=0)
+        for x in (cells.values, xp.minimum(cells.values, 1))
+    ]
 
 
 def _block_value(cells: _Cells, counts: jax.Array, means: jax.Array, dispersions: jax.Array) -> jax.Array:

@@ -64,7 +64,7 @@ class SharpPosterior(FittedPosterior):
 
     @property
     def _matching(self) -> Distribution:
-        return self.prior.matching(self.summary.mean, self.summary.variance)
+        return self.prior.with_tail(self.prior.matching(self.summary.mean, self.summary.variance), self.data)
 
     def _block_summary(self) -> Summary:
         mean, variance = self._block_moments()

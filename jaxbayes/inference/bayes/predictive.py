@@ -95,6 +95,10 @@ class WidenedPredictive(Predictive):
         """The conjugate prior, or its marginals, with this mean and variance."""
         raise NotImplementedError
 
+    def with_tail(self, matching: Distribution, data: Any) -> Distribution:
+        """Those for these rows, with any tail that two moments miss."""
+        return matching
+
 
 @uses_xp
 class GridPredictive(Predictive, Mixture, init=False):

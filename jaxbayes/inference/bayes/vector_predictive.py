@@ -12,6 +12,7 @@ from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions import Beta, Dirichlet, Distribution, MultivariateNormal, Normal
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.mixture_block import MixtureBlock
+from jaxbayes.inference.bayes.compound_beta import CompoundBeta
 from jaxbayes.inference.bayes.predictive import WidenedPredictive
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import ratio, safe_sqrt, softmax
@@ -81,6 +82,21 @@ class DirichletPredictive(VectorPredictive):
         widened = Hyper(hyper.centre, (hyper.dispersion + added) / (1 - added))
         return MixtureBlock(nodes.weights, (Dirichlet.from_hyper(widened),))
 
+    def marginals_of(self, blend: MixtureBlock, data: likelihoods.Multinomial | None) -> MixtureBlock:
+        errors = self._nodes._relative_errors
+        if data is not None:
+            errors = errors * _is_zero(data)[None]
+        return blend._replace(parts=(CompoundBeta.of(blend.parts[0]._marginals(), errors),))
+
+    def with_tail(self, matching: Any, data: likelihoods.Multinomial) -> Distribution:
+        errors = (self.weights[..., None] * self._relative_errors).sum(axis=-2)
+        return CompoundBeta.of(matching, errors * _is_zero(data))
+
+    @property
+    def _relative_errors(self) -> jax.Array:
+        """The variance of each of the `means` over its square."""
+        return ratio(1 - self.means, self.means, 0) * (self.mean_errors / (1 + self.mean_errors))[..., None]
+
     def matching(self, mean: jax.Array, variance: jax.Array) -> Distribution:
         return Beta.from_hyper(Hyper(mean, ratio(variance, mean * (1 - mean) - variance, 0)))
 
@@ -90,6 +106,11 @@ class DirichletPredictive(VectorPredictive):
         error = xp.log1p(added[..., None] / known.centre)
         logs = xp.log(known.centre) + safe_sqrt(error) * normals.swapaxes(0, 1) - error / 2
         return known.replace(centre=softmax(logs))
+
+
+def _is_zero(data: likelihoods.Multinomial) -> jax.Array:
+    """1 for a cell without a count, falling to 0 at one count."""
+    return xp.where(data.usable[..., None], xp.maximum(1 - data.counts, 0), 1)
 
 
 @uses_xp

@@ -120,6 +120,9 @@ class MixturePosterior(AbstractMixture, Posterior):
         posteriors = self._updates[0]
         return posteriors._replace(parts=tuple(part.distribution for part in posteriors.parts))
 
+    def marginal_blend(self) -> MixtureBlock:
+        return self.prior.marginals_of(self.blend(), self.data)
+
     @functools.cached_property
     def _updates(self) -> tuple[MixtureBlock, MixtureBlock]:
         return self.updates()
