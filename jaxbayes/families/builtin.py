@@ -35,7 +35,7 @@ multivariate_normal = ExponentialFamily(
 """Identity covariance."""
 
 poisson = ExponentialFamily(
-    jnp.exp, lambda count, exposure: xlogy(count, exposure) - gammaln(count + 1), event_ndim=0, link=xp.log
+    xp.exp, lambda count, exposure: xlogy(count, exposure) - gammaln(count + 1), event_ndim=0, link=xp.log
 )
 """The weight is the exposure."""
 

@@ -14,9 +14,6 @@ from jaxbayes.distributions import Mixture
 from jaxbayes.likelihoods import Binomial, Poisson
 from jaxbayes.numerics.roots import locate_root
 
-LOG_NORMALISERS: dict[type, Callable[[Any], Any]] = {Poisson: np.exp, Binomial: lambda u: np.logaddexp(0, u)}
-"""A(u)."""
-
 _TOLERANCE = 1e-8  # as a share of the lesser tail
 _REACH, _MAX_PANELS, _SAMPLE, _BLOCK = 600.0, 256, 256, 2**17
 _NODES = chebyshev.chebpts2(20)  # which include the ends, so a narrow component is seen at its centre
@@ -51,7 +48,7 @@ def count_quantiles(data: Binomial | Poisson, prior: Mixture, probabilities: np.
     if not usable.size:
         return results
     sample = rows[np.random.default_rng(0).choice(usable, _SAMPLE)]
-    panels = _refined(prior, LOG_NORMALISERS[type(data)], sample, tolerance / 32)
+    panels = _refined(prior, data.family.log_normalizer, sample, tolerance / 32)
     for block in np.array_split(usable, min(len(usable), 1 + len(usable) * panels.terms.shape[1] // _BLOCK)):
         densities, masses, errors = panels.integrate(rows[block])
         found = _invert(panels.edges, densities, masses, probabilities)

@@ -19,7 +19,8 @@ from jaxbayes.distributions import Mixture
 from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.inference.engines.mixture import MixturePosterior
 from jaxbayes.inference.engines.posterior import Posterior
-from jaxbayes.inference.learned.count_quantiles import LOG_NORMALISERS, count_quantiles
+from jaxbayes.inference.learned.count_quantiles import count_quantiles
+from jaxbayes.likelihoods import Binomial, Poisson
 from jaxbayes.numerics.covariance import outer
 
 
@@ -46,7 +47,7 @@ class LearnedPosterior(MixturePosterior):
         prior: Any = self.prior
         is_shared = len(self.batch_shape) == 1 and math.prod(prior.batch_shape) == 1
         if (
-            type(data) not in LOG_NORMALISERS
+            type(data) not in (Binomial, Poisson)
             or self.has_atoms
             or not is_shared
             or type(prior.components) is not data.form
