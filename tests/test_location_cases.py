@@ -15,7 +15,7 @@ from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
 from jaxbayes.core.precision import compiled
 from jaxbayes.inference.engines.scale_mixture import ScaleMixturePosterior
-from jaxbayes.numerics.quadrature.integrand import Derivatives, Integrand
+from jaxbayes.numerics.quadrature.integrand import Integrand, RequestedDerivatives
 from jaxbayes.numerics.quadrature.trapezoid import trapezoid
 from jaxbayes.numerics.support import REAL
 
@@ -78,7 +78,7 @@ def test_what_the_trapezoid_rule_accepts_is_right(noise, prior, width):
     @compiled
     def both_grids(data, prior):
         integrand = Integrand((prior.factor(), data.factor(REAL)), order=2)
-        sums = jax.lax.map(lambda k: trapezoid(integrand, Derivatives(), k), np.arange(2))
+        sums = jax.lax.map(lambda k: trapezoid(integrand, RequestedDerivatives(), k), np.arange(2))
         mass, first, second = sums.values.swapaxes(0, 1)
         origin, unit = sums.origin[:, 0], sums.unit[:, 0]
         return (

@@ -12,7 +12,7 @@ from jaxbayes.core.kernels import rowwise
 from jaxbayes.core.precision import cached, derived, public
 from jaxbayes.core.records import Node, integers
 from jaxbayes.core.status import Status, flag
-from jaxbayes.credibility.uncertainty import Estimates, blended_df
+from jaxbayes.credibility.uncertainty import CredibilityEstimates, blended_df
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import diagonal
 
@@ -91,7 +91,7 @@ class PlugIn(Node):
         return xp.where(self.flags & Status.INVALID, np.nan, values)
 
 
-class Premiums(PlugIn, Estimates):
+class Premiums(PlugIn, CredibilityEstimates):
     """The classical premiums, with errors that include the uncertainty of the variances."""
 
     adjusted: PlugIn
@@ -116,7 +116,7 @@ class Premiums(PlugIn, Estimates):
         return blended_df(self.adjusted.credibility, self.between_df, self.noise_df)
 
 
-class VectorPremiums(Estimates):
+class VectorPremiums(CredibilityEstimates):
     """One vector per group: its coefficients or its outcomes."""
 
     raw: jax.Array

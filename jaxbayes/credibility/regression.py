@@ -15,7 +15,7 @@ from jaxbayes.credibility.boundary import require_choice
 from jaxbayes.credibility.experience import Experience
 from jaxbayes.credibility.grouping import ALL
 from jaxbayes.credibility.premiums import VectorPremiums
-from jaxbayes.credibility.uncertainty import Adjusted, Estimates
+from jaxbayes.credibility.uncertainty import Adjusted, CredibilityEstimates
 from jaxbayes.credibility.vector import OwnEstimates, Parameters, Spread, VectorFit, finished, require_size
 from jaxbayes.inference.marginal.covariates import Basis
 from jaxbayes.inference.predictor import nan_if_invalid
@@ -70,7 +70,7 @@ class Coordinates(Node):
         return finished(working.replace(**lines, **errors, credibility=credibility, nonnegative=nonnegative))
 
 
-class Prediction(Estimates):
+class Prediction(CredibilityEstimates):
     """Lines evaluated at some covariates, with shape (groups, *points)."""
 
     raw: jax.Array

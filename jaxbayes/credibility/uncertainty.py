@@ -46,7 +46,7 @@ def blended_df(credibility: jax.Array, between_df: jax.Array, noise_df: jax.Arra
     return ratio(1, (1 - credibility**2) / between_df + credibility**2 / noise_df, np.inf)
 
 
-class Estimates(Node):
+class CredibilityEstimates(Node):
     """Base of results that have a `mean`, an `sd` with its `df`, and a flag `nonnegative`."""
 
     def interval(self: Any, level: ArrayLike = 0.95, *, nonnegative: bool | None = None) -> tuple[Any, Any]:

@@ -42,7 +42,7 @@ class ConjugateFamily(LogNormalizer):
         return kind.unchecked(centre=hyper.centre, dispersion=hyper.dispersion, family=self)
 
 
-class Moments(NamedTuple):
+class CheckedVariance(NamedTuple):
     """A variance, and whether the computation behind it met its tolerance."""
 
     variance: jax.Array
@@ -74,7 +74,7 @@ class FamilyPrior(Centred):
         """The log of the integral of the unnormalised density, for a positive dispersion."""
         raise NotImplementedError
 
-    def moments(self) -> Moments:
+    def moments(self) -> CheckedVariance:
         """The variance, with its check."""
         raise NotImplementedError
 
@@ -88,7 +88,7 @@ class ScalarPrior(FamilyPrior):
     def log_normalizer(self) -> jax.Array:
         return self._log_density(self._mode(), jnp.zeros(())) - self._unimodal().log_peak
 
-    def moments(self) -> Moments:
+    def moments(self) -> CheckedVariance:
         prior = self._spread_out()
         mode, line, mean = prior._mode(), prior._unimodal(), prior._mean()
         spread = self.family.variance(mode) * prior.dispersion
@@ -116,7 +116,7 @@ class ScalarPrior(FamilyPrior):
         quadratic = self.family.variance(eta) * prior.dispersion / (1 - prior.dispersion * curvature / 2)
         narrow = prior._rounding(mode) > jnp.maximum(epsilon(mean) ** 0.7, prior._skew(mode) ** 4)
         variance = jnp.where(infinite, jnp.inf, jnp.where(narrow, quadratic, variance))
-        return Moments(jnp.where(self._is_point, 0, variance), accurate | narrow | self._is_point)
+        return CheckedVariance(jnp.where(self._is_point, 0, variance), accurate | narrow | self._is_point)
 
     def _mean(self) -> jax.Array:
         """F4.5, with the terms that appear where the density does not vanish at the domain's ends."""
@@ -210,9 +210,9 @@ class VectorPrior(FamilyPrior):
         stated = jnp.vectorize(self.family.log_prior_normalizer, signature="(k),()->()")
         return stated(self.centre / self.dispersion[..., None], 1 / self.dispersion)
 
-    def moments(self) -> Moments:
+    def moments(self) -> CheckedVariance:
         covariance, exact = self._covariance()
-        return Moments(diagonal(covariance), exact)
+        return CheckedVariance(diagonal(covariance), exact)
 
     def _covariance(self) -> tuple[jax.Array, jax.Array]:
         """Solve Var[m] = dispersion E[V(m)], with V replaced by its quadratic at the centre."""

@@ -16,7 +16,7 @@ from jaxbayes.numerics.linear import matmul, restrict
 _FEW = 60  # seldom are more free, and LAPACK factorises this many without waking threads
 
 
-class _Search(NamedTuple):
+class _NonnegativeSearch(NamedTuple):
     point: jax.Array
     free: jax.Array
     done: Any
@@ -34,7 +34,7 @@ def bounded_step(
     tiny, index = epsilon(slope), np.arange(len(slope), dtype=np.int32)
     scale = xp.rsqrt(xp.maximum(hessian.diagonal(), tiny))
 
-    def advance(search: _Search) -> _Search:
+    def advance(search: _NonnegativeSearch) -> _NonnegativeSearch:
         point, free = search.point, search.free
         step = solve_free(hessian, slope - matmul(hessian, point), free)
         room = xp.where(step < 0, (lower - point) / step, np.inf)
@@ -47,7 +47,7 @@ def bounded_step(
         # Rounding can fail the factorisation, or send back a coordinate that has just been freed.
         failed = ~xp.isfinite(step).all()
         circling = blocked & (length <= 0) & (search.steps > 0)
-        return _Search(
+        return _NonnegativeSearch(
             xp.where(failed, search.point, point),
             ~failed & (free | (wanted & (index == pull.argmax()))),
             failed | circling | ~(blocked | wanted),
@@ -55,7 +55,7 @@ def bounded_step(
         )
 
     free = free & (lower < 0)
-    first = _Search(xp.where(free, 0, lower), free, np.False_, np.int32(0))
+    first = _NonnegativeSearch(xp.where(free, 0, lower), free, np.False_, np.int32(0))
     found = while_loop(lambda s: ~s.done & (s.steps < 4 * len(slope) + 8), advance, first)
     return found.point, found.free
 

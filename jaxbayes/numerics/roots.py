@@ -18,7 +18,7 @@ WithSlope = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
 _MAX_STEPS = 200
 
 
-class _Search(NamedTuple):
+class _RootSearch(NamedTuple):
     point: jax.Array
     low: jax.Array
     high: jax.Array
@@ -47,7 +47,7 @@ def locate_root(
     follows the length of a step that ends the search, unless that is given as `tolerance`.
     """
 
-    def advance(search: _Search) -> _Search:
+    def advance(search: _RootSearch) -> _RootSearch:
         x = search.point
         value, slope = xp.stop_gradient(function(x))
         below = xp.where(xp.isnan(value), x < start, value < 0)
@@ -57,7 +57,7 @@ def locate_root(
         length = xp.where(trusted, newton, xp.minimum(search.reach, (high - low) / 2))
         resolution = 4 * epsilon(start) * abs(x)
         done = (trusted & (length <= last_step)) | ~(length > resolution)
-        return _Search(
+        return _RootSearch(
             point=xp.where(search.done, x, x + xp.where(below, length, -length)),
             low=low,
             high=high,
@@ -69,7 +69,7 @@ def locate_root(
     start, scale = xp.broadcast_arrays(*xp.stop_gradient((start, xp.asarray(scale, start.dtype))))
     last_step = epsilon(start) ** (0.85 / order) * scale if tolerance is None else tolerance
     far = xp.full_like(start, np.inf)
-    first = _Search(start, -far, far, scale, xp.isnan(start), np.int32(0))
+    first = _RootSearch(start, -far, far, scale, xp.isnan(start), np.int32(0))
     return while_loop(lambda s: ~s.done.all() & (s.steps < _MAX_STEPS), advance, first).point
 
 

@@ -39,7 +39,7 @@ class Weights(NamedTuple):
     converged: Any
 
 
-class _Search(NamedTuple):
+class _SimplexSearch(NamedTuple):
     best: Weights
     passes: Any
     trial: jax.Array
@@ -71,7 +71,7 @@ class Problem(NamedTuple):
         """The maximum, to this gap over N. A `trusted` start is near it. The result is not differentiable."""
         size, rounding = self.size, 16 * epsilon(start)
 
-        def advance(search: _Search) -> _Search:
+        def advance(search: _SimplexSearch) -> _SimplexSearch:
             old = search.best
             value, slope, curvature = self._expand_sparingly(search.trial, old.slope)
             steepest, before = slope.max(), old.slope.max()
@@ -94,15 +94,15 @@ class Problem(NamedTuple):
             length = xp.where(better, 1, search.length / 2)
             trial = best.weights + length * step
             gain = (step * best.slope).sum()
-            return _Search(best, search.passes + 1, trial / trial.sum(), free, length, gain, trusted)
+            return _SimplexSearch(best, search.passes + 1, trial / trial.sum(), free, length, gain, trusted)
 
-        def unfinished(search: _Search) -> jax.Array:
+        def unfinished(search: _SimplexSearch) -> jax.Array:
             possible = xp.isfinite(search.best.value) | (search.passes == 0)
             return possible & ~search.best.converged & (search.passes < _MAX_PASSES)
 
         far = xp.full_like(size, np.inf)
         unknown = Weights(start, -far, start + far, xp.diag(0 * start), far, np.False_)
-        first = _Search(
+        first = _SimplexSearch(
             unknown,
             np.int32(0),
             start / start.sum(),

@@ -23,7 +23,7 @@ from jaxbayes.inference.bayes.vector_fit import VectorHierarchy, fit_vector
 from jaxbayes.inference.bayes.vector_predictive import NormalPredictive
 from jaxbayes.inference.marginal.multivariate import (
     CovarianceParametrisation,
-    Sums,
+    CovarianceSums,
     covariance_objective,
     fit_covariance,
 )
@@ -47,8 +47,10 @@ class PenalisedCovariance(CovarianceParametrisation):
     def log_likelihood(self, rows: Objective, point: jax.Array) -> jax.Array:
         return super().log_likelihood(rows, point) - self._penalty(point).value
 
-    def sums(self, rows: Objective, point: jax.Array) -> Sums:
-        return Sums(*(a + b for a, b in zip(super().sums(rows, point), self._penalty(point), strict=True)))
+    def sums(self, rows: Objective, point: jax.Array) -> CovarianceSums:
+        return CovarianceSums(
+            *(a + b for a, b in zip(super().sums(rows, point), self._penalty(point), strict=True))
+        )
 
     def status_at(self, point: jax.Array) -> jax.Array:
         return super().status_at(point) & ~np.int32(Status.BOUNDARY)
@@ -59,7 +61,7 @@ class PenalisedCovariance(CovarianceParametrisation):
         whitening = matmul(cov.whitening(self.typical_root), self._axes)
         return matmul(whitening.T, whitening) / len(self.origin)
 
-    def _penalty(self, point: jax.Array) -> Sums:
+    def _penalty(self, point: jax.Array) -> CovarianceSums:
         """Minus the hyperprior's log density: (p + 1) log |Σ / g + D| + 2 log(1 + s) - log s.
 
         Here g is the geometric mean of the eigenvalues of D⁻¹Σ, and s their arithmetic mean.
@@ -80,7 +82,7 @@ class PenalisedCovariance(CovarianceParametrisation):
         value = (size + 1) * (log_total - size * log_g) + 2 * softplus(xp.log(s)) - xp.log(s)
         gradient = (size + 1) * (precision.ravel() + slope * tilt) + (2 / (1 + s) - 1 / s) * average.ravel()
         pairs = (size + 1) * pairs + (1 / s**2 - 2 / (1 + s) ** 2) * cov.outer(average.ravel())
-        return Sums(value, 0 * s, gradient, 0 * s, 0 * s, pairs)
+        return CovarianceSums(value, 0 * s, gradient, 0 * s, 0 * s, pairs)
 
 
 class CovarianceHierarchy(VectorHierarchy):

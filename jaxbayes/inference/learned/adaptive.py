@@ -17,8 +17,8 @@ from jaxbayes.inference.learned.deconvolution import learned_covariances
 from jaxbayes.inference.learned.dirichlet import scale_concentrations
 from jaxbayes.inference.learned.grids import RoughEstimates
 from jaxbayes.inference.learned.shape_check import lacks_fit, lacks_patterns
-from jaxbayes.inference.learned.table import Table
-from jaxbayes.inference.learned.weights import Solution, best_weights, with_best_mode
+from jaxbayes.inference.learned.table import LikelihoodTable
+from jaxbayes.inference.learned.weights import MixtureSolution, best_weights, with_best_mode
 from jaxbayes.numerics.linear import diagonal
 
 _MAX_SCALES = 64
@@ -27,7 +27,7 @@ _STRONG = 0.05
 
 def fit_adaptive(
     rows: Rows, estimates: RoughEstimates, layout: AdaptiveShrinkage, *, is_bayes: bool
-) -> tuple[Solution, Mixture | None, Any]:
+) -> tuple[MixtureSolution, Mixture | None, Any]:
     """The fit, the prior for its error rates if that is another, and whether they must be bounded.
 
     Intervals need weight on small effects, and error rates need it on the null. The data cannot tell
@@ -45,14 +45,14 @@ def fit_adaptive(
     if layout.fit_mode:
         start = with_best_mode(rows, estimates, start, penalty)
     mode = xp.ravel(start.components.loc)[0]
-    table, distances = Table.of(rows, start), estimates.distances(mode)
+    table, distances = LikelihoodTable.of(rows, start), estimates.distances(mode)
     found, stored = best_weights(table, distances, penalty)
-    maximum = Solution.of(start, found)
+    maximum = MixtureSolution.of(start, found)
     if not is_bayes:
         return maximum, None, layout.fit_mode or lacks_fit(stored, estimates, maximum.prior, efficient=False)
     concentrations = scale_concentrations(start, estimates.typical_distance(mode), favoured)
     found = best_weights(table.or_stored(stored), distances, concentrations)[0]
-    solution = Solution.of(start, found._replace(converged=found.converged & maximum.converged))
+    solution = MixtureSolution.of(start, found._replace(converged=found.converged & maximum.converged))
     bounded = layout.fit_mode or lacks_fit(stored, estimates, solution.prior, efficient=True)
     if start.event_shape:
         bounded = bounded | lacks_patterns(rows, maximum.prior)
@@ -68,7 +68,7 @@ def _strong(estimates: RoughEstimates, layout: AdaptiveShrinkage) -> jax.Array:
         rows, own = estimates.of_outcome(index)
         mode, finest, top = own.mode_and_scales(scalar)
         start = scale_mixture(scalar, mode, finest, top, ())[0]
-        found = best_weights(Table.of(rows, start), own.distances(mode), _penalty(layout, start))[0]
+        found = best_weights(LikelihoodTable.of(rows, start), own.distances(mode), _penalty(layout, start))[0]
         normals = start.components.replace(loc=start.components.loc - mode)
         prior = start.replace(weights=found.weights, components=normals)
         lfsr = posterior(rows.columns.replace(estimate=rows.columns.estimate - mode), prior).lfsr

@@ -24,7 +24,7 @@ _TOLERANCE = 1e-6  # the gain of a step in the mean log likelihood
 _MAX_STEPS = 2000
 
 
-class _Search(NamedTuple):
+class _DeconvolutionSearch(NamedTuple):
     weights: jax.Array
     covariances: jax.Array
     value: jax.Array
@@ -57,14 +57,16 @@ def learned_covariances(
 
 
 def _deconvolve(rows: Rows, start: jax.Array, size: jax.Array) -> jax.Array:
-    def advance(search: _Search) -> _Search:
+    def advance(search: _DeconvolutionSearch) -> _DeconvolutionSearch:
         total, members, scatter = rows.sum(_expectations, search.weights, search.covariances)
         change = cov.sandwich(search.covariances, ratio(scatter, members[:, None, None], 0))
         covariances, value = cov.symmetric(search.covariances + change), total / size
-        return _Search(members / size, covariances, value, value - search.value, search.steps + 1)
+        return _DeconvolutionSearch(
+            members / size, covariances, value, value - search.value, search.steps + 1
+        )
 
     far = xp.full_like(start[0, 0, 0], np.inf)
-    first = _Search(xp.full_like(start[:, 0, 0], 1 / len(start)), start, -far, far, np.int32(0))
+    first = _DeconvolutionSearch(xp.full_like(start[:, 0, 0], 1 / len(start)), start, -far, far, np.int32(0))
     return while_loop(lambda s: (s.gain > _TOLERANCE) & (s.steps < _MAX_STEPS), advance, first).covariances
 
 

@@ -30,8 +30,8 @@ from jaxbayes.inference.learned.null_correlation import null_correlation
 from jaxbayes.inference.learned.sieve import sieve
 from jaxbayes.inference.learned.slab import fit_slab
 from jaxbayes.inference.learned.slab_posterior import average_slab
-from jaxbayes.inference.learned.table import Table
-from jaxbayes.inference.learned.weights import Solution, best_weights
+from jaxbayes.inference.learned.table import LikelihoodTable
+from jaxbayes.inference.learned.weights import MixtureSolution, best_weights
 from jaxbayes.inference.predictor import nan_if_invalid
 from jaxbayes.inference.result import Fit
 from jaxbayes.likelihoods import Likelihood
@@ -123,8 +123,8 @@ def fit_learned(
         distances = (
             estimates if fewer is rows else RoughEstimates.of(fewer.columns, fewer.counts)
         ).distances(start.mean)
-        found = best_weights(Table.of(fewer, start), distances, penalty)[0]
-        solution = Solution.of(start, found)
+        found = best_weights(LikelihoodTable.of(fewer, start), distances, penalty)[0]
+        solution = MixtureSolution.of(start, found)
     status = _status(solution, size, invalid)
     if not is_traced(status) and int(status) & Status.INVALID:
         raise ValueError("some row is impossible under every component of the prior; widen its grid")
@@ -172,7 +172,7 @@ def _grid(rows: Rows, estimates: RoughEstimates, layout: Nonparametric) -> Distr
     return PointMass.unchecked(loc=points)
 
 
-def _status(solution: Solution, size: jax.Array, invalid: jax.Array) -> jax.Array:
+def _status(solution: MixtureSolution, size: jax.Array, invalid: jax.Array) -> jax.Array:
     # Equal atoms differ from their mean by rounding.
     certain = solution.prior.sd <= 8 * epsilon(size) * abs(solution.prior.mean)
     status = (

@@ -18,7 +18,7 @@ from jaxbayes.distributions import Mixture, PointMass
 from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.inference.learned.grids import RoughEstimates
 from jaxbayes.inference.learned.table import (
-    Table,
+    LikelihoodTable,
     gram,
     log_densities,
     log_likelihoods,
@@ -36,7 +36,9 @@ _SIGNIFICANT = 4.0  # chance gives up to 3, as many directions are tried
 _SIGNIFICANT_PATTERN = 2.5  # few directions, and a prior that suits the data gives under 1.5
 
 
-def lacks_fit(table: Table, estimates: RoughEstimates, prior: Mixture, *, efficient: bool) -> jax.Array:
+def lacks_fit(
+    table: LikelihoodTable, estimates: RoughEstimates, prior: Mixture, *, efficient: bool
+) -> jax.Array:
     """Whether the test rejects adaptive shrinkage, in any outcome. The table is that of the prior's fit.
 
     The `efficient` score leaves out what a change of the weights would explain, and so has more power.
@@ -52,7 +54,7 @@ def lacks_fit(table: Table, estimates: RoughEstimates, prior: Mixture, *, effici
         scale = xp.sqrt(diagonal(components.covariance)[:, index])
         normals = distributions.Normal.unchecked(loc=components.loc[:, index], scale=scale)
         marginal = prior.replace(weights=weights, components=normals)
-        return rejected | _rejects(Table.of(rows, marginal), own, marginal, efficient)
+        return rejected | _rejects(LikelihoodTable.of(rows, marginal), own, marginal, efficient)
 
     return fori_loop(prior.event_shape[0], try_outcome, xp.zeros_like(weights, bool, shape=()))
 
@@ -70,7 +72,7 @@ def lacks_patterns(rows: Rows, prior: Mixture) -> jax.Array:
         loc=xp.broadcast_to(components.loc[0], (outcomes, 1, outcomes)),
         covariance=variance * patterns[:, None],
     )
-    table = Table.of(rows, prior.replace(weights=weights, components=components))
+    table = LikelihoodTable.of(rows, prior.replace(weights=weights, components=components))
     totals, squares = _projected(*table.sum(_pattern_scores, others), weights)
     return (ratio(totals, xp.sqrt(squares), 0) > _SIGNIFICANT_PATTERN).any()
 
@@ -85,7 +87,7 @@ def _pattern_scores(
     return _sums_and_products(counts, shares - mixture.weights, excess, excess.sum(axis=0, keepdims=True))
 
 
-def _rejects(table: Table, estimates: RoughEstimates, prior: Mixture, efficient: bool) -> jax.Array:
+def _rejects(table: LikelihoodTable, estimates: RoughEstimates, prior: Mixture, efficient: bool) -> jax.Array:
     values = prior.components.loc[0] + estimates.typical_error() * _SHIFTS.astype(table.rows.dtype)
     table = table.replace(rows=with_components(table.rows, max(len(prior.weights), len(values))))
     if efficient:

@@ -16,8 +16,8 @@ from jaxbayes.distributions.layouts import SpikeAndSlab
 from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.inference.learned.grids import RoughEstimates
-from jaxbayes.inference.learned.table import Table, log_likelihoods
-from jaxbayes.inference.learned.weights import Solution, best_weights
+from jaxbayes.inference.learned.table import LikelihoodTable, log_likelihoods
+from jaxbayes.inference.learned.weights import MixtureSolution, best_weights
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics import newton
 
@@ -41,7 +41,7 @@ class _Coordinates(Node):
         return Mixture.unchecked(weights=xp.stack([1 - point[0], point[0]]), components=parts)
 
 
-def fit_slab(rows: Rows, estimates: RoughEstimates, layout: SpikeAndSlab) -> Solution:
+def fit_slab(rows: Rows, estimates: RoughEstimates, layout: SpikeAndSlab) -> MixtureSolution:
     """Give each of some scales its best weight, and polish the best of them."""
     mode, *ends = estimates.mode_and_scales(layout)
     finest, top = xp.stop_gradient(ends)
@@ -54,7 +54,7 @@ def fit_slab(rows: Rows, estimates: RoughEstimates, layout: SpikeAndSlab) -> Sol
         return xp.asarray(entries[:length], rows.dtype)
 
     def candidate(log_scale: jax.Array) -> tuple[jax.Array, jax.Array]:
-        table = Table.of(frozen_rows, frozen.prior(vector(0.5, log_scale[0], 0)))
+        table = LikelihoodTable.of(frozen_rows, frozen.prior(vector(0.5, log_scale[0], 0)))
         found, table = best_weights(table, distances, vector(0, 0, 0)[:2], rough=True)
         return vector(found.weights[1], log_scale[0], 0)[None], table.log_likelihood(found.weights)[None]
 
@@ -76,7 +76,7 @@ def fit_slab(rows: Rows, estimates: RoughEstimates, layout: SpikeAndSlab) -> Sol
             lambda x: -rows.sum(_log_likelihood, coordinates, x) / size, point, found.free & ~empty
         )
     unknown, possible = xp.full_like(top, np.nan), xp.isfinite(found.value)
-    return Solution(coordinates.prior(point), unknown, found.gradient_norm, found.converged, possible)
+    return MixtureSolution(coordinates.prior(point), unknown, found.gradient_norm, found.converged, possible)
 
 
 def _log_likelihood(data: Likelihood, counts: jax.Array, coordinates: _Coordinates, point: jax.Array) -> Any:

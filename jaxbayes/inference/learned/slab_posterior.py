@@ -18,8 +18,8 @@ from jaxbayes.distributions.layouts import SpikeAndSlab
 from jaxbayes.inference.learned.dirichlet import uniform_shrinkage
 from jaxbayes.inference.learned.grids import RoughEstimates
 from jaxbayes.inference.learned.slab import fit_slab
-from jaxbayes.inference.learned.table import Table
-from jaxbayes.inference.learned.weights import Solution, best_weights
+from jaxbayes.inference.learned.table import LikelihoodTable
+from jaxbayes.inference.learned.weights import MixtureSolution, best_weights
 from jaxbayes.numerics.linear import matmul
 
 _CONCENTRATIONS = np.array([0.5, 2.5])  # of the point mass and the slab
@@ -39,7 +39,7 @@ class _AtScale(NamedTuple):
     converged: jax.Array
 
 
-def average_slab(rows: Rows, estimates: RoughEstimates, layout: SpikeAndSlab) -> Solution:
+def average_slab(rows: Rows, estimates: RoughEstimates, layout: SpikeAndSlab) -> MixtureSolution:
     """Scan the scales, and then interpolate the log posterior where it is not negligible."""
     mode, finest, top = estimates.mode_and_scales(layout)
     fitted = fit_slab(rows, estimates, layout) if layout.fit_mode else None
@@ -52,7 +52,7 @@ def average_slab(rows: Rows, estimates: RoughEstimates, layout: SpikeAndSlab) ->
 
     def at_scales(log_scales: jax.Array) -> _AtScale:
         def one(log_scale: jax.Array) -> Any:
-            table = Table.of(rows, prior(np.ones(2, rows.dtype), log_scale[0]))
+            table = LikelihoodTable.of(rows, prior(np.ones(2, rows.dtype), log_scale[0]))
             return jax.tree.map(lambda x: xp.asarray(x)[None], _at_scale(table, distances, log_scale[0]))
 
         return map_blocks(one, log_scales.astype(rows.dtype), _NODES, 1)
@@ -74,7 +74,7 @@ def average_slab(rows: Rows, estimates: RoughEstimates, layout: SpikeAndSlab) ->
     masses = density / density.sum() * xp.exp(xp.minimum(matmul(to_fine, found.log_weight), 0))
     share = xp.minimum(masses.sum(), 1)
     log_scales, weights = _three_points(places, masses / masses.sum())
-    return Solution(
+    return MixtureSolution(
         prior(xp.append(1 - share, share * weights), *log_scales),
         xp.full_like(share, np.nan),
         found.gradient_norm.max(),
@@ -95,7 +95,7 @@ def _three_points(places: jax.Array, masses: jax.Array) -> tuple[jax.Array, jax.
     return mean + xp.stack([low, 0 * low, high]), xp.stack([below, xp.maximum(1 - below - above, 0), above])
 
 
-def _at_scale(table: Table, distances: jax.Array, log_scale: jax.Array) -> _AtScale:
+def _at_scale(table: LikelihoodTable, distances: jax.Array, log_scale: jax.Array) -> _AtScale:
     prior, direction = np.array([_CONCENTRATIONS, [-1, 1]], table.rows.dtype)
     found, stored = best_weights(table, distances, prior)
     weights, table = found.weights, table.or_stored(stored)

@@ -28,7 +28,7 @@ _TILE_COMPONENTS, _TILE_ROWS = 32, 1024
 _LEAST_LOG = -300.0  # products of smaller likelihoods are subnormal, and slow on the host
 
 
-class Table(Node):
+class LikelihoodTable(Node):
     """Rows and components. The likelihoods are computed anew for each pass, unless they are `stored`.
 
     The number of components follows the data, so on a CPU the passes over host rows are not compiled.

@@ -12,7 +12,7 @@ from jaxbayes.core.records import is_traced, on_host
 from jaxbayes.core.rows import Rows
 from jaxbayes.distributions import Mixture, Normal
 from jaxbayes.inference.learned.grids import RoughEstimates
-from jaxbayes.inference.learned.table import Table, log_marginal, scaled_exp, with_components
+from jaxbayes.inference.learned.table import LikelihoodTable, log_marginal, scaled_exp, with_components
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.nonnegative import solve_free
@@ -22,7 +22,7 @@ from jaxbayes.numerics.simplex import Weights
 _LEAST_SAMPLE = 2**10
 
 
-class Solution(NamedTuple):
+class MixtureSolution(NamedTuple):
     """A fitted prior, and how close it is to the maximum."""
 
     prior: Mixture
@@ -33,7 +33,7 @@ class Solution(NamedTuple):
     """Whether the prior can give every row."""
 
     @classmethod
-    def of(cls, start: Mixture, found: Weights) -> Solution:
+    def of(cls, start: Mixture, found: Weights) -> MixtureSolution:
         """The mixture with the weights that were found."""
         slope = xp.where(found.weights > 0, found.slope, xp.maximum(found.slope, 0))
         norm, possible = xp.sqrt((slope**2).sum()), xp.isfinite(found.value)
@@ -41,8 +41,8 @@ class Solution(NamedTuple):
 
 
 def best_weights(
-    table: Table, distances: jax.Array, penalty: jax.Array, *, rough: bool = False
-) -> tuple[Weights, Table]:
+    table: LikelihoodTable, distances: jax.Array, penalty: jax.Array, *, rough: bool = False
+) -> tuple[Weights, LikelihoodTable]:
     """The maximum, and the table as it was stored. Only the weights are differentiable, unless `rough`.
 
     Many rows start from the maximum of a sample, which keeps the rows at the greatest `distances`.
@@ -65,13 +65,13 @@ def best_weights(
 def with_best_mode(rows: Rows, estimates: RoughEstimates, start: Mixture, penalty: jax.Array) -> Mixture:
     """The components, moved together to the nearest maximum of the profile likelihood."""
     unit, distances = estimates.typical_error(), estimates.distances(start.components.loc[0])
-    size = Table.of(rows, start).problem(penalty).size
+    size = LikelihoodTable.of(rows, start).problem(penalty).size
 
     def moved(shift: jax.Array) -> Mixture:
         return start.replace(components=start.components.replace(loc=start.components.loc + unit * shift))
 
     def descent(shift: jax.Array) -> tuple[jax.Array, jax.Array]:
-        found = best_weights(Table.of(rows, moved(shift)), distances, penalty)[0]
+        found = best_weights(LikelihoodTable.of(rows, moved(shift)), distances, penalty)[0]
         live = with_weight(rows, found.weights)
         weights, components = jax.tree.map(lambda x: x[live], (found.weights, moved(shift).components))
         own = with_components(rows, len(weights))

@@ -45,7 +45,7 @@ class CovarianceParametrisation(Parametrisation):
     def block_log_likelihood(self, data: Any, counts: jax.Array, point: jax.Array) -> jax.Array:
         return xp.sum(counts * self._update(data, *self.moments(point)).log_density)
 
-    def sums(self, rows: Objective, point: jax.Array) -> Sums:
+    def sums(self, rows: Objective, point: jax.Array) -> CovarianceSums:
         """Those of all the rows."""
         return rows.sum(_block_sums, self, point)
 
@@ -163,7 +163,7 @@ def _orthonormalise(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     return both[..., :size], both[..., size:]
 
 
-class Sums(NamedTuple):
+class CovarianceSums(NamedTuple):
     """Minus the log likelihood, and its derivatives in the mean and the covariance's entries."""
 
     value: jax.Array
@@ -174,12 +174,14 @@ class Sums(NamedTuple):
     pairs: jax.Array
 
 
-def _block_sums(data: Any, counts: jax.Array, model: CovarianceParametrisation, point: jax.Array) -> Sums:
+def _block_sums(
+    data: Any, counts: jax.Array, model: CovarianceParametrisation, point: jax.Array
+) -> CovarianceSums:
     (log_density, pull, precision), size = model.scores(data, *model.moments(point)), len(model.origin)
     flat = xp.broadcast_to(precision, (len(counts), size, size)).reshape(-1, size**2)
     squares = cov.outer(pull).reshape(-1, size**2)
     pairs = matmul((squares - flat / 2).T * counts, flat).reshape((size,) * 4)
-    return Sums(
+    return CovarianceSums(
         -xp.sum(counts * log_density),
         -matmul(counts, pull),
         matmul(counts, flat - squares) / 2,

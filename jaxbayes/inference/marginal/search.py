@@ -83,7 +83,7 @@ def _search(objective: Objective) -> Solution:
     state = while_loop(
         lambda state: ~state.finished,
         lambda state: state.advance(objective.expand(state.point), model.box, model.patience),
-        _Search.start(model.starts[0], model.top, model.box),
+        _MinimumSearch.start(model.starts[0], model.top, model.box),
     )
     margin = xp.minimum(state.scan.at_zero, state.scan.last.value) - state.found.value
     return Solution(state.found, xp.where(state.runs_done == 1, margin, -1))
@@ -159,7 +159,7 @@ class _Scan(NamedTuple):
         )
 
 
-class _Search(NamedTuple):
+class _MinimumSearch(NamedTuple):
     """A search under way. It asks for the expansion at one `point` after another, until it is `finished`."""
 
     spacing: jax.Array
@@ -172,7 +172,7 @@ class _Search(NamedTuple):
     found: Minimum
 
     @classmethod
-    def start(cls, point: jax.Array, top: jax.Array, box: Box) -> _Search:
+    def start(cls, point: jax.Array, top: jax.Array, box: Box) -> _MinimumSearch:
         zero, run = xp.zeros_like(top), Run.start(point, box)
         intervals = xp.minimum(xp.ceil(top / _SPACING), _MOST_INTERVALS)
         nothing = _Profile(point, zero + np.inf, zero - 1)
@@ -197,12 +197,12 @@ class _Search(NamedTuple):
         """Whether each dip has had its run."""
         return self.runs_done > xp.isfinite(self.scan.second.value).astype(self.runs_done.dtype)
 
-    def advance(self, local: Expansion, box: Box, patience: int) -> _Search:
+    def advance(self, local: Expansion, box: Box, patience: int) -> _MinimumSearch:
         return branch(
             self.is_scanning, lambda: self._visit(local, box, patience), lambda: self._step(local, box)
         )
 
-    def _visit(self, local: Expansion, box: Box, patience: int) -> _Search:
+    def _visit(self, local: Expansion, box: Box, patience: int) -> _MinimumSearch:
         here = _Profile.near(self.point, local, box)
         scan = self.scan.visit(here, self.visits == 0, self.visits == self.intervals)
         moved = self._replace(visits=self.visits + 1, scan=scan, run=self.run.moved_to(scan.best.point))
@@ -211,10 +211,10 @@ class _Search(NamedTuple):
         settling = self.scan._replace(last=self.scan.last._replace(point=here.point))
         return select(waits, self._replace(waited=self.waited + 1, scan=settling), moved)
 
-    def _step(self, local: Expansion, box: Box) -> _Search:
+    def _step(self, local: Expansion, box: Box) -> _MinimumSearch:
         run = self.run.advance(local, box)
 
-        def next_run() -> _Search:
+        def next_run() -> _MinimumSearch:
             improves = (self.runs_done == 0) | (run.found.value < self.found.value)
             return self._replace(
                 run=Run.start(self.scan.second.point, box),

@@ -14,15 +14,15 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxbayes.core.records import on_host
 from jaxbayes.numerics.quadrature.driver import RowSums, run_rules
-from jaxbayes.numerics.quadrature.integrand import Derivatives, Integrand
+from jaxbayes.numerics.quadrature.integrand import Integrand, RequestedDerivatives
 
 
 def integrate(integrand: Integrand) -> RowSums:
     """The sums for every row. Only `values` and `log_reference` have derivatives."""
-    return (run_rules if on_host(integrand) else _on_device)(Derivatives(), integrand)
+    return (run_rules if on_host(integrand) else _on_device)(RequestedDerivatives(), integrand)
 
 
-def _folding_vmap(derivatives: Derivatives, integrand: Integrand) -> RowSums:
+def _folding_vmap(derivatives: RequestedDerivatives, integrand: Integrand) -> RowSums:
     @custom_vmap
     def run(integrand: Integrand) -> RowSums:
         return run_rules(derivatives, integrand)
@@ -47,7 +47,7 @@ def _folding_vmap(derivatives: Derivatives, integrand: Integrand) -> RowSums:
 
 
 def _through_jacobians(
-    derivatives: Derivatives, primals: tuple[Integrand], tangents: tuple[Integrand]
+    derivatives: RequestedDerivatives, primals: tuple[Integrand], tangents: tuple[Integrand]
 ) -> tuple[RowSums, RowSums]:
     (integrand,), leaves = primals, jax.tree.leaves(tangents)
     moving = tuple(not isinstance(leaf, SymbolicZero) for leaf in leaves)
@@ -55,7 +55,7 @@ def _through_jacobians(
         raise NotImplementedError(
             "a third derivative through a kinked density, or of a cdf, is not available"
         )
-    sums = _differentiable(Derivatives((*derivatives.leaves, moving)), integrand)
+    sums = _differentiable(RequestedDerivatives((*derivatives.leaves, moving)), integrand)
     rows = sums.origin.shape[1]
     tangent = jnp.concatenate(
         [jnp.broadcast_to(x, (len(x), rows)) for x in itertools.compress(leaves, moving)]
@@ -78,7 +78,7 @@ def _has_moving_edges(integrand: Integrand) -> bool:
     return integrand.threshold is not None or any(kinked)
 
 
-def _shielded(derivatives: Derivatives, integrand: Integrand) -> RowSums:
+def _shielded(derivatives: RequestedDerivatives, integrand: Integrand) -> RowSums:
     """Differentiating a scan strips the rule for the next derivative, except from inside a checkpoint."""
     if not derivatives.leaves:
         return _folding_vmap(derivatives, integrand)

@@ -15,7 +15,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.blocks import block_size
 from jaxbayes.core.devices import Shares
 from jaxbayes.core.records import on_host
-from jaxbayes.numerics.quadrature.integrand import Derivatives, Integrand, Sums
+from jaxbayes.numerics.quadrature.integrand import Integrand, QuadratureSums, RequestedDerivatives
 from jaxbayes.numerics.quadrature.inversion import invert
 from jaxbayes.numerics.quadrature.sweep import sweep
 from jaxbayes.numerics.quadrature.trapezoid import trapezoid
@@ -28,7 +28,7 @@ _SMALL_BLOCK = 32
 
 
 class RowSums(NamedTuple):
-    """A rule's `Sums`, and what else is best computed while its block of rows is at hand."""
+    """A rule's `QuadratureSums`, and what else is best computed while its block of rows is at hand."""
 
     origin: jax.Array
     unit: jax.Array
@@ -43,7 +43,7 @@ class RowSums(NamedTuple):
 _ERROR = RowSums._fields.index("mass_error")
 
 
-def run_rules(derivatives: Derivatives, integrand: Integrand) -> RowSums:
+def run_rules(derivatives: RequestedDerivatives, integrand: Integrand) -> RowSums:
     """Rows are gathered and scattered whole, so the rules fill in a table that has them first."""
     if (shares := Shares.of(integrand, integrand.rows)).devices > 1:
         return shares.map(functools.partial(run_rules, derivatives), integrand, 1)
@@ -51,13 +51,13 @@ def run_rules(derivatives: Derivatives, integrand: Integrand) -> RowSums:
     ends = np.cumsum([1, 1, 1, 1, integrand.measured * width, 1, width])
     table = _blank(integrand, ends[-1])
 
-    def fill_in(table: jax.Array, rule: Callable[[Integrand], Sums], size: int) -> jax.Array:
+    def fill_in(table: jax.Array, rule: Callable[[Integrand], QuadratureSums], size: int) -> jax.Array:
         return _fill_in(table, integrand, functools.partial(_table_rows, rule, derivatives), size)
 
     def attempt(number: Any, table: jax.Array) -> jax.Array:
         return fill_in(table, lambda block: trapezoid(block, derivatives, number), size)
 
-    def adaptive(block: Integrand) -> Sums:
+    def adaptive(block: Integrand) -> QuadratureSums:
         return sweep(block, derivatives)[0] if block.probabilities is None else invert(block, derivatives)
 
     if compiles and integrand.rows <= SWEEP_ONLY:  # most rows may be padding
@@ -86,7 +86,9 @@ def _block_size(integrand: Integrand) -> int:
     return min(integrand.rows, size + size // 64 * 2)
 
 
-def _table_rows(rule: Callable[[Integrand], Sums], derivatives: Derivatives, block: Integrand) -> jax.Array:
+def _table_rows(
+    rule: Callable[[Integrand], QuadratureSums], derivatives: RequestedDerivatives, block: Integrand
+) -> jax.Array:
     sums = rule(block)
     reference, _ = derivatives.of(
         lambda f: (f.total(lambda factor: factor.log_reference(f.moving(sums.origin))), None), block

@@ -200,7 +200,7 @@ def sum_down(values: jax.Array) -> jax.Array:
     return functools.reduce(operator.add, xp.split(values, len(values)))
 
 
-class Sums(NamedTuple):
+class QuadratureSums(NamedTuple):
     """What a rule gives for each row. Each has the shape (1, rows), except `values`."""
 
     origin: jax.Array
@@ -216,7 +216,7 @@ Measure = Callable[[Integrand], tuple[jax.Array, Any]]
 """Gives sums for each row, and anything else that was computed on the way."""
 
 
-class Derivatives(NamedTuple):
+class RequestedDerivatives(NamedTuple):
     """The derivatives that a rule is to sum beside its values, as its loop has no reverse mode."""
 
     leaves: tuple[tuple[bool, ...], ...] = ()
@@ -237,7 +237,7 @@ class Derivatives(NamedTuple):
         def of_chosen(*arrays: jax.Array) -> tuple[jax.Array, Any]:
             replaced = dict(zip(chosen, arrays, strict=True))
             moved = jax.tree.unflatten(structure, [replaced.get(i, x) for i, x in enumerate(leaves)])
-            return Derivatives(self.leaves[:-1]).of(measure, moved)
+            return RequestedDerivatives(self.leaves[:-1]).of(measure, moved)
 
         # Each row needs its own copy of a shared parameter, to get its own derivative in it.
         copies = (xp.broadcast_to(leaves[index], (len(leaves[index]), integrand.rows)) for index in chosen)

@@ -10,7 +10,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.blocks import block_size, map_blocks
 from jaxbayes.core.loops import select, while_loop
 from jaxbayes.core.precision import epsilon
-from jaxbayes.numerics.quadrature.integrand import Derivatives, Integrand, Sums
+from jaxbayes.numerics.quadrature.integrand import Integrand, QuadratureSums, RequestedDerivatives
 from jaxbayes.numerics.quadrature.panels import PLACES, POWER, WEIGHTS, Panel
 from jaxbayes.numerics.quadrature.sweep import Trail, sweep
 from jaxbayes.numerics.roots import locate_root
@@ -19,7 +19,7 @@ from jaxbayes.numerics.roots import locate_root
 _PLACES, _WEIGHTS = np.vstack([PLACES, [1]]), np.vstack([WEIGHTS, [0]])
 
 
-def invert(integrand: Integrand, derivatives: Derivatives) -> Sums:
+def invert(integrand: Integrand, derivatives: RequestedDerivatives) -> QuadratureSums:
     """The quantiles of every row of a block, as the values. They have no derivatives."""
     assert integrand.probabilities is not None
     sums, trail = sweep(integrand, derivatives)
@@ -29,7 +29,9 @@ def invert(integrand: Integrand, derivatives: Derivatives) -> Sums:
     return sums._replace(values=map_blocks(solve, integrand.probabilities, count, size))
 
 
-def _quantiles(integrand: Integrand, sums: Sums, trail: Trail, probabilities: jax.Array) -> jax.Array:
+def _quantiles(
+    integrand: Integrand, sums: QuadratureSums, trail: Trail, probabilities: jax.Array
+) -> jax.Array:
     """Mass is counted from the nearer end of the line, so that a small tail keeps its digits."""
     tail = xp.minimum(probabilities, 1 - probabilities) * sums.values
     side = xp.where(probabilities < 0.5, -xp.ones_like(tail), 1)
@@ -41,7 +43,7 @@ def _quantiles(integrand: Integrand, sums: Sums, trail: Trail, probabilities: ja
 
 def _within(
     integrand: Integrand,
-    sums: Sums,
+    sums: QuadratureSums,
     panel: Panel,
     before: jax.Array,
     within: jax.Array,

@@ -93,7 +93,7 @@ class HalfCauchyScale(Mixing):
         return -xp.log1p(ratio.max(keepdims=True)) - depth / 1.5, xp.log1p((square + 1) / ratio) + depth / 2
 
 
-class Shares(NamedTuple):
+class VarianceShares(NamedTuple):
     """Posterior moments of w, the mixture's share of the variance of the sum."""
 
     log_marginal: jax.Array
@@ -113,12 +113,12 @@ def log_marginal(mixing: Mixing, ratio: jax.Array, total: jax.Array) -> tuple[ja
     return log_mass + (mixing.log_normaliser() - LOG_2PI / 2), error
 
 
-def shares(mixing: Mixing, ratio: jax.Array, total: jax.Array) -> Shares:
+def shares(mixing: Mixing, ratio: jax.Array, total: jax.Array) -> VarianceShares:
     """Given the sum `total`, the mixture has mean w total and variance w, and the normal is the rest."""
     means = functools.partial(_means, lambda w, rest: (w, rest, w * rest))
     log_mass, error, mixture, normal, product = _by_blocks(means, mixing, ratio, total * total)
     log_mass = log_mass + (mixing.log_normaliser() - LOG_2PI / 2)
-    return Shares(log_mass, error, mixture, normal, mixture * normal - product)
+    return VarianceShares(log_mass, error, mixture, normal, mixture * normal - product)
 
 
 def normal_part_sides(mixing: Mixing, ratio: jax.Array, total: jax.Array, value: jax.Array) -> Sides:

@@ -18,9 +18,9 @@ from jaxbayes.core import xp
 from jaxbayes.core.loops import select, while_loop
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.quadrature.integrand import (
-    Derivatives,
     Integrand,
-    Sums,
+    QuadratureSums,
+    RequestedDerivatives,
     deviation,
     negligible,
     sum_down,
@@ -85,7 +85,7 @@ _zeros: Callable[..., jax.Array] = xp.either(
 _stored = xp.either(_store_in_place, functools.partial(lax.dynamic_update_index_in_dim, axis=0))
 
 
-def sweep(integrand: Integrand, derivatives: Derivatives) -> tuple[Sums, Trail]:
+def sweep(integrand: Integrand, derivatives: RequestedDerivatives) -> tuple[QuadratureSums, Trail]:
     """Integrate every row of a block. The panels are kept only if quantiles are wanted."""
     frozen = xp.stop_gradient(integrand)
     origin, unit = frozen.centre()
@@ -115,11 +115,11 @@ def sweep(integrand: Integrand, derivatives: Derivatives) -> tuple[Sums, Trail]:
     if order := len(derivatives.leaves):
         values += derivatives.of(lambda f: (_moving_edges(f, last.origin, unit, order), None), integrand)[0]
     errors = totals.mass_error / totals.mass + failed, totals.moment_error / totals.moment
-    return Sums(last.origin, unit, *errors, values), trail._replace(lost=totals.lost)
+    return QuadratureSums(last.origin, unit, *errors, values), trail._replace(lost=totals.lost)
 
 
 def _advance(
-    state: _State, integrand: Integrand, unit: jax.Array, derivatives: Derivatives
+    state: _State, integrand: Integrand, unit: jax.Array, derivatives: RequestedDerivatives
 ) -> tuple[_State, Panel, jax.Array]:
     """Try one panel in each row. Its mass is zero unless it is accepted."""
     frozen, origin = xp.stop_gradient(integrand), state.origin
@@ -175,7 +175,7 @@ def _panel_totals(
     unit: jax.Array,
     panel: Panel,
     outer: jax.Array,
-    derivatives: Derivatives,
+    derivatives: RequestedDerivatives,
 ) -> tuple[_Totals, jax.Array]:
     """What a panel would add, and the log density at its nodes."""
     frozen, (offsets, weights) = xp.stop_gradient(integrand), panel.nodes()

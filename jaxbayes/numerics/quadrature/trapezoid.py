@@ -15,10 +15,10 @@ from jaxbayes.core import xp
 from jaxbayes.core.loops import while_loop
 from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.quadrature.integrand import (
-    Derivatives,
     Integrand,
     Landmarks,
-    Sums,
+    QuadratureSums,
+    RequestedDerivatives,
     negligible,
     sum_down,
 )
@@ -50,7 +50,7 @@ _entry: Callable[[Any, Any], jax.Array] = xp.either(
 )
 
 
-def trapezoid(integrand: Integrand, derivatives: Derivatives, attempt: Any) -> Sums:
+def trapezoid(integrand: Integrand, derivatives: RequestedDerivatives, attempt: Any) -> QuadratureSums:
     """Integrate every row of a block. The errors are large for the rows that the rule does not suit."""
     frozen = xp.stop_gradient(integrand)
     origin, unit = frozen.centre()
@@ -121,4 +121,4 @@ def trapezoid(integrand: Integrand, derivatives: Derivatives, attempt: Any) -> S
     if integrand.order == 2:  # about a lesser mode, the variance is the small difference of two moments
         suited = suited & (error * second_moment < 400 * negligible(unit) * variance * mass)
     error = xp.where(suited, error, np.inf)
-    return Sums(origin, unit, error, error, values)
+    return QuadratureSums(origin, unit, error, error, values)
