@@ -2,7 +2,7 @@
 
 Each group's noise varies about a typical size, and the true values spread by the given multiple of that
 noise. A cell has the coverage of 95% intervals under `bayes` and `ml`, and the ratio of their mean
-squared errors. Long vectors come in five groups only, and get a quarter of the simulations.
+squared errors. Many categories come in five groups only, and get a quarter of the simulations.
 """
 
 import functools
@@ -45,11 +45,10 @@ def categories(count, power):
     return functools.partial(multinomial, shares=shares / shares.sum()), dist.Dirichlet
 
 
-LONG = {
+MANY_CATEGORIES = {
     "150 equal categories": categories(150, 0),
     "300 categories": categories(300, 1),
     "300 steep categories": categories(300, 3),
-    "20 outcomes": (functools.partial(multivariate, sds=(1,) * 20), dist.MultivariateNormal),
 }
 MODELS = {
     "4 categories": (multinomial, dist.Dirichlet),
@@ -61,7 +60,7 @@ MODELS = {
         dist.MultivariateNormal,
     ),
     "6 outcomes": (functools.partial(multivariate, sds=(1,) * 6), dist.MultivariateNormal),
-} | LONG
+} | MANY_CATEGORIES
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -88,9 +87,10 @@ def main(total=2000, *models):
     print("| Model | Groups |", " | ".join(f"{ratio:g}" for ratio in RATIOS), "|")
     print("|---|--:|" + "--:|" * len(RATIOS))
     for model in models or MODELS:
-        for groups in GROUPS[:1] if model in LONG else GROUPS:
+        for groups in GROUPS[:1] if model in MANY_CATEGORIES else GROUPS:
             found = (
-                cell(model, groups, ratio, int(total) // (4 if model in LONG else 1)) for ratio in RATIOS
+                cell(model, groups, ratio, int(total) // (4 if model in MANY_CATEGORIES else 1))
+                for ratio in RATIOS
             )
             cells = (f"{100 * b[0]:.1f} ({100 * m[0]:.0f}), {b[1] / m[1]:.2f}" for b, m in found)
             print(f"| {model} | {groups} |", " | ".join(cells), "|", flush=True)
