@@ -1,7 +1,10 @@
 """Coordinates for the covariances. Their methods take points with any axes in front."""
 
+import copy
 import functools
+import itertools
 from collections.abc import Sequence
+from typing import Self
 
 import jax
 import numpy as np
@@ -12,6 +15,8 @@ from jaxbayes.inference.mixed.elimination import Effects
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.linear import diagonal, inverse_root
 
+_LEAST_VARIANCE = 1e-8  # at zero, no slope would show that it should grow
+
 
 class Cholesky:
     """Λ's entries are the sinh of coordinates, so a singular Γ is an ordinary point, and a huge one near."""
@@ -20,6 +25,9 @@ class Cholesky:
 
     def __init__(self, factors: Sequence[Factor]) -> None:
         self.size = sum(size * (size + 1) // 2 for factor in factors for size in factor.sizes)
+        self.sizes = [factor.sizes for factor in factors]
+        self.axes: Effects = [np.eye(sum(sizes)) for sizes in self.sizes]  # type: ignore[misc]
+        """For each factor, the orthogonal axes along which Λ is triangular."""
         self.slots: list[np.ndarray] = []
         """For each factor, which coordinate each entry of Λ has, or their number if it is zero."""
         self.block_sizes = [np.repeat(factor.sizes, factor.sizes) for factor in factors]
@@ -45,7 +53,30 @@ class Cholesky:
 
     def covariances(self, point: jax.Array) -> Effects:
         """Each factor's Γ."""
-        return [cov.product(root, root.mT) for root in map(self._root, self._matrices(point))]
+        pairs = zip(self.axes, self._matrices(point), strict=True)
+        roots = [cov.product(axes.astype(point.dtype), self._root(x)) for axes, x in pairs]
+        return [cov.product(root, root.mT) for root in roots]
+
+    def along(self, axes: Effects) -> Self:
+        """The same kind of chart, with other axes."""
+        chart = copy.copy(self)
+        chart.axes = axes
+        return chart
+
+    def principal(self, point: jax.Array) -> tuple[Effects, jax.Array]:
+        """The principal axes of the covariances at a point, largest first, and that point along them.
+
+        Along such axes valleys are straight, and a vanishing variance comes last, where it moves no other.
+        """
+        axes, variances = [], []
+        for covariance, sizes in zip(self.covariances(point), self.sizes, strict=True):
+            columns = []
+            for start, end in itertools.pairwise(np.cumsum([0, *sizes])):
+                values, vectors = cov.eigh(covariance[start:end, start:end])
+                columns.append(xp.pad(vectors[:, ::-1], ((start, sum(sizes) - end), (0, 0))))
+                variances.append(xp.maximum(values[::-1], _LEAST_VARIANCE))
+            axes.append(xp.concatenate(columns, axis=1))
+        return axes, self.at_variances(xp.concatenate(variances))
 
     def log_prior(self, point: jax.Array) -> jax.Array:
         """There is none."""

@@ -88,7 +88,8 @@ def _fit(data: likelihoods.Normal, pattern: Pattern, method: str, fit_noise: boo
         require_scatter(problem, data)
     chart = (LogScales if method == "bayes" else Cholesky)(pattern.design.layout.factors)
     while True:
-        found, hessian = search.maximise(problem, chart, roughly=method == "bayes")
+        axes, found, hessian = search.maximise(problem, chart, roughly=method == "bayes")
+        chart = chart.along(axes)
         point, is_singular = (found.point, False) if method == "bayes" else _settled(problem, chart, found)
         solution = Solution(problem, chart.covariances(point))
         if not search.needs_more_draws(problem, solution):
@@ -112,7 +113,7 @@ def _fit(data: likelihoods.Normal, pattern: Pattern, method: str, fit_noise: boo
         jax.tree.map(lambda x: xp.where(is_invalid, np.nan, x), moments) if xp.any_jax([status]) else moments
     )
     return MixedFit.of(
-        data, solution, method, status, weights, moments, Maximum.of(solution, point, hessian), errors
+        data, solution, method, status, weights, moments, Maximum.of(solution, axes, point, hessian), errors
     )
 
 

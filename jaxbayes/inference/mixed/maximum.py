@@ -17,6 +17,7 @@ from jaxbayes.numerics import covariance as cov
 class Maximum(NamedTuple):
     """The maximum of the likelihood, or the posterior's mode."""
 
+    axes: Effects
     point: jax.Array
     hessian: jax.Array
     covariances: Effects
@@ -28,7 +29,7 @@ class Maximum(NamedTuple):
     """ZᵀW of each level, times what the other terms leave of the response."""
 
     @classmethod
-    def of(cls, solution: Solution, point: jax.Array, hessian: jax.Array) -> Maximum:
+    def of(cls, solution: Solution, axes: Effects, point: jax.Array, hessian: jax.Array) -> Maximum:
         """From the solution there."""
         units, blocks = solution.problem.statistics.units, solution.problem.statistics.blocks
         totals = [
@@ -37,7 +38,7 @@ class Maximum(NamedTuple):
             ]
             for k, x in enumerate(blocks)
         ]
-        return cls(point, hessian, solution.covariances, units, blocks, totals)
+        return cls(axes, point, hessian, solution.covariances, units, blocks, totals)
 
     def own_estimates(self, k: int, transform: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Factor k's least-squares effects given the other terms, with their weights and credibility."""
@@ -53,6 +54,10 @@ class Maximum(NamedTuple):
 
     def laplace_draws(self, factors: Sequence[Factor], normals: Any) -> list[np.ndarray]:
         """Each factor's covariance over the residual variance, at standard normal scores about the mode."""
-        ratios = LogScales(factors).covariances(self.point + normals @ proposal_axes(self.hessian))
+        ratios = (
+            LogScales(factors)
+            .along(self.axes)
+            .covariances(self.point + normals @ proposal_axes(self.hessian))
+        )
         turns = [float(unit) * x.basis.transform for unit, x in zip(self.units, factors, strict=True)]
         return [turn @ np.asarray(x) @ turn.T for turn, x in zip(turns, ratios, strict=True)]

@@ -1,55 +1,82 @@
 """The covariances that maximise a likelihood or a posterior, by average-information Newton steps."""
 
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 
 from jaxbayes.core import xp
-from jaxbayes.core.loops import map_stacked
+from jaxbayes.core.loops import map_stacked, while_loop
 from jaxbayes.core.precision import epsilon
 from jaxbayes.inference.mixed.charts import Cholesky
+from jaxbayes.inference.mixed.elimination import Effects
 from jaxbayes.inference.mixed.iterative import BATCH, Draws, Errors, Iterative
 from jaxbayes.inference.mixed.likelihood import Problem, Solution
+from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import ratio
-from jaxbayes.numerics.linear import diagonal
+from jaxbayes.numerics.linear import diagonal, solve_positive
 
-_MOST_STEPS = 200
+_MOST_STEPS, _STEPS_PER_TURN = 200, 10
 _OTHER_STARTS = (1, 1e-3, 30)  # multiples of the variances
 WANTED = Errors(variances=0.003, sds=0.006, log_likelihood=np.inf)
 _MOST_DRAWS, _MOST_PRODUCTS, _MOST_NUMBERS = 2048, 5e8, 3e7
 
 
-def maximise(problem: Problem, chart: Cholesky, *, roughly: bool = False) -> tuple[newton.Minimum, jax.Array]:
-    """Where the search stopped, and the Hessian of minus the log density. They have no derivatives."""
+class Search(NamedTuple):
+    """Where a search stopped."""
+
+    axes: Effects
+    """The chart's."""
+    found: newton.Minimum
+    hessian: jax.Array
+    """Of minus the log density."""
+
+
+def maximise(problem: Problem, chart: Cholesky, *, roughly: bool = False) -> Search:
+    """The result has no derivatives."""
     problem = problem._replace(statistics=xp.stop_gradient(problem.statistics))
-    variances, effects = (
-        _moment_estimates(problem),
-        sum(levels * terms for levels, terms in problem.pattern.shapes),
-    )
+    variances, pattern = _moment_estimates(problem), problem.pattern
     is_iterative = isinstance(problem.solver, Draws)
-    tolerance = 1e-2 if roughly else 2e-3 if is_iterative else 1e-7 if problem.pattern.is_cheap else 1e-4
+    tolerance = 1e-2 if roughly else 2e-3 if is_iterative else 1e-5 if pattern.is_cheap else 1e-4
+    effects, has_correlations = pattern.height + pattern.size, bool(np.any(chart.terms < 0))
 
-    def expansion(point: jax.Array) -> newton.Expansion:
-        local = _expand(problem, chart, point).scaled(1 / (2 * effects))
-        # A sampled value is not the integral of the sampled gradient, so it cannot judge a step.
-        return local._replace(value=0 * local.value) if is_iterative else local
+    def steps(axes: Effects, start: jax.Array) -> Search:
+        def expansion(point: jax.Array) -> newton.Expansion:
+            local = _expand(problem, chart.along(axes), point).scaled(1 / (2 * effects))
+            # A sampled value is not the integral of the sampled gradient, so it cannot judge a step.
+            return local._replace(value=0 * local.value) if is_iterative else local
 
-    def descend(start: jax.Array) -> tuple[newton.Minimum, jax.Array]:
         box = newton.Box(*(xp.full_like(start, x) for x in (-chart.bound, chart.bound, 1)))
-        enough = max(tolerance, epsilon(start) ** 0.42)
-        found, hessian = newton.minimise(expansion, start, box, tolerance=enough, most_steps=_MOST_STEPS)
-        return found, hessian * effects
+        enough, most = (
+            max(tolerance, epsilon(start) ** 0.42),
+            _STEPS_PER_TURN if has_correlations else _MOST_STEPS,
+        )
+        found, hessian = newton.minimise(expansion, start, box, tolerance=enough, most_steps=most)
+        return Search(axes, found, hessian * effects)
 
-    if problem.fit_noise or roughly or not problem.pattern.is_cheap:
+    def descend(start: jax.Array) -> Search:
+        axes = [x.astype(start.dtype) for x in chart.axes]
+        if not has_correlations:
+            return steps(axes, start)
+
+        def turn(state: tuple[Any, Search]) -> tuple[Any, Search]:
+            turns, last = state
+            return turns + 1, steps(*chart.along(last.axes).principal(last.found.point))
+
+        def going(state: tuple[Any, Search]) -> Any:
+            return ((state[0] < 2) | ~state[1].found.converged) & (state[0] < _MOST_STEPS // _STEPS_PER_TURN)
+
+        return while_loop(going, turn, (0, Search(axes, newton.Minimum.unknown(start), cov.outer(start))))[1]
+
+    if problem.fit_noise or roughly or not pattern.is_cheap:
         return descend(chart.at_variances(variances))
     # With known and unequal errors, few levels can give the likelihood two maxima.
     results = map_stacked(
         descend, chart.at_variances(variances * np.array(_OTHER_STARTS, variances.dtype)[:, None])
     )
-    values = xp.where(xp.isnan(results[0].value), np.inf, results[0].value)
-    best = xp.argmin(values + ~results[0].converged * epsilon(values) ** 0.5)
+    values = xp.where(xp.isnan(results.found.value), np.inf, results.found.value)
+    best = xp.argmin(values + ~results.found.converged * epsilon(values) ** 0.5)
     return jax.tree.map(lambda x: x[best], results)
 
 
@@ -81,7 +108,12 @@ def _expand(problem: Problem, chart: Cholesky, point: jax.Array) -> newton.Expan
     ends = zip(chart.covariances(point + moves), chart.covariances(point - moves), strict=True)
     information = solution.average_information([(ahead - behind) / (2 * step) for ahead, behind in ends])
     value = solution.deviance - 2 * chart.log_prior(point)
-    return newton.Expansion(value, local.gradient, (local.hessian + information).astype(point.dtype))
+    # The chart's own curvature is negative only far from a maximum, where it would mislead the step.
+    curvature = xp.maximum(local.hessian, 0) * cov.identity_like(local.hessian)
+    if np.any(chart.terms < 0):
+        values, vectors = cov.eigh(local.hessian)
+        curvature = cov.product(vectors * xp.maximum(values, 0), vectors.T)
+    return newton.Expansion(value, local.gradient, (curvature + information).astype(point.dtype))
 
 
 def _moment_estimates(problem: Problem) -> jax.Array:
@@ -94,9 +126,18 @@ def _moment_estimates(problem: Problem) -> jax.Array:
     ]
     noise: Any = 1
     if problem.fit_noise:
-        total, most = statistics.gram[-1, -1], xp.stack([x.sum() for x in explained]).max()
-        noise = xp.maximum(total - most, total / 100) / xp.maximum(
-            statistics.rows - problem.pattern.height, 1
-        )
+        # What a factor explains is also explained by one that is nested in it.
+        pattern, total = problem.pattern, statistics.gram[-1, -1]
+        outer = {k for (j, k), cells in pattern.cells.items() if len(cells.first) == pattern.shapes[j][0]}
+        apart = [k for k in range(len(explained)) if k not in outer]
+        fitted = [_fitted_squares(statistics.blocks[k], statistics.totals[k][..., -1:]) for k in apart]
+        df = xp.maximum(statistics.rows - sum(precisions[k].size for k in apart), statistics.rows / 10)
+        noise = xp.maximum(total - sum(fitted), abs(total - fitted[0]) / 10) / df
     parts = [(x / noise - len(own)) / own.sum(axis=0) for x, own in zip(explained, precisions, strict=True)]
     return xp.maximum(xp.concatenate(parts), 0.1)
+
+
+def _fitted_squares(blocks: jax.Array, totals: jax.Array) -> jax.Array:
+    """Of least squares within each level, which may have too few rows for its terms."""
+    ridge = epsilon(blocks) ** 0.5 * (diagonal(blocks) + 1e-9)
+    return xp.sum(totals * solve_positive(blocks + cov.diagonal_matrix(ridge), totals)[0])
