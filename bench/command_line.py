@@ -1,5 +1,6 @@
 """Tables of a million rows: whole runs of the command line, and `shrink` beside the same call on arrays."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -53,6 +54,7 @@ def _tables():
 @benchmark
 def command_line():
     """Each run is a new process. The first has no compiled code."""
+    compileall.compile_dir(jb.__path__[0], quiet=1)  # as installing does
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"XDG_CACHE_HOME": folder}
 

@@ -82,3 +82,17 @@ def test_a_trend_and_a_spread_are_saved_with_the_noise_shape(method, tmp_path):
     loaded = jb.load(path)
     assert loaded.noise_shape == 2.5
     np.testing.assert_allclose(loaded.apply(DATA, KNOWN).sd, fit.posterior().sd, rtol=1e-9)
+
+
+def test_many_rows_reach_scipys_maximum():
+    rng = np.random.default_rng(0)
+    size = rng.lognormal(1, 1, 5000)
+    count = rng.negative_binomial(size, rng.beta(20, 10, len(size)))
+
+    def loss(logs):
+        a, b = np.exp(logs)
+        return -np.mean(special.betaln(a + count, b + size) - special.betaln(a, b))
+
+    best = optimize.minimize(loss, [2, 3], method="Nelder-Mead", options={"xatol": 1e-8, "fatol": 1e-14})
+    prior = jb.fit(likelihoods.NegativeBinomial(count, size), dist.BetaPrime, method="ml").prior
+    np.testing.assert_allclose([prior.alpha, prior.beta], np.exp(best.x), rtol=1e-5)

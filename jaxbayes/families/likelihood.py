@@ -45,8 +45,12 @@ class Likelihood(Checked):
 
     @property
     def usable(self) -> jax.Array:
-        """Which rows update a prior."""
-        return ~self.absent & ~self.invalid
+        """Which rows update a prior. Host rows keep it, as every summary asks several times."""
+        if (found := vars(self).get("_usable")) is None:
+            found = ~self.absent & ~self.invalid
+        if isinstance(found, np.ndarray):
+            vars(self)["_usable"] = found
+        return found
 
     @property
     def fittable(self) -> jax.Array:
@@ -277,7 +281,8 @@ class ExponentialLikelihood(Likelihood):
         return []
 
     def _usable_statistics(self) -> tuple[jax.Array, jax.Array]:
-        usable = self.usable
+        if isinstance(usable := self.usable, np.ndarray) and usable.all():
+            return self.statistics()
         total, weight = self.only(usable).statistics()
         return xp.where(self.per_event(usable), total, 0), xp.where(usable, weight, 0)
 

@@ -39,14 +39,37 @@ class CountFactors(ExponentialLikelihood):
         return log_gamma_poisson(self.count, self.size, share, hyper.dispersion)
 
 
+class _OddsFactors(CountFactors):
+    """The same, under a beta prime prior for the odds."""
+
+    form = distributions.BetaPrime  # type: ignore[assignment]
+
+    def log_marginal(self, hyper: Hyper) -> jax.Array:
+        failure = 1 / (1 + hyper.centre)
+        share = xp.where(self.side > 0, hyper.centre * failure, xp.where(self.side < 0, failure, 1))
+        return log_gamma_poisson(self.count, self.size, share, hyper.dispersion * failure)
+
+
 def condense_binomial(successes: np.ndarray, trials: np.ndarray, counts: np.ndarray) -> list[Rows]:
     """One table of the distinct successes, failures and trials."""
-    values, totals = zip(*(distinct(x, counts) for x in (successes, trials - successes, trials)), strict=True)
+    return _factors(CountFactors, [distinct(x, counts) for x in (successes, trials - successes, trials)])
+
+
+def condense_negative_binomial(count: np.ndarray, size: np.ndarray, counts: np.ndarray) -> list[Rows]:
+    """The size plays the failures. It need not be whole, but each factor is smooth in its log."""
+    if len(counts) <= _WORTH_INTERPOLATING:
+        return []
+    rules = (interpolatory_rule(np.log(x), [counts]) for x in (size, size + count))
+    return _factors(_OddsFactors, [distinct(count, counts), *((np.exp(logs), x[0]) for logs, x in rules)])
+
+
+def _factors(kind: type[CountFactors], sides: list[tuple[Any, Any]]) -> list[Rows]:
+    values, totals = zip(*sides, strict=True)
     size = np.average(values[2], weights=totals[2])
     if size > _LARGEST_MEAN_COUNT:
         return []
     side = np.repeat([1.0, -1.0, 0.0], [len(x) for x in values])
-    table = CountFactors.unchecked(count=np.concatenate(values), size=np.full_like(side, size), side=side)
+    table = kind.unchecked(count=np.concatenate(values), size=np.full_like(side, size), side=side)
     return [Rows(table, xp.where(side == 0, -1, 1) * xp.concatenate(totals))]
 
 

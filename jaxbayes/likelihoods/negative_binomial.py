@@ -1,14 +1,19 @@
 """Over-dispersed counts."""
 
+from typing import Any
+
 import jax
+import numpy as np
 
 from jaxbayes import distributions, families
 from jaxbayes.core import xp
 from jaxbayes.core.precision import ArrayLike
+from jaxbayes.core.rows import Rows
 from jaxbayes.core.rules import Rule, amount
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.families.likelihood import ExponentialLikelihood
+from jaxbayes.likelihoods.condensed import condense_negative_binomial
 from jaxbayes.numerics.elementary import reciprocal
 from jaxbayes.numerics.special import log_beta_binomial
 
@@ -43,3 +48,6 @@ class NegativeBinomial(ExponentialLikelihood):
         shares = hyper.centre * failure, failure
         trials = log_beta_binomial(self.count, self.size, shares, hyper.dispersion * failure)
         return trials - xp.log1p(self.count / self.size)
+
+    def condense(self, counts: Any) -> list[Rows]:
+        return condense_negative_binomial(*np.broadcast_arrays(self.count, self.size, counts))

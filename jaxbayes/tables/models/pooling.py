@@ -45,7 +45,7 @@ class Pooled(NamedTuple):
 def pooled(columns: Columns, **sums: pl.Expr) -> Pooled:
     """Each role's value for a whole group, from its complete rows."""
     frame, missing = columns.frame, columns.count_incomplete(list(sums))
-    if "group" in columns.names and frame["group"].n_unique() < frame.height:
+    if "group" in columns.names and frame["group"].hash().n_unique() < frame.height:
         complete = frame.drop_nans(list(sums)).group_by("group").agg(**sums)
         labels = frame.select("group").unique(maintain_order=True)
         frame = labels.join(complete, "group", "left", maintain_order="left")
