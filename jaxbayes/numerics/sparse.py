@@ -52,6 +52,10 @@ class Strips(NamedTuple):
         owners = np.repeat(np.arange(height, dtype=np.int32), strips)
         return cls(entries, np.append(columns, np.int32(0))[entries], owners, height)
 
+    def on_device(self) -> Strips:
+        """Products are then compiled."""
+        return self._replace(columns=jax.device_put(self.columns), rows=jax.device_put(self.rows))
+
     def matrix(self, values: jax.Array) -> Sparse:
         """With a value for each entry."""
         padded = xp.concatenate([values, xp.zeros_like(values, shape=1)])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbayes.inference.mixed.formula import Block, Formula, Variable
-from jaxbayes.inference.mixed.matrices import Labels, Matrix, Predictors, model_matrix
+from jaxbayes.inference.mixed.matrices import INTERCEPT, Labels, Matrix, Predictors, model_matrix
 
 MAX_PARAMETERS = 40
 _COLLINEAR = 1e-10
@@ -25,6 +25,8 @@ class Basis(NamedTuple):
     def working(self, matrix: Matrix) -> np.ndarray:
         """With the rows on the last axis."""
         columns = [matrix.columns[matrix.names.index(name)] for name in self.names]
+        if self.names == (INTERCEPT,):  # which takes no memory
+            return np.broadcast_to(self.transform, (1, len(columns[0])))
         result = np.empty((len(columns), len(matrix.columns[0]) if matrix.columns else 0))
         for start in range(0, result.shape[1], _QR_ROWS):
             rows = slice(start, start + _QR_ROWS)
@@ -124,8 +126,8 @@ class Design:
         complete, rows = _complete(variables, columns.rows), columns.rows
         fixed = layout.fixed.working(model_matrix(layout.formula.fixed, variables, rows)).reshape(-1, rows)
         slopes = [x.basis.working(_slope_matrix(x.blocks, variables, rows)) for x in layout.factors]
-        for matrix in (fixed, *slopes) if not complete.all() else ():
-            matrix[:, ~complete] = 0
+        if not complete.all():
+            fixed, *slopes = (np.where(complete, matrix, 0) for matrix in (fixed, *slopes))
         return cls(
             layout,
             fixed,

@@ -31,6 +31,14 @@ class Blocks(NamedTuple):
     whitening: jax.Array
     """L⁻¹."""
 
+    def reduced(self, right: Effects, complement: Complement) -> jax.Array:
+        """A right-hand side for S, from one for H."""
+        width = right[0].shape[-1]
+        first = cov.product(self.whitening, right[0]).reshape(-1, width)
+        return xp.concatenate([first[:0], *(x.reshape(-1, width) for x in right[1:])]) - complement.down(
+            first
+        )
+
     def first_variances(self, pushed: jax.Array) -> jax.Array:
         """The first factor's blocks of H⁻¹, from those of B S⁻¹ Bᵀ."""
         return cov.sandwich(self.whitening.mT, cov.identity_like(pushed) + pushed)
@@ -54,14 +62,20 @@ class Blocks(NamedTuple):
             [xp.zeros_like(self.whitening, shape=0), *(x.ravel() for x in self.diagonal), *shared, *shared]
         )
 
-    def if_independent(self, inverses: Effects) -> tuple[Effects, dict[tuple[int, int], jax.Array]]:
-        """The blocks of H⁻¹ for each level and each cell, if S⁻¹ had only these diagonal blocks."""
-        pushed, shared = xp.zeros_like(self.whitening), {key: 0 * x for key, x in self.cells.items()}
+    def if_independent(
+        self, inverses: Effects, *, with_cells: bool = False
+    ) -> tuple[Effects, dict[tuple[int, int], jax.Array]]:
+        """The blocks of H⁻¹ for each level, and perhaps each cell, if S⁻¹ had only these diagonal blocks."""
+        pushed, shared = (
+            xp.zeros_like(self.whitening),
+            {key: 0 * x for key, x in self.cells.items() if key[0]},
+        )
         for k, inverse in enumerate(inverses, 1):
             cells = self.pattern.cells[0, k]
             moved = cov.product(self.cells[0, k], inverse[cells.second])
             pushed = pushed + segment_sum(cov.product(moved, self.cells[0, k].mT), cells.first, len(pushed))
-            shared[0, k] = -cov.product(self.whitening.mT[cells.first], moved)
+            if with_cells:
+                shared[0, k] = -cov.product(self.whitening.mT[cells.first], moved)
         return [self.first_variances(pushed), *inverses], shared
 
 
@@ -88,8 +102,8 @@ class Complement(Protocol):
         """S⁻¹ as some diagonal blocks, plus the symmetric part of the sum of x yᵀ over pairs of matrices."""
 
 
-type Solver = Callable[[Blocks, Callable[[Effects], jax.Array], Effects], Complement]
-"""It also gets the function that reduces a right-hand side for H to one for S, and each factor's Λ."""
+type Solver = Callable[[Blocks, Effects], Complement]
+"""It also gets each factor's Λ."""
 
 
 class Precision:
@@ -108,7 +122,7 @@ class Precision:
             cells[j, k] = cov.product(left, cov.product(values, roots[k]))
         self._log_first = -2 * xp.log(diagonal(self.whitening)).sum()
         self.blocks = Blocks(pattern, own[1:], cells, self.whitening)
-        self.complement = solver(self.blocks, self._reduced, roots)
+        self.complement = solver(self.blocks, roots)
 
     @property
     def log_determinant(self) -> jax.Array:
@@ -117,20 +131,13 @@ class Precision:
 
     def solve(self, right: Effects, *, roughly: bool = False) -> Effects:
         """H⁻¹ x."""
-        rest = self.complement.solve(self._reduced(right), roughly=roughly)
+        rest = self.complement.solve(self.blocks.reduced(right, self.complement), roughly=roughly)
         return self.expanded(rest, cov.product(self.whitening, right[0]))
 
     def expanded(self, rest: jax.Array, first: Any = 0) -> Effects:
         """All the effects, by back substitution."""
         pushed = self.complement.up(rest).reshape(*self.pattern.shapes[0], rest.shape[-1])
         return [cov.product(self.whitening.mT, first - pushed), *by_factor(self.pattern, rest)]
-
-    def _reduced(self, right: Effects) -> jax.Array:
-        width = right[0].shape[-1]
-        first = cov.product(self.whitening, right[0]).reshape(-1, width)
-        return xp.concatenate([first[:0], *(x.reshape(-1, width) for x in right[1:])]) - self.complement.down(
-            first
-        )
 
 
 def by_factor(pattern: Pattern, rest: Any) -> Effects:

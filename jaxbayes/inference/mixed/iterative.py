@@ -40,11 +40,7 @@ class Draws:
         self.pattern, self.root_weights, self.units = pattern, np.sqrt(weights), units
         self.batches: list[list[tuple[Any, Any]]] = []
         """For each factor, the random parts of r that come from its prior and from its rows."""
-        own = Strips.of(*pattern.own_entries, pattern.size)
-        self.strips = [
-            x._replace(columns=jax.device_put(x.columns), rows=jax.device_put(x.rows))
-            for x in (*pattern.strips, own)
-        ]
+        self.strips = [*pattern.strips, Strips.of(*pattern.own_entries, pattern.size).on_device()]
         self.grow_to(1)
 
     def grow_to(self, batches: int) -> None:
@@ -61,12 +57,10 @@ class Draws:
                 batch.append((rng.choice([-1.0, 1.0], (*shape, BATCH)), unit * np.stack(sums, axis=1)))
             self.batches.append(batch)
 
-    def __call__(self, blocks: Blocks, reduced: Callable[[Effects], Any], roots: Effects) -> Iterative:
-        def rights() -> Iterator[np.ndarray]:
+    def __call__(self, blocks: Blocks, roots: Effects) -> Iterative:
+        def rights() -> Iterator[Effects]:
             for batch in self.batches:
-                yield reduced(
-                    [own + cov.product(x.T, rows) for x, (own, rows) in zip(roots, batch, strict=True)]
-                )
+                yield [own + cov.product(x.T, rows) for x, (own, rows) in zip(roots, batch, strict=True)]
 
         return Iterative(blocks, self.strips, rights)
 
@@ -90,9 +84,7 @@ class _Sampled(NamedTuple):
 class Iterative:
     """A `Complement`, preconditioned by D."""
 
-    def __init__(
-        self, blocks: Blocks, strips: list[Strips], rights: Callable[[], Iterator[np.ndarray]]
-    ) -> None:
+    def __init__(self, blocks: Blocks, strips: list[Strips], rights: Callable[[], Iterator[Effects]]) -> None:
         self.pattern, self.rights, self.converged, self.source = blocks.pattern, rights, True, blocks
         values = blocks.coupling.ravel()
         matrices = (
@@ -145,7 +137,7 @@ class Iterative:
         parts = zip(matrices, by_factor(self.pattern, x), strict=True)
         return np.concatenate([cov.product(matrix, part).reshape(-1, x.shape[1]) for matrix, part in parts])
 
-    def _conjugate_gradients(self, right: np.ndarray, tolerance: float) -> tuple[np.ndarray, np.ndarray]:
+    def _conjugate_gradients(self, right: Any, tolerance: float) -> tuple[np.ndarray, np.ndarray]:
         """The solutions, and for each step each column's length α and squared residual."""
         x, residual, steps = np.zeros_like(right), right.copy(), list[Any]()
         direction = self._blockwise(self.inverses, residual)
@@ -168,7 +160,7 @@ class Iterative:
         sums: list[Any] = [0] * len(self.pattern.shapes)
         squares, traces = sums.copy(), []
         for right in self.rights():
-            x, steps = self._conjugate_gradients(right, _ROUGH_TOLERANCE)
+            x, steps = self._conjugate_gradients(self.source.reduced(right, self), _ROUGH_TOLERANCE)
             pushed = self.up(x)
             # Unlike x - D⁻¹r, this keeps its relative accuracy for a factor whose variance is near zero.
             y = self._blockwise(self.inverses, self._blockwise(self.blocks, x) - self._product(x, pushed))

@@ -84,7 +84,9 @@ class Pattern:
     def entries(self) -> tuple[np.ndarray, np.ndarray]:
         """The level and the column of each entry of B."""
         cells = {k: self.cells[0, k] for k in range(1, len(self.shapes))}
-        levels = [np.repeat(x.first, self.shapes[k][1]) for k, x in cells.items()]
+        levels = [
+            np.broadcast_to(x.first[:, None], (len(x.first), self.shapes[k][1])) for k, x in cells.items()
+        ]
         return _joined(levels), _joined([self._effects(k, x.second) for k, x in cells.items()])
 
     @functools.cached_property
@@ -111,7 +113,8 @@ class Pattern:
     def strips(self) -> tuple[Strips, Strips]:
         """Of B and of its transpose."""
         rows, columns = self.coordinates
-        return Strips.of(rows, columns, self.height), Strips.of(columns, rows, self.size)
+        place = Strips.on_device if self.method == "iterative" else lambda strips: strips
+        return place(Strips.of(rows, columns, self.height)), place(Strips.of(columns, rows, self.size))
 
     @functools.cached_property
     def dense_entries(self) -> np.ndarray:
@@ -169,4 +172,6 @@ class Pattern:
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    if len(parts) == 1:
+        return parts[0].ravel()
     return np.concatenate([np.zeros(0, np.int32), *(part.ravel() for part in parts)])

@@ -127,7 +127,7 @@ def _with_ties(
     """
     precision, roots = solution.precision, solution.roots
     blocks, parts = precision.complement.expansion()
-    known, shared = precision.blocks.if_independent(blocks)
+    known, shared = precision.blocks.if_independent(blocks, with_cells=True)
     variances, ties = list(map(np.array, known)), {}
     for key, cells in solution.problem.pattern.cells.items():
         kept = _closest(solution, *key)

@@ -129,8 +129,8 @@ def _solver(fit: MixedFit) -> str:
     if (error := fit.sampling_error) is None:
         return "exact solver"
     return (
-        f"iterative solver, with sampling errors of {error.variances:.2%} in variances, "
-        f"{error.sds:.2%} in sds and {error.log_likelihood:.2g} in the log likelihood"
+        f"iterative solver, with sampling errors of {100 * error.variances:.2g}% in variances, "
+        f"{100 * error.sds:.2g}% in sds and {error.log_likelihood:.2g} in the log likelihood"
     )
 
 

@@ -97,7 +97,9 @@ def _table(header: list[str], columns: Sequence[Any], settings: Settings, index:
     places, rows = range(len(header)), np.arange(len(columns[0]) if columns else 0)
     used = [place for place in places if header[place] in index or _may_be_used(header[place], settings)]
     # Any of these libraries can hold a NumPy array's own memory, and gathering copies it.
-    cells = {place: conversion.to_polars(columns[place]).gather(rows) for place in used}
+    cells = {place: conversion.to_polars(columns[place]) for place in used}
+    if settings.formula is None:  # a design is a copy already
+        cells = {place: column.gather(rows) for place, column in cells.items()}
     others = {place: columns[place] for place in places if place not in cells}
     cells |= unused.stand_ins(others, rows[blank_rows(_frame(cells)).to_numpy()] if cells else rows)
     declared = [header[place] for place in used if is_categorical(columns[place])]

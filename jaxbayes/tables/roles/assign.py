@@ -87,7 +87,7 @@ def assign_roles(
     frame = columns.frame.with_columns(_read(columns, wanted, table.decimal) for wanted in found)
     model = model_of(settings)
     if "group" not in names:
-        frame = frame.with_columns(group=pl.int_range(1, frame.height + 1) + earlier_rows)
+        frame = frame.with_columns(group=pl.int_range(1 + earlier_rows, frame.height + 1 + earlier_rows))
     elif not (past or model.labels or "group" in settings.columns):
         claims.require_meant_pooling(table, Columns(frame, names), found.values(), settings)
     for role in (
