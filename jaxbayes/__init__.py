@@ -7,6 +7,7 @@ lazy from jaxbayes.families import ExponentialFamily
 lazy from jaxbayes.inference.engines.choose import log_marginal, posterior
 lazy from jaxbayes.inference.engines.posterior import Posterior
 lazy from jaxbayes.inference.fit import fit
+lazy from jaxbayes.inference.mixed.result import MixedFit
 lazy from jaxbayes.inference.representations.filter import robust_filter
 lazy from jaxbayes.inference.representations.modes import laplace_approximation
 lazy from jaxbayes.inference.representations.polson import polson
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ExponentialFamily",
     "Fit",
+    "MixedFit",
     "NumericalWarning",
     "Posterior",
     "Status",

@@ -1,6 +1,6 @@
 """`fit`: estimate a prior from the rows that share it."""
 
-from typing import Any
+from typing import Any, overload
 
 import jax
 
@@ -24,8 +24,36 @@ lazy from jaxbayes.inference.bayes.covariance import fit_two_stage_covariance
 lazy from jaxbayes.inference.learned.fit import fit_learned
 lazy from jaxbayes.inference.marginal import location, multivariate, parametric
 lazy from jaxbayes.inference.mixed import fit as mixed
+lazy from jaxbayes.inference.mixed.result import MixedFit
 
 
+@overload
+def fit(
+    data: Likelihood,
+    prior: Prior,
+    *,
+    formula: str,
+    covariates: Any,
+    method: str | None = None,
+    fit_noise: bool = False,
+    solver: str | None = None,
+) -> MixedFit: ...
+@overload
+def fit(
+    data: Likelihood,
+    prior: Prior,
+    *,
+    method: str | None = None,
+    hyperprior: HyperpriorLike = None,
+    covariates: Any = None,
+    trend: str | Sequence[str] = (),
+    spread: str | Sequence[str] = (),
+    weights: ArrayLike | None = None,
+    fixed: str | Sequence[str] = (),
+    params: Any = None,
+    optimizer: Optimizer = None,
+    fit_noise: bool = False,
+) -> Fit: ...
 def fit(
     data: Likelihood,
     prior: Prior,
