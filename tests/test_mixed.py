@@ -94,6 +94,37 @@ def test_slopes_weights_and_three_factors_match_dense_algebra(
     np.testing.assert_allclose(rows.variance, np.sum(whole @ covariance * whole, axis=1), rtol=1e-6)
 
 
+def test_a_chain_of_nested_factors_matches_dense_algebra():
+    rng = np.random.default_rng(2)
+    d, t = rng.permutation(400) % 97, rng.normal(size=400)
+    columns = {"a": d // 16, "b": d // 8, "c": d // 3 + (d // 8) * 100, "d": d, "t": t}
+    columns["c"] = np.unique(columns["c"], return_inverse=True)[1]
+    z = [indicators(columns[x], *[t**0, t][: 1 + (x in "bd")]) for x in "abcd"]
+    y = (
+        sum(part @ rng.normal(size=part.shape[1]) for part in z)
+        + 3 * np.sin(2 * columns["a"])
+        + rng.normal(0, 0.5, 400)
+    )
+    dense, found = (
+        Dense(y, np.stack([t**0, t], 1), z, t**0),
+        fit(y, "t + (1 | a) + (t | b) + (1 | c) + (t | d)", columns),
+    )
+    covariances, scale = list(found.covariances.values()), found.residual_sd**2
+    assert (found.pattern.method, found.status) == ("chain", 0)
+    assert found.log_likelihood == pytest.approx(dense.log_likelihood(covariances, scale, True), abs=1e-6)
+    (mean, covariance), whole, rows = (
+        dense.posterior(covariances, scale),
+        np.hstack([dense.x, *z]),
+        found.predict(columns),
+    )
+    np.testing.assert_allclose(
+        np.concatenate([*map(np.ravel, found.effect_sds.values())]), covariance.diagonal()[2:] ** 0.5
+    )
+    np.testing.assert_allclose(
+        [rows.mean, rows.variance], [whole @ mean, np.sum(whole @ covariance * whole, axis=1)], atol=1e-7
+    )
+
+
 def test_an_unseen_level_gets_the_prior():
     y, columns = crossed()
     found = fit(y, CROSSED, columns)

@@ -19,6 +19,8 @@ from jaxbayes.numerics.linear import diagonal, inverse_root
 from jaxbayes.numerics.sparse import segment_sum
 
 type Effects = list[jax.Array]
+type Expansion = tuple[Effects, dict[tuple[int, int], jax.Array], Iterator[tuple[Any, Any]]]
+"""Blocks of H⁻¹ for each level and each cell. Then pairs of matrices, whose x yᵀ add the rest of S⁻¹."""
 
 
 class Blocks(NamedTuple):
@@ -33,11 +35,8 @@ class Blocks(NamedTuple):
 
     def reduced(self, right: Effects, complement: Complement) -> jax.Array:
         """A right-hand side for S, from one for H."""
-        width = right[0].shape[-1]
-        first = cov.product(self.whitening, right[0]).reshape(-1, width)
-        return xp.concatenate([first[:0], *(x.reshape(-1, width) for x in right[1:])]) - complement.down(
-            first
-        )
+        first = cov.product(self.whitening, right[0]).reshape(-1, right[0].shape[-1])
+        return stacked(right[1:], first) - complement.down(first)
 
     def first_variances(self, pushed: jax.Array) -> jax.Array:
         """The first factor's blocks of H⁻¹, from those of B S⁻¹ Bᵀ."""
@@ -98,8 +97,8 @@ class Complement(Protocol):
     def variances(self) -> Effects:
         """The diagonal blocks of H⁻¹."""
 
-    def expansion(self) -> tuple[Effects, Iterator[tuple[jax.Array, jax.Array]]]:
-        """S⁻¹ as some diagonal blocks, plus the symmetric part of the sum of x yᵀ over pairs of matrices."""
+    def expansion(self) -> Expansion:
+        """The blocks of H⁻¹, in two parts."""
 
 
 type Solver = Callable[[Blocks, Effects], Complement]
@@ -144,6 +143,11 @@ def by_factor(pattern: Pattern, rest: Any) -> Effects:
     """The remaining effects, factor by factor."""
     spans = zip(pattern.starts, pattern.starts[1:], pattern.shapes[1:], strict=False)
     return [rest[start:end].reshape(*shape, rest.shape[-1]) for start, end, shape in spans]
+
+
+def stacked(parts: Effects, like: jax.Array) -> jax.Array:
+    """The inverse of `by_factor`, with as many columns as `like`."""
+    return xp.concatenate([like[:0], *(x.reshape(-1, like.shape[-1]) for x in parts)])
 
 
 def level_blocks(pattern: Pattern, matrix: jax.Array) -> Effects:

@@ -1,14 +1,13 @@
 """The Schur complement as a dense matrix, with its Cholesky factor."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxbayes.core import xp
-from jaxbayes.inference.mixed.elimination import Blocks, Effects, level_blocks
+from jaxbayes.inference.mixed.elimination import Blocks, Effects, Expansion, level_blocks
 from jaxbayes.numerics.linear import diagonal, inverse_root, matmul, matvec
 from jaxbayes.numerics.sparse import Sparse, segment_sum
 
@@ -34,7 +33,7 @@ class Exact:
         else:
             self.coupling, self.transposed = (x.matrix(self.values.ravel()) for x in pattern.strips)
             matrix = matrix - self._summed_over_pairs()
-        self.inverse_root = inverse_root(matrix) if size else matrix
+        self.inverse_root = inverse_root(matrix)
         self.log_determinant = -2 * xp.log(diagonal(self.inverse_root)).sum()
 
     def up(self, rest: jax.Array) -> jax.Array:
@@ -62,10 +61,12 @@ class Exact:
         half = segment_sum(self.values[:, :, None] * partners[:, None], levels, pattern.shapes[0][0])
         return [self.blocks.first_variances(half + half.mT), *level_blocks(pattern, inverse)]
 
-    def expansion(self) -> tuple[Effects, Iterator[tuple[jax.Array, jax.Array]]]:
+    def expansion(self) -> Expansion:
         starts = range(0, self.pattern.size, _ROOT_COLUMNS)
         parts = (self.inverse_root[start : start + _ROOT_COLUMNS].T.copy() for start in starts)
-        return [0 * x for x in self.blocks.diagonal], ((x, x) for x in parts)
+        return *self.blocks.if_independent([0 * x for x in self.blocks.diagonal], with_cells=True), (
+            (x, x) for x in parts
+        )
 
     @functools.cached_property
     def _seconds(self) -> jax.Array:

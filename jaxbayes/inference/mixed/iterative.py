@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxbayes.inference.mixed.elimination import Blocks, Effects, by_factor
+from jaxbayes.inference.mixed.elimination import Blocks, Effects, Expansion, by_factor
 from jaxbayes.inference.mixed.pattern import Pattern
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.linear import diagonal, solve_positive
@@ -124,9 +124,11 @@ class Iterative:
     def variances(self) -> Effects:
         return self._sampled.variances
 
-    def expansion(self) -> tuple[Effects, Iterator[tuple[Any, Any]]]:
+    def expansion(self) -> Expansion:
         draws = self._sampled.draws
-        return self.inverses, ((x, y / (BATCH * len(draws))) for x, y in draws)
+        return *self.source.if_independent(self.inverses, with_cells=True), (
+            (x, y / (BATCH * len(draws))) for x, y in draws
+        )
 
     def _product(self, x: Any, pushed: Any = None) -> Any:
         """S x, perhaps given B x."""

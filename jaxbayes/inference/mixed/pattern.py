@@ -138,7 +138,10 @@ class Pattern:
 
     @functools.cached_property
     def method(self) -> str:
-        """`dense` or `pairs` for how an exact solver forms BᵀB, or `iterative`."""
+        """`chain` for nested factors; `dense` or `pairs` for how BᵀB is formed; or `iterative`."""
+        is_chain = all(len(x.first) == self.shapes[j][0] for (j, _), x in self.cells.items())
+        if is_chain and not (self.size and self.asked == "iterative"):
+            return "chain"
         exact = min(("dense", "pairs"), key=self._seconds.__getitem__)
         if self.asked == "exact" and self._seconds[exact] == np.inf:
             raise ValueError(
@@ -147,7 +150,7 @@ class Pattern:
             )
         is_quick = self._seconds[exact] < max(_EXACT_SECONDS, 2 * self._seconds["iterative"])
         is_exact = is_quick if self.asked is None else self.asked == "exact"
-        return exact if is_exact or not self.size else "iterative"
+        return exact if is_exact else "iterative"
 
     @property
     def is_cheap(self) -> bool:
@@ -161,6 +164,7 @@ class Pattern:
         pairs = float(np.sum(np.bincount(self.entries[0]) ** 2.0)) / 2 * self.shapes[0][1] ** 2
         inverse = 3e-11 * size**3 + 2e-8 * size**2 if size <= _MOST_EFFECTS else np.inf
         return {
+            "chain": 2e-8 * len(self.cells) * self.height,
             "dense": inverse + (5e-11 * size + 5e-9) * cells if cells <= _MOST_CELLS else np.inf,
             "pairs": inverse + 2e-8 * pairs + 5e-4 if pairs <= _MOST_CELLS else np.inf,
             "iterative": 5e-7 * len(self.entries[0]) * self.shapes[0][1] + 0.05,

@@ -126,13 +126,12 @@ def _with_ties(
     Where ties are sampled, the levels' variances take on the same error, which then cancels in a sum.
     """
     precision, roots = solution.precision, solution.roots
-    blocks, parts = precision.complement.expansion()
-    known, shared = precision.blocks.if_independent(blocks, with_cells=True)
+    known, shared, parts = precision.complement.expansion()
     variances, ties = list(map(np.array, known)), {}
     for key, cells in solution.problem.pattern.cells.items():
         kept = _closest(solution, *key)
         ties[key] = Ties(cells.first[kept], cells.second[kept], np.array(shared[key][kept]))
-    for x, y in parts if ties else ():
+    for x, y in parts:
         left = precision.expanded(x)
         ways = [(left, left)] if y is x else [(left, right := precision.expanded(y / 2)), (right, left)]
         for a, b in ways:

@@ -5,6 +5,7 @@ from typing import Any
 from jaxbayes import likelihoods
 from jaxbayes.core import xp
 from jaxbayes.core.precision import epsilon
+from jaxbayes.inference.mixed.chain import Chain
 from jaxbayes.inference.mixed.exact import Exact
 from jaxbayes.inference.mixed.iterative import Draws
 from jaxbayes.inference.mixed.likelihood import Problem
@@ -22,5 +23,7 @@ def problem_of(pattern: Pattern, data: likelihoods.Normal, restricted: bool, fit
     weights = xp.where(usable, xp.where(se > 0, se, xp.where(floor > 0, floor, 1)) ** -2, 0)
     response = xp.where(usable, data.estimate - xp.asarray(design.offset, se.dtype), 0)
     statistics = cross_products(pattern, response, weights)
-    solver: Any = Draws(pattern, weights, statistics.units) if pattern.method == "iterative" else Exact
+    solver: Any = Chain if pattern.method == "chain" else Exact
+    if pattern.method == "iterative":
+        solver = Draws(pattern, weights, statistics.units)
     return Problem(pattern, statistics, solver, restricted, fit_noise)
