@@ -183,3 +183,25 @@ def test_an_empty_cell_costs_an_interaction_one_column():
 def test_mistakes_are_named(table, options, message):
     with pytest.raises(ValueError, match=message):
         shrunk(table, **options)
+
+
+@pytest.mark.parametrize("cell", [("p", 0), ("q", 1), ("r", 1)])
+def test_a_row_in_an_empty_cell_gets_no_prediction(command, tmp_path, cell):
+    table = TABLE.with_columns(k=pl.col("b") % 2)
+    is_empty = (table["f"] == cell[0]) & (table["k"] == cell[1])
+    result = shrunk(table.filter(~is_empty), "y ~ x + f * factor(k) + (1 | a)")
+    jb.save(result, tmp_path / "fit.json")
+    table.write_csv(tmp_path / "new.csv")
+    rows, summary = command("apply", tmp_path / "fit.json", tmp_path / "new.csv")
+    assert rows["posterior_mean"].is_null().to_list() == is_empty.to_list()
+    assert (rows["status"] == "no_data").to_list() == is_empty.to_list()
+    assert "that had no data get no estimate" in summary
+    assert "missing value" not in summary
+
+
+def test_a_category_without_data_is_not_the_reference():
+    result = shrunk(TABLE.with_columns(y=pl.when(pl.col("f") != "p").then("y")), per_row=True)
+    expected = shrunk(TABLE.filter(pl.col("f") != "p")).fit
+    assert result.fit.coefficient_names == ["(Intercept)", "x", "fr"]
+    np.testing.assert_allclose(result.fit.coefficients, expected.coefficients)
+    assert result.table["posterior_mean"].is_null().to_list() == (TABLE["f"] == "p").to_list()

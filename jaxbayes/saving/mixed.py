@@ -38,6 +38,7 @@ def mixed_document(fit: MixedPredictor) -> Document:
         "formula": layout.formula.text,
         "categories": {name: list(levels) for name, levels in layout.categories.items()},
         "fixed": basis(layout.fixed) | flat(mean=fit.mean, covariance=fit.covariance),
+        "dropped": flat(**layout.dropped),
         "residual_variance": fit.residual_variance,
         "factors": [
             {"name": x.name, "levels": list(map(list, x.levels)), "sizes": list(x.sizes)}
@@ -135,6 +136,7 @@ class _Mixed(Struct):
     residual_variance: Positive | None
     factors: list[_Factor]
     ties: list[_Ties]
+    dropped: dict[str, list[Finite]] = {}
 
 
 def read_mixed(document: Document, place: str) -> MixedPredictor:
@@ -155,8 +157,9 @@ def read_mixed(document: Document, place: str) -> MixedPredictor:
     for k, pairs in enumerate(saved.ties):
         with inside(f"{place}.ties[{k}]"):
             ties[pairs.factors] = pairs.read(factors)
+    dropped = {name: _shaped(f"{place}.dropped", x, len(mean)) for name, x in saved.dropped.items()}
     layout, status = (
-        Layout(parsed, saved.categories, basis, tuple(factors)),
+        Layout(parsed, saved.categories, basis, tuple(factors), dropped),
         read_status(saved.status, f"{place}.status"),
     )
     return MixedPredictor(

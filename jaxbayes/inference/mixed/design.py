@@ -13,6 +13,8 @@ from jaxbayes.inference.mixed.matrices import INTERCEPT, Labels, Matrix, Predict
 MAX_PARAMETERS = 40
 _COLLINEAR = 1e-10
 """The share of a column's length that the earlier ones must leave."""
+_ESTIMABLE = 1e-6
+"""How far a row may be from what a dropped column was in the fit, over that column's root mean square."""
 _QR_ROWS = 2**13
 
 
@@ -66,8 +68,8 @@ class Layout:
     fixed: Basis
     factors: tuple[Factor, ...]
     """The one with the most effects comes first."""
-    dropped: tuple[str, ...] = ()
-    """The columns of categorical terms that the others determine."""
+    dropped: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """The columns of categorical terms that the others determine, each as a combination of the working ones."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,7 +83,9 @@ class Design:
     """Each row's level of each factor, or -1 for one that the fit never saw."""
     offset: np.ndarray | float
     complete: np.ndarray
-    """Which rows have all their covariates. The others' matrices hold zeros."""
+    """Which rows have all their covariates, and are estimable. The others' matrices hold zeros."""
+    inestimable: int
+    """How many rows need a coefficient that was dropped."""
 
     @classmethod
     def fitted(cls, formula: Formula, columns: Predictors, present: np.ndarray) -> Design:
@@ -93,8 +97,8 @@ class Design:
         for variable, found in variables.items():
             if isinstance(found, Labels) and len(found.levels) < 2:
                 raise ValueError(f"{variable} has only the level {found.levels[0]!r}; leave it out")
-        matrix = model_matrix(formula.fixed, variables, columns.rows)
-        fixed = _basis(matrix, present)
+        variables = {x: _data_first(found, present) for x, found in variables.items()}
+        fixed, dropped = _basis(model_matrix(formula.fixed, variables, columns.rows), present)
 
         by_columns: dict[frozenset[str], list[Block]] = {}
         for block in formula.blocks:
@@ -106,7 +110,6 @@ class Design:
                 f"a formula may have {MAX_PARAMETERS} variances and covariances; use || for slopes"
             )
         categories = {str(x): found.levels for x, found in variables.items() if isinstance(found, Labels)}
-        dropped = tuple(name for name in matrix.names if name not in fixed.names)
         return cls._of(Layout(formula, categories, fixed, factors, dropped), columns, variables, codes)
 
     @classmethod
@@ -124,7 +127,13 @@ class Design:
         codes: Sequence[np.ndarray],
     ) -> Design:
         complete, rows = _complete(variables, columns.rows), columns.rows
-        fixed = layout.fixed.working(model_matrix(layout.formula.fixed, variables, rows)).reshape(-1, rows)
+        matrix, given = model_matrix(layout.formula.fixed, variables, rows), complete.sum()
+        fixed = layout.fixed.working(matrix).reshape(-1, rows)
+        for name, shares in layout.dropped.items():
+            if name not in matrix.names:
+                raise ValueError(f"the fit's formula has no column {name!r} to drop")
+            gap = matrix.columns[matrix.names.index(name)] - shares @ fixed
+            complete &= abs(gap) <= _ESTIMABLE * np.linalg.norm(shares)
         slopes = [x.basis.working(_slope_matrix(x.blocks, variables, rows)) for x in layout.factors]
         if not complete.all():
             fixed, *slopes = (np.where(complete, matrix, 0) for matrix in (fixed, *slopes))
@@ -135,7 +144,17 @@ class Design:
             tuple(codes),
             np.nan_to_num(columns.offset(layout.formula)),
             complete,
+            int(given - complete.sum()),
         )
+
+
+def _data_first(found: np.ndarray | Labels, present: np.ndarray) -> np.ndarray | Labels:
+    """A level without data cannot be the reference."""
+    if not isinstance(found, Labels):
+        return found
+    counts = np.bincount(found.codes[present], minlength=len(found.levels))
+    levels = [found.levels[place] for place in np.argsort(counts == 0, stable=True)]
+    return Labels(found.among(levels), levels)
 
 
 def _complete(variables: Mapping[Variable, np.ndarray | Labels], rows: int) -> np.ndarray:
@@ -145,7 +164,7 @@ def _complete(variables: Mapping[Variable, np.ndarray | Labels], rows: int) -> n
     return complete
 
 
-def _basis(matrix: Matrix, present: np.ndarray) -> Basis:
+def _basis(matrix: Matrix, present: np.ndarray) -> tuple[Basis, dict[str, np.ndarray]]:
     """A whole term that the earlier ones determine is refused. Empty cells only cost a term some columns."""
     triangle = np.zeros((0, len(matrix.names)))
     for start in range(0, len(present) if matrix.names else 0, _QR_ROWS):
@@ -163,7 +182,9 @@ def _basis(matrix: Matrix, present: np.ndarray) -> Basis:
         if term not in [matrix.terms[place] for place in kept]:
             raise _collinear(matrix, triangle, kept, matrix.terms.index(term))
     transform = np.linalg.inv(np.triu(directions @ triangle[:, kept])) * np.sqrt(present.sum())
-    return Basis(tuple(matrix.names[place] for place in kept), transform)
+    shares = (directions @ triangle).T / np.sqrt(present.sum())
+    dropped = {name: shares[place] for place, name in enumerate(matrix.names) if place not in kept}
+    return Basis(tuple(matrix.names[place] for place in kept), transform), dropped
 
 
 def _collinear(matrix: Matrix, triangle: np.ndarray, kept: list[int], place: int) -> ValueError:
@@ -190,7 +211,7 @@ def _factor(
     """Only the terms of one block may be mixed, so that the blocks stay independent."""
     name, parts = blocks[0].name, [columns.labels[column] for column in blocks[0].factor]
     try:
-        bases = [_basis(model_matrix(block.terms, variables, columns.rows), present) for block in blocks]
+        bases = [_basis(model_matrix(block.terms, variables, columns.rows), present)[0] for block in blocks]
     except ValueError as error:
         raise ValueError(f"among the effects of {name}, {error}") from None
     names, sizes = sum((basis.names for basis in bases), ()), tuple(len(basis.names) for basis in bases)

@@ -58,8 +58,10 @@ def scorer(document: dict[str, Any], place: str, settings: Settings) -> Scorer:
             for factor, codes in zip(layout.factors, design.codes, strict=True)
             if codes.min() < 0
         ]
+        if design.inestimable:
+            notes.append("Rows in a category, or a combination of them, that had no data get no estimate.")
         table = _of_rows(fit, design, columns.frame.select("group"), settings)
-        return Scored(table, int(np.sum(~design.complete)), notes)
+        return Scored(table, int(np.sum(~design.complete)) - design.inestimable, notes)
 
     return score
 

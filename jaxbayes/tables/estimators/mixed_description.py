@@ -40,7 +40,11 @@ def describe(fit: MixedFit, settings: Settings) -> Description:
         uncertainty(settings),
     ]
     dropped = ", ".join(fit.layout.dropped)
-    notes = [f"These columns are collinear with the others, and were left out: {dropped}."] if dropped else []
+    notes = (
+        [f"These columns have no data or are collinear with the others, and were left out: {dropped}."]
+        if dropped
+        else []
+    )
     singular = [
         name for name, x in fit.covariances.items() if np.linalg.matrix_rank(_correlations(x), 1e-6) < len(x)
     ]
