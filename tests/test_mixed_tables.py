@@ -171,6 +171,10 @@ def test_an_empty_cell_costs_an_interaction_one_column():
         (TABLE, {"formula": "y ~ xx + (1 | a)"}, "no column 'xx' .did you mean 'x'.*correct the formula"),
         (TABLE, {"formula": "f ~ (1 | a)"}, "row 1, column 'f': 'r' is not a number"),
         (TABLE, {"formula": "x ~ I(x) + (1 | a)"}, "fit the response exactly"),
+        (TABLE, {"formula": "y ~ (x - 1) + (1 | a)"}, "drop the intercept outside the brackets"),
+        (TABLE, {"formula": "y ~ (0 + x) + (1 | a)"}, "drop the intercept outside the brackets"),
+        (TABLE, {"formula": "y ~ (1 | a) - (1 | b)"}, "can only be added"),
+        (TABLE, {"formula": "y ~ (1 | a) - offset(x)"}, "can only be added"),
         (TABLE, {"prior": "adaptive"}, "is not a prior"),
         (TABLE, {"hyperprior": "flat"}, "with a formula takes no `hyperprior`"),
         (TABLE, {"covariates": "a"}, "must be one of its terms"),
@@ -205,3 +209,8 @@ def test_a_category_without_data_is_not_the_reference():
     assert result.fit.coefficient_names == ["(Intercept)", "x", "fr"]
     np.testing.assert_allclose(result.fit.coefficients, expected.coefficients)
     assert result.table["posterior_mean"].is_null().to_list() == (TABLE["f"] == "p").to_list()
+
+
+def test_an_offset_counts_once():
+    found = shrunk(formula="y ~ offset(x) + offset(x) + (1 | a)").fit
+    assert found.coefficients[0] == pytest.approx((TABLE["y"] - TABLE["x"]).mean())  # as a is balanced

@@ -75,7 +75,7 @@ def parse(text: str) -> Formula:
         raise ValueError(f"the formula {text!r} has no random effect; add one, such as (1 | group)")
     if response is not None and response.function == "factor":
         raise ValueError("the response of a formula must be a number")
-    return Formula(text, response, fixed, tuple(parser.offsets), tuple(parser.blocks))
+    return Formula(text, response, fixed, tuple(dict.fromkeys(parser.offsets)), tuple(parser.blocks))
 
 
 class _Parser:
@@ -103,12 +103,15 @@ class _Parser:
         return tuple(tuple(x for x in self.seen if x in term) for term in sorted(terms, key=len))
 
     def sum(self, terms: list[frozenset[Variable]]) -> list[frozenset[Variable]]:
+        is_bracketed = not terms
         sign: str | None = self.takes("-") or "+"
         while sign:
             if self.takes("0"):
                 sign, found = "-" if sign == "+" else "+", [frozenset[Variable]()]
-            else:
-                found = self.product()
+            elif not (found := self.product()) and sign == "-":
+                raise self.mistake("a random effect or an offset can only be added")
+            if sign == "-" and frozenset() in found and is_bracketed:
+                raise self.mistake("drop the intercept outside the brackets")
             terms = [*dict.fromkeys(terms + found)] if sign == "+" else [x for x in terms if x not in found]
             sign = self.takes("+", "-")
         return terms
