@@ -175,6 +175,8 @@ def test_an_empty_cell_costs_an_interaction_one_column():
         (TABLE, {"formula": "y ~ (0 + x) + (1 | a)"}, "drop the intercept outside the brackets"),
         (TABLE, {"formula": "y ~ (1 | a) - (1 | b)"}, "can only be added"),
         (TABLE, {"formula": "y ~ (1 | a) - offset(x)"}, "can only be added"),
+        (TABLE.with_columns(x=pl.col("b").cast(pl.Date)), {}, r"'x' holds dates.*factor\(x\)"),
+        (TABLE.with_columns(x=pl.duration(days="b")), {}, "'x' holds dates or times"),
         (TABLE, {"prior": "adaptive"}, "is not a prior"),
         (TABLE, {"hyperprior": "flat"}, "with a formula takes no `hyperprior`"),
         (TABLE, {"covariates": "a"}, "must be one of its terms"),
@@ -214,3 +216,31 @@ def test_a_category_without_data_is_not_the_reference():
 def test_an_offset_counts_once():
     found = shrunk(formula="y ~ offset(x) + offset(x) + (1 | a)").fit
     assert found.coefficients[0] == pytest.approx((TABLE["y"] - TABLE["x"]).mean())  # as a is balanced
+
+
+def test_truth_values_are_labels():
+    table = TABLE.with_columns(late=pl.col("x") > 0)
+    result = shrunk(table, "y ~ 0 + late + (1 | a)")
+    words = shrunk(table.with_columns(late=pl.col("late").cast(pl.String)), "y ~ 0 + late + (1 | a)")
+    assert result.fit.coefficient_names == ["lateFALSE", "lateTRUE"]
+    np.testing.assert_allclose(result.fit.coefficients, words.fit.coefficients)
+    np.testing.assert_allclose(result.fit.predict(table).mean, words.apply(table)["posterior_mean"])
+    np.testing.assert_allclose(result.apply(table)["posterior_mean"], words.apply(table)["posterior_mean"])
+
+
+@pytest.mark.parametrize("kind", [pl.Date, pl.Datetime("ms"), pl.Datetime("ns")])
+def test_dates_name_the_same_levels_in_any_type(kind):
+    dates = TABLE.with_columns(pl.col("a").cast(pl.Date))
+    times, expected = dates.with_columns(pl.col("a").cast(pl.Datetime("us"))), shrunk().apply(TABLE)
+    for found in (shrunk(times).fit, fit(Y, FORMULA, times, fit_noise=True)):
+        rows = found.predict(dates.with_columns(pl.col("a").cast(kind)))
+        np.testing.assert_allclose(rows.sd, expected["posterior_sd"], rtol=1e-6)
+    with pytest.raises(ValueError, match="'a' holds dates or times"):
+        fit(Y, "a + (1 | b)", times)
+
+
+def test_categories_that_are_floats_keep_their_order():
+    frame = TABLE.to_pandas().assign(k=pd.Categorical(np.resize([1.0, 2.0, 3.0], len(Y)), [3.0, 1.0, 2.0]))
+    formula = "y ~ factor(k) + (1 | a)"
+    for found in (shrunk(frame, formula).fit, fit(Y, formula, frame)):
+        assert found.coefficient_names == ["(Intercept)", "factor(k)1", "factor(k)2"]

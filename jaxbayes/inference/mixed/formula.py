@@ -78,6 +78,14 @@ def parse(text: str) -> Formula:
     return Formula(text, response, fixed, tuple(dict.fromkeys(parser.offsets)), tuple(parser.blocks))
 
 
+def unitless(column: str) -> str:
+    """Why dates and durations are no covariates."""
+    return (
+        f"column {column!r} holds dates or times, which have no unit as a covariate; "
+        f"convert it to a number, such as days since a start, or write {Variable(column, 'factor')}"
+    )
+
+
 class _Parser:
     """By recursive descent. + and - bind least, then * and /, then :."""
 

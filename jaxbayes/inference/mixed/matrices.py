@@ -2,13 +2,14 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxbayes.inference.marginal.covariates import declared_levels, is_categorical
-from jaxbayes.inference.mixed.formula import Formula, Term, Variable
+from jaxbayes.inference.mixed.formula import Formula, Term, Variable, unitless
 
 INTERCEPT = "(Intercept)"
 MAX_COLUMNS = 500
@@ -27,7 +28,7 @@ class Labels(NamedTuple):
             keys: list[Any] = [(float(level), level) for level in levels]
         except ValueError:
             keys = [(level.casefold(), level.swapcase()) for level in levels]
-        places = {level: place for place, level in enumerate(declared)}
+        places = {x: place for place, level in enumerate(declared) for x in (_plain(level), level)}
         if places.keys() >= {*levels}:
             keys = [places[level] for level in levels]
         order = sorted(range(len(levels)), key=keys.__getitem__)
@@ -160,14 +161,21 @@ def _labels(name: str, column: Any) -> Labels:
     distinct, codes = np.unique(
         values.astype(str) if values.dtype.kind == "O" else values, return_inverse=True
     )
-    spell = {"f": lambda x: str(x).removesuffix(".0"), "b": lambda x: str(x).upper()}.get(
-        values.dtype.kind, str
-    )
-    return Labels.sorted(codes, list(map(spell, distinct)), declared_levels(column))
+    spell = _plain if values.dtype.kind in "fbM" else str
+    return Labels.sorted(codes, [spell(str(x)) for x in distinct], declared_levels(column))
+
+
+def _plain(label: str) -> str:
+    """A float, a truth value or an instant, spelt alike whatever type held it."""
+    if instant := re.fullmatch(r"(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d)(\.\d*[1-9])?\.?0*", label):
+        return f"{instant[1]} {instant[2]}{instant[3] or ''}".removesuffix(" 00:00:00")
+    return label.upper() if label in ("True", "False") else label.removesuffix(".0")
 
 
 def _numbers_or_labels(name: str, column: Any) -> np.ndarray | Labels:
     values = _concrete(name, column)
+    if values.dtype.kind in "Mm" and not is_categorical(column):
+        raise ValueError(unitless(name))
     is_text = values.dtype.kind in "US" or (
         values.dtype.kind == "O" and any(isinstance(x, str) for x in values)
     )

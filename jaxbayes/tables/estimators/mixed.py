@@ -90,7 +90,8 @@ def _predictors(
         distinct, codes = index_labels(columns.frame[role])
         if saved is not None:
             return Labels(codes, as_saved(distinct, saved.get(name, ())).to_list())
-        text = spelt(distinct) if distinct.dtype.is_float() else distinct.cast(pl.String)
+        is_plain = distinct.dtype.is_float() or distinct.dtype == pl.Datetime
+        text = spelt(distinct) if is_plain else distinct.cast(pl.String)
         return Labels.sorted(codes, text.to_list(), columns.levels.get(role, ()))
 
     values = {

@@ -1,11 +1,12 @@
 """Finding the columns that a model reads, and giving them their roles."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import polars as pl
 
 from jaxbayes.inference.marginal.covariates import declared_levels
+from jaxbayes.inference.mixed.formula import unitless
 from jaxbayes.tables.input import cells
 from jaxbayes.tables.input.columns import CELL, ROW, ROW_NAME, Columns, Table, numbered
 from jaxbayes.tables.input.footnotes import refuse_notes
@@ -84,6 +85,7 @@ def assign_roles(
 
     numbers = [wanted for wanted in found if wanted.kind in ("number", "either")]
     columns = _without_missing_words(columns, [wanted.role for wanted in numbers], settings.missing)
+    columns = _for_formula(columns, found) if settings.formula else columns
     frame = columns.frame.with_columns(_read(columns, wanted, table.decimal) for wanted in found)
     model = model_of(settings)
     if "group" not in names:
@@ -110,6 +112,17 @@ def _without_missing_words(columns: Columns, roles: list[str], words: Sequence[s
         return columns
     frame = frame.with_columns(pl.when(~mark).then(frame[mark.name]).alias(mark.name) for mark in marks)
     return columns._replace(frame=frame, notes=[_WITHHELD])
+
+
+def _for_formula(columns: Columns, found: Iterable[_Wanted]) -> Columns:
+    """Truth values are labels, as in R. A time has no unit, and as a label it would hide a trend."""
+    frame = columns.frame
+    for role, name, kind, _ in found:
+        if kind == "either" and frame[role].dtype.is_temporal():
+            raise ValueError(unitless(str(name)))
+        if frame[role].dtype == pl.Boolean and kind in ("either", "label") and role != "by":
+            frame = frame.with_columns(frame[role].cast(pl.String).str.to_uppercase())
+    return columns._replace(frame=frame)
 
 
 def _locate(table: Table, settings: Settings, saved: bool, past: bool) -> dict[_Wanted, int | None]:
