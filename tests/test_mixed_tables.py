@@ -244,3 +244,11 @@ def test_categories_that_are_floats_keep_their_order():
     formula = "y ~ factor(k) + (1 | a)"
     for found in (shrunk(frame, formula).fit, fit(Y, formula, frame)):
         assert found.coefficient_names == ["(Intercept)", "factor(k)1", "factor(k)2"]
+
+
+def test_a_label_that_may_mean_missing_is_pointed_out():
+    assert (
+        "In column 'f', NA counts as a label"
+        in shrunk(TABLE.with_columns(pl.col("f").replace("q", "NA"))).summary
+    )
+    assert "counts as a label" not in shrunk().summary

@@ -40,7 +40,13 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
     design = fit.pattern.design
     missing = int(np.sum(np.isnan(data.estimate) | np.isnan(data.se) | ~design.complete))
     rows = _of_rows(fit.predictor, design, columns.frame.select(ROW), settings) if settings.per_row else None
-    scored = Scored(pl.concat(_of_effects(fit, name, settings) for name in fit.levels), missing, rows=rows)
+    notes = [
+        f"In column {name!r}, {word} counts as a label; if it marks a missing one, remove those rows."
+        for name, labels in _saved_labels(fit.layout).items()
+        for word in sorted({"NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL"}.intersection(labels))
+    ]
+    effects = pl.concat(_of_effects(fit, name, settings) for name in fit.levels)
+    scored = Scored(effects, missing, notes, rows=rows)
     return Analysis(scored, fit, lambda: describe(fit, settings), lambda: mixed_document(fit.predictor))
 
 
