@@ -252,3 +252,10 @@ def test_a_label_that_may_mean_missing_is_pointed_out():
         in shrunk(TABLE.with_columns(pl.col("f").replace("q", "NA"))).summary
     )
     assert "counts as a label" not in shrunk().summary
+
+
+def test_effects_that_stand_in_for_the_intercept_converge():
+    growth = pl.read_csv(CASES / "mixed_orthodont" / "data.csv").with_columns(pl.col("distance") + 100)
+    found = shrunk(growth, "distance ~ 0 + age + (age | Subject)").fit
+    assert found.status == 0
+    assert found.log_likelihood == pytest.approx(-313.401400836, abs=1e-5)  # lme4's

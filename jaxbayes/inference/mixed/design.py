@@ -69,7 +69,7 @@ class Layout:
     factors: tuple[Factor, ...]
     """The one with the most effects comes first."""
     dropped: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    """The columns of categorical terms that the others determine, each as a combination of the working ones."""
+    """The columns of categorical terms that the others determine, in terms of the working ones."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -17,7 +17,7 @@ from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import diagonal, solve_positive
 
-_MOST_STEPS, _STEPS_PER_TURN = 200, 10
+_MOST_STEPS, _STEPS_PER_TURN, _QUICK_TURNS = 200, 10, 5
 _OTHER_STARTS = (1, 1e-3, 30)  # multiples of the variances
 WANTED = Errors(variances=0.003, sds=0.006, log_likelihood=np.inf)
 _MOST_DRAWS, _MOST_PRODUCTS, _MOST_NUMBERS = 2048, 5e8, 3e7
@@ -41,9 +41,9 @@ def maximise(problem: Problem, chart: Cholesky, *, roughly: bool = False) -> Sea
     tolerance = 1e-2 if roughly else 2e-3 if is_iterative else 1e-5 if pattern.is_cheap else 1e-4
     effects, has_correlations = pattern.height + pattern.size, bool(np.any(chart.terms < 0))
 
-    def steps(axes: Effects, start: jax.Array) -> Search:
+    def steps(axes: Effects, start: jax.Array, expand: Any = _expand) -> Search:
         def expansion(point: jax.Array) -> newton.Expansion:
-            local = _expand(problem, chart.along(axes), point).scaled(1 / (2 * effects))
+            local = expand(problem, chart.along(axes), point).scaled(1 / (2 * effects))
             # A sampled value is not the integral of the sampled gradient, so it cannot judge a step.
             return local._replace(value=0 * local.value) if is_iterative else local
 
@@ -62,7 +62,9 @@ def maximise(problem: Problem, chart: Cholesky, *, roughly: bool = False) -> Sea
 
         def turn(state: tuple[Any, Search]) -> tuple[Any, Search]:
             turns, last = state
-            return turns + 1, steps(*chart.along(last.axes).principal(last.found.point))
+            is_slow = not (is_iterative or xp.any_jax([start, turns])) and turns >= _QUICK_TURNS
+            expand = _expand_exactly if is_slow else _expand
+            return turns + 1, steps(*chart.along(last.axes).principal(last.found.point), expand)
 
         def going(state: tuple[Any, Search]) -> Any:
             return ((state[0] < 2) | ~state[1].found.converged) & (state[0] < _MOST_STEPS // _STEPS_PER_TURN)
@@ -114,6 +116,16 @@ def _expand(problem: Problem, chart: Cholesky, point: jax.Array) -> newton.Expan
         values, vectors = cov.eigh(local.hessian)
         curvature = cov.product(vectors * xp.maximum(values, 0), vectors.T)
     return newton.Expansion(value, local.gradient, (curvature + information).astype(point.dtype))
+
+
+def _expand_exactly(problem: Problem, chart: Cholesky, point: jax.Array) -> newton.Expansion:
+    """The average information is far too large where the effects' mean is not 0, so its steps crawl."""
+    local, step = _expand(problem, chart, point), epsilon(point) ** 0.33
+    ahead = [
+        _expand(problem, chart, point + step * move).gradient for move in cov.identity_like(local.hessian)
+    ]
+    hessian = (xp.stack(ahead) - local.gradient) / step
+    return local._replace(hessian=(hessian + hessian.T) / 2)
 
 
 def _moment_estimates(problem: Problem) -> jax.Array:
