@@ -171,6 +171,12 @@ def test_an_empty_cell_costs_an_interaction_one_column():
         (TABLE, {"formula": "y ~ xx + (1 | a)"}, "no column 'xx' .did you mean 'x'.*correct the formula"),
         (TABLE, {"formula": "f ~ (1 | a)"}, "row 1, column 'f': 'r' is not a number"),
         (TABLE, {"formula": "x ~ I(x) + (1 | a)"}, "fit the response exactly"),
+        (TABLE, {"formula": "y ~ (x - 1) + (1 | a)"}, "drop the intercept outside the brackets"),
+        (TABLE, {"formula": "y ~ (0 + x) + (1 | a)"}, "drop the intercept outside the brackets"),
+        (TABLE, {"formula": "y ~ (1 | a) - (1 | b)"}, "can only be added"),
+        (TABLE, {"formula": "y ~ (1 | a) - offset(x)"}, "can only be added"),
+        (TABLE.with_columns(x=pl.col("b").cast(pl.Date)), {}, r"'x' holds dates.*factor\(x\)"),
+        (TABLE.with_columns(x=pl.duration(days="b")), {}, "'x' holds dates or times"),
         (TABLE, {"prior": "adaptive"}, "is not a prior"),
         (TABLE, {"hyperprior": "flat"}, "with a formula takes no `hyperprior`"),
         (TABLE, {"covariates": "a"}, "must be one of its terms"),
@@ -183,3 +189,73 @@ def test_an_empty_cell_costs_an_interaction_one_column():
 def test_mistakes_are_named(table, options, message):
     with pytest.raises(ValueError, match=message):
         shrunk(table, **options)
+
+
+@pytest.mark.parametrize("cell", [("p", 0), ("q", 1), ("r", 1)])
+def test_a_row_in_an_empty_cell_gets_no_prediction(command, tmp_path, cell):
+    table = TABLE.with_columns(k=pl.col("b") % 2)
+    is_empty = (table["f"] == cell[0]) & (table["k"] == cell[1])
+    result = shrunk(table.filter(~is_empty), "y ~ x + f * factor(k) + (1 | a)")
+    jb.save(result, tmp_path / "fit.json")
+    table.write_csv(tmp_path / "new.csv")
+    rows, summary = command("apply", tmp_path / "fit.json", tmp_path / "new.csv")
+    assert rows["posterior_mean"].is_null().to_list() == is_empty.to_list()
+    assert (rows["status"] == "no_data").to_list() == is_empty.to_list()
+    assert "that had no data get no estimate" in summary
+    assert "missing value" not in summary
+
+
+def test_a_category_without_data_is_not_the_reference():
+    result = shrunk(TABLE.with_columns(y=pl.when(pl.col("f") != "p").then("y")), per_row=True)
+    expected = shrunk(TABLE.filter(pl.col("f") != "p")).fit
+    assert result.fit.coefficient_names == ["(Intercept)", "x", "fr"]
+    np.testing.assert_allclose(result.fit.coefficients, expected.coefficients)
+    assert result.table["posterior_mean"].is_null().to_list() == (TABLE["f"] == "p").to_list()
+
+
+def test_an_offset_counts_once():
+    found = shrunk(formula="y ~ offset(x) + offset(x) + (1 | a)").fit
+    assert found.coefficients[0] == pytest.approx((TABLE["y"] - TABLE["x"]).mean())  # as a is balanced
+
+
+def test_truth_values_are_labels():
+    table = TABLE.with_columns(late=pl.col("x") > 0)
+    result = shrunk(table, "y ~ 0 + late + (1 | a)")
+    words = shrunk(table.with_columns(late=pl.col("late").cast(pl.String)), "y ~ 0 + late + (1 | a)")
+    assert result.fit.coefficient_names == ["lateFALSE", "lateTRUE"]
+    np.testing.assert_allclose(result.fit.coefficients, words.fit.coefficients)
+    np.testing.assert_allclose(result.fit.predict(table).mean, words.apply(table)["posterior_mean"])
+    np.testing.assert_allclose(result.apply(table)["posterior_mean"], words.apply(table)["posterior_mean"])
+
+
+@pytest.mark.parametrize("kind", [pl.Date, pl.Datetime("ms"), pl.Datetime("ns")])
+def test_dates_name_the_same_levels_in_any_type(kind):
+    dates = TABLE.with_columns(pl.col("a").cast(pl.Date))
+    times, expected = dates.with_columns(pl.col("a").cast(pl.Datetime("us"))), shrunk().apply(TABLE)
+    for found in (shrunk(times).fit, fit(Y, FORMULA, times, fit_noise=True)):
+        rows = found.predict(dates.with_columns(pl.col("a").cast(kind)))
+        np.testing.assert_allclose(rows.sd, expected["posterior_sd"], rtol=1e-6)
+    with pytest.raises(ValueError, match="'a' holds dates or times"):
+        fit(Y, "a + (1 | b)", times)
+
+
+def test_categories_that_are_floats_keep_their_order():
+    frame = TABLE.to_pandas().assign(k=pd.Categorical(np.resize([1.0, 2.0, 3.0], len(Y)), [3.0, 1.0, 2.0]))
+    formula = "y ~ factor(k) + (1 | a)"
+    for found in (shrunk(frame, formula).fit, fit(Y, formula, frame)):
+        assert found.coefficient_names == ["(Intercept)", "factor(k)1", "factor(k)2"]
+
+
+def test_a_label_that_may_mean_missing_is_pointed_out():
+    assert (
+        "In column 'f', NA counts as a label"
+        in shrunk(TABLE.with_columns(pl.col("f").replace("q", "NA"))).summary
+    )
+    assert "counts as a label" not in shrunk().summary
+
+
+def test_effects_that_stand_in_for_the_intercept_converge():
+    growth = pl.read_csv(CASES / "mixed_orthodont" / "data.csv").with_columns(pl.col("distance") + 100)
+    found = shrunk(growth, "distance ~ 0 + age + (age | Subject)").fit
+    assert found.status == 0
+    assert found.log_likelihood == pytest.approx(-313.401400836, abs=1e-5)  # lme4's

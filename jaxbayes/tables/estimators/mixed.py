@@ -40,7 +40,13 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
     design = fit.pattern.design
     missing = int(np.sum(np.isnan(data.estimate) | np.isnan(data.se) | ~design.complete))
     rows = _of_rows(fit.predictor, design, columns.frame.select(ROW), settings) if settings.per_row else None
-    scored = Scored(pl.concat(_of_effects(fit, name, settings) for name in fit.levels), missing, rows=rows)
+    notes = [
+        f"In column {name!r}, {word} counts as a label; if it marks a missing one, remove those rows."
+        for name, labels in _saved_labels(fit.layout).items()
+        for word in sorted({"NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL"}.intersection(labels))
+    ]
+    effects = pl.concat(_of_effects(fit, name, settings) for name in fit.levels)
+    scored = Scored(effects, missing, notes, rows=rows)
     return Analysis(scored, fit, lambda: describe(fit, settings), lambda: mixed_document(fit.predictor))
 
 
@@ -58,8 +64,10 @@ def scorer(document: dict[str, Any], place: str, settings: Settings) -> Scorer:
             for factor, codes in zip(layout.factors, design.codes, strict=True)
             if codes.min() < 0
         ]
+        if design.inestimable:
+            notes.append("Rows in a category, or a combination of them, that had no data get no estimate.")
         table = _of_rows(fit, design, columns.frame.select("group"), settings)
-        return Scored(table, int(np.sum(~design.complete)), notes)
+        return Scored(table, int(np.sum(~design.complete)) - design.inestimable, notes)
 
     return score
 
@@ -88,7 +96,8 @@ def _predictors(
         distinct, codes = index_labels(columns.frame[role])
         if saved is not None:
             return Labels(codes, as_saved(distinct, saved.get(name, ())).to_list())
-        text = spelt(distinct) if distinct.dtype.is_float() else distinct.cast(pl.String)
+        is_plain = distinct.dtype.is_float() or distinct.dtype == pl.Datetime
+        text = spelt(distinct) if is_plain else distinct.cast(pl.String)
         return Labels.sorted(codes, text.to_list(), columns.levels.get(role, ()))
 
     values = {
