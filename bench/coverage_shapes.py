@@ -1,10 +1,9 @@
-"""Coverage of the models that fit a shape: `python -m bench.coverage_shapes [GROUPS_PER_CELL]`.
+"""Coverage of the models that fit a shape: `python -m bench.coverage_shapes`.
 
 The shape is 1. True means are log-normal, which is not the models' prior, and their relative sd is a multiple
 of a typical group's noise. A cell is the default's coverage of those, and then of a new row in each group.
 """
 
-import sys
 import warnings
 
 import numpy as np
@@ -13,7 +12,7 @@ import polars as pl
 import jaxbayes as jb
 
 RATIOS = (0.25, 1, 2, 4)
-DESIGNS = ((5, 1), (5, 3), (30, 1), (30, 3))
+DESIGNS = {(5, 1): 150, (5, 3): 150, (30, 1): 150, (30, 3): 25}  # data sets, by groups and their rows
 MEAN, WEIGHT = 2.0, 60
 
 
@@ -50,12 +49,11 @@ def coverage(model, groups, periods, ratio, data_sets):
 
 
 if __name__ == "__main__":
-    total = int(sys.argv[1]) if len(sys.argv) > 1 else 750
     print("| Model | Groups × rows |", *(f"sd {x:g}× |" for x in RATIOS))
     print("|---|---|" + "---|" * len(RATIOS))
     for model in ("gamma", "negative-binomial"):
-        for groups, periods in DESIGNS:
-            cells = (100 * coverage(model, groups, periods, x, total // groups).mean(axis=0) for x in RATIOS)
+        for (groups, periods), data_sets in DESIGNS.items():
+            cells = (100 * coverage(model, groups, periods, x, data_sets).mean(axis=0) for x in RATIOS)
             print(
                 f"| {model} | {groups} × {periods} | {' | '.join(f'{a:.1f} / {b:.1f}' for a, b in cells)} |",
                 flush=True,
