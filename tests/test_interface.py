@@ -135,6 +135,8 @@ def test_completion_shows_the_documented_names():
     posteriors = [fit.posterior() for fit in fits] + [jb.posterior(ROWS, dist.Laplace())]
     for each in *fits, *posteriors, ROWS, COUNTS, dist.Beta(1, 2), dist.StudentT(3):
         assert set(dir(each)) <= words
+    fits += [jb.fit(ROWS, dist.Normal, formula="(1 | a)", covariates={"a": np.arange(12) % 4}, method="ml")]
+    assert set(dir(fits[-1])) <= words
     for variable, shown in ("fit", fits), ("post", posteriors), ("premiums", posteriors):
         found = {name for each in shown for name in dir(each)}
         # A field that is None is hidden.

@@ -42,7 +42,6 @@ def either[F: Callable[..., Any]](on_host: Callable[..., Any], on_device: F) -> 
         is_jax = any_jax(args) or (kwargs and any_jax(kwargs.values()))
         return (on_device if is_jax else on_host)(*args, **kwargs)
 
-    call.__doc__ = on_device.__doc__
     return cast(F, call)
 
 
