@@ -30,14 +30,14 @@ MODELS = {
     "multivariate": multivariate.MULTIVARIATE,
     "credibility": credibility.CREDIBILITY,
 }
-MIXED = {"normal": mixed.NORMAL}
+MODELS |= {name: model for name, model in mixed.MODELS.items() if name not in MODELS}
 _COMMON = {"model", "prior", "method", "columns", "level", "by", "keep", "per_row", "missing", "all_rows"}
 
 
 def model_of(settings: Settings) -> Model:
     """With a formula, the model's mixed form, if it has one."""
     model = MODELS[choose(settings.model, MODELS, "model")]
-    return model if settings.formula is None else MIXED.get(settings.model, model)
+    return model if settings.formula is None else mixed.MODELS.get(settings.model, model)
 
 
 def checked_settings(values: Mapping[str, Any], place: str | None = None) -> Settings:

@@ -49,3 +49,4 @@ NORMAL = Model(
     options=("formula", "solver", "threshold", "covariates", "categorical"),
     complete=_complete,
 )
+MODELS = {"normal": NORMAL}

@@ -28,7 +28,7 @@ _shared = partial(Flag, applies=True)
 _prior = partial(Flag, section="covariates and two-stage priors")
 _learned = partial(Flag, section="adaptive, point-normal and point-laplace priors")
 _normal = partial(Flag, section="the normal model")
-_mixed = partial(Flag, section="mixed models, for normal data")
+_mixed = partial(Flag, section="mixed models")
 _shape = partial(Flag, section="the gamma and negative-binomial models")
 _location = partial(Flag, section="the location model")
 _credibility = partial(Flag, section="the credibility model")
@@ -82,7 +82,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         str | None,
         _mixed("{} (default: chosen from the design)", choices=("exact", "iterative"), saved=False),
     ] = None
+    power: Annotated[Positive | None, _mixed("of a tweedie model's variance (default: fitted)", "P")] = None
 
+    influence: Annotated[bool, _normal("add each study's influence on the pooled effect", saved=False)] = (
+        False
+    )
     log: Annotated[bool | None, _normal("the estimates are ratios: shrink their logs")] = None
     interval_level: Annotated[
         Probability | None, _normal("of the given lower and upper (default: 0.95)", "LEVEL")
