@@ -38,7 +38,7 @@ class Cholesky:
             self.slots.append(
                 np.where(is_free, used + np.cumsum(is_free).reshape(is_free.shape) - 1, self.size)
             )
-            used += is_free.sum()
+            used += int(is_free.sum())
 
     @functools.cached_property
     def terms(self) -> np.ndarray:

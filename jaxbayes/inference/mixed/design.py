@@ -153,7 +153,7 @@ def _data_first(found: np.ndarray | Labels, present: np.ndarray) -> np.ndarray |
     if not isinstance(found, Labels):
         return found
     counts = np.bincount(found.codes[present], minlength=len(found.levels))
-    levels = [found.levels[place] for place in np.argsort(counts == 0, stable=True)]
+    levels = [found.levels[place] for place in np.argsort(counts == 0, stable=True).tolist()]
     return Labels(found.among(levels), levels)
 
 

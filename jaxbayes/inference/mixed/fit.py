@@ -72,7 +72,7 @@ def fit_mixed(
             raise ValueError("the iterative solver runs on the host, so its rows cannot be traced or sharded")
         present, solver = np.ones(columns.rows, bool), "exact"
     else:
-        present = np.broadcast_to(np.isfinite(data.estimate) & np.isfinite(data.se), columns.rows)
+        present = np.broadcast_to(xp.isfinite(data.estimate) & xp.isfinite(data.se), columns.rows)
     design = Design.fitted(formula, columns, present)
     require_identified(design, present & design.complete, fit_noise)
     pattern = Pattern(design, solver)

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core import xp
 from jaxbayes.core.rules import amount, enforce, measurement
 from jaxbayes.core.status import Status, warn_if_unreliable
 from jaxbayes.inference.mixed.design import Design, Layout
@@ -38,7 +39,7 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
     fit = fit_mixed(data, formula, _predictors(columns, formula), settings.method, fit_noise, settings.solver)
     warn_if_unreliable(fit.status)
     design = fit.pattern.design
-    missing = int(np.sum(np.isnan(data.estimate) | np.isnan(data.se) | ~design.complete))
+    missing = int(np.sum(xp.isnan(data.estimate) | xp.isnan(data.se) | ~design.complete))
     rows = _of_rows(fit.predictor, design, columns.frame.select(ROW), settings) if settings.per_row else None
     notes = [
         f"In column {name!r}, {word} counts as a label; if it marks a missing one, remove those rows."

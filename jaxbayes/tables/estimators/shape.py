@@ -122,7 +122,7 @@ def _maximum(log_likelihood: Callable[[float], float], rows: float) -> tuple[flo
     """The best x, and its standard error."""
 
     def expansion(points: Any) -> newton.Expansion:
-        loss = np.vectorize(lambda x: -log_likelihood(float(x)) / rows)
+        loss: Any = np.vectorize(lambda x: -log_likelihood(float(x)) / rows)
         return newton.differences(
             lambda x: loss(x[..., 0]), points, min(max(points.item() / 1000, 5e-4), 0.1)
         )

@@ -31,7 +31,7 @@ _DEFAULT_COMPONENTS = 4
 _DRAWN = ("raw", "weight", "prior_mean", "posterior_mean", "lower", "upper")
 
 
-class _PlainNumbers(LogFormatter):
+class _PlainNumbers(LogFormatter):  # type: ignore[misc]
     """Ratios span a decade or so, where labels such as 3×10⁰ run into each other."""
 
     def __call__(self, x: float, pos: int | None = None) -> str:
