@@ -11,6 +11,7 @@ from jaxbayes.likelihoods.negative_binomial import NegativeBinomial
 from jaxbayes.likelihoods.normal import Normal
 from jaxbayes.likelihoods.normal_sample import NormalSample
 from jaxbayes.likelihoods.poisson import Poisson
+from jaxbayes.likelihoods.tweedie import Tweedie
 
 __all__ = [
     "Binomial",
@@ -24,5 +25,6 @@ __all__ = [
     "Normal",
     "NormalSample",
     "Poisson",
+    "Tweedie",
     "Variance",
 ]

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxbayes.core import xp
-from jaxbayes.inference.mixed.elimination import Blocks, Effects, Expansion, by_factor, stacked
+from jaxbayes.inference.mixed.elimination import Blocks, Effects, Expansion, Neighbours, by_factor, stacked
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.linear import diagonal, inverse_root
 from jaxbayes.numerics.sparse import segment_sum
@@ -57,8 +57,11 @@ class Chain:
     def variances(self) -> Effects:
         return [self._inverse[j, j] for j in range(self.count)]
 
+    def neighbours(self) -> Neighbours:
+        return self.variances(), {key: self._inverse[key] for key in self.cells}
+
     def expansion(self) -> Expansion:
-        return self.variances(), {key: self._inverse[key] for key in self.cells}, iter(())
+        return *self.neighbours(), iter(())
 
     @functools.cached_property
     def _inverse(self) -> dict[tuple[int, int], jax.Array]:

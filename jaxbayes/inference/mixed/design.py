@@ -70,6 +70,13 @@ class Layout:
     """The one with the most effects comes first."""
     dropped: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """The columns of categorical terms that the others determine, in terms of the working ones."""
+    drift: Factor | None = None
+    """Its groups."""
+
+    @property
+    def random(self) -> tuple[Factor, ...]:
+        """The factors, and then the drift."""
+        return (*self.factors, self.drift) if self.drift else self.factors
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -86,11 +93,15 @@ class Design:
     """Which rows have all their covariates, and are estimable. The others' matrices hold zeros."""
     inestimable: int
     """How many rows need a coefficient that was dropped."""
+    histories: tuple[np.ndarray, ...]
+    """For a drift, each row's group and its period, which is NaN unless the row is complete."""
 
     @classmethod
     def fitted(cls, formula: Formula, columns: Predictors, present: np.ndarray) -> Design:
         """For a fit to the rows that are `present`. Raises for terms that those cannot tell apart."""
         variables = {variable: columns.evaluated(variable) for variable in formula.variables}
+        if formula.drift and isinstance(variables[formula.drift.period], Labels):
+            raise ValueError(f"the periods of ar1() must be numbers, but {formula.drift.period} holds labels")
         present = present & _complete(variables, columns.rows)
         if not present.any():
             raise ValueError("no row carries any information to fit a model to")
@@ -104,19 +115,23 @@ class Design:
         for block in formula.blocks:
             by_columns.setdefault(frozenset(block.factor), []).append(block)
         found_factors = [_factor(blocks, columns, variables, present) for blocks in by_columns.values()]
-        factors, codes = zip(*sorted(found_factors, key=lambda x: -np.prod(x[0].shape)), strict=True)
+        found_factors.sort(key=lambda x: -np.prod(x[0].shape))
+        factors, codes, drift = tuple(x for x, _ in found_factors), [x for _, x in found_factors], None
+        if formula.drift:
+            drift, groups = _factor([formula.drift.block], columns, variables, present)
+            codes.append(groups)
         if sum(size * (size + 1) // 2 for factor in factors for size in factor.sizes) > MAX_PARAMETERS:
             raise ValueError(
                 f"a formula may have {MAX_PARAMETERS} variances and covariances; use || for slopes"
             )
         categories = {str(x): found.levels for x, found in variables.items() if isinstance(found, Labels)}
-        return cls._of(Layout(formula, categories, fixed, factors, dropped), columns, variables, codes)
+        return cls._of(Layout(formula, categories, fixed, factors, dropped, drift), columns, variables, codes)
 
     @classmethod
     def new(cls, layout: Layout, columns: Predictors) -> Design:
         """For other rows."""
         variables = {x: _as_fitted(x, columns.evaluated(x), layout) for x in layout.formula.variables}
-        return cls._of(layout, columns, variables, [_known_codes(x, columns) for x in layout.factors])
+        return cls._of(layout, columns, variables, [_known_codes(x, columns) for x in layout.random])
 
     @classmethod
     def _of(
@@ -137,14 +152,16 @@ class Design:
         slopes = [x.basis.working(_slope_matrix(x.blocks, variables, rows)) for x in layout.factors]
         if not complete.all():
             fixed, *slopes = (np.where(complete, matrix, 0) for matrix in (fixed, *slopes))
+        drift: Any = layout.formula.drift
         return cls(
             layout,
             fixed,
             tuple(slopes),
-            tuple(codes),
+            tuple(codes[: len(slopes)]),
             np.nan_to_num(columns.offset(layout.formula)),
             complete,
             int(given - complete.sum()),
+            (codes[-1], np.where(complete, np.asarray(variables[drift.period]), np.nan)) if drift else (),
         )
 
 

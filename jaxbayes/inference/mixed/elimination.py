@@ -19,6 +19,7 @@ from jaxbayes.numerics.linear import diagonal, inverse_root
 from jaxbayes.numerics.sparse import segment_sum
 
 type Effects = list[jax.Array]
+type Neighbours = tuple[Effects, dict[tuple[int, int], jax.Array]]
 type Expansion = tuple[Effects, dict[tuple[int, int], jax.Array], Iterator[tuple[Any, Any]]]
 """Blocks of H⁻¹ for each level and each cell. Then pairs of matrices, whose x yᵀ add the rest of S⁻¹."""
 
@@ -61,9 +62,7 @@ class Blocks(NamedTuple):
             [xp.zeros_like(self.whitening, shape=0), *(x.ravel() for x in self.diagonal), *shared, *shared]
         )
 
-    def if_independent(
-        self, inverses: Effects, *, with_cells: bool = False
-    ) -> tuple[Effects, dict[tuple[int, int], jax.Array]]:
+    def if_independent(self, inverses: Effects, *, with_cells: bool = False) -> Neighbours:
         """The blocks of H⁻¹ for each level, and perhaps each cell, if S⁻¹ had only these diagonal blocks."""
         pushed, shared = (
             xp.zeros_like(self.whitening),
@@ -96,6 +95,9 @@ class Complement(Protocol):
 
     def variances(self) -> Effects:
         """The diagonal blocks of H⁻¹."""
+
+    def neighbours(self) -> Neighbours:
+        """Those, and the blocks of each cell."""
 
     def expansion(self) -> Expansion:
         """The blocks of H⁻¹, in two parts."""
@@ -137,6 +139,25 @@ class Precision:
         """All the effects, by back substitution."""
         pushed = self.complement.up(rest).reshape(*self.pattern.shapes[0], rest.shape[-1])
         return [cov.product(self.whitening.mT, first - pushed), *by_factor(self.pattern, rest)]
+
+
+class NoEffects:
+    """The `Precision`, and its complement, where drift is the only random term."""
+
+    log_determinant = 0.0
+    complement = property(lambda self: self)
+
+    def solve(self, right: Effects, *, roughly: bool = False) -> Effects:
+        return []
+
+    def variances(self) -> Effects:
+        return []
+
+    def neighbours(self) -> Neighbours:
+        return [], {}
+
+    def expansion(self) -> Expansion:
+        return [], {}, iter(())
 
 
 def by_factor(pattern: Pattern, rest: Any) -> Effects:

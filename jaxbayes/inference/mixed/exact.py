@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from jaxbayes.core import xp
-from jaxbayes.inference.mixed.elimination import Blocks, Effects, Expansion, level_blocks
+from jaxbayes.inference.mixed.elimination import Blocks, Effects, Expansion, Neighbours, by_factor, level_blocks
+from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.linear import diagonal, inverse_root, matmul, matvec
 from jaxbayes.numerics.sparse import Sparse, segment_sum
 
@@ -46,20 +47,26 @@ class Exact:
         return matmul(self.inverse_root.T, matmul(self.inverse_root, right))
 
     def variances(self) -> Effects:
-        pattern, inverse = self.pattern, matmul(self.inverse_root.T, self.inverse_root)
+        return self._variances
+
+    def neighbours(self) -> Neighbours:
+        pattern, inverse, start = self.pattern, self._inverse, 0
         if pattern.method == "dense":
-            pushed = matmul(self.coupling, self.inverse_root.T).reshape(*pattern.shapes[0], pattern.size)
-            return [
-                self.blocks.first_variances(matvec(pushed[:, None], pushed)),
-                *level_blocks(pattern, inverse),
-            ]
-        (levels, columns), pairs = pattern.entries, pattern.pairs
-        partners = segment_sum(
-            inverse.ravel()[pairs.place][:, None] * self._seconds, pairs.first, len(levels)
-        )
-        partners = partners + diagonal(inverse)[columns][:, None] * self.values / 2
-        half = segment_sum(self.values[:, :, None] * partners[:, None], levels, pattern.shapes[0][0])
-        return [self.blocks.first_variances(half + half.mT), *level_blocks(pattern, inverse)]
+            pushed = self._half_pushed[pattern.coordinates].reshape(self.values.shape) * 2
+        else:
+            pairs = pattern.pairs
+            firsts = inverse.ravel()[pairs.place][:, None] * xp.take(self.values, pairs.first, 0)
+            own = diagonal(inverse)[pattern.entries[1]][:, None] * self.values / 2
+            pushed = self._half_pushed + own + segment_sum(firsts, pairs.second, len(self.values))
+        places, shared = [None, *by_factor(pattern, np.arange(pattern.size)[:, None])], {}
+        for (j, k), cells in pattern.cells.items():
+            if j:
+                shared[j, k] = inverse[places[j][cells.first], places[k][cells.second].mT]  # type: ignore[index]
+                continue
+            end = start + len(cells.first) * pattern.shapes[k][1]
+            block = pushed[start:end].reshape(len(cells.first), pattern.shapes[k][1], -1).mT
+            shared[j, k], start = -cov.product(self.blocks.whitening.mT[cells.first], block), end
+        return self.variances(), shared
 
     def expansion(self) -> Expansion:
         starts = range(0, self.pattern.size, _ROOT_COLUMNS)
@@ -67,6 +74,29 @@ class Exact:
         return *self.blocks.if_independent([0 * x for x in self.blocks.diagonal], with_cells=True), (
             (x, x) for x in parts
         )
+
+    @functools.cached_property
+    def _inverse(self) -> jax.Array:
+        return matmul(self.inverse_root.T, self.inverse_root)
+
+    @functools.cached_property
+    def _half_pushed(self) -> jax.Array:
+        """Half of B S⁻¹. By pairs, it is for each entry, and has its later partners and half of itself."""
+        if self.pattern.method == "dense":
+            return matmul(self.coupling, self._inverse / 2)
+        pairs, own = self.pattern.pairs, diagonal(self._inverse)[self.pattern.entries[1]][:, None]
+        later = self._inverse.ravel()[pairs.place][:, None] * self._seconds
+        return segment_sum(later, pairs.first, len(own)) + own * self.values / 2
+
+    @functools.cached_property
+    def _variances(self) -> Effects:
+        pattern, pushed = self.pattern, self._half_pushed
+        if pattern.method == "dense":
+            shape = *pattern.shapes[0], pattern.size
+            half = matvec(pushed.reshape(shape)[:, None], self.coupling.reshape(shape))
+        else:
+            half = segment_sum(self.values[:, :, None] * pushed[:, None], pattern.entries[0], pattern.shapes[0][0])
+        return [self.blocks.first_variances(half + half.mT), *level_blocks(pattern, self._inverse)]
 
     @functools.cached_property
     def _seconds(self) -> jax.Array:

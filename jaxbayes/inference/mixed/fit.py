@@ -15,20 +15,20 @@ from jaxbayes.core.status import Status, flag, warn_if_unreliable
 from jaxbayes.inference.mixed import nodes, search
 from jaxbayes.inference.mixed.charts import Cholesky, LogScales
 from jaxbayes.inference.mixed.design import Design
+from jaxbayes.inference.mixed.drift import solve
 from jaxbayes.inference.mixed.formula import parse
 from jaxbayes.inference.mixed.identifiability import require_identified, require_scatter
 from jaxbayes.inference.mixed.iterative import Errors
-from jaxbayes.inference.mixed.likelihood import Problem, Solution
+from jaxbayes.inference.mixed.likelihood import Solution
 from jaxbayes.inference.mixed.matrices import Predictors
 from jaxbayes.inference.mixed.maximum import Maximum
 from jaxbayes.inference.mixed.pattern import SOLVERS, Pattern
-from jaxbayes.inference.mixed.problem import problem_of
-from jaxbayes.inference.mixed.result import MixedFit
+from jaxbayes.inference.mixed.problem import Problem
+from jaxbayes.inference.mixed.responses import Response, response_of
+from jaxbayes.inference.mixed.result import MixedFit, Working
 from jaxbayes.numerics import newton
+lazy from jaxbayes.inference.mixed import generalised
 
-METHODS = ("bayes", "ml", "reml")
-_NEGLIGIBLE = 1e-3
-"""An sd, over the error of an average level's own estimate."""
 _TOLERATED = Errors(variances=0.02, sds=0.04, log_likelihood=np.inf)
 
 
@@ -36,14 +36,8 @@ def fit_arrays(
     data: Any, prior: Any, formula: str, covariates: Any, method: str, fit_noise: bool, solver: str | None
 ) -> MixedFit:
     """The response is the data's, so the formula needs none."""
-    if (
-        type(data) is not likelihoods.Normal
-        or prior is not distributions.Normal
-        or len(data.batch_shape) != 1
-    ):
-        raise ValueError(
-            "a formula needs a vector of likelihoods.Normal data, and the prior distributions.Normal"
-        )
+    if prior is not distributions.Normal or len(getattr(data, "batch_shape", ())) != 1:
+        raise ValueError("a formula needs a vector of data from likelihoods, and the prior distributions.Normal")
     parsed = parse(formula)
     result = fit_mixed(
         data, parsed, Predictors.of(parsed, covariates, *data.batch_shape), method, fit_noise, solver
@@ -53,18 +47,24 @@ def fit_arrays(
 
 
 def fit_mixed(
-    data: likelihoods.Normal,
+    data: Any,
     formula: Any,
     columns: Predictors,
     method: str,
     fit_noise: bool,
     solver: str | None,
+    size: float | None = None,
 ) -> MixedFit:
-    """With `fit_noise`, the se is known only up to a factor."""
-    for name, value, choices in (("method", method, METHODS), ("solver", solver, (None, *SOLVERS))):
+    """With `fit_noise`, an se or a shape is known only up to a factor.
+
+    `size` replaces the sizes of negative binomial data, which are then only exposures.
+    """
+    response = None if type(data) is likelihoods.Normal else response_of(data, fit_noise, size)
+    methods = "bayes", "ml", "laplace" if response else "reml"
+    for name, value, choices in (("method", method, methods), ("solver", solver, (None, *SOLVERS))):
         if value not in choices:
             raise ValueError(
-                f"the {name} for a formula must be one of {', '.join(filter(None, choices))}, "
+                f"the {name} for a formula and such data must be one of {', '.join(filter(None, choices))}, "
                 f"but got {value!r}"
             )
     if is_traced(data) or mesh_of(data):
@@ -72,57 +72,75 @@ def fit_mixed(
             raise ValueError("the iterative solver runs on the host, so its rows cannot be traced or sharded")
         present, solver = np.ones(columns.rows, bool), "exact"
     else:
-        present = np.broadcast_to(xp.isfinite(data.estimate) & xp.isfinite(data.se), columns.rows)
+        present = np.broadcast_to(public(lambda x: x.usable)(data), columns.rows)
     design = Design.fitted(formula, columns, present)
-    require_identified(design, present & design.complete, fit_noise)
-    pattern = Pattern(design, solver)
+    require_identified(design, present & design.complete, fit_noise and not response)
+    pattern = Pattern(design, solver, not response)
     if pattern.method == "iterative":
         data = jax.tree.map(np.asarray, data)
-    run = functools.partial(_fit, pattern=pattern, method=method, fit_noise=fit_noise)
+    if response and not is_traced(data):
+        public(response.require_fittable)(data)
+    chart = (LogScales if method == "bayes" else Cholesky)(design.layout)
+    fitter = functools.partial(_fit_generalised, response=response) if response else functools.partial(_fit_normal, fit_noise=fit_noise)
+    run = functools.partial(fitter, pattern=pattern, chart=chart, method=method)
     return public(run if on_host(data) else jax.jit(run))(data)
 
 
-def _fit(data: likelihoods.Normal, pattern: Pattern, method: str, fit_noise: bool) -> MixedFit:
-    problem = problem_of(pattern, data, method != "ml", fit_noise)
+def _fit_normal(data: likelihoods.Normal, pattern: Pattern, chart: Cholesky, method: str, fit_noise: bool) -> MixedFit:
+    problem = Problem.of_normal(pattern, data, method != "ml", fit_noise)
     if fit_noise and on_host(data):
         require_scatter(problem, data)
-    chart = (LogScales if method == "bayes" else Cholesky)(pattern.design.layout.factors)
     while True:
         axes, found, hessian = search.maximise(problem, chart, roughly=method == "bayes")
         chart = chart.along(axes)
         point, is_singular = (found.point, False) if method == "bayes" else _settled(problem, chart, found)
-        solution = Solution(problem, chart.covariances(point))
+        solution = solve(problem, chart.covariances(point))
         if not search.needs_more_draws(problem, solution):
             break
     if method == "bayes":
-        weights, moments = nodes.integrate(problem, chart, point, hessian)
+        weighted = nodes.integrate_normal(problem, chart, point, hessian)
     else:
-        one = nodes.Moments.of(solution, solution.noise)
-        weights, moments = xp.ones_like(solution.noise)[None], jax.tree.map(lambda x: x[None], one)
-    complement: Any = solution.precision.complement
-    errors = getattr(complement, "errors", None)
-    is_inaccurate = errors is not None and not (complement.converged and np.all(np.less(errors, _TOLERATED)))
-    status = (
-        flag(is_singular, Status.BOUNDARY)
-        | flag(~found.converged, Status.NOT_CONVERGED)
-        | flag(xp.any(abs(point) >= chart.bound) | is_inaccurate, Status.INACCURATE)
-    )
-    is_invalid = xp.any(data.invalid) | ~xp.isfinite(solution.deviance)
-    status = xp.where(is_invalid, np.int32(Status.INVALID), status)
-    moments = (
-        jax.tree.map(lambda x: xp.where(is_invalid, np.nan, x), moments) if xp.any_jax([status]) else moments
-    )
-    return MixedFit.of(
-        data, solution, method, status, weights, moments, Maximum.of(solution, axes, point, hessian), errors
-    )
+        weighted = _one_node(nodes.Moments.of(solution, solution.noise))
+    status = _status(solution, is_singular, found.converged, xp.any(abs(point) >= chart.bound))
+    maximum = Maximum.of(solution, axes, point, hessian)
+    return MixedFit.of(data, solution, method, status, solution.log_likelihood, *weighted, maximum)
 
 
 def _settled(problem: Problem, chart: Cholesky, found: newton.Minimum) -> tuple[jax.Array, jax.Array]:
     """The maximum, with its derivatives and with exact zeros on the boundary, and whether it lies there."""
     point = found.point
-    if is_traced(problem.statistics):
-        point = newton.implicit(lambda x: Solution(problem, chart.covariances(x)).deviance, point, found.free)
-    precisions = xp.concatenate(problem.precisions)
-    scales = xp.sqrt(xp.where(chart.terms >= 0, precisions[chart.terms], 100 * precisions.max()))
-    is_zero = abs(point) * scales < _NEGLIGIBLE
-    return xp.where(is_zero, 0, point), xp.any(is_zero & (chart.terms >= 0))
+    if is_traced(problem.rows):
+        point = newton.implicit(lambda x: solve(problem, chart.covariances(x)).deviance, point, found.free)
+    return search.on_boundary(problem, chart, point)
+
+
+def _fit_generalised(data: Any, pattern: Pattern, chart: Cholesky, method: str, response: Response) -> MixedFit:
+    sweep, converged, is_singular = generalised.maximise(data, response, pattern, chart, method)
+    model, solution, point = sweep.model, sweep.solution, sweep.state.point
+    if method == "bayes":
+        *weighted, hessian = generalised.integrate(sweep)
+    else:
+        weighted, hessian = [*_one_node(generalised.moments(sweep))], point[:0]
+    is_at_bound = (point <= model.box.lower) | (point >= model.box.upper)
+    separated = (model.rows.tilt != 0).sum()
+    is_singular = is_singular | (separated > 0) | (is_at_bound[chart.size :].any() & (method != "bayes"))
+    status = _status(solution, is_singular, converged, is_at_bound[: chart.size].any())
+    working = Working(*solution.given.rows[:2], model.rows.unit, separated, sweep.overdispersion())
+    maximum = Maximum.of(solution, model.chart.axes, point, hessian)
+    weights, moments = weighted
+    return MixedFit.of(data, solution, method, status, sweep.log_likelihood, weights, moments, maximum, response, working)
+
+
+def _one_node(moments: nodes.Moments) -> tuple[jax.Array, nodes.Moments]:
+    return xp.ones_like(moments.noise)[None], jax.tree.map(lambda x: x[None], moments)
+
+
+def _status(solution: Solution, is_singular: Any, converged: Any, is_at_bound: Any) -> jax.Array:
+    complement = solution.precision.complement
+    errors = getattr(complement, "errors", None)
+    is_inaccurate = errors is not None and not (complement.converged and np.all(np.less(errors, _TOLERATED)))
+    return (
+        flag(is_singular, Status.BOUNDARY)
+        | flag(~converged, Status.NOT_CONVERGED)
+        | flag(is_at_bound | is_inaccurate, Status.INACCURATE)
+    )

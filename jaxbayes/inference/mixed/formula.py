@@ -35,6 +35,13 @@ class Block(NamedTuple):
     name: str
 
 
+class Drift(NamedTuple):
+    """The term ar1(period | group)."""
+
+    period: Variable
+    block: Block
+
+
 class Formula(NamedTuple):
     """A parsed formula. Terms are in R's order: by degree, and then as written."""
 
@@ -43,12 +50,14 @@ class Formula(NamedTuple):
     fixed: tuple[Term, ...]
     offsets: tuple[Variable, ...]
     blocks: tuple[Block, ...]
+    drift: Drift | None
 
     @property
     def variables(self) -> list[Variable]:
-        """Those of the fixed terms, the slopes and the offsets."""
+        """Those of the fixed terms, the slopes and the offsets, and the drift's period."""
         terms = (*self.fixed, *(term for block in self.blocks for term in block.terms), self.offsets)
-        return list(dict.fromkeys(variable for term in terms for variable in term))
+        periods = [self.drift.period] if self.drift else []
+        return list(dict.fromkeys([*(variable for term in terms for variable in term), *periods]))
 
     @property
     def value_columns(self) -> list[str]:
@@ -59,7 +68,8 @@ class Formula(NamedTuple):
     def label_columns(self) -> list[str]:
         """The columns that are labels, whatever they hold."""
         declared = [x.column for x in self.variables if x.function == "factor"]
-        return list(dict.fromkeys([*(x for block in self.blocks for x in block.factor), *declared]))
+        blocks = [*self.blocks, *([self.drift.block] if self.drift else [])]
+        return list(dict.fromkeys([*(x for block in blocks for x in block.factor), *declared]))
 
 
 def parse(text: str) -> Formula:
@@ -71,11 +81,14 @@ def parse(text: str) -> Formula:
     parser.takes("~")
     fixed = parser.with_intercept()
     parser.expect("")
-    if not parser.blocks:
+    if not parser.blocks and not parser.drifts:
         raise ValueError(f"the formula {text!r} has no random effect; add one, such as (1 | group)")
     if response is not None and response.function == "factor":
         raise ValueError("the response of a formula must be a number")
-    return Formula(text, response, fixed, tuple(dict.fromkeys(parser.offsets)), tuple(parser.blocks))
+    if len(parser.drifts) > 1:
+        raise ValueError("a formula may have one ar1() term, of one grouping such as a or a:b")
+    offsets = tuple(dict.fromkeys(parser.offsets))
+    return Formula(text, response, fixed, offsets, tuple(parser.blocks), next(iter(parser.drifts), None))
 
 
 def unitless(column: str) -> str:
@@ -93,6 +106,7 @@ class _Parser:
         self.text, self.tokens = text, [*_TOKEN.findall(text), ""]
         self.blocks: list[Block] = []
         self.offsets: list[Variable] = []
+        self.drifts: list[Drift] = []
         self.seen: dict[Variable, None] = {}
 
     def takes(self, *tokens: str) -> str | None:
@@ -157,19 +171,40 @@ class _Parser:
             self.offsets.append(self.variable())
             self.expect(")")
             return []
+        if self.tokens[:2] == ["ar1", "("]:
+            del self.tokens[:2]
+            self.drift()
+            return []
         if not self.takes("("):
             self.seen[variable := self.variable()] = None
             return [frozenset([variable])]
-        is_random, before = self.has_bar(), len(self.blocks) + len(self.offsets)
+        is_random, before = self.has_bar(), self.additions
         terms = self.sum([]) if not is_random else []
         if is_random:
             slopes = self.with_intercept()
-            if not slopes or len(self.blocks) + len(self.offsets) > before:
+            if not slopes or self.additions > before:
                 raise self.mistake("a random effect needs plain terms before its bar")
             parts = [(term,) for term in slopes] if self.takes("|", "||") == "||" else [slopes]
             self.blocks += [Block(part, *factor) for factor in self.factors() for part in parts]
         self.expect(")")
         return terms
+
+    @property
+    def additions(self) -> int:
+        return len(self.blocks) + len(self.offsets) + len(self.drifts)
+
+    def drift(self) -> None:
+        """glmmTMB's `factor(period) + 0` means the same as `period`."""
+        if self.takes("0"):
+            self.expect("+")
+        if (period := self.variable()).function == "factor":
+            period = Variable(period.column)
+        if sign := self.takes("+", "-"):
+            self.expect("0" if sign == "+" else "1")
+        self.expect("|")
+        for columns, name in self.factors():
+            self.drifts.append(Drift(period, Block(((),), columns, f"ar1({period} | {name})")))
+        self.expect(")")
 
     def has_bar(self) -> bool:
         """Whether the bracket that has just opened holds one."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxbayes.inference.mixed.design import Design
-from jaxbayes.inference.mixed.likelihood import Problem
+from jaxbayes.inference.mixed.problem import Problem
 
 
 def require_identified(design: Design, present: np.ndarray, fit_noise: bool) -> None:
@@ -36,6 +36,12 @@ def require_identified(design: Design, present: np.ndarray, fit_noise: bool) -> 
         if shares_a_term and levels[j] == levels[k] and _is_function(codes[j], codes[k]):
             raise ValueError(
                 f"{factors[j].name} and {factors[k].name} group the rows in the same way; keep one of them"
+            )
+    for factor, own in zip(factors, design.codes, strict=True):
+        if (drift := design.layout.drift) and not _is_function(design.histories[0], own):
+            raise ValueError(
+                f"with {drift.name}, each group must keep one level of {factor.name}; make it part of the "
+                f"group, as in a:b, or give it as the fixed term factor({factor.blocks[0].factor[0]})"
             )
 
 

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxbayes.inference.mixed.elimination import Blocks, Effects, Expansion, by_factor
+from jaxbayes.inference.mixed.elimination import Blocks, Effects, Expansion, Neighbours, by_factor
 from jaxbayes.inference.mixed.pattern import Pattern
+from jaxbayes.inference.mixed.statistics import NormalRows
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.linear import diagonal, solve_positive
 from jaxbayes.numerics.sparse import Strips, segment_sum
@@ -36,12 +37,10 @@ class Errors(NamedTuple):
 class Draws:
     """A `Solver`. It keeps the same random numbers for every value of the covariances."""
 
-    def __init__(self, pattern: Pattern, weights: Any, units: list[Any]) -> None:
-        self.pattern, self.root_weights, self.units = pattern, np.sqrt(weights), units
+    def __init__(self, pattern: Pattern, rows: NormalRows, units: list[Any]) -> None:
+        self.pattern, self.root_weights, self.slopes, self.units = pattern, np.sqrt(rows.weights), rows.slopes, units
         self.batches: list[list[tuple[Any, Any]]] = []
         """For each factor, the random parts of r that come from its prior and from its rows."""
-        self.strips = [*pattern.strips, Strips.of(*pattern.own_entries, pattern.size).on_device()]
-        self.grow_to(1)
 
     def grow_to(self, batches: int) -> None:
         """Add batches of draws."""
@@ -51,7 +50,7 @@ class Draws:
             bits = rng.integers(0, 2**BATCH, len(self.root_weights), np.uint16)
             batch = []
             for z, codes, shape, unit in zip(
-                design.slopes, design.codes, self.pattern.shapes, self.units, strict=True
+                self.slopes, design.codes, self.pattern.shapes, self.units, strict=True
             ):
                 sums = [_signed_sums(self.root_weights * term, bits, codes, shape[0]) for term in z]
                 batch.append((rng.choice([-1.0, 1.0], (*shape, BATCH)), unit * np.stack(sums, axis=1)))
@@ -62,7 +61,7 @@ class Draws:
             for batch in self.batches:
                 yield [own + cov.product(x.T, rows) for x, (own, rows) in zip(roots, batch, strict=True)]
 
-        return Iterative(blocks, self.strips, rights)
+        return Iterative(blocks, [*self.pattern.strips, self.pattern.own_strips], rights)
 
 
 def _signed_sums(values: np.ndarray, bits: np.ndarray, codes: np.ndarray, levels: int) -> np.ndarray:
@@ -124,9 +123,13 @@ class Iterative:
     def variances(self) -> Effects:
         return self._sampled.variances
 
+    def neighbours(self) -> Neighbours:
+        """As if S were D. What that leaves out mostly cancels in the sum of a row's effects."""
+        return self.source.if_independent(self.inverses, with_cells=True)
+
     def expansion(self) -> Expansion:
         draws = self._sampled.draws
-        return *self.source.if_independent(self.inverses, with_cells=True), (
+        return *self.neighbours(), (
             (x, y / (BATCH * len(draws))) for x, y in draws
         )
 

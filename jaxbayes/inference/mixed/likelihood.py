@@ -11,33 +11,23 @@ import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.precision import epsilon
-from jaxbayes.inference.mixed.elimination import Effects, Precision, Solver
-from jaxbayes.inference.mixed.pattern import Pattern
-from jaxbayes.inference.mixed.statistics import Statistics, solve_fixed
+from jaxbayes.inference.mixed.elimination import Effects, NoEffects, Precision
+from jaxbayes.inference.mixed.problem import Problem
+from jaxbayes.inference.mixed.statistics import solve_fixed, sums
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.linear import diagonal, inverse_root, matmul, matvec
 from jaxbayes.numerics.special import LOG_2PI
 
 
-class Problem(NamedTuple):
-    """Data, and how to fit them."""
+class Fitted(NamedTuple):
+    """The random terms' expected values, for some response."""
 
-    pattern: Pattern
-    statistics: Statistics
-    solver: Solver
-    restricted: bool
-    """Whether the coefficients are integrated out, as in REML."""
-    fit_noise: bool
-
-    @property
-    def df(self) -> jax.Array:
-        """Of the residual variance."""
-        return self.statistics.rows - self.restricted * (len(self.statistics.gram) - 1)
-
-    @property
-    def precisions(self) -> Effects:
-        """That of each term's own estimate, in an average level."""
-        return [diagonal(blocks).mean(axis=0) for blocks in self.statistics.blocks]
+    effects: Effects
+    """Spherical ones."""
+    rows: Any
+    """Their sum in each row."""
+    drift: Any = None
+    """Each cell's mean and score."""
 
 
 def inner(left: Effects, right: Effects) -> Any:
@@ -54,6 +44,8 @@ class Solution:
 
     def __init__(self, problem: Problem, covariances: Effects) -> None:
         self.problem, self.covariances, statistics = problem, covariances, problem.statistics
+        self.given = problem
+        """The problem before any whitening."""
         # A ridge too small to see makes each Λ invertible, so the boundary needs no formulas of its own.
         tiny = epsilon(statistics.rows)
         self.ridged = [
@@ -61,7 +53,9 @@ class Solution:
             for x, precision in zip(covariances, problem.precisions, strict=True)
         ]
         self.roots = [cov.square_root(x) for x in self.ridged]
-        self.precision = Precision(problem.pattern, statistics, self.roots, problem.solver)
+        self.precision: Any = (
+            Precision(problem.pattern, statistics, self.roots, problem.solver) if covariances else NoEffects()
+        )
         right = [cov.product(root.T, x) for root, x in zip(self.roots, statistics.totals, strict=True)]
         solved = self.precision.solve(right)
         gram = cov.symmetric(statistics.gram - inner(right, solved))
@@ -78,19 +72,32 @@ class Solution:
         self.noise = self.squares / problem.df if problem.fit_noise else xp.ones_like(self.squares)
 
     @property
+    def coefficients(self) -> jax.Array:
+        """In working coordinates."""
+        return self.problem.statistics.least_squares + self.shift
+
+    @property
+    def log_determinant(self) -> jax.Array:
+        """Of the precision of all that is integrated out."""
+        return self.precision.log_determinant + self.problem.restricted * self.log_information
+
+    @property
     def deviance(self) -> jax.Array:
         """Minus twice the log likelihood, less a constant."""
-        determinants = self.precision.log_determinant + self.problem.restricted * self.log_information
-        return determinants + self.problem.df * xp.log(self.noise) + self.squares / self.noise
+        return self.log_determinant + self.problem.df * xp.log(self.noise) + self.squares / self.noise
+
+    @property
+    def restricted_constant(self) -> float:
+        """What makes a restricted log likelihood lme4's, which depends on the covariates' units."""
+        transform = self.problem.pattern.design.layout.fixed.transform
+        return self.problem.restricted * float(np.linalg.slogdet(transform)[1] + len(transform) * LOG_2PI / 2)
 
     @property
     def log_likelihood(self) -> jax.Array:
-        """With all constants. The restricted one is lme4's, and depends on the covariates' units."""
-        problem = self.problem
-        units = (
-            float(np.linalg.slogdet(problem.pattern.design.layout.fixed.transform)[1]) * problem.restricted
-        )
-        return units + (problem.statistics.log_weights - problem.df * LOG_2PI - self.deviance) / 2
+        """With all constants."""
+        weights = self.problem.rows.weights
+        constants = xp.log(xp.where(weights > 0, weights, 1)).sum() - self.problem.statistics.rows * LOG_2PI
+        return self.restricted_constant + (constants - self.deviance) / 2
 
     @functools.cached_property
     def variances(self) -> Effects:
@@ -102,30 +109,97 @@ class Solution:
         """Each Λ⁻¹."""
         return list(map(inverse_root, self.ridged))
 
+    @functools.cached_property
+    def fitted(self) -> Fitted:
+        """For the problem's response."""
+        return Fitted(self.effects, self.random_part(self.effects, self.problem.rows.slopes))
+
+    def fitted_to(self, column: jax.Array) -> Fitted:
+        """For another response, with coefficients of zero."""
+        effects = self.precision.solve(self._totals([column]))
+        return Fitted(effects, self.random_part(effects, self.problem.rows.slopes))
+
+    def row_variances(self) -> jax.Array:
+        """Of each row's linear predictor, given the coefficients."""
+        return self.covariance(self.problem.rows.slopes, self.problem.rows.slopes)
+
+    def random_part(self, effects: Effects, slopes: Any, rows: Any = slice(None)) -> Any:
+        """Σ zᵀu over the factors, for spherical effects and for slopes z in the levels of these rows."""
+        total: Any = 0
+        for root, own, z, codes in zip(self.scaled_roots, effects, slopes, self._codes, strict=True):
+            total += sum(x * xp.take(u, codes[rows]) for x, u in zip(z, matvec(root, own[..., 0]).T, strict=True))
+        return total
+
+    def covariance(self, left: Any, right: Any, rows: Any = slice(None)) -> Any:
+        """Between the `random_part` of two sets of slopes, given the coefficients."""
+
+        def form(a: Any, block: Any, b: Any, index: np.ndarray) -> Any:
+            return sum(x * y * xp.take(block[:, i, j], index) for i, x in enumerate(a) for j, y in enumerate(b))
+
+        own, shared = self._neighbours
+        total = sum(form(left[k], x, right[k], self._codes[k][rows]) for k, x in enumerate(own))
+        for (j, k), x in shared.items():
+            cells = self.problem.pattern.cells[j, k].of_row[rows]
+            once = form(left[j], x, right[k], cells)
+            total = total + once + (once if left is right else form(right[j], x, left[k], cells))
+        return total
+
     def gradient(self) -> Effects:
         """Of the deviance in each Γ: Λ⁻ᵀ Σ (I - E[b bᵀ]) Λ⁻¹ over the levels."""
         gradients = []
-        for k, inverse in enumerate(self.inverse_roots):
-            effects, loadings = self.effects[k][..., 0], self.loadings[k]
-            gaps = (cov.identity_like(inverse) - self.variances[k]).sum(axis=0) - matmul(
-                effects.T, effects
-            ) / self.noise
+        for k, pull in enumerate(Solution.pull(self, Fitted(self.effects, None))):
+            inverse, loadings = self.inverse_roots[k], self.loadings[k]
+            gaps = (cov.identity_like(inverse) - self.variances[k]).sum(axis=0)
             if self.problem.restricted:
-                gaps = gaps - matvec(loadings[:, None], matmul(loadings, self.coefficient_covariance)).sum(
-                    axis=0
-                )
-            gradients.append(cov.sandwich(inverse.T, gaps))
+                gaps -= matvec(loadings[:, None], matmul(loadings, self.coefficient_covariance)).sum(axis=0)
+            gradients.append(cov.sandwich(inverse.T, gaps) - pull / self.noise)
         return gradients
+
+    def pull(self, fitted: Fitted) -> Effects:
+        """How fast the weighted sum of squares falls in each Γ: Λ⁻ᵀ Σ b bᵀ Λ⁻¹."""
+        pairs = zip(self.inverse_roots, fitted.effects, strict=True)
+        return [cov.sandwich(inverse.T, matmul(x[..., 0].T, x[..., 0])) for inverse, x in pairs]
 
     def average_information(self, changes: Effects) -> Any:
         """The mean of the deviance's observed and expected Hessians, along some changes in each Γ."""
-        moves = [
+        moves = self._moves(changes)
+        return self._information(moves, inner(moves, self.effects)[:, 0])
+
+    @functools.cached_property
+    def scaled_roots(self) -> Effects:
+        """From spherical effects to working ones."""
+        return [unit * root for unit, root in zip(self.problem.statistics.units, self.roots, strict=True)]
+
+    @property
+    def _codes(self) -> tuple[np.ndarray, ...]:
+        return self.problem.pattern.design.codes
+
+    @functools.cached_property
+    def _neighbours(self) -> tuple[Effects, dict[tuple[int, int], jax.Array]]:
+        (own, shared), roots = self.precision.complement.neighbours(), self.scaled_roots
+        return [cov.sandwich(root, x) for root, x in zip(roots, own, strict=True)], {
+            (j, k): cov.product(roots[j], cov.product(x, roots[k].T)) for (j, k), x in shared.items()
+        }
+
+    def _totals(self, columns: Any) -> Effects:
+        """ΛᵀZᵀW times some columns."""
+        rows, shapes = self.problem.rows, self.problem.pattern.shapes
+        return [
+            cov.product(root.T, sums(rows.weights, z, columns, codes, levels))
+            for root, z, codes, (levels, _) in zip(self.scaled_roots, rows.slopes, self._codes, shapes, strict=True)
+        ]
+
+    def _moves(self, changes: Effects) -> Effects:
+        """The m whose ZΛm are the working vectors."""
+        return [
             cov.product(cov.sandwich(inverse, change)[:, None], effects)[..., 0].transpose(1, 2, 0)
             for inverse, change, effects in zip(self.inverse_roots, changes, self.effects, strict=True)
         ]
-        kept = [
-            x - solved for x, solved in zip(moves, self.precision.solve(moves, roughly=True), strict=True)
-        ]
-        fixed, along = inner(self.loadings, moves), inner(moves, self.effects)[:, 0]
-        products = inner(moves, kept) - matmul(fixed.T, matmul(self.coefficient_covariance, fixed))
+
+    def _information(self, moves: Effects, along: jax.Array, own: Any = 0, fixed: Any = 0) -> Any:
+        """`own` and `fixed` add to the working vectors' products with themselves and with the fixed terms."""
+        solved = self.precision.solve(moves, roughly=True)
+        own = own + inner(moves, [x - y for x, y in zip(moves, solved, strict=True)])
+        fixed = fixed + inner(self.loadings, moves)
+        products = own - matmul(fixed.T, matmul(self.coefficient_covariance, fixed))
         return cov.symmetric(products - self.problem.fit_noise * cov.outer(along) / self.squares) / self.noise

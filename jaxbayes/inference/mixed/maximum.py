@@ -1,13 +1,13 @@
 """What a mixed fit keeps of the point where its search stopped."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxbayes.inference.mixed.charts import LogScales
-from jaxbayes.inference.mixed.design import Factor
+from jaxbayes.inference.mixed.design import Layout
+from jaxbayes.inference.mixed.drift import DriftSolution
 from jaxbayes.inference.mixed.elimination import Effects
 from jaxbayes.inference.mixed.likelihood import Solution
 from jaxbayes.inference.mixed.nodes import proposal_axes
@@ -31,13 +31,18 @@ class Maximum(NamedTuple):
     @classmethod
     def of(cls, solution: Solution, axes: Effects, point: jax.Array, hessian: jax.Array) -> Maximum:
         """From the solution there."""
-        units, blocks = solution.problem.statistics.units, solution.problem.statistics.blocks
+        units, blocks = solution.problem.units, solution.problem.statistics.blocks
         totals = [
             cov.product(cov.product(x, solution.roots[k]) + solution.inverse_roots[k].T, solution.effects[k])[
                 ..., 0
             ]
             for k, x in enumerate(blocks)
         ]
+        if isinstance(solution, DriftSolution):
+            smoother, order, (mean, score) = solution.smoother, solution.histories.in_order, solution.fitted.drift
+            own = score - smoother.following(smoother.decay * score) + smoother.weights * mean
+            blocks = [*blocks, units[-1] ** 2 * smoother.weights[order, None, None]]
+            totals.append(units[-1] * own[order, None])
         return cls(axes, point, hessian, solution.covariances, units, blocks, totals)
 
     def own_estimates(self, k: int, transform: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -52,12 +57,12 @@ class Maximum(NamedTuple):
         weights = np.where(np.isclose(weights, weights.round(), 1e-11, 0), weights.round(), weights)  # counts
         return np.where(is_known, raw[..., 0] @ turn.T, np.nan), weights, credibility.diagonal(0, 1, 2)
 
-    def laplace_draws(self, factors: Sequence[Factor], normals: Any) -> list[np.ndarray]:
-        """Each factor's covariance over the residual variance, at standard normal scores about the mode."""
-        ratios = (
-            LogScales(factors)
-            .along(self.axes)
-            .covariances(self.point + normals @ proposal_axes(self.hessian))
-        )
-        turns = [float(unit) * x.basis.transform for unit, x in zip(self.units, factors, strict=True)]
-        return [turn @ np.asarray(x) @ turn.T for turn, x in zip(turns, ratios, strict=True)]
+    def laplace_draws(self, layout: Layout, normals: Any) -> list[np.ndarray]:
+        """Each factor's covariance over the residual variance, at standard normal scores about the mode.
+
+        A drift's correlation comes last.
+        """
+        chart = LogScales(layout).along(self.axes)
+        ratios = chart.covariances((self.point + normals @ proposal_axes(self.hessian))[:, : chart.size])
+        turns = [float(unit) * x.basis.transform for unit, x in zip(self.units, layout.random, strict=True)]
+        return [turn @ np.asarray(x) @ turn.T for turn, x in zip([*turns, np.eye(1)], ratios, strict=False)]

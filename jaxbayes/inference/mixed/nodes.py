@@ -6,6 +6,7 @@ have a flat prior, and the log of the residual variance too.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,9 @@ from jaxbayes.core import xp
 from jaxbayes.core.loops import map_stacked
 from jaxbayes.inference.mixed.charts import Cholesky
 from jaxbayes.inference.mixed.elimination import Effects
-from jaxbayes.inference.mixed.likelihood import Problem, Solution
+from jaxbayes.inference.mixed.likelihood import Fitted, Solution
+from jaxbayes.inference.mixed.problem import Problem
+from jaxbayes.inference.mixed.drift import DriftSolution, solve
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.linear import matmul, matvec
 
@@ -24,7 +27,10 @@ _FEW_LEVELS = 300
 
 
 class Moments(NamedTuple):
-    """The normal posterior at one value of the variances, in the design's working coordinates."""
+    """The normal posterior at one value of the variances, in the design's working coordinates.
+
+    A drift follows the factors, with a level for each cell. It has no `crosses`, and its correlation ends `priors`.
+    """
 
     coefficients: jax.Array
     coefficient_covariance: jax.Array
@@ -36,22 +42,26 @@ class Moments(NamedTuple):
     priors: Effects
     """Each factor's covariance matrix."""
     noise: jax.Array
+    coordinates: jax.Array
+    """The response's."""
 
     @classmethod
-    def of(cls, solution: Solution, noise: jax.Array) -> Moments:
-        """For this residual variance."""
-        statistics, error = solution.problem.statistics, noise * solution.coefficient_covariance
-        means, variances, crosses = [], [], []
-        for k, unit in enumerate(statistics.units):
-            root = unit * solution.roots[k]
+    def of(cls, solution: Solution, noise: jax.Array, coordinates: Any = None, shift: Fitted | None = None) -> Moments:
+        """For this residual variance. A shift is taken from the means."""
+        error, means, variances, crosses, priors = noise * solution.coefficient_covariance, [], [], [], []
+        for k, root in enumerate(solution.scaled_roots):
             loadings = cov.product(root, solution.loadings[k])
-            means.append(cov.product(root, solution.effects[k])[..., 0])
+            means.append(cov.product(root, solution.effects[k] - (shift.effects[k] if shift else 0))[..., 0])
             crosses.append(cross := -matmul(loadings, error))
-            variances.append(
-                noise * cov.sandwich(root, solution.variances[k]) - matvec(loadings[:, None], cross)
-            )
-        priors = [noise * unit**2 * x for unit, x in zip(statistics.units, solution.covariances, strict=True)]
-        return cls(statistics.least_squares + solution.shift, error, means, variances, crosses, priors, noise)
+            variances.append(noise * cov.sandwich(root, solution.variances[k]) - matvec(loadings[:, None], cross))
+        priors = [noise * unit**2 * x for unit, x in zip(solution.problem.units, solution.covariances, strict=False)]
+        if isinstance(solution, DriftSolution):
+            (mean, variance), order = solution.drift_moments(), solution.histories.in_order
+            means.append((mean - (shift.drift[0] if shift else 0))[order, None])
+            variances.append(noise * variance[order, None, None])
+            priors.append(solution.covariances[-1])
+        coordinates = solution.shift[:0] if coordinates is None else coordinates
+        return cls(solution.coefficients, error, means, variances, crosses, priors, noise, coordinates)
 
     def averaged(self, weights: jax.Array) -> Moments:
         """Those of a mixture, for nodes on a first axis."""
@@ -67,33 +77,36 @@ class Moments(NamedTuple):
             variances=[x + average(cov.outer(move)) for x, move in zip(mean.variances, moves, strict=True)],
             crosses=[
                 x + xp.einsum("n,nlq,np->lqp", weights, move, shifts)
-                for x, move in zip(mean.crosses, moves, strict=True)
+                for x, move in zip(mean.crosses, moves, strict=False)
             ],
         )
 
 
-def integrate(
+def integrate_normal(
     problem: Problem, chart: Cholesky, mode: jax.Array, hessian: jax.Array
 ) -> tuple[jax.Array, Moments]:
-    """The nodes' weights and moments."""
-    scores = _student_scores(_node_count(problem, chart.size), chart.size + problem.fit_noise).astype(
-        mode.dtype
-    )
+    """The nodes' weights and moments, for normal rows."""
     axes = proposal_axes(hessian)
 
     def at(score: jax.Array) -> tuple[jax.Array, Moments]:
         point = xp.clip(mode + matvec(axes, score[: chart.size]), -chart.bound, chart.bound)
-        solution = Solution(problem, chart.covariances(point))
-        shift = (
-            problem.fit_noise * xp.sqrt(2 / xp.stop_gradient(problem.df)) * score[-1]
-        )  # of the log of the noise
-        log_density = (
-            chart.log_prior(point) - (solution.deviance + problem.df * (shift + xp.expm1(-shift))) / 2
-        )
-        log_proposal = -2.5 * xp.log1p(score**2 / 4).sum()
-        return log_density - log_proposal, Moments.of(solution, solution.noise * xp.exp(shift))
+        solution = solve(problem, chart.covariances(point))
+        # Of the log of the noise.
+        shift = problem.fit_noise * xp.sqrt(2 / xp.stop_gradient(problem.df)) * score[-1]
+        deviance = solution.deviance + problem.df * (shift + xp.expm1(-shift))
+        return chart.log_prior(point) - deviance / 2, Moments.of(solution, solution.noise * xp.exp(shift))
 
-    logs, moments = map_stacked(at, scores, problem.statistics)
+    count = min(64 * (chart.size + 1), 512) if problem.pattern.is_cheap else few(problem, chart.size)
+    return integrate(at, count, chart.size + problem.fit_noise, mode)
+
+
+def integrate(
+    at: Callable[[jax.Array], tuple[jax.Array, Moments]], count: int, size: int, like: Any
+) -> tuple[jax.Array, Moments]:
+    """`at` gives the log density and the moments at a vector of scores. `like` has arrays of their kind."""
+    scores = _student_scores(count, size).astype(jax.tree.leaves(like)[0].dtype)
+    logs, moments = map_stacked(at, scores, like)
+    logs = logs + 2.5 * np.log1p(scores**2 / 4).sum(axis=1)
     is_lost = ~xp.isfinite(logs)  # rounding can spoil a node far out in a tail
     weights = xp.exp((logs := xp.where(is_lost, -np.inf, logs)) - logs.max())
     return weights / weights.sum(), jax.tree.map(xp.nan_to_num, moments)
@@ -105,11 +118,10 @@ def proposal_axes(hessian: jax.Array) -> jax.Array:
     return matmul(vectors * xp.rsqrt(xp.maximum(abs(values), _LEAST_CURVATURE)), vectors.T)
 
 
-def _node_count(problem: Problem, size: int) -> int:
-    """Only a factor of few levels makes the effects' posteriors far from normal."""
-    if problem.pattern.is_cheap:
-        return min(64 * (size + 1), 512)
-    return (8 if min(levels for levels, _ in problem.pattern.shapes) < _FEW_LEVELS else 4) * max(size, 2)
+def few(problem: Problem, size: int) -> int:
+    """How many nodes a large design gets. Only a factor of few levels makes the posteriors far from normal."""
+    levels = min(factor.shape[0] for factor in problem.pattern.design.layout.random)
+    return (8 if levels < _FEW_LEVELS else 4) * max(size, 2)
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbayes.inference.mixed.design import Design
+from jaxbayes.inference.mixed.histories import Histories
 from jaxbayes.numerics.sparse import Strips, sorting_order
 
 SOLVERS = ("exact", "iterative")
@@ -53,6 +54,14 @@ class Pattern:
     design: Design
     asked: str | None
     """One of `SOLVERS`, or None to choose."""
+    is_normal: bool = True
+    """Whether the rows are."""
+
+    @functools.cached_property
+    def histories(self) -> Histories | None:
+        """The cells of the drift, if there is one."""
+        design, drift = self.design, self.design.layout.drift
+        return drift and Histories.of(design.histories[0], design.histories[1], drift.shape[0])
 
     @functools.cached_property
     def shapes(self) -> list[tuple[int, int]]:
@@ -78,7 +87,7 @@ class Pattern:
     @property
     def height(self) -> int:
         """How many effects the first factor has."""
-        return self.shapes[0][0] * self.shapes[0][1]
+        return self.shapes[0][0] * self.shapes[0][1] if self.shapes else 0
 
     @functools.cached_property
     def entries(self) -> tuple[np.ndarray, np.ndarray]:
@@ -102,6 +111,11 @@ class Pattern:
         shared = [blocks(j, k, x.first, x.second) for (j, k), x in self.cells.items() if j]
         parts = own + shared + [part[::-1] for part in shared]
         return _joined([part[0] for part in parts]), _joined([part[1] for part in parts])
+
+    @functools.cached_property
+    def own_strips(self) -> Strips:
+        """Of C."""
+        return Strips.of(*self.own_entries, self.size).on_device()
 
     @property
     def coordinates(self) -> tuple[np.ndarray, np.ndarray]:
@@ -155,7 +169,9 @@ class Pattern:
     @property
     def is_cheap(self) -> bool:
         """Whether hundreds of solutions take no time worth saving."""
-        return self._seconds[self.method] + 2e-8 * self.height < _CHEAP_SECONDS
+        rows = 0 if self.is_normal and not self.histories else len(self.design.complete)
+        solving = self._seconds[self.method] if self.shapes else 0
+        return solving + 2e-8 * self.height + 2e-7 * rows < _CHEAP_SECONDS
 
     @functools.cached_property
     def _seconds(self) -> dict[str, float]:

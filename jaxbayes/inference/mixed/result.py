@@ -1,17 +1,18 @@
 """A fitted mixed model, in the user's terms."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxbayes import distributions, likelihoods
+from jaxbayes import distributions
 from jaxbayes.core import xp
 from jaxbayes.core.precision import public
 from jaxbayes.core.records import Node, describe, integers, is_traced, static
 from jaxbayes.core.status import Status
-from jaxbayes.inference.mixed.design import Factor, Layout
+from jaxbayes.inference.mixed.design import Layout
 from jaxbayes.inference.mixed.elimination import Effects
 from jaxbayes.inference.mixed.iterative import Errors
 from jaxbayes.inference.mixed.likelihood import Solution
@@ -19,7 +20,9 @@ from jaxbayes.inference.mixed.maximum import Maximum
 from jaxbayes.inference.mixed.nodes import Moments
 from jaxbayes.inference.mixed.pattern import Pattern
 from jaxbayes.inference.mixed.predictor import MixedPredictor
-from jaxbayes.inference.mixed.problem import problem_of
+from jaxbayes.inference.mixed.problem import Problem
+from jaxbayes.inference.mixed.responses import Response, outcomes_of
+from jaxbayes.inference.mixed.drift import solve
 from jaxbayes.inference.mixed.search import needs_more_draws
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import safe_sqrt
@@ -51,10 +54,22 @@ class Marginals(NamedTuple):
         return cls(*users(*overall), *(xp.moveaxis(x, 0, -1) for x in users(*nodes)))
 
 
+class Working(NamedTuple):
+    """What a fit keeps of rows that are not normal: their sites, as a response with weights."""
+
+    response: jax.Array
+    weights: jax.Array
+    unit: jax.Array
+    separated: jax.Array
+    """How many rows were."""
+    overdispersion: jax.Array
+    """The ratio and its standard error."""
+
+
 class MixedFit(Node):
     """What `fit` returns for a formula. Dicts are by factor."""
 
-    data: likelihoods.Normal
+    data: Any
     status: jax.Array = integers()
     log_likelihood: jax.Array
     """At the maximum; restricted for `reml`, and for `bayes` restricted and at the posterior's mode."""
@@ -66,54 +81,63 @@ class MixedFit(Node):
     random: list[Marginals]
     moments: Moments
     node_covariances: Effects
+    """With a drift, its correlation comes last."""
     node_noise: jax.Array
     maximum: Maximum
+    working: Working | None
+    response: Response | None = static()
+    """None for normal rows."""
     pattern: Pattern = static()
     method: str = static()
     fit_noise: bool = static()
 
     documented = (
         "coefficient_names coefficient_posterior coefficients covariances data effect_sds effects levels "
-        "log_likelihood method posterior predict predictor residual_sd sampling_error standard_errors "
-        "status terms"
+        "half_life log_likelihood method overdispersion parameters posterior predict predictor residual_sd "
+        "sampling_error standard_errors status terms"
     )
 
     @classmethod
     def of(
         cls,
-        data: likelihoods.Normal,
+        data: Any,
         solution: Solution,
         method: str,
         status: jax.Array,
+        log_likelihood: jax.Array,
         weights: jax.Array,
         nodes: Moments,
         maximum: Maximum,
-        errors: Errors | None,
+        response: Response | None = None,
+        working: Working | None = None,
     ) -> MixedFit:
         """From the moments at each node."""
+        is_invalid = xp.any(data.invalid) | ~xp.isfinite(log_likelihood)
+        if xp.any_jax([is_invalid]):
+            nodes = jax.tree.map(lambda x: xp.where(is_invalid, np.nan, x), nodes)
         problem, mean = solution.problem, nodes.averaged(weights)
-        layout, random, covariances = problem.pattern.design.layout, [], []
-        for k, factor in enumerate(layout.factors):
-            covariances.append(
-                cov.sandwich(xp.asarray(factor.basis.transform, weights.dtype), nodes.priors[k])
-            )
+        layout, random, covariances = problem.pattern.design.layout, [], list(nodes.priors)
+        for k, factor in enumerate(layout.random):
+            covariances[k] = cov.sandwich(xp.asarray(factor.basis.transform, weights.dtype), nodes.priors[k])
             each, overall = ((x.means[k], x.variances[k]) for x in (nodes, mean))
-            random.append(
-                Marginals.of(factor.basis.transform, each, overall, kept=diagonal(covariances[k][0]) != 0)
-            )
-        fixed = Marginals.of(layout.fixed.transform, nodes[:2], mean[:2])
-        log_likelihood = xp.where(status & Status.INVALID, np.nan, solution.log_likelihood)
-        estimates = fixed, random, mean, covariances, nodes.noise, maximum
+            random.append(Marginals.of(factor.basis.transform, each, overall, kept=diagonal(covariances[k][0]) != 0))
         return cls(
-            data,
-            status,
-            log_likelihood,
-            errors,
-            weights,
-            *estimates,
-            problem.pattern,
-            method,
-            problem.fit_noise,
+            data=data,
+            status=xp.where(is_invalid, np.int32(Status.INVALID), status),
+            log_likelihood=xp.where(is_invalid, np.nan, log_likelihood),
+            sampling_error=getattr(solution.precision.complement, "errors", None),
+            weights=weights,
+            fixed=Marginals.of(layout.fixed.transform, nodes[:2], mean[:2]),
+            random=random,
+            moments=mean,
+            node_covariances=covariances,
+            node_noise=nodes.noise,
+            maximum=maximum,
+            working=working,
+            response=response,
+            pattern=problem.pattern,
+            method=method,
+            fit_noise=problem.fit_noise,
         )
 
     @property
@@ -149,6 +173,28 @@ class MixedFit(Node):
         return xp.sqrt(self.moments.noise)
 
     @property
+    def parameters(self) -> dict[str, jax.Array]:
+        """Those that were fitted of `shape`, `dispersion` and `power`, and a drift's `correlation`."""
+        found = {"correlation": self.moments.priors[-1][..., 0, 0]} if self.layout.drift else {}
+        if self.response and self.working:
+            found |= self.response.parameters(self.moments.coordinates, self.working.unit)
+        return found
+
+    @property
+    def half_life(self) -> jax.Array:
+        """The number of periods in which the drift's correlation falls to a half."""
+        if not self.pattern.histories:
+            raise ValueError("only a formula with the term ar1(period | group) has a half-life")
+        return self.pattern.histories.half_life(self.parameters["correlation"])
+
+    @property
+    def overdispersion(self) -> jax.Array:
+        """How many times the model's variance the rows have about their leave-one-out predictions."""
+        if not self.working:
+            raise ValueError("normal rows have a residual_sd in place of an overdispersion")
+        return self.working.overdispersion[..., 0]
+
+    @property
     def effects(self) -> dict[str, jax.Array]:
         """Posterior means, of shape (levels, terms)."""
         return self._by_factor([x.mean for x in self.random])
@@ -160,13 +206,17 @@ class MixedFit(Node):
 
     @property
     def levels(self) -> dict[str, list[str]]:
-        """Each factor's labels."""
-        return self._by_factor([factor.labels for factor in self.layout.factors])
+        """Each factor's labels. A drift has `group:period` for each period with rows, and for the next."""
+        found = [factor.labels for factor in self.layout.random]
+        if histories := self.pattern.histories:
+            cells = zip(*(x[histories.in_order].tolist() for x in (histories.groups, histories.periods)), strict=True)
+            found[-1] = [f"{found[-1][group]}:{period:.15g}" for group, period in cells]
+        return self._by_factor(found)
 
     @property
     def terms(self) -> dict[str, list[str]]:
         """The names of each factor's effects."""
-        return self._by_factor([list(factor.basis.names) for factor in self.layout.factors])
+        return self._by_factor([list(factor.basis.names) for factor in self.layout.random])
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -194,61 +244,60 @@ class MixedFit(Node):
 
         @public
         def solve_again(fit: MixedFit) -> None:
-            problem = problem_of(fit.pattern, fit.data, fit.method != "ml", fit.fit_noise)
-            while needs_more_draws(
-                problem, solution := Solution(problem, fit.maximum.covariances), _STRICTER
-            ):
+            if fit.working:
+                problem = Problem.of(fit.pattern, *fit.working[:2], fit.method == "bayes", False)
+                problem = dataclasses.replace(problem, units=fit.maximum.units)
+            else:
+                problem = Problem.of_normal(fit.pattern, fit.data, fit.method != "ml", fit.fit_noise)
+            while needs_more_draws(problem, solution := solve(problem, fit.maximum.covariances), _STRICTER):
                 pass
-            found.append(MixedPredictor.of(fit, solution))
+            predictor, design = MixedPredictor.of(fit, solution), fit.pattern.design
+            if fit.response:
+                predictor = predictor.balanced(design, outcomes_of(fit.data, fit.response, design.complete))
+            found.append(predictor)
 
         solve_again(jax.tree.map(np.asarray, self))
         return found[0]
 
-    def predict(self, covariates: Any) -> distributions.Normal:
+    def predict(self, covariates: Any) -> Any:
         """The expected response of rows with these columns. An unseen level gets its factor's prior."""
         return self.predictor.predict(covariates)
 
     def own_estimates(self, factor: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The `raw`, `weight` and `credibility` of a factor's effects."""
-        k = [x.name for x in self.layout.factors].index(factor)
-        return self.maximum.own_estimates(k, self.layout.factors[k].basis.transform)
+        k = [x.name for x in self.layout.random].index(factor)
+        return self.maximum.own_estimates(k, self.layout.random[k].basis.transform)
 
-    def variance_draws(self) -> tuple[np.ndarray, dict[str, np.ndarray], np.ndarray]:
-        """Weights, with each factor's covariances and the residual variance.
+    def variance_draws(self) -> tuple[np.ndarray, dict[str, np.ndarray], np.ndarray, np.ndarray]:
+        """Weights, with each factor's covariances, the residual variance and a drift's correlation.
 
         A large design has too few nodes for quantiles, so its draws are from Laplace's approximation.
         """
-        if self.method != "bayes" or self.pattern.is_cheap:
-            return (
-                np.asarray(self.weights),
-                self._by_factor(jax.device_get(self.node_covariances)),
-                np.asarray(self.node_noise),
-            )
-        normals = np.random.default_rng(0).normal(size=(_DRAWS, 1 + len(self.maximum.point)))
-        logs = self.fit_noise * np.sqrt(2 / np.sum(self.data.usable)) * normals[:, 0]
-        noise, ratios = (
-            float(self.moments.noise) * np.exp(logs),
-            self.maximum.laplace_draws(self.layout.factors, normals[:, 1:]),
-        )
-        return np.full(_DRAWS, 1 / _DRAWS), self._by_factor([noise[:, None, None] * x for x in ratios]), noise
+        weights, draws, noise = jax.device_get((self.weights, self.node_covariances, self.node_noise))
+        last = draws[-1]
+        if self.method == "bayes" and not self.pattern.is_cheap:
+            normals = np.random.default_rng(0).normal(size=(_DRAWS, 1 + len(self.maximum.point)))
+            logs = self.fit_noise * np.sqrt(2 / np.sum(self.data.usable)) * normals[:, 0]
+            weights, noise = np.full(_DRAWS, 1 / _DRAWS), float(self.moments.noise) * np.exp(logs)
+            ratios = self.maximum.laplace_draws(self.layout, normals[:, 1:])
+            draws, last = [noise[:, None, None] * x for x in ratios], ratios[-1]
+        return weights, self._by_factor(draws), noise, last[:, 0, 0]
 
     def __repr__(self) -> str:
         readable = not is_traced(self) and not self.batch_shape
         named = dict(zip(self.coefficient_names, xp.moveaxis(self.coefficients, -1, 0), strict=True))
         shown = {"formula": repr(self.layout.formula.text), "coefficients": describe("", named)}
-        rest = {"residual_sd": self.residual_sd, "method": self.method}
+        rest = ({} if self.response else {"residual_sd": self.residual_sd}) | self.parameters | {"method": self.method}
         status = Status(int(self.status)).words if readable else self.status
         return describe(
             "MixedFit", shown | {"covariances": describe("", self.covariances)} | rest | {"status": status}
         )
 
     def _by_factor[T](self, values: list[T]) -> dict[str, T]:
-        """In the formula's order."""
-        blocks = self.layout.formula.blocks
-        pairs: list[tuple[Factor, T]] = list(zip(self.layout.factors, values, strict=True))
-        return {
-            factor.name: x for factor, x in sorted(pairs, key=lambda pair: blocks.index(pair[0].blocks[0]))
-        }
+        """In the formula's order, with a drift last."""
+        found = {factor.name: x for factor, x in zip(self.layout.random, values, strict=False)}
+        names = [*(block.name for block in self.layout.formula.blocks), *found]
+        return {name: found[name] for name in names if name in found}
 
     def _distribution(self, marginals: Marginals, ndim: int) -> distributions.Distribution:
         if self.method != "bayes":

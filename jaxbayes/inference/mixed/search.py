@@ -1,6 +1,6 @@
 """The covariances that maximise a likelihood or a posterior, by average-information Newton steps."""
 
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,8 +10,10 @@ from jaxbayes.core.loops import map_stacked, while_loop
 from jaxbayes.core.precision import epsilon
 from jaxbayes.inference.mixed.charts import Cholesky
 from jaxbayes.inference.mixed.elimination import Effects
-from jaxbayes.inference.mixed.iterative import BATCH, Draws, Errors, Iterative
-from jaxbayes.inference.mixed.likelihood import Problem, Solution
+from jaxbayes.inference.mixed.iterative import BATCH, Errors
+from jaxbayes.inference.mixed.drift import solve
+from jaxbayes.inference.mixed.likelihood import Solution
+from jaxbayes.inference.mixed.problem import Problem
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import ratio
@@ -19,6 +21,8 @@ from jaxbayes.numerics.linear import diagonal, solve_positive
 
 _MOST_STEPS, _STEPS_PER_TURN, _QUICK_TURNS = 200, 10, 5
 _OTHER_STARTS = (1, 1e-3, 30)  # multiples of the variances
+_LEAST_CURVATURE = 0.01
+_NEGLIGIBLE = 1e-3  # an sd, over the error of an average level's own estimate
 WANTED = Errors(variances=0.003, sds=0.006, log_likelihood=np.inf)
 _MOST_DRAWS, _MOST_PRODUCTS, _MOST_NUMBERS = 2048, 5e8, 3e7
 
@@ -35,11 +39,12 @@ class Search(NamedTuple):
 
 def maximise(problem: Problem, chart: Cholesky, *, roughly: bool = False) -> Search:
     """The result has no derivatives."""
-    problem = problem._replace(statistics=xp.stop_gradient(problem.statistics))
-    variances, pattern = _moment_estimates(problem), problem.pattern
-    is_iterative = isinstance(problem.solver, Draws)
+    problem = problem.constant()
+    variances, pattern = moment_estimates(problem), problem.pattern
+    is_iterative = pattern.method == "iterative"
     tolerance = 1e-2 if roughly else 2e-3 if is_iterative else 1e-5 if pattern.is_cheap else 1e-4
-    effects, has_correlations = pattern.height + pattern.size, bool(np.any(chart.terms < 0))
+    effects = pattern.height + pattern.size + (int(pattern.histories.counts[0]) if pattern.histories else 0)
+    has_correlations = chart.has_covariances
 
     def steps(axes: Effects, start: jax.Array, expand: Any = _expand) -> Search:
         def expansion(point: jax.Array) -> newton.Expansion:
@@ -82,25 +87,37 @@ def maximise(problem: Problem, chart: Cholesky, *, roughly: bool = False) -> Sea
     return jax.tree.map(lambda x: x[best], results)
 
 
+def on_boundary(problem: Problem, chart: Cholesky, point: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A maximum with exact zeros where it is on the boundary, and whether it is."""
+    precisions = xp.concatenate([*problem.precisions, xp.ones_like(point, shape=chart.drifts)])
+    scales = xp.sqrt(xp.where(chart.terms >= 0, precisions[chart.terms], 100 * precisions.max()))
+    is_zero = abs(point) * scales < _NEGLIGIBLE
+    return xp.where(is_zero, 0, point), xp.any(is_zero & ((chart.terms >= 0) | chart.is_correlation))
+
+
 def needs_more_draws(problem: Problem, solution: Solution, stricter: float = 1) -> bool:
     """Add draws if their error is too large and more can be afforded."""
-    if not isinstance(draws := problem.solver, Draws):
+    if (pattern := problem.pattern).method != "iterative":
         return False
-    errors = cast(Iterative, solution.precision.complement).errors
-    pattern, have = problem.pattern, len(draws.batches)
+    errors, have = solution.precision.complement.errors, problem.batches
     shortfall = stricter * max(error / wanted for error, wanted in zip(errors, WANTED, strict=True))
     most = min(
         _MOST_DRAWS, _MOST_PRODUCTS / len(pattern.entries[0]), _MOST_NUMBERS / (pattern.height + pattern.size)
     )
     if shortfall > 1:
-        draws.grow_to(int(min(1.2 * have * shortfall**2 + 1, most / BATCH)))
-    return len(draws.batches) > have
+        problem.batches = max(int(min(1.2 * have * shortfall**2 + 1, most / BATCH)), have)
+    return problem.batches > have
 
 
 def _expand(problem: Problem, chart: Cholesky, point: jax.Array) -> newton.Expansion:
+    solution = solve(problem, chart.covariances(point))
+    return in_chart(solution, solution.gradient(), chart, point)
+
+
+def in_chart(solution: Solution, gradients: Effects, chart: Cholesky, point: jax.Array) -> newton.Expansion:
     """Of the deviance. The chart is so cheap, and so smooth, that differences serve for its derivatives."""
-    solution, step = Solution(problem, chart.covariances(point)), epsilon(point) ** 0.25
-    gradients, moves = solution.gradient(), step * np.eye(chart.size, dtype=point.dtype)
+    step = epsilon(point) ** 0.25
+    moves = step * np.eye(chart.size, dtype=point.dtype)
 
     def linear_part(points: jax.Array) -> jax.Array:
         pairs = zip(gradients, chart.covariances(points), strict=True)
@@ -112,9 +129,11 @@ def _expand(problem: Problem, chart: Cholesky, point: jax.Array) -> newton.Expan
     value = solution.deviance - 2 * chart.log_prior(point)
     # The chart's own curvature is negative only far from a maximum, where it would mislead the step.
     curvature = xp.maximum(local.hessian, 0) * cov.identity_like(local.hessian)
-    if np.any(chart.terms < 0):
+    if chart.has_covariances:
         values, vectors = cov.eigh(local.hessian)
         curvature = cov.product(vectors * xp.maximum(values, 0), vectors.T)
+    # A drift without variance says nothing about its correlation.
+    curvature = curvature + np.diag(chart.is_correlation * _LEAST_CURVATURE)
     return newton.Expansion(value, local.gradient, (curvature + information).astype(point.dtype))
 
 
@@ -128,7 +147,7 @@ def _expand_exactly(problem: Problem, chart: Cholesky, point: jax.Array) -> newt
     return local._replace(hessian=(hessian + hessian.T) / 2)
 
 
-def _moment_estimates(problem: Problem) -> jax.Array:
+def moment_estimates(problem: Problem) -> jax.Array:
     """Each term's variance, as if it were the only one."""
     statistics = problem.statistics
     precisions = [diagonal(blocks) for blocks in statistics.blocks]
@@ -137,7 +156,9 @@ def _moment_estimates(problem: Problem) -> jax.Array:
         for x, own in zip(statistics.totals, precisions, strict=True)
     ]
     noise: Any = 1
-    if problem.fit_noise:
+    if problem.fit_noise and not explained:
+        noise = statistics.gram[-1, -1] / statistics.rows
+    elif problem.fit_noise:
         # What a factor explains is also explained by one that is nested in it.
         pattern, total = problem.pattern, statistics.gram[-1, -1]
         outer = {k for (j, k), cells in pattern.cells.items() if len(cells.first) == pattern.shapes[j][0]}
@@ -146,6 +167,8 @@ def _moment_estimates(problem: Problem) -> jax.Array:
         df = xp.maximum(statistics.rows - sum(precisions[k].size for k in apart), statistics.rows / 10)
         noise = xp.maximum(total - sum(fitted), abs(total - fitted[0]) / 10) / df
     parts = [(x / noise - len(own)) / own.sum(axis=0) for x, own in zip(explained, precisions, strict=True)]
+    if problem.pattern.histories:
+        parts.append(xp.full_like(statistics.rows, 0.5, shape=1))
     return xp.maximum(xp.concatenate(parts), 0.1)
 
 

@@ -14,6 +14,15 @@ from jaxbayes.numerics.sparse import segment_sum
 _BLOCK = 2**16
 
 
+class NormalRows(NamedTuple):
+    """A response with its weights, and the working matrices. The rows lie on the last axis."""
+
+    response: jax.Array
+    weights: jax.Array
+    fixed: Any
+    slopes: tuple[Any, ...]
+
+
 class Statistics(NamedTuple):
     """With F = [X, y - X β₀], and each factor's Z in its own unit."""
 
@@ -28,44 +37,35 @@ class Statistics(NamedTuple):
     least_squares: jax.Array
     """β₀. Taking it out first saves digits."""
     units: list[jax.Array]
-    """The mean standard error of a factor's levels, by which its Z was multiplied."""
     rows: jax.Array
-    log_weights: jax.Array
-    """Their sum."""
 
 
-def cross_products(pattern: Pattern, response: Any, weights: Any) -> Statistics:
-    """A row of weight zero adds nothing, and its response must be finite."""
-    design = pattern.design
-    fixed, *slopes = (x.astype(weights.dtype, copy=False) for x in (design.fixed, *design.slopes))
-    own = _weighted_products(fixed, weights)
+def cross_products(pattern: Pattern, rows: NormalRows, units: list[jax.Array]) -> Statistics:
+    """Each factor's Z is multiplied by its unit."""
+    response, weights, fixed, slopes = rows
+    own = weighted_products(fixed, weights)
     start = xp.stop_gradient(solve_fixed(own, matmul(fixed, weights * response)[:, None])[0][:, 0])
     residuals = response - matmul(start, fixed)
     edge = matmul(fixed, weights * residuals)
     corner = matmul(weights * residuals, residuals)
     gram = xp.concatenate([xp.concatenate([own, edge[:, None]], axis=1), xp.append(edge, corner)[None]])
 
-    def sums(left: Any, right: Any, index: np.ndarray, count: int) -> jax.Array:
-        rows = [
-            [segment_sum(weighted * b, index, count) for b in right]
-            for a in left
-            for weighted in [weights * a]
-        ]
-        return xp.stack([xp.stack(row, axis=-1) for row in rows], axis=1)
-
-    units, blocks, totals = [], [], []
-    for z, codes, (levels, _) in zip(slopes, design.codes, pattern.shapes, strict=True):
-        sizes = segment_sum(weights, codes, levels)
-        errors = xp.where(sizes > 0, xp.rsqrt(xp.where(sizes > 0, sizes, 1)), 0)
-        units.append(unit := ratio(errors.sum(), (sizes > 0).sum().astype(sizes.dtype), 1))
-        blocks.append(unit**2 * sums(z, z, codes, levels))
-        totals.append(unit * sums(z, [*fixed, residuals], codes, levels))
+    blocks, totals = [], []
+    for z, codes, (levels, _), unit in zip(slopes, pattern.design.codes, pattern.shapes, units, strict=True):
+        blocks.append(unit**2 * sums(weights, z, z, codes, levels))
+        totals.append(unit * sums(weights, z, [*fixed, residuals], codes, levels))
     cells = {
-        (j, k): units[j] * units[k] * sums(slopes[j], slopes[k], found.of_row, len(found.first))
+        (j, k): units[j] * units[k] * sums(weights, slopes[j], slopes[k], found.of_row, len(found.first))
         for (j, k), found in pattern.cells.items()
     }
-    rows, logs = (weights > 0).sum().astype(weights.dtype), xp.log(xp.where(weights > 0, weights, 1)).sum()
-    return Statistics(blocks, cells, totals, gram, start, units, rows, logs)
+    return Statistics(blocks, cells, totals, gram, start, units, (weights > 0).sum().astype(weights.dtype))
+
+
+def sums(weights: Any, left: Any, right: Any, index: np.ndarray, count: int) -> jax.Array:
+    """For each index, Σ weight · left rightᵀ over its rows."""
+    index = index if xp.any_jax([weights]) else index.astype(np.intp, copy=False)
+    rows = [[segment_sum(weighted * b, index, count) for b in right] for a in left for weighted in [weights * a]]
+    return xp.stack([xp.stack(row, axis=-1) for row in rows], axis=1)
 
 
 def solve_fixed(matrix: jax.Array, right: jax.Array) -> tuple[jax.Array, Any]:
@@ -73,7 +73,7 @@ def solve_fixed(matrix: jax.Array, right: jax.Array) -> tuple[jax.Array, Any]:
     return solve_positive(matrix, right) if len(matrix) else (right, 0.0)
 
 
-def _weighted_products(matrix: np.ndarray, weights: Any) -> Any:
+def weighted_products(matrix: np.ndarray, weights: Any) -> Any:
     """In blocks on the host, which spares a copy of the matrix."""
     step = len(weights) if xp.any_jax([weights]) else _BLOCK
     parts = (slice(start, start + step) for start in range(0, len(weights), step))

@@ -1,0 +1,168 @@
+"""The likelihood of a mixed model whose rows are not normal, as that of their sites.
+
+A sweep solves the normal model of the sites, brings each site up to date, and may take a Newton step in the
+point: the covariances' coordinates, and then the response's. A fit is a fixed point of the sweep.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxbayes.core import xp
+from jaxbayes.core.precision import epsilon
+from jaxbayes.inference.mixed import sites as rules
+from jaxbayes.inference.mixed.charts import Cholesky
+from jaxbayes.inference.mixed.drift import solve
+from jaxbayes.inference.mixed.likelihood import Fitted, Solution
+from jaxbayes.inference.mixed.problem import Problem
+from jaxbayes.inference.mixed.responses import Outcomes, Response
+from jaxbayes.inference.mixed.search import in_chart
+from jaxbayes.inference.mixed.sites import Sites
+from jaxbayes.numerics import covariance as cov
+from jaxbayes.numerics import newton
+from jaxbayes.numerics.linear import diagonal, matmul
+
+_PRIOR_SD, _LARGEST_SD = 5.0, 20.0
+"""On the link's scale. Levels whose rows are all alike set no limit of their own."""
+
+
+class State(NamedTuple):
+    """What a sweep changes."""
+
+    sites: Sites
+    skew: jax.Array | None
+    """For Laplace's method: the slope in each η of minus half the log determinant."""
+    point: jax.Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Approximation:
+    """The rows, and the rule for their sites."""
+
+    problem: Problem
+    """With any sites."""
+    chart: Cholesky
+    response: Response
+    rows: Outcomes
+    offset: Any
+    nodes: int = 0
+    """Of the quadrature, or 0 for Laplace's method."""
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether quadrature can give the exact likelihood: there is one factor, with one term."""
+        pattern = self.problem.pattern
+        return [terms for _, terms in pattern.shapes] == [1] and not pattern.histories
+
+    @property
+    def box(self) -> newton.Box:
+        """The bounds of the point."""
+        like, chart = self.problem.units[0], self.chart
+        upper = chart.limits([(np.inf if self.response.is_linear else _LARGEST_SD) / x for x in self.problem.units])
+        own = np.reshape(np.array(self.response.bounds, like.dtype), (-1, 2))
+        lower = xp.where(chart.is_signed, -upper, -chart.bound)
+        lower, upper = (xp.concatenate([a, b]).astype(like.dtype) for a, b in zip((lower, upper), own.T, strict=True))
+        return newton.Box(lower, upper, xp.ones_like(lower))
+
+    def constants(self, coordinates: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        """The sum of the log likelihoods' parts that are free of η, and each row's scores."""
+        values, scores = rules.constants(self.rows, response=self.response, coordinates=coordinates)
+        return values.sum(), scores
+
+    def tail(self) -> list[Any]:
+        """For `bayes`, the slope in each Γ's diagonal of what a half-normal factor adds to the deviance."""
+        is_tamed = self.problem.restricted and not self.response.is_linear
+        return [is_tamed * (unit / _PRIOR_SD) ** 2 for unit in self.problem.units]
+
+
+class Sweep:
+    """The normal model of a state's sites, and what the rows say to its solution."""
+
+    def __init__(self, model: Approximation, state: State) -> None:
+        self.model, self.state, rows, size = model, state, model.rows, model.chart.size
+        self.point, self.coordinates, self.sites = state.point[:size], state.point[size:], state.sites.floored()
+        leaning = self.sites if state.skew is None else self.sites._replace(score=self.sites.score + state.skew)
+        working, weights = leaning.as_normal(rows.is_used)
+        normal = model.problem.rows._replace(response=rows.is_used * (working - model.offset), weights=weights)
+        self.solution: Solution = solve(model.problem.with_rows(normal), model.chart.covariances(self.point))
+        self.fixed = model.offset + matmul(self.solution.coefficients, normal.fixed)
+        self.variance = self.solution.row_variances()
+        self.shift: Fitted | None = None
+        """For Laplace's method: the means less the modes."""
+        if state.skew is not None:
+            self.shift = self.solution.fitted_to(state.skew / self.sites.weight)
+        self.eta = self.fixed + self.solution.fitted.rows - (self.shift.rows if self.shift else 0)
+        """The mean, or for Laplace's method the mode."""
+        self.update, self.skew = self._updated()
+
+    def _updated(self) -> tuple[rules.Update, jax.Array | None]:
+        model, rows, pattern = self.model, self.model.rows, self.model.problem.pattern
+        named = {"response": model.response, "coordinates": self.coordinates}
+        if self.shift:
+            mode = model.response.towards(self.sites.centre, self.eta)
+            update, third = rules.laplace(rows, mode, self.shift.rows, self.variance, **named)
+            return update, third * self.variance / 2
+        sd = xp.sqrt(self.variance + epsilon(self.eta) ** 0.75 / (1 + self.sites.weight))
+        if not model.is_exact:
+            return rules.propagate(rows, self.sites, self.eta, sd, count=model.nodes, **named), None
+        signed, levels = xp.where(pattern.design.slopes[0][0] < 0, -sd, sd), pattern.shapes[0][0]
+        codes = pattern.design.codes[0]
+        return rules.integrate_levels(rows, self.sites, self.eta, signed, codes, levels, count=model.nodes, **named), None
+
+    @functools.cached_property
+    def _constants(self) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        return self.model.constants(self.coordinates)
+
+    @property
+    def log_likelihood(self) -> jax.Array:
+        """With all constants, and without the tilt."""
+        return self._tilted - (self.model.rows.tilt * self.eta).sum()
+
+    @property
+    def log_density(self) -> jax.Array:
+        """Of the point's posterior, less a constant."""
+        model, covariances = self.model, self.solution.covariances
+        tail = sum(slope * diagonal(x).sum() for slope, x in zip(model.tail(), covariances, strict=False))
+        return self._tilted + model.chart.log_prior(self.point) + model.response.log_prior(self.coordinates) - tail / 2
+
+    @property
+    def _tilted(self) -> jax.Array:
+        # At the sites' maximum, |b|² is the random part times the sites' slopes.
+        squares = matmul(self.model.rows.is_used * (self.eta - self.fixed), self.sites.slope(self.eta))
+        if self.shift:  # the determinant is for the sites' weights, which lag behind the mode's
+            squares = squares + matmul(self.variance, self.changes()[1])
+        integral = self.solution.restricted_constant - (squares + self.solution.log_determinant) / 2
+        return self.update.log_likelihood.sum() + self._constants[0] + integral
+
+    def expansion(self) -> newton.Expansion:
+        """Of minus the log density. The Hessian holds the sites, and takes the rows' scores as independent."""
+        model, solution, gradients = self.model, self.solution, self.solution.gradient()
+        if self.shift:
+            gradients = [x + pull for x, pull in zip(gradients, solution.pull(self.shift), strict=True)]
+        for k, slope in enumerate(model.tail()):
+            gradients[k] = gradients[k] + slope * cov.identity_like(gradients[k])
+        local = in_chart(solution, gradients, model.chart, self.point).scaled(0.5)
+        if not (own := len(self.coordinates)):
+            return local
+        scores = xp.stack([a + b for a, b in zip(self.update.scores, self._constants[1], strict=True)])
+        prior = newton.differences(model.response.log_prior, self.coordinates, epsilon(scores) ** 0.25)
+        gradient = -scores.sum(axis=1) - model.problem.restricted * prior.gradient
+        hessian = xp.pad(local.hessian, (0, own)) + xp.pad(matmul(scores, scores.T), (len(self.point), 0))
+        return newton.Expansion(local.value, xp.concatenate([local.gradient, gradient]).astype(scores.dtype), hessian)
+
+    def changes(self) -> tuple[jax.Array, jax.Array]:
+        """From each site to its update, in the slope at η and in the weight."""
+        old, new, is_used = self.sites, self.update.sites.floored(), self.model.rows.is_used
+        slope = new.slope(self.eta) - old.slope(self.eta) + (0 if self.skew is None else self.skew - self.state.skew)
+        return is_used * slope, is_used * (new.weight - old.weight)
+
+    def overdispersion(self) -> jax.Array:
+        """The squares of the rows' leave-one-out scores over what the model expects, and that ratio's error."""
+        rows, weight = self.model.rows.is_used, self.sites.weight
+        score = self.sites.slope(self.eta) + (self.state.skew - weight * self.shift.rows if self.shift else 0)
+        expected = rows * weight * (1 - weight * self.variance) * (1 - len(self.solution.shift) / rows.sum())
+        squares = rows * score**2
+        return xp.stack([squares.sum(), xp.sqrt(((squares - expected) ** 2).sum())]) / expected.sum()

@@ -1,0 +1,201 @@
+"""Fits of mixed models for counts and amounts: a maximum of the likelihood, and nodes about a mode."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxbayes.core import xp
+from jaxbayes.core.loops import map_stacked, while_loop
+from jaxbayes.core.precision import epsilon
+from jaxbayes.core.records import on_host
+from jaxbayes.inference.mixed import nodes, search
+from jaxbayes.inference.mixed.approximation import Approximation, State, Sweep
+from jaxbayes.inference.mixed.charts import Cholesky
+from jaxbayes.inference.mixed.pattern import Pattern
+from jaxbayes.inference.mixed.problem import Problem
+from jaxbayes.inference.mixed.responses import Response, outcomes_of
+from jaxbayes.inference.mixed.start import start
+from jaxbayes.numerics import covariance as cov
+from jaxbayes.numerics import newton
+from jaxbayes.numerics.anderson import FixedPoint, Step, fixed_point
+from jaxbayes.numerics.linear import diagonal, matvec
+
+_MOST_SWEEPS, _SWEEPS_PER_TURN, _SWEEPS_PER_NODE = 300, 20, 12
+_ROUGH, _AT_A_NODE = 0.3, 0.1
+_SAMPLED_ROWS = 2**14  # that guide the acceleration
+_TRACED_SD = 3.0  # that the quadrature is ready for, where it cannot look
+
+
+class Found(NamedTuple):
+    """Where a search stopped."""
+
+    sweep: Sweep
+    converged: Any
+    is_singular: Any
+
+
+def maximise(data: Any, response: Response, pattern: Pattern, chart: Cholesky, method: str) -> Found:
+    """Laplace's method starts the others, and shows how many nodes their quadrature needs."""
+    rows = outcomes_of(data, response, pattern.design.complete)
+    offset, fixed = (np.asarray(x, rows.total.dtype) for x in (pattern.design.offset, pattern.design.fixed))
+    rows, sites, coordinates = start(response, rows, fixed, offset)
+    working, weights = sites.floored().as_normal(rows.is_used)
+    problem = Problem.of(pattern, rows.is_used * (working - offset), weights, method == "bayes", False)
+    chart = chart.along([x.astype(fixed.dtype) for x in chart.axes])
+    model = Approximation(problem, chart, response, rows, offset)
+    variances = xp.minimum(search.moment_estimates(problem), 1e6 if response.is_linear else _unit_variances(model))
+    point = xp.concatenate([chart.at_variances(variances), coordinates]).astype(fixed.dtype)
+    sweep, _ = _descend(model, State(sites, xp.zeros_like(weights), point), _ROUGH, _SWEEPS_PER_TURN * 2, False)
+
+    state = sweep.state
+    if method != "laplace":
+        sd = np.sqrt(sweep.variance.max()) if on_host(state) else _TRACED_SD
+        model = dataclasses.replace(model, nodes=_node_count(0 if response.is_linear else sd, model.is_exact))
+        state = State(sweep.update.sites._replace(score=sweep.update.sites.score + sweep.skew), None, state.point)
+    tolerance = 1e-2 if method == "bayes" else 2e-3 if pattern.method == "iterative" else 5e-5
+    tolerance = max(tolerance, epsilon(point) ** 0.4)
+    if chart.has_covariances:
+        model, state = _with_principal_axes(model, state, tolerance)
+    while True:
+        sweep, converged = _descend(model, state, tolerance, _MOST_SWEEPS, method != "bayes")
+        if not search.needs_more_draws(problem, sweep.solution):
+            break
+        state = sweep.state
+    if method == "bayes":
+        return Found(sweep, converged, False)
+    point, is_singular = search.on_boundary(problem, model.chart, sweep.point)
+    if not on_host(point) or is_singular:
+        sweep = Sweep(model, sweep.state._replace(point=xp.concatenate([point, sweep.coordinates])))
+    return Found(sweep, converged, is_singular)
+
+
+def _unit_variances(model: Approximation) -> jax.Array:
+    """Each term's Γ at an sd of 1 on the link's scale, beyond which the first sites say little."""
+    pairs = zip(model.problem.units, model.chart.sizes, strict=True)
+    return xp.stack([unit**-2 for unit, sizes in pairs for _ in range(sum(sizes))])
+
+
+def _node_count(sd: float, is_exact: bool) -> int:
+    """The nodes' spacing must resolve the link, however wide η's distribution is. Few counts are used."""
+    return 10 * 2 ** int(np.clip(math.ceil(math.log2(np.nan_to_num(sd) * (2.2 if is_exact else 0.6) + 1e-9)), 0, 3))
+
+
+def _descend(
+    model: Approximation, state: State, tolerance: float, most: int, is_differentiable: bool
+) -> tuple[Sweep, Any]:
+    box = model.box
+
+    def step(sweep: Sweep) -> Step[State]:
+        local, point = sweep.expansion(), sweep.state.point
+        free = box.free(point, xp.stop_gradient(local.gradient))
+        direction = newton.newton_direction(local.gradient, xp.stop_gradient(local.hessian), free)
+        moved = box.clip(point + xp.clip(direction, -box.max_step, box.max_step))
+        residual, size = _site_changes(sweep)
+        result = State(sweep.update.sites, sweep.skew, moved)
+        return Step(result, xp.concatenate([moved - point, residual]), xp.maximum(size, abs(moved - point).max()))
+
+    return _iterate(model, step, state, tolerance, most, is_differentiable)
+
+
+def _iterate(
+    model: Approximation,
+    step: Callable[[Sweep], Step[State]],
+    state: State,
+    tolerance: float,
+    most: int,
+    is_differentiable: bool,
+) -> tuple[Sweep, Any]:
+    """The sweep at a fixed point of the step. A mix of states may lie outside the box."""
+    latest: list[tuple[State, Sweep]] = []
+    box = model.box
+
+    def sweep_at(state: State) -> Sweep:
+        if not (latest and latest[0][0] is state):
+            latest.clear()  # which frees its memory first
+            latest.append((state, Sweep(model, state._replace(point=box.clip(state.point)))))
+        return latest[0][1]
+
+    found: FixedPoint[State] = fixed_point(lambda x: step(sweep_at(x)), state, tolerance, most)
+    return sweep_at(found.point if is_differentiable or on_host(found) else xp.stop_gradient(found.point)), found.converged
+
+
+def _site_changes(sweep: Sweep) -> tuple[jax.Array, jax.Array]:
+    """Some rows' relative changes, and the size of them all."""
+    weight, (slope, bend) = sweep.sites.weight, sweep.changes()
+    changes = slope / (xp.sqrt(weight) + weight), bend / (weight + abs(bend))
+    sample = xp.concatenate([x[:: len(x) // _SAMPLED_ROWS + 1] for x in changes])
+    sample = sample * (2 / len(sample)) ** 0.5
+    largest = xp.maximum(*(xp.maximum(x.max(), -x.min()) for x in changes))
+    return sample, xp.maximum(xp.sqrt((sample**2).sum()), largest / 10)
+
+
+def _with_principal_axes(model: Approximation, state: State, tolerance: float) -> tuple[Approximation, State]:
+    """Search in turns, each along the principal axes that the last one found."""
+    size = model.chart.size
+
+    def along(axes: Any) -> Approximation:
+        return dataclasses.replace(model, chart=model.chart.along(axes))
+
+    def turn(last: tuple[Any, ...]) -> tuple[Any, ...]:
+        turns, axes, state, _ = last
+        axes, point = along(axes).chart.principal(state.point[:size])
+        state = state._replace(point=xp.concatenate([point, state.point[size:]]).astype(state.point.dtype))
+        sweep, converged = _descend(along(axes), state, max(tolerance, 1e-2), _SWEEPS_PER_TURN, False)
+        return xp.stop_gradient((turns + 1, axes, sweep.state, converged))
+
+    first = 0, model.chart.axes, state, np.False_
+    _, axes, state, _ = while_loop(lambda x: ((x[0] < 2) | ~x[3]) & (x[0] < 6), turn, first)
+    return along(axes), state
+
+
+def integrate(mode: Sweep) -> tuple[jax.Array, nodes.Moments, jax.Array]:
+    """The nodes' weights and moments, and the curvature that placed them.
+
+    The sites follow the point, which flattens the posterior. So the curvature is from differences, and those
+    also give each node's sites a start.
+    """
+    model, state, box = mode.model, xp.stop_gradient(mode.state), mode.model.box
+    local, size = xp.stop_gradient(mode.expansion()), len(state.point)
+    lengths = xp.minimum(xp.rsqrt(diagonal(local.hessian)), 0.5)
+    lengths = xp.where(state.point + lengths > box.upper, -lengths, lengths)
+
+    def moved(axis: jax.Array) -> tuple[jax.Array, Any]:
+        sweep = _settled(model, State(mode_sites, None, state.point + lengths * axis), _AT_A_NODE / 2)
+        return xp.stop_gradient((sweep.expansion().gradient, sweep.update.sites))
+
+    mode_sites = xp.stop_gradient(mode.update.sites)
+    gradients, sites = map_stacked(moved, np.eye(size, dtype=lengths.dtype), state)
+    hessian = cov.symmetric((gradients - local.gradient) / lengths[:, None])
+    slopes, axes = jax.tree.map(lambda x, own: x - own, sites, mode_sites), nodes.proposal_axes(hessian)
+
+    def at(score: jax.Array) -> tuple[jax.Array, nodes.Moments]:
+        point = box.clip(wanted := state.point + matvec(axes, score))
+        shares = (point - state.point) / lengths
+        shares = shares / (1 + (shares**2 * lengths**2).sum())  # far out, the sites level off
+        guess = jax.tree.map(lambda own, x: own + shares @ x, mode_sites, slopes)
+        guess = guess._replace(weight=xp.maximum(guess.weight, mode_sites.weight / 4))
+        sweep = _settled(model, State(guess, None, point), _AT_A_NODE)
+        return xp.where((point == wanted).all(), sweep.log_density, -np.inf), moments(sweep)
+
+    count = min(16 * (size + 2), 128) if model.problem.pattern.is_cheap else nodes.few(model.problem, model.chart.size)
+    return *nodes.integrate(at, count, size, state), hessian
+
+
+def moments(sweep: Sweep) -> nodes.Moments:
+    """For Laplace's method, the effects are their modes."""
+    return nodes.Moments.of(sweep.solution, sweep.solution.noise, sweep.coordinates, sweep.shift)
+
+
+def _settled(model: Approximation, state: State, tolerance: float) -> Sweep:
+    """With the point held. The tolerance is on the root of the error in the log likelihood."""
+
+    def step(sweep: Sweep) -> Step[State]:
+        (slope, bend), (residual, size) = sweep.changes(), _site_changes(sweep)
+        error = xp.sqrt((sweep.variance * (slope**2 + sweep.variance * bend**2 / 2)).sum() / 2)
+        return Step(State(sweep.update.sites, None, state.point), residual, xp.maximum(error, 3 * size))
+
+    return _iterate(model, step, state, tolerance, _SWEEPS_PER_NODE, True)[0]
