@@ -23,10 +23,10 @@ INSTEVAL = "y ~ service + (1 | s) + (1 | d) + (1 | dept)"
 CROSSED = "y ~ x0 + x1 + x2 + x3 + (1 | a) + (1 | b)"
 
 
-def crossed(rows, first, second):
+def crossed(rows, first, second, binary=False):
     """Two factors whose levels have log-normal sizes, and five coefficients."""
     rng = np.random.default_rng(0)
-    table = pl.DataFrame({"y": rng.normal(size=rows)})
+    table = pl.DataFrame({"y": rng.logistic(size=rows) if binary else rng.normal(size=rows)})
     for name, levels, sd in (("a", first, 0.5), ("b", second, 0.7)):
         codes = rng.choice(levels, rows, p=(sizes := rng.lognormal(size=levels)) / sizes.sum()).astype(
             np.int32
@@ -34,7 +34,7 @@ def crossed(rows, first, second):
         table = table.with_columns(pl.Series(name, codes), y=table["y"] + rng.normal(0, sd, levels)[codes])
     for name in ("x0", "x1", "x2", "x3"):
         table = table.with_columns(x := pl.Series(name, rng.normal(size=rows)), y=table["y"] + x)
-    return table
+    return table.with_columns(y=(table["y"] > 0).cast(float)) if binary else table
 
 
 def _shrunk(table, formula, method="ml"):

@@ -8,7 +8,10 @@ from msgspec import Meta, Struct
 
 from jaxbayes.inference.mixed import formula
 from jaxbayes.inference.mixed.design import Basis, Factor, Layout
+from jaxbayes.inference.mixed.matrices import INTERCEPT
+from jaxbayes.inference.mixed.paths import Paths
 from jaxbayes.inference.mixed.predictor import LevelEffects, MixedPredictor, Ties
+from jaxbayes.inference.mixed.responses import BUILT_IN
 from jaxbayes.saving.fields import (
     Document,
     Finite,
@@ -22,6 +25,8 @@ from jaxbayes.saving.fields import (
 )
 
 type _Index = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+type _Variance = Annotated[float, Meta(ge=0, le=1e300)]
+type _Correlation = Annotated[float, Meta(ge=-1, le=1)]
 
 
 def mixed_document(fit: MixedPredictor) -> Document:
@@ -33,8 +38,18 @@ def mixed_document(fit: MixedPredictor) -> Document:
     def basis(found: Basis) -> Document:
         return {"terms": list(found.names)} | flat(transform=found.transform)
 
-    layout = fit.layout
+    layout, drift = fit.layout, None
+    if fit.response and not fit.response.name:
+        raise ValueError("a fit to your own ExponentialFamily cannot be saved, as its code is not data")
+    if layout.drift and fit.drift:
+        fields = fit.drift._asdict().items()
+        drift = {name: np.ravel(x).tolist() if np.ndim(x) else x for name, x in fields}
+        drift["labels"] = list(map(list, layout.drift.levels))
     return header(fit.method, fit.status) | {
+        "response": fit.response and fit.response.name,
+        "parameters": fit.parameters,
+        "balance": fit.balance,
+        "drift": drift,
         "formula": layout.formula.text,
         "categories": {name: list(levels) for name, levels in layout.categories.items()},
         "fixed": basis(layout.fixed) | flat(mean=fit.mean, covariance=fit.covariance),
@@ -53,6 +68,15 @@ def mixed_document(fit: MixedPredictor) -> Document:
 def _shaped(field: str, numbers: list[Any], *shape: int) -> Any:
     require(len(numbers) == math.prod(shape), field, f"{math.prod(shape)} numbers")
     return np.reshape(numbers, shape)
+
+
+def _count(field: str, levels: tuple[list[str], ...], columns: int) -> int:
+    is_table, count = (
+        len(levels) == columns and len(set(map(len, levels))) == 1,
+        len(set(zip(*levels, strict=False))),
+    )
+    require(is_table and 0 < count == len(levels[0]), field, "distinct, and a list for each column")
+    return count
 
 
 class _Basis(Struct):
@@ -92,12 +116,7 @@ class _Factor(_Basis):
         require(
             len(self.sizes) == len(blocks) and sum(self.sizes) == len(self.terms), "sizes", "the formula's"
         )
-        is_table = len(self.levels) == len(columns) and len(set(map(len, self.levels))) == 1
-        count = len(set(zip(*self.levels, strict=False)))
-        require(
-            is_table and 0 < count == len(self.levels[0]), "levels", "distinct, and a list for each column"
-        )
-        shape = count, len(self.terms)
+        shape = _count("levels", self.levels, len(columns)), len(self.terms)
         effects = LevelEffects(
             _shaped("means", self.means, *shape),
             _shaped("covariances", self.covariances, *shape, shape[1]),
@@ -127,6 +146,33 @@ class _Ties(Struct):
         return Ties(first, second, _shaped("covariances", self.covariances, len(first), terms, other_terms))
 
 
+class _Drift(Struct):
+    labels: tuple[list[str], ...]
+    groups: list[_Index]
+    periods: list[Finite]
+    means: list[Finite]
+    variances: list[_Variance]
+    ties: list[_Correlation]
+    loadings: list[Finite]
+    levels: list[_Index]
+    variance: _Variance
+    correlation: _Correlation
+    step: Positive
+
+    def read(self, block: formula.Block, factors: list[Factor], coefficients: int) -> tuple[Factor, Paths]:
+        count, cells = _count("labels", self.labels, len(block.factor)), len(self.groups)
+        names = "groups", "periods", "means", "variances", "ties"
+        groups, periods, means, variances, ties = (_shaped(x, getattr(self, x), cells) for x in names)
+        is_rising = np.all((np.diff(groups) > 0) | ((np.diff(groups) == 0) & (np.diff(periods) > 0)))
+        require(cells and is_rising and groups[-1] < count, "groups", "in order, and so their periods")
+        levels = _shaped("levels", self.levels, count, len(factors)).astype(int)
+        require(np.all(levels < [x.shape[0] for x in factors]), "levels", "those of the factors")
+        loadings = _shaped("loadings", self.loadings, cells, coefficients + sum(x.shape[1] for x in factors))
+        scalars = self.variance, self.correlation, self.step
+        factor = Factor(block.name, (block,), self.labels, Basis((INTERCEPT,), np.eye(1)), (1,))
+        return factor, Paths(groups, periods, means, variances, ties, loadings, levels, *scalars)
+
+
 class _Mixed(Struct):
     method: str
     status: str
@@ -137,6 +183,10 @@ class _Mixed(Struct):
     factors: list[_Factor]
     ties: list[_Ties]
     dropped: dict[str, list[Finite]] = {}
+    response: str | None = None
+    parameters: dict[str, Finite] = {}
+    balance: Finite = 0.0
+    drift: _Drift | None = None
 
 
 def read_mixed(document: Document, place: str) -> MixedPredictor:
@@ -158,10 +208,27 @@ def read_mixed(document: Document, place: str) -> MixedPredictor:
         with inside(f"{place}.ties[{k}]"):
             ties[pairs.factors] = pairs.read(factors)
     dropped = {name: _shaped(f"{place}.dropped", x, len(mean)) for name, x in saved.dropped.items()}
-    layout, status = (
-        Layout(parsed, saved.categories, basis, tuple(factors), dropped),
-        read_status(saved.status, f"{place}.status"),
+    require(bool(saved.drift) == bool(parsed.drift), f"{place}.drift", "given just if the formula has one")
+    with inside(f"{place}.drift"):
+        drift, paths = (
+            saved.drift.read(parsed.drift.block, factors, len(mean))
+            if saved.drift and parsed.drift
+            else (None, None)
+        )
+    require(
+        saved.response in (None, *BUILT_IN), f"{place}.response", f"one of {', '.join(map(str, BUILT_IN))}"
     )
     return MixedPredictor(
-        layout, saved.method, int(status), mean, covariance, saved.residual_variance, effects, ties
+        Layout(parsed, saved.categories, basis, tuple(factors), dropped, drift),
+        saved.method,
+        int(read_status(saved.status, f"{place}.status")),
+        mean,
+        covariance,
+        saved.residual_variance,
+        effects,
+        ties,
+        paths,
+        BUILT_IN.get(saved.response or ""),
+        saved.parameters,
+        saved.balance,
     )

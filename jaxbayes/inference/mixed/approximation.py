@@ -33,8 +33,8 @@ class State(NamedTuple):
     """What a sweep changes."""
 
     sites: Sites
-    skew: jax.Array | None
-    """For Laplace's method: the slope in each η of minus half the log determinant."""
+    skew: Any
+    """None, but for Laplace's method: the slope in each η of minus half the log determinant."""
     point: jax.Array
 
 
@@ -52,19 +52,17 @@ class Approximation:
     """Of the quadrature, or 0 for Laplace's method."""
 
     @property
-    def is_exact(self) -> bool:
-        """Whether quadrature can give the exact likelihood: there is one factor, with one term."""
-        pattern = self.problem.pattern
-        return [terms for _, terms in pattern.shapes] == [1] and not pattern.histories
-
-    @property
     def box(self) -> newton.Box:
         """The bounds of the point."""
         like, chart = self.problem.units[0], self.chart
-        upper = chart.limits([(np.inf if self.response.is_linear else _LARGEST_SD) / x for x in self.problem.units])
+        upper = chart.limits(
+            [(np.inf if self.response.is_linear else _LARGEST_SD) / x for x in self.problem.units]
+        )
         own = np.reshape(np.array(self.response.bounds, like.dtype), (-1, 2))
         lower = xp.where(chart.is_signed, -upper, -chart.bound)
-        lower, upper = (xp.concatenate([a, b]).astype(like.dtype) for a, b in zip((lower, upper), own.T, strict=True))
+        lower, upper = (
+            xp.concatenate([a, b]).astype(like.dtype) for a, b in zip((lower, upper), own.T, strict=True)
+        )
         return newton.Box(lower, upper, xp.ones_like(lower))
 
     def constants(self, coordinates: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
@@ -83,10 +81,18 @@ class Sweep:
 
     def __init__(self, model: Approximation, state: State) -> None:
         self.model, self.state, rows, size = model, state, model.rows, model.chart.size
-        self.point, self.coordinates, self.sites = state.point[:size], state.point[size:], state.sites.floored()
-        leaning = self.sites if state.skew is None else self.sites._replace(score=self.sites.score + state.skew)
+        self.point, self.coordinates, self.sites = (
+            state.point[:size],
+            state.point[size:],
+            state.sites.floored(),
+        )
+        leaning = (
+            self.sites if state.skew is None else self.sites._replace(score=self.sites.score + state.skew)
+        )
         working, weights = leaning.as_normal(rows.is_used)
-        normal = model.problem.rows._replace(response=rows.is_used * (working - model.offset), weights=weights)
+        normal = model.problem.rows._replace(
+            response=rows.is_used * (working - model.offset), weights=weights
+        )
         self.solution: Solution = solve(model.problem.with_rows(normal), model.chart.covariances(self.point))
         self.fixed = model.offset + matmul(self.solution.coefficients, normal.fixed)
         self.variance = self.solution.row_variances()
@@ -98,19 +104,21 @@ class Sweep:
         """The mean, or for Laplace's method the mode."""
         self.update, self.skew = self._updated()
 
-    def _updated(self) -> tuple[rules.Update, jax.Array | None]:
+    def _updated(self) -> tuple[rules.Update, Any]:
         model, rows, pattern = self.model, self.model.rows, self.model.problem.pattern
-        named = {"response": model.response, "coordinates": self.coordinates}
+        named: dict[str, Any] = {"response": model.response, "coordinates": self.coordinates}
         if self.shift:
             mode = model.response.towards(self.sites.centre, self.eta)
             update, third = rules.laplace(rows, mode, self.shift.rows, self.variance, **named)
             return update, third * self.variance / 2
         sd = xp.sqrt(self.variance + epsilon(self.eta) ** 0.75 / (1 + self.sites.weight))
-        if not model.is_exact:
+        if not pattern.has_one_effect:
             return rules.propagate(rows, self.sites, self.eta, sd, count=model.nodes, **named), None
         signed, levels = xp.where(pattern.design.slopes[0][0] < 0, -sd, sd), pattern.shapes[0][0]
         codes = pattern.design.codes[0]
-        return rules.integrate_levels(rows, self.sites, self.eta, signed, codes, levels, count=model.nodes, **named), None
+        return rules.integrate_levels(
+            rows, self.sites, self.eta, signed, codes, levels, count=model.nodes, **named
+        ), None
 
     @functools.cached_property
     def _constants(self) -> tuple[jax.Array, tuple[jax.Array, ...]]:
@@ -126,7 +134,12 @@ class Sweep:
         """Of the point's posterior, less a constant."""
         model, covariances = self.model, self.solution.covariances
         tail = sum(slope * diagonal(x).sum() for slope, x in zip(model.tail(), covariances, strict=False))
-        return self._tilted + model.chart.log_prior(self.point) + model.response.log_prior(self.coordinates) - tail / 2
+        return (
+            self._tilted
+            + model.chart.log_prior(self.point)
+            + model.response.log_prior(self.coordinates)
+            - tail / 2
+        )
 
     @property
     def _tilted(self) -> jax.Array:
@@ -138,7 +151,7 @@ class Sweep:
         return self.update.log_likelihood.sum() + self._constants[0] + integral
 
     def expansion(self) -> newton.Expansion:
-        """Of minus the log density. The Hessian holds the sites, and takes the rows' scores as independent."""
+        """Of minus the log density. The Hessian holds the sites, and sums squares of the rows' scores."""
         model, solution, gradients = self.model, self.solution, self.solution.gradient()
         if self.shift:
             gradients = [x + pull for x, pull in zip(gradients, solution.pull(self.shift), strict=True)]
@@ -151,16 +164,22 @@ class Sweep:
         prior = newton.differences(model.response.log_prior, self.coordinates, epsilon(scores) ** 0.25)
         gradient = -scores.sum(axis=1) - model.problem.restricted * prior.gradient
         hessian = xp.pad(local.hessian, (0, own)) + xp.pad(matmul(scores, scores.T), (len(self.point), 0))
-        return newton.Expansion(local.value, xp.concatenate([local.gradient, gradient]).astype(scores.dtype), hessian)
+        return newton.Expansion(
+            local.value, xp.concatenate([local.gradient, gradient]).astype(scores.dtype), hessian
+        )
 
     def changes(self) -> tuple[jax.Array, jax.Array]:
         """From each site to its update, in the slope at η and in the weight."""
         old, new, is_used = self.sites, self.update.sites.floored(), self.model.rows.is_used
-        slope = new.slope(self.eta) - old.slope(self.eta) + (0 if self.skew is None else self.skew - self.state.skew)
+        slope = (
+            new.slope(self.eta)
+            - old.slope(self.eta)
+            + (0 if self.skew is None else self.skew - self.state.skew)
+        )
         return is_used * slope, is_used * (new.weight - old.weight)
 
     def overdispersion(self) -> jax.Array:
-        """The squares of the rows' leave-one-out scores over what the model expects, and that ratio's error."""
+        """The rows' squared leave-one-out scores over what the model expects, and that ratio's error."""
         rows, weight = self.model.rows.is_used, self.sites.weight
         score = self.sites.slope(self.eta) + (self.state.skew - weight * self.shift.rows if self.shift else 0)
         expected = rows * weight * (1 - weight * self.variance) * (1 - len(self.solution.shift) / rows.sum())

@@ -30,7 +30,9 @@ class DriftSolution(Solution):
         assert problem.pattern.histories is not None
         self.histories, rows = problem.pattern.histories, problem.rows
         self.unit, self.correlation = problem.units[-1], covariances[-1][0, 0]
-        self.smoother = Smoother(self.histories, rows.weights, self.unit**2 * covariances[-2][0, 0], self.correlation)
+        self.smoother = Smoother(
+            self.histories, rows.weights, self.unit**2 * covariances[-2][0, 0], self.correlation
+        )
 
         def whitened(matrix: Any) -> Any:
             return xp.stack([self.smoother.whitened(x) for x in matrix]) if len(matrix) else matrix
@@ -57,7 +59,10 @@ class DriftSolution(Solution):
 
     def row_variances(self) -> jax.Array:
         of_row = self.histories.of_row
-        left = [z - xp.stack([x[of_row] for x, _ in own]) for z, own in zip(self.given.rows.slopes, self.smoothed_slopes, strict=True)]
+        left = [
+            z - xp.stack([x[of_row] for x, _ in own])
+            for z, own in zip(self.given.rows.slopes, self.smoothed_slopes, strict=True)
+        ]
         return self.smoother.smoothed_variance[of_row] + self.covariance(left, left)
 
     def gradient(self) -> Effects:
@@ -70,7 +75,9 @@ class DriftSolution(Solution):
             score, mean = self.fixed_slopes(1), self.fixed_slopes(0)
             pulled = matmul(self.coefficient_covariance, score)
             squares = squares + (pulled * score).sum(axis=0)
-            products = products + sum(x * self.histories.previous(y) for x, y in zip(pulled, mean, strict=True))
+            products = products + sum(
+                x * self.histories.previous(y) for x, y in zip(pulled, mean, strict=True)
+            )
         expected = self._drift_pull(squares - information, products - information * smoother.last_covariance)
         own = [-a - b / self.noise for a, b in zip(expected, self.pull(self.fitted)[-2:], strict=True)]
         return super().gradient() + own
@@ -92,16 +99,22 @@ class DriftSolution(Solution):
         mix, rows = xp.stack([x[:, 0, 0] for x in changes[-2:]]), self.problem.rows
         weighted, moves = rows.weights * columns, self._moves(changes[:-2])
         left = [x - matvec(mix.T, t) for x, t in zip(moves, self._totals(columns), strict=True)]
-        own = matmul(mix.T, matmul(matmul(weighted, columns.T), mix)) + inner(moves, moves) - inner(left, left)
+        own = (
+            matmul(mix.T, matmul(matmul(weighted, columns.T), mix)) + inner(moves, moves) - inner(left, left)
+        )
         along = xp.concatenate([x[0] for x in self.pull(self.fitted)[-2:]])
-        along = matmul(along, mix) + sum(inner([x], [b])[:, 0] for x, b in zip(moves, self.effects, strict=True))
+        along = matmul(along, mix) + sum(
+            inner([x], [b])[:, 0] for x, b in zip(moves, self.effects, strict=True)
+        )
         return self._information(left, along, own, matmul(matmul(rows.fixed, weighted.T), mix))
 
     def drift_moments(self) -> tuple[jax.Array, jax.Array]:
         """Each cell's mean, and its variance over the residual one, with the error of all other terms."""
         slopes, fixed = self._slope_parts(0), self.fixed_slopes(0)
         variance = self.smoother.smoothed_variance + self._covariance(slopes, slopes)
-        return self.fitted.drift[0], variance + (matmul(self.coefficient_covariance, fixed) * fixed).sum(axis=0)
+        return self.fitted.drift[0], variance + (matmul(self.coefficient_covariance, fixed) * fixed).sum(
+            axis=0
+        )
 
     @functools.cached_property
     def smoothed_slopes(self) -> list[list[tuple[jax.Array, jax.Array]]]:
@@ -118,10 +131,12 @@ class DriftSolution(Solution):
         if not self.smoothed_fixed:
             return self.smoother.kept[None][:0]
         slopes, rows = self._slope_parts(part), self.histories.rows
-        return xp.stack([
-            x[part] - self.random_part([y[..., j : j + 1] for y in self.loadings], slopes, rows)
-            for j, x in enumerate(self.smoothed_fixed)
-        ])
+        return xp.stack(
+            [
+                x[part] - self.random_part([y[..., j : j + 1] for y in self.loadings], slopes, rows)
+                for j, x in enumerate(self.smoothed_fixed)
+            ]
+        )
 
     def _slope_parts(self, part: int) -> Effects:
         return [xp.stack([x[part] for x in own]) for own in self.smoothed_slopes]
@@ -138,5 +153,7 @@ class DriftSolution(Solution):
         """Σ r² dQ + 2 r u' dφ, for a change in the variance and for one in ρ. Q is the variance of e."""
         smoother = self.smoother
         by_variance = self.unit**2 * matmul(1 - smoother.decay**2, squares)
-        by_correlation = 2 * matmul(smoother.decay_slope, products - smoother.variance * smoother.decay * squares)
+        by_correlation = 2 * matmul(
+            smoother.decay_slope, products - smoother.variance * smoother.decay * squares
+        )
         return [x * np.ones((1, 1), x.dtype) for x in (by_variance, by_correlation)]

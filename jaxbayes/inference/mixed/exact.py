@@ -7,7 +7,14 @@ import jax
 import numpy as np
 
 from jaxbayes.core import xp
-from jaxbayes.inference.mixed.elimination import Blocks, Effects, Expansion, Neighbours, by_factor, level_blocks
+from jaxbayes.inference.mixed.elimination import (
+    Blocks,
+    Effects,
+    Expansion,
+    Neighbours,
+    by_factor,
+    level_blocks,
+)
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.linear import diagonal, inverse_root, matmul, matvec
 from jaxbayes.numerics.sparse import Sparse, segment_sum
@@ -95,7 +102,9 @@ class Exact:
             shape = *pattern.shapes[0], pattern.size
             half = matvec(pushed.reshape(shape)[:, None], self.coupling.reshape(shape))
         else:
-            half = segment_sum(self.values[:, :, None] * pushed[:, None], pattern.entries[0], pattern.shapes[0][0])
+            half = segment_sum(
+                self.values[:, :, None] * pushed[:, None], pattern.entries[0], pattern.shapes[0][0]
+            )
         return [self.blocks.first_variances(half + half.mT), *level_blocks(pattern, self._inverse)]
 
     @functools.cached_property

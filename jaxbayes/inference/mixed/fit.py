@@ -37,7 +37,9 @@ def fit_arrays(
 ) -> MixedFit:
     """The response is the data's, so the formula needs none."""
     if prior is not distributions.Normal or len(getattr(data, "batch_shape", ())) != 1:
-        raise ValueError("a formula needs a vector of data from likelihoods, and the prior distributions.Normal")
+        raise ValueError(
+            "a formula needs a vector of data from likelihoods, and the prior distributions.Normal"
+        )
     parsed = parse(formula)
     result = fit_mixed(
         data, parsed, Predictors.of(parsed, covariates, *data.batch_shape), method, fit_noise, solver
@@ -81,12 +83,18 @@ def fit_mixed(
     if response and not is_traced(data):
         public(response.require_fittable)(data)
     chart = (LogScales if method == "bayes" else Cholesky)(design.layout)
-    fitter = functools.partial(_fit_generalised, response=response) if response else functools.partial(_fit_normal, fit_noise=fit_noise)
+    fitter = (
+        functools.partial(_fit_generalised, response=response)
+        if response
+        else functools.partial(_fit_normal, fit_noise=fit_noise)
+    )
     run = functools.partial(fitter, pattern=pattern, chart=chart, method=method)
     return public(run if on_host(data) else jax.jit(run))(data)
 
 
-def _fit_normal(data: likelihoods.Normal, pattern: Pattern, chart: Cholesky, method: str, fit_noise: bool) -> MixedFit:
+def _fit_normal(
+    data: likelihoods.Normal, pattern: Pattern, chart: Cholesky, method: str, fit_noise: bool
+) -> MixedFit:
     problem = Problem.of_normal(pattern, data, method != "ml", fit_noise)
     if fit_noise and on_host(data):
         require_scatter(problem, data)
@@ -114,21 +122,27 @@ def _settled(problem: Problem, chart: Cholesky, found: newton.Minimum) -> tuple[
     return search.on_boundary(problem, chart, point)
 
 
-def _fit_generalised(data: Any, pattern: Pattern, chart: Cholesky, method: str, response: Response) -> MixedFit:
+def _fit_generalised(
+    data: Any, pattern: Pattern, chart: Cholesky, method: str, response: Response
+) -> MixedFit:
     sweep, converged, is_singular = generalised.maximise(data, response, pattern, chart, method)
     model, solution, point = sweep.model, sweep.solution, sweep.state.point
     if method == "bayes":
-        *weighted, hessian = generalised.integrate(sweep)
+        weights, moments, hessian = generalised.integrate(sweep)
     else:
-        weighted, hessian = [*_one_node(generalised.moments(sweep))], point[:0]
+        (weights, moments), hessian = _one_node(generalised.moments(sweep)), point[:0]
     is_at_bound = (point <= model.box.lower) | (point >= model.box.upper)
     separated = (model.rows.tilt != 0).sum()
-    is_singular = is_singular | (separated > 0) | (is_at_bound[chart.size :].any() & (method != "bayes"))
+    is_at_limit = is_at_bound[chart.size :].any() & (method != "bayes")
+    is_singular = is_singular | (separated > 0) | is_at_limit
     status = _status(solution, is_singular, converged, is_at_bound[: chart.size].any())
-    working = Working(*solution.given.rows[:2], model.rows.unit, separated, sweep.overdispersion())
+    working = Working(
+        *solution.given.rows[:2], model.rows.unit, separated, is_at_limit, sweep.overdispersion()
+    )
     maximum = Maximum.of(solution, model.chart.axes, point, hessian)
-    weights, moments = weighted
-    return MixedFit.of(data, solution, method, status, sweep.log_likelihood, weights, moments, maximum, response, working)
+    return MixedFit.of(
+        data, solution, method, status, sweep.log_likelihood, weights, moments, maximum, response, working
+    )
 
 
 def _one_node(moments: nodes.Moments) -> tuple[jax.Array, nodes.Moments]:

@@ -47,15 +47,23 @@ def maximise(data: Any, response: Response, pattern: Pattern, chart: Cholesky, m
     problem = Problem.of(pattern, rows.is_used * (working - offset), weights, method == "bayes", False)
     chart = chart.along([x.astype(fixed.dtype) for x in chart.axes])
     model = Approximation(problem, chart, response, rows, offset)
-    variances = xp.minimum(search.moment_estimates(problem), 1e6 if response.is_linear else _unit_variances(model))
+    variances = xp.minimum(
+        search.moment_estimates(problem), 1e6 if response.is_linear else _unit_variances(model)
+    )
     point = xp.concatenate([chart.at_variances(variances), coordinates]).astype(fixed.dtype)
-    sweep, _ = _descend(model, State(sites, xp.zeros_like(weights), point), _ROUGH, _SWEEPS_PER_TURN * 2, False)
+    sweep, _ = _descend(
+        model, State(sites, xp.zeros_like(weights), point), _ROUGH, _SWEEPS_PER_TURN * 2, False
+    )
 
     state = sweep.state
     if method != "laplace":
         sd = np.sqrt(sweep.variance.max()) if on_host(state) else _TRACED_SD
-        model = dataclasses.replace(model, nodes=_node_count(0 if response.is_linear else sd, model.is_exact))
-        state = State(sweep.update.sites._replace(score=sweep.update.sites.score + sweep.skew), None, state.point)
+        model = dataclasses.replace(
+            model, nodes=_node_count(0 if response.is_linear else sd, pattern.has_one_effect)
+        )
+        state = State(
+            sweep.update.sites._replace(score=sweep.update.sites.score + sweep.skew), None, state.point
+        )
     tolerance = 1e-2 if method == "bayes" else 2e-3 if pattern.method == "iterative" else 5e-5
     tolerance = max(tolerance, epsilon(point) ** 0.4)
     if chart.has_covariances:
@@ -81,7 +89,9 @@ def _unit_variances(model: Approximation) -> jax.Array:
 
 def _node_count(sd: float, is_exact: bool) -> int:
     """The nodes' spacing must resolve the link, however wide η's distribution is. Few counts are used."""
-    return 10 * 2 ** int(np.clip(math.ceil(math.log2(np.nan_to_num(sd) * (2.2 if is_exact else 0.6) + 1e-9)), 0, 3))
+    return 10 * 2 ** int(
+        np.clip(math.ceil(math.log2(np.nan_to_num(sd) * (2.2 if is_exact else 0.6) + 1e-9)), 0, 3)
+    )
 
 
 def _descend(
@@ -96,7 +106,9 @@ def _descend(
         moved = box.clip(point + xp.clip(direction, -box.max_step, box.max_step))
         residual, size = _site_changes(sweep)
         result = State(sweep.update.sites, sweep.skew, moved)
-        return Step(result, xp.concatenate([moved - point, residual]), xp.maximum(size, abs(moved - point).max()))
+        return Step(
+            result, xp.concatenate([moved - point, residual]), xp.maximum(size, abs(moved - point).max())
+        )
 
     return _iterate(model, step, state, tolerance, most, is_differentiable)
 
@@ -120,7 +132,9 @@ def _iterate(
         return latest[0][1]
 
     found: FixedPoint[State] = fixed_point(lambda x: step(sweep_at(x)), state, tolerance, most)
-    return sweep_at(found.point if is_differentiable or on_host(found) else xp.stop_gradient(found.point)), found.converged
+    return sweep_at(
+        found.point if is_differentiable or on_host(found) else xp.stop_gradient(found.point)
+    ), found.converged
 
 
 def _site_changes(sweep: Sweep) -> tuple[jax.Array, jax.Array]:
@@ -168,7 +182,7 @@ def integrate(mode: Sweep) -> tuple[jax.Array, nodes.Moments, jax.Array]:
         return xp.stop_gradient((sweep.expansion().gradient, sweep.update.sites))
 
     mode_sites = xp.stop_gradient(mode.update.sites)
-    gradients, sites = map_stacked(moved, np.eye(size, dtype=lengths.dtype), state)
+    gradients, sites = map_stacked(moved, cov.identity_like(local.hessian), state)
     hessian = cov.symmetric((gradients - local.gradient) / lengths[:, None])
     slopes, axes = jax.tree.map(lambda x, own: x - own, sites, mode_sites), nodes.proposal_axes(hessian)
 
@@ -181,7 +195,11 @@ def integrate(mode: Sweep) -> tuple[jax.Array, nodes.Moments, jax.Array]:
         sweep = _settled(model, State(guess, None, point), _AT_A_NODE)
         return xp.where((point == wanted).all(), sweep.log_density, -np.inf), moments(sweep)
 
-    count = min(16 * (size + 2), 128) if model.problem.pattern.is_cheap else nodes.few(model.problem, model.chart.size)
+    count = (
+        min(16 * (size + 2), 128)
+        if model.problem.pattern.is_cheap
+        else nodes.few(model.problem, model.chart.size)
+    )
     return *nodes.integrate(at, count, size, state), hessian
 
 

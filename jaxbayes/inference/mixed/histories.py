@@ -42,7 +42,9 @@ class Histories:
         """A row whose period is NaN, and which must have no weight, goes to the next period."""
         times = np.unique(periods[~np.isnan(periods)])
         width = len(times) + 1
-        keys = np.append(codes.astype(np.int64) * width + times.searchsorted(periods), np.arange(1, levels + 1) * width - 1)
+        keys = np.append(
+            codes.astype(np.int64) * width + times.searchsorted(periods), np.arange(1, levels + 1) * width - 1
+        )
         order = sorting_order(keys)
         is_new = np.append(True, np.diff(keys := keys[order]) > 0)
         groups, places = np.divmod(keys[is_new], width)
@@ -59,11 +61,15 @@ class Histories:
         distinct = np.unique(gaps)
 
         counts = np.bincount(position)
-        in_order = (np.cumsum(counts) - counts)[position] + np.argsort(np.argsort(-lengths, stable=True))[groups]
+        in_order = (np.cumsum(counts) - counts)[position] + np.argsort(np.argsort(-lengths, stable=True))[
+            groups
+        ]
         of_key, of_cell = np.empty(len(keys), np.intp), np.empty(len(groups), np.intp)
         of_key[order], of_cell[in_order] = in_order[np.cumsum(is_new) - 1], np.arange(len(groups))
         which = distinct.searchsorted(gaps)[of_cell]
-        return cls(of_key[: len(codes)], counts, groups[of_cell], times[of_cell], in_order, step, distinct, which)
+        return cls(
+            of_key[: len(codes)], counts, groups[of_cell], times[of_cell], in_order, step, distinct, which
+        )
 
     @functools.cached_property
     def rows(self) -> np.ndarray:
@@ -81,7 +87,9 @@ class Histories:
         result, carry = np.empty(len(self.groups)), np.zeros(self.counts[0])
         spans = list(itertools.pairwise([0, *np.cumsum(self.counts).tolist()]))
         for start, end in reversed(spans) if reverse else spans:
-            carry[: end - start], result[start:end] = step(carry[: end - start], *(x[start:end] for x in inputs))
+            carry[: end - start], result[start:end] = step(
+                carry[: end - start], *(x[start:end] for x in inputs)
+            )
         return result
 
     def half_life(self, correlation: Any) -> Any:
@@ -96,6 +104,8 @@ class Histories:
     @functools.cached_property
     def _padded(self) -> np.ndarray:
         if len(self.counts) * self.counts[0] > _MOST_PADDED:
-            raise ValueError(f"under a trace, groups times the longest history may be {_MOST_PADDED:.0e} at most")
+            raise ValueError(
+                f"under a trace, groups times the longest history may be {_MOST_PADDED:.0e} at most"
+            )
         ranks, ends = np.arange(self.counts[0]), np.cumsum(self.counts)[:, None]
         return np.where(ranks < self.counts[:, None], ends - self.counts[:, None] + ranks, ends[-1])

@@ -38,7 +38,12 @@ class Draws:
     """A `Solver`. It keeps the same random numbers for every value of the covariances."""
 
     def __init__(self, pattern: Pattern, rows: NormalRows, units: list[Any]) -> None:
-        self.pattern, self.root_weights, self.slopes, self.units = pattern, np.sqrt(rows.weights), rows.slopes, units
+        self.pattern, self.root_weights, self.slopes, self.units = (
+            pattern,
+            np.sqrt(rows.weights),
+            rows.slopes,
+            units,
+        )
         self.batches: list[list[tuple[Any, Any]]] = []
         """For each factor, the random parts of r that come from its prior and from its rows."""
 
@@ -129,9 +134,7 @@ class Iterative:
 
     def expansion(self) -> Expansion:
         draws = self._sampled.draws
-        return *self.neighbours(), (
-            (x, y / (BATCH * len(draws))) for x, y in draws
-        )
+        return *self.neighbours(), ((x, y / (BATCH * len(draws))) for x, y in draws)
 
     def _product(self, x: Any, pushed: Any = None) -> Any:
         """S x, perhaps given B x."""

@@ -127,14 +127,18 @@ class Solution:
         """Σ zᵀu over the factors, for spherical effects and for slopes z in the levels of these rows."""
         total: Any = 0
         for root, own, z, codes in zip(self.scaled_roots, effects, slopes, self._codes, strict=True):
-            total += sum(x * xp.take(u, codes[rows]) for x, u in zip(z, matvec(root, own[..., 0]).T, strict=True))
+            total += sum(
+                x * xp.take(u, codes[rows]) for x, u in zip(z, matvec(root, own[..., 0]).T, strict=True)
+            )
         return total
 
     def covariance(self, left: Any, right: Any, rows: Any = slice(None)) -> Any:
         """Between the `random_part` of two sets of slopes, given the coefficients."""
 
         def form(a: Any, block: Any, b: Any, index: np.ndarray) -> Any:
-            return sum(x * y * xp.take(block[:, i, j], index) for i, x in enumerate(a) for j, y in enumerate(b))
+            return sum(
+                x * y * xp.take(block[:, i, j], index) for i, x in enumerate(a) for j, y in enumerate(b)
+            )
 
         own, shared = self._neighbours
         total = sum(form(left[k], x, right[k], self._codes[k][rows]) for k, x in enumerate(own))
@@ -186,7 +190,9 @@ class Solution:
         rows, shapes = self.problem.rows, self.problem.pattern.shapes
         return [
             cov.product(root.T, sums(rows.weights, z, columns, codes, levels))
-            for root, z, codes, (levels, _) in zip(self.scaled_roots, rows.slopes, self._codes, shapes, strict=True)
+            for root, z, codes, (levels, _) in zip(
+                self.scaled_roots, rows.slopes, self._codes, shapes, strict=True
+            )
         ]
 
     def _moves(self, changes: Effects) -> Effects:

@@ -12,6 +12,7 @@ from jaxbayes.inference.mixed.elimination import Effects
 from jaxbayes.inference.mixed.likelihood import Solution
 from jaxbayes.inference.mixed.nodes import proposal_axes
 from jaxbayes.numerics import covariance as cov
+from jaxbayes.numerics.linear import solve_positive
 
 
 class Maximum(NamedTuple):
@@ -39,7 +40,11 @@ class Maximum(NamedTuple):
             for k, x in enumerate(blocks)
         ]
         if isinstance(solution, DriftSolution):
-            smoother, order, (mean, score) = solution.smoother, solution.histories.in_order, solution.fitted.drift
+            smoother, order, (mean, score) = (
+                solution.smoother,
+                solution.histories.in_order,
+                solution.fitted.drift,
+            )
             own = score - smoother.following(smoother.decay * score) + smoother.weights * mean
             blocks = [*blocks, units[-1] ** 2 * smoother.weights[order, None, None]]
             totals.append(units[-1] * own[order, None])
@@ -49,13 +54,18 @@ class Maximum(NamedTuple):
         """Factor k's least-squares effects given the other terms, with their weights and credibility."""
         turn, information = float(self.units[k]) * transform, np.asarray(self.information[k])
         inverse, identity = np.linalg.inv(turn), np.eye(len(turn))
-        is_known = np.all(cov.independent(self.information[k]), axis=-1)[:, None]
-        raw = np.linalg.solve(np.where(is_known[..., None], information, identity), self.totals[k][..., None])
-        signal = np.asarray(self.covariances[k]) @ information
-        credibility = turn @ np.linalg.solve(identity + signal, signal) @ inverse
-        weights = (inverse.T @ information @ inverse).diagonal(0, 1, 2)
+        with np.errstate(all="ignore"):
+            root = cov.square_root(self.covariances[k])
+            is_known = np.all(cov.independent(self.information[k]), axis=-1)[:, None]
+        known: Any = np.where(is_known[..., None], information, identity)
+        raw = solve_positive(known, self.totals[k][..., None])[0]
+        # With Γ = ΛΛᵀ, the credibility (I + Γ J)⁻¹ Γ J is Λ (I + Λᵀ J Λ)⁻¹ Λᵀ J.
+        pulled = cov.product(root.T, self.information[k])
+        shares = solve_positive(identity + cov.product(pulled, root), pulled)[0]
+        credibility = np.einsum("ij,ljk,ki->li", turn @ root, shares, inverse)
+        weights = np.einsum("ji,ljk,ki->li", inverse, information, inverse)
         weights = np.where(np.isclose(weights, weights.round(), 1e-11, 0), weights.round(), weights)  # counts
-        return np.where(is_known, raw[..., 0] @ turn.T, np.nan), weights, credibility.diagonal(0, 1, 2)
+        return np.where(is_known, raw[..., 0] @ turn.T, np.nan), weights, credibility
 
     def laplace_draws(self, layout: Layout, normals: Any) -> list[np.ndarray]:
         """Each factor's covariance over the residual variance, at standard normal scores about the mode.

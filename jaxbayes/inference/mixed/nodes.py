@@ -15,10 +15,10 @@ import numpy as np
 from jaxbayes.core import xp
 from jaxbayes.core.loops import map_stacked
 from jaxbayes.inference.mixed.charts import Cholesky
+from jaxbayes.inference.mixed.drift import DriftSolution, solve
 from jaxbayes.inference.mixed.elimination import Effects
 from jaxbayes.inference.mixed.likelihood import Fitted, Solution
 from jaxbayes.inference.mixed.problem import Problem
-from jaxbayes.inference.mixed.drift import DriftSolution, solve
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.linear import matmul, matvec
 
@@ -29,7 +29,8 @@ _FEW_LEVELS = 300
 class Moments(NamedTuple):
     """The normal posterior at one value of the variances, in the design's working coordinates.
 
-    A drift follows the factors, with a level for each cell. It has no `crosses`, and its correlation ends `priors`.
+    A drift follows the factors, with a level for each cell. It has no `crosses`, and its correlation
+    ends `priors`.
     """
 
     coefficients: jax.Array
@@ -46,15 +47,21 @@ class Moments(NamedTuple):
     """The response's."""
 
     @classmethod
-    def of(cls, solution: Solution, noise: jax.Array, coordinates: Any = None, shift: Fitted | None = None) -> Moments:
+    def of(
+        cls, solution: Solution, noise: jax.Array, coordinates: Any = None, shift: Fitted | None = None
+    ) -> Moments:
         """For this residual variance. A shift is taken from the means."""
         error, means, variances, crosses, priors = noise * solution.coefficient_covariance, [], [], [], []
         for k, root in enumerate(solution.scaled_roots):
             loadings = cov.product(root, solution.loadings[k])
             means.append(cov.product(root, solution.effects[k] - (shift.effects[k] if shift else 0))[..., 0])
             crosses.append(cross := -matmul(loadings, error))
-            variances.append(noise * cov.sandwich(root, solution.variances[k]) - matvec(loadings[:, None], cross))
-        priors = [noise * unit**2 * x for unit, x in zip(solution.problem.units, solution.covariances, strict=False)]
+            variances.append(
+                noise * cov.sandwich(root, solution.variances[k]) - matvec(loadings[:, None], cross)
+            )
+        priors = [
+            noise * unit**2 * x for unit, x in zip(solution.problem.units, solution.covariances, strict=False)
+        ]
         if isinstance(solution, DriftSolution):
             (mean, variance), order = solution.drift_moments(), solution.histories.in_order
             means.append((mean - (shift.drift[0] if shift else 0))[order, None])
@@ -119,7 +126,7 @@ def proposal_axes(hessian: jax.Array) -> jax.Array:
 
 
 def few(problem: Problem, size: int) -> int:
-    """How many nodes a large design gets. Only a factor of few levels makes the posteriors far from normal."""
+    """How many nodes a large design gets. Only a factor of few levels makes posteriors far from normal."""
     levels = min(factor.shape[0] for factor in problem.pattern.design.layout.random)
     return (8 if levels < _FEW_LEVELS else 4) * max(size, 2)
 

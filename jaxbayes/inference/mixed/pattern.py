@@ -167,6 +167,11 @@ class Pattern:
         return exact if is_exact else "iterative"
 
     @property
+    def has_one_effect(self) -> bool:
+        """Whether each row has only one, so that quadrature can give the exact likelihood."""
+        return [terms for _, terms in self.shapes] == [1] and not self.histories
+
+    @property
     def is_cheap(self) -> bool:
         """Whether hundreds of solutions take no time worth saving."""
         rows = 0 if self.is_normal and not self.histories else len(self.design.complete)

@@ -15,8 +15,11 @@ from jaxbayes import distributions
 from jaxbayes.core.records import describe
 from jaxbayes.core.status import Status
 from jaxbayes.inference.mixed.design import Design, Layout
+from jaxbayes.inference.mixed.expected import Expected
 from jaxbayes.inference.mixed.likelihood import Solution
 from jaxbayes.inference.mixed.matrices import Predictors
+from jaxbayes.inference.mixed.paths import Paths
+from jaxbayes.inference.mixed.responses import Outcomes, Response
 
 _PAIRS_PER_LEVEL = 4
 
@@ -55,9 +58,15 @@ class MixedPredictor:
     """None if each row's se was known."""
     effects: list[LevelEffects]
     ties: Mapping[tuple[int, int], Ties]
+    drift: Paths | None
+    response: Response | None
+    """None for normal rows."""
+    parameters: dict[str, float]
+    balance: float = 0.0
+    """What is added to the linear predictor, so that the fitted rows' predictions sum to their total."""
 
     @classmethod
-    def of(cls, fit: Any, solution: Solution) -> MixedPredictor:
+    def of(cls, fit: Any, solution: Any) -> MixedPredictor:
         """From a `MixedFit`."""
         moments, effects = fit.moments, []
         for k, cross in enumerate(moments.crosses):
@@ -74,7 +83,14 @@ class MixedPredictor:
             float(moments.noise) if fit.fit_noise else None,
             effects,
             ties,
+            Paths.of(solution, moments) if fit.layout.drift else None,
+            fit.response,
+            {name: float(x) for name, x in fit.parameters.items()},
         )
+
+    def balanced(self, design: Design, rows: Outcomes) -> MixedPredictor:
+        """With the `balance` for the fitted rows."""
+        return dataclasses.replace(self, balance=self.expected(design).balance(rows))
 
     @property
     def coefficient_names(self) -> list[str]:
@@ -86,21 +102,45 @@ class MixedPredictor:
         """Of the fixed terms."""
         return self.layout.fixed.transform @ self.mean
 
-    def predict(self, covariates: Any) -> distributions.Normal:
+    def predict(self, covariates: Any) -> Any:
         """The expected response of rows with these columns. An unseen level gets its factor's prior."""
-        mean, sd = self.moments(Design.new(self.layout, Predictors.of(self.layout.formula, covariates)))
-        return distributions.Normal.unchecked(loc=mean, scale=sd)
+        return self.expected(Design.new(self.layout, Predictors.of(self.layout.formula, covariates)))
 
-    def moments(self, design: Design) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and the sd of each row's linear predictor, or NaN if it lacks a covariate."""
-        mean, variance, slopes = design.offset + self.mean @ design.fixed, 0.0, design.fixed.T.copy()
+    def expected(self, design: Design) -> Any:
+        """A `Normal` for normal rows, and else an `Expected`. It is NaN where a row lacks a covariate."""
+        mean, variance, slopes = self._given_coefficients(design)
+        variance = np.where(design.complete, np.maximum(variance, 0), np.nan)
+        mean = np.where(design.complete, mean + self.balance, np.nan)
+        total = variance + np.maximum(np.einsum("np,np->n", slopes @ self.covariance, slopes), 0)
+        if self.response:
+            return Expected(self.response, mean, variance, total)
+        return distributions.Normal.unchecked(loc=mean, scale=np.sqrt(total))
+
+    def _given_coefficients(self, design: Design) -> tuple[np.ndarray, Any, np.ndarray]:
+        """Each linear predictor's mean, its variance given the coefficients, and its slopes in them."""
+        mean = design.offset + self.mean @ design.fixed
         for z, codes, factor in zip(design.slopes, design.codes, self.effects, strict=True):
-            # Code -1 takes what is appended.
-            means, loadings = (np.concatenate([x, 0 * x[:1]]) for x in (factor.means, factor.loadings))
-            covariances = np.concatenate([factor.covariances, factor.prior[None]])
-            mean = mean + np.einsum("in,ni->n", z, means[codes])
-            variance += np.einsum("in,nij,jn->n", z, covariances[codes], z)
-            slopes += np.einsum("in,nip->np", z, loadings[codes])
+            mean = mean + np.einsum("in,ni->n", z, _with_prior(factor.means, 0)[codes])
+        if not self.drift:
+            return mean, *self._spread(design)
+        drift, variance, loadings = self.drift.at(*design.histories)
+        fixed, *own = np.split(loadings, np.cumsum([len(x) for x in (design.fixed, *design.slopes)]))[:-1]
+        levels = list(self.drift.levels[design.histories[0]].T)
+        # A drift is tied to the levels that its group had, which a new row may have left.
+        stays = [a == b for a, b in zip(levels, design.codes, strict=True)]
+        kept = [z - same * x for z, same, x in zip(design.slopes, stays, own, strict=True)]
+        spread, slopes = self._spread(
+            dataclasses.replace(design, fixed=design.fixed - fixed, slopes=tuple(kept))
+        )
+        left = tuple(~same * x for same, x in zip(stays, own, strict=True))
+        former = self._spread(dataclasses.replace(design, fixed=0 * fixed, slopes=left, codes=tuple(levels)))
+        return mean + drift, variance + spread + former[0], slopes - former[1]
+
+    def _spread(self, design: Design) -> tuple[Any, np.ndarray]:
+        variance, slopes = 0.0, design.fixed.T.copy()
+        for z, codes, factor in zip(design.slopes, design.codes, self.effects, strict=True):
+            variance += np.einsum("in,nij,jn->n", z, _with_prior(factor.covariances, factor.prior)[codes], z)
+            slopes += np.einsum("in,nip->np", z, _with_prior(factor.loadings, 0)[codes])
         for (j, k), ties in self.ties.items():
             width = len(self.effects[k].means) + 1
             known = ties.first.astype(np.int64) * width + ties.second
@@ -108,14 +148,16 @@ class MixedPredictor:
             places = np.minimum(np.searchsorted(known, keys), len(known) - 1)
             shared = np.einsum("in,nij,jn->n", design.slopes[j], ties.covariances[places], design.slopes[k])
             variance += 2 * np.where(known[places] == keys, shared, 0)
-        variance += np.einsum("np,np->n", slopes @ self.covariance, slopes)
-        return np.where(design.complete, mean, np.nan), np.where(
-            design.complete, np.sqrt(np.maximum(variance, 0)), np.nan
-        )
+        return variance, slopes
 
     def __repr__(self) -> str:
         shown = {"formula": repr(self.layout.formula.text), "method": self.method}
         return describe("SavedFit", shown | {"status": Status(self.status).words})
+
+
+def _with_prior(values: np.ndarray, prior: Any) -> np.ndarray:
+    """The code -1, of an unseen level, takes what is appended."""
+    return np.concatenate([values, prior + np.zeros_like(values[:1])])
 
 
 def _with_ties(

@@ -45,7 +45,9 @@ class Problem:
         return cls(pattern, NormalRows(response, weights, fixed, tuple(slopes)), units, restricted, fit_noise)
 
     @classmethod
-    def of_normal(cls, pattern: Pattern, data: likelihoods.Normal, restricted: bool, fit_noise: bool) -> Problem:
+    def of_normal(
+        cls, pattern: Pattern, data: likelihoods.Normal, restricted: bool, fit_noise: bool
+    ) -> Problem:
         """An se of zero counts as a far smaller one than the mean."""
         usable = data.usable & pattern.design.complete
         se = xp.where(usable, data.se, 0)
@@ -55,7 +57,9 @@ class Problem:
         return cls.of(pattern, response, weights, restricted, fit_noise)
 
     def __post_init__(self) -> None:
-        if xp.any_jax(self.rows[:2]):  # a loop's body must not be the first to ask, or its tracers would be kept
+        if xp.any_jax(
+            self.rows[:2]
+        ):  # a loop's body must not be the first to ask, or its tracers would be kept
             self.statistics  # noqa: B018
 
     def with_rows(self, rows: NormalRows) -> Problem:

@@ -22,7 +22,10 @@ from jaxbayes.numerics.special import log_negative_binomial
 from jaxbayes.numerics.support import POSITIVE, REAL, UNIT, Support
 
 _LONGEST_STEP = 1.5
-_SHAPE_SCALE, _LARGEST_SHAPE = 0.01, 1e7  # 1 / shape has a flat prior below the first, and is log-uniform above
+_SHAPE_SCALE, _LARGEST_SHAPE = (
+    0.01,
+    1e7,
+)  # 1 / shape has a flat prior below the first, and is log-uniform above
 
 
 class Outcomes(NamedTuple):
@@ -52,6 +55,8 @@ class Response:
     name: ClassVar[str | None] = None
     """In a saved fit."""
     has_log_link: ClassVar[bool] = False
+    noise_names: ClassVar[tuple[str, ...]] = ()
+    """The parameters that can be fitted."""
 
     @property
     def means(self) -> Support:
@@ -127,11 +132,13 @@ class Poisson(Response):
 class Gamma(Response):
     """The average of a row has the shape `shape` times its weight."""
 
-    name, has_log_link = "gamma", True
+    name, has_log_link, noise_names = "gamma", True, ("shape",)
 
     def require_fittable(self, data: Any) -> None:
         if (zeros := np.flatnonzero(data.usable & ~data.fittable)).size:
-            raise ValueError(f"gamma data must be positive, but row {zeros[0]} is 0; Tweedie data allow zeros")
+            raise ValueError(
+                f"gamma data must be positive, but row {zeros[0]} is 0; Tweedie data allow zeros"
+            )
 
     @property
     def bounds(self) -> list[tuple[float, float]]:
@@ -148,13 +155,15 @@ class Gamma(Response):
 
     def log_constant(self, rows: Outcomes, coordinates: jax.Array) -> jax.Array:
         shape = self.parameters(coordinates, 1).get("shape", 1)
-        return self.family.log_base_measure(shape * rows.total, shape * rows.weight) + jnp.log(shape * rows.weight)
+        return self.family.log_base_measure(shape * rows.total, shape * rows.weight) + jnp.log(
+            shape * rows.weight
+        )
 
 
 class NegativeBinomial(Response):
     """A count of mean m has the variance m + m² / (shape · weight). The exposure only scales m."""
 
-    name, has_log_link = "negative-binomial", True
+    name, has_log_link, noise_names = "negative-binomial", True, ("shape",)
 
     @property
     def bounds(self) -> list[tuple[float, float]]:
@@ -188,7 +197,7 @@ class Tweedie(Response):
     power: float | None = None
     """None if it is fitted."""
 
-    name, has_log_link = "tweedie", True  # type: ignore[misc]
+    name, has_log_link, noise_names = "tweedie", True, ("dispersion", "power")
 
     def require_fittable(self, data: Any) -> None:
         if not np.any(data.usable & (data.average > 0)):
@@ -203,7 +212,9 @@ class Tweedie(Response):
         return [xp.log(dispersion), *[0 * dispersion] * (self.power is None)]
 
     def parameters(self, coordinates: jax.Array, unit: Any) -> dict[str, Any]:
-        power = self.power + 0 * coordinates[..., 0] if self.power else 1 + 1 / (1 + xp.exp(-coordinates[..., 1]))
+        power = (
+            self.power + 0 * coordinates[..., 0] if self.power else 1 + 1 / (1 + xp.exp(-coordinates[..., 1]))
+        )
         return {"dispersion": xp.exp(coordinates[..., 0]) * unit ** (2 - power), "power": power}
 
     def log_prior(self, coordinates: jax.Array) -> Any:
@@ -254,9 +265,18 @@ def response_of(data: Any, fit_noise: bool, size: float | None = None) -> Respon
 def outcomes_of(data: Any, response: Response, is_complete: np.ndarray) -> Outcomes:
     """A negative binomial's parameter is the mean count over its size, which is thus its exposure too."""
     is_used = data.usable & is_complete
-    total, weight = (data.average * data.weight, data.weight) if isinstance(response, Tweedie) else data.statistics()
+    total, weight = (
+        (data.average * data.weight, data.weight) if isinstance(response, Tweedie) else data.statistics()
+    )
     weight = xp.where(is_used, weight, 1)
     total = xp.where(is_used, total, response.means.middle)
     used = is_used.astype(total.dtype)
     unit = xp.stop_gradient((used * total).sum() / (used * weight).sum())
-    return Outcomes(total, 0 * weight + response.size if response.size else weight, weight, used, xp.zeros_like(unit), xp.where(unit > 0, unit, 1))
+    return Outcomes(
+        total,
+        0 * weight + response.size if response.size else weight,
+        weight,
+        used,
+        xp.zeros_like(unit),
+        xp.where(unit > 0, unit, 1),
+    )

@@ -13,6 +13,7 @@ from jaxbayes.core.precision import public
 from jaxbayes.core.records import Node, describe, integers, is_traced, static
 from jaxbayes.core.status import Status
 from jaxbayes.inference.mixed.design import Layout
+from jaxbayes.inference.mixed.drift import solve
 from jaxbayes.inference.mixed.elimination import Effects
 from jaxbayes.inference.mixed.iterative import Errors
 from jaxbayes.inference.mixed.likelihood import Solution
@@ -22,7 +23,6 @@ from jaxbayes.inference.mixed.pattern import Pattern
 from jaxbayes.inference.mixed.predictor import MixedPredictor
 from jaxbayes.inference.mixed.problem import Problem
 from jaxbayes.inference.mixed.responses import Response, outcomes_of
-from jaxbayes.inference.mixed.drift import solve
 from jaxbayes.inference.mixed.search import needs_more_draws
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import safe_sqrt
@@ -62,6 +62,8 @@ class Working(NamedTuple):
     unit: jax.Array
     separated: jax.Array
     """How many rows were."""
+    is_at_limit: jax.Array
+    """Whether a shape or a power is at an end of its range."""
     overdispersion: jax.Array
     """The ratio and its standard error."""
 
@@ -120,7 +122,9 @@ class MixedFit(Node):
         for k, factor in enumerate(layout.random):
             covariances[k] = cov.sandwich(xp.asarray(factor.basis.transform, weights.dtype), nodes.priors[k])
             each, overall = ((x.means[k], x.variances[k]) for x in (nodes, mean))
-            random.append(Marginals.of(factor.basis.transform, each, overall, kept=diagonal(covariances[k][0]) != 0))
+            random.append(
+                Marginals.of(factor.basis.transform, each, overall, kept=diagonal(covariances[k][0]) != 0)
+            )
         return cls(
             data=data,
             status=xp.where(is_invalid, np.int32(Status.INVALID), status),
@@ -175,7 +179,7 @@ class MixedFit(Node):
     @property
     def parameters(self) -> dict[str, jax.Array]:
         """Those that were fitted of `shape`, `dispersion` and `power`, and a drift's `correlation`."""
-        found = {"correlation": self.moments.priors[-1][..., 0, 0]} if self.layout.drift else {}
+        found = {"correlation": self.moments.priors[-1][..., 0, 0][()]} if self.layout.drift else {}
         if self.response and self.working:
             found |= self.response.parameters(self.moments.coordinates, self.working.unit)
         return found
@@ -209,7 +213,9 @@ class MixedFit(Node):
         """Each factor's labels. A drift has `group:period` for each period with rows, and for the next."""
         found = [factor.labels for factor in self.layout.random]
         if histories := self.pattern.histories:
-            cells = zip(*(x[histories.in_order].tolist() for x in (histories.groups, histories.periods)), strict=True)
+            cells = zip(
+                *(x[histories.in_order].tolist() for x in (histories.groups, histories.periods)), strict=True
+            )
             found[-1] = [f"{found[-1][group]}:{period:.15g}" for group, period in cells]
         return self._by_factor(found)
 
@@ -287,7 +293,11 @@ class MixedFit(Node):
         readable = not is_traced(self) and not self.batch_shape
         named = dict(zip(self.coefficient_names, xp.moveaxis(self.coefficients, -1, 0), strict=True))
         shown = {"formula": repr(self.layout.formula.text), "coefficients": describe("", named)}
-        rest = ({} if self.response else {"residual_sd": self.residual_sd}) | self.parameters | {"method": self.method}
+        rest = (
+            ({} if self.response else {"residual_sd": self.residual_sd})
+            | self.parameters
+            | {"method": self.method}
+        )
         status = Status(int(self.status)).words if readable else self.status
         return describe(
             "MixedFit", shown | {"covariances": describe("", self.covariances)} | rest | {"status": status}

@@ -9,9 +9,9 @@ from jaxbayes.core import xp
 from jaxbayes.core.loops import map_stacked, while_loop
 from jaxbayes.core.precision import epsilon
 from jaxbayes.inference.mixed.charts import Cholesky
+from jaxbayes.inference.mixed.drift import solve
 from jaxbayes.inference.mixed.elimination import Effects
 from jaxbayes.inference.mixed.iterative import BATCH, Errors
-from jaxbayes.inference.mixed.drift import solve
 from jaxbayes.inference.mixed.likelihood import Solution
 from jaxbayes.inference.mixed.problem import Problem
 from jaxbayes.numerics import covariance as cov

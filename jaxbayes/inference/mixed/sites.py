@@ -86,7 +86,7 @@ def laplace(
 ) -> tuple[Update, jax.Array]:
     """The Taylor series at the mode, and the third derivative. `shift` is the mean less the mode.
 
-    The scores are those of Laplace's approximation, whose determinant moves with the coordinates and the mode.
+    The scores are Laplace's, whose determinant moves with the coordinates and with the mode.
     """
 
     def series(x: jax.Array) -> tuple[jax.Array, ...]:
@@ -174,7 +174,7 @@ def integrate_levels(
         own = jax.tree.map(lambda x: x[start : start + step] if x.ndim else x, (rows, sites, mean, sd, codes))
         return _tabulated(*own[:4], **model), *own[2:]
 
-    logs = normal_rule(model["count"], mean.dtype)[1]
+    logs: Any = normal_rule(model["count"], mean.dtype)[1]
     for start in reversed(starts):
         logs = logs + segment_sum(block(start)[0].excess, block(start)[3], levels)
     totals = log_sum_exp(logs, 1)

@@ -1,4 +1,4 @@
-"""Kalman's filter and smoother for each group's drift u = φ u' + e, from the rows' weighted totals by cell."""
+"""Kalman's filter and smoother for each group's drift u = φ u' + e, from weighted totals by cell."""
 
 import functools
 from typing import Any
@@ -80,12 +80,12 @@ class Smoother:
         return self.histories.scan(forward, self.decay, self.kept, self.predicted_variance, totals)
 
     def whitened(self, column: Any) -> jax.Array:
-        """A column whose weighted products are this one's under the covariance of noise and drift together."""
+        """A column whose weighted products are this one's under the covariance of noise and drift."""
         mean = self.predicted(totals := self.totals(column))
         return column - (mean + self._whitening * (totals - self.weights * mean))[self.histories.of_row]
 
     def smoothed(self, column: Any) -> tuple[jax.Array, jax.Array]:
-        """Each cell's expected drift if the column were the response, and the score r of its prediction."""
+        """Each cell's expected drift if the column were the response, and its prediction's score r."""
         mean = self.predicted(totals := self.totals(column))
 
         def back(later: Any, decay: Any, kept: Any, total: Any, weight: Any, mean: Any) -> tuple[Any, Any]:

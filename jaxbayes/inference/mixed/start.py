@@ -11,6 +11,7 @@ from jaxbayes.core.precision import epsilon
 from jaxbayes.inference.mixed.responses import Outcomes, Response
 from jaxbayes.inference.mixed.sites import Sites, laplace
 from jaxbayes.inference.mixed.statistics import solve_fixed, weighted_products
+from jaxbayes.numerics.covariance import identity_like
 from jaxbayes.numerics.linear import matmul
 
 _SETTLED = 0.2
@@ -37,8 +38,8 @@ class _Round(NamedTuple):
 def start(response: Response, rows: Outcomes, fixed: Any, offset: Any) -> Start:
     """Rows are separated if the fixed terms drive their means to an end of the range, without limit.
 
-    They alone get Firth's adjustment: half their leverage, as a slope towards the middle. So a category without
-    events counts as having half of one, and where the likelihood has a maximum, nothing changes.
+    They alone get Firth's adjustment: half their leverage, as a slope towards the middle. So a category
+    without events counts as having half of one, and where the likelihood has a maximum, nothing changes.
     """
     given, rows = rows, xp.stop_gradient(rows)
     zeros, (low, high) = xp.zeros_like(rows.total), response.means
@@ -47,20 +48,26 @@ def start(response: Response, rows: Outcomes, fixed: Any, offset: Any) -> Start:
     most_steps = int(-0.6 * np.log(epsilon(zeros)))  # a separated row's weight falls by e in each
 
     def coordinates(dispersion: Any) -> jax.Array:
-        found = [xp.clip(x, *ends) for x, ends in zip(response.start(dispersion), response.bounds, strict=True)]
+        found = [
+            xp.clip(x, *ends) for x, ends in zip(response.start(dispersion), response.bounds, strict=True)
+        ]
         return xp.stack(found).astype(zeros.dtype) if found else zeros[:0]
 
     def sites_at(eta: jax.Array, tilt: Any, dispersion: Any = 1.0) -> Sites:
         at = coordinates(dispersion + zeros[0])
-        return laplace(rows._replace(tilt=tilt), eta, zeros, zeros, response=response, coordinates=at)[0].sites
+        return laplace(rows._replace(tilt=tilt), eta, zeros, zeros, response=response, coordinates=at)[
+            0
+        ].sites
 
     def iterate(inwards: Any) -> _Round:
         def advance(last: _Round) -> _Round:
             working, weights = sites_at(last.eta, last.tilt).floored().as_normal(rows.is_used)
             gram, tilt = weighted_products(fixed, weights), last.tilt
-            fitted = offset + matmul(solve_fixed(gram, matmul(fixed, weights * (working - offset))[:, None])[0][:, 0], fixed)
+            fitted = offset + matmul(
+                solve_fixed(gram, matmul(fixed, weights * (working - offset))[:, None])[0][:, 0], fixed
+            )
             if inwards is not None:
-                inverse = solve_fixed(gram, np.eye(len(gram), dtype=gram.dtype))[0]
+                inverse = solve_fixed(gram, identity_like(gram))[0]
                 tilt = inwards * weights * (matmul(inverse, fixed) * fixed).sum(axis=0) / 2
             change = rows.is_used * (fitted - last.fitted)
             return _Round(response.towards(last.eta, fitted), fitted, change, tilt, last.steps + 1)
@@ -73,7 +80,9 @@ def start(response: Response, rows: Outcomes, fixed: Any, offset: Any) -> Start:
         return while_loop(going, advance, _Round(first, first + 1, change, zeros, 0))
 
     plain, average = iterate(None), rows.total / rows.weight
-    is_separated = ((average == low) & (plain.change < -_SETTLED)) | ((average == high) & (plain.change > _SETTLED))
+    is_separated = ((average == low) & (plain.change < -_SETTLED)) | (
+        (average == high) & (plain.change > _SETTLED)
+    )
     adjusted = iterate(-xp.sign(plain.change) * is_separated)
     eta, tilt = xp.where(is_separated.any(), adjusted.eta, plain.eta), adjusted.tilt
     sites = sites_at(eta, tilt)

@@ -7,7 +7,6 @@ import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.inference.mixed.pattern import Pattern
-from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import matmul, solve_positive
 from jaxbayes.numerics.sparse import segment_sum
 
@@ -64,7 +63,9 @@ def cross_products(pattern: Pattern, rows: NormalRows, units: list[jax.Array]) -
 def sums(weights: Any, left: Any, right: Any, index: np.ndarray, count: int) -> jax.Array:
     """For each index, Σ weight · left rightᵀ over its rows."""
     index = index if xp.any_jax([weights]) else index.astype(np.intp, copy=False)
-    rows = [[segment_sum(weighted * b, index, count) for b in right] for a in left for weighted in [weights * a]]
+    rows = [
+        [segment_sum(weighted * b, index, count) for b in right] for a in left for weighted in [weights * a]
+    ]
     return xp.stack([xp.stack(row, axis=-1) for row in rows], axis=1)
 
 

@@ -1,5 +1,6 @@
 """Mixed models: a fit gives a row for each effect, and a saved fit one for each row of the input."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,14 +8,12 @@ import jax
 import numpy as np
 import polars as pl
 
-from jaxbayes import distributions, likelihoods
-from jaxbayes.core import xp
-from jaxbayes.core.rules import amount, enforce, measurement
+from jaxbayes import distributions
 from jaxbayes.core.status import Status, warn_if_unreliable
 from jaxbayes.inference.mixed.design import Design, Layout
 from jaxbayes.inference.mixed.fit import fit_mixed
-from jaxbayes.inference.mixed.formula import Formula, Variable, parse
-from jaxbayes.inference.mixed.matrices import Labels, Predictors, transformed
+from jaxbayes.inference.mixed.formula import Formula, parse
+from jaxbayes.inference.mixed.matrices import Labels, Predictors
 from jaxbayes.inference.mixed.predictor import MixedPredictor
 from jaxbayes.inference.mixed.result import MixedFit
 from jaxbayes.saving.fields import require
@@ -24,7 +23,7 @@ from jaxbayes.tables.estimators.result import Analysis, Scored, Scorer, tabulate
 from jaxbayes.tables.input.columns import ROW, Columns, numbered
 from jaxbayes.tables.input.labels import index_labels
 from jaxbayes.tables.input.spelling import as_saved, spelt
-from jaxbayes.tables.models.pooling import in_users_terms
+from jaxbayes.tables.models.mixed import OBSERVATIONS
 from jaxbayes.tables.models.predictive import NOISE
 from jaxbayes.tables.options.schema import Settings
 
@@ -34,19 +33,24 @@ __all__ = ["analyse", "scorer", "uncertainty"]
 def analyse(columns: Columns, settings: Settings) -> Analysis:
     """Each level's effects."""
     columns.require_usable()
-    formula, data = parse(str(settings.formula)), _data(columns, settings)
-    fit_noise = "se" not in columns.frame.columns
-    fit = fit_mixed(data, formula, _predictors(columns, formula), settings.method, fit_noise, settings.solver)
+    formula, (data, fit_noise, size) = (
+        parse(str(settings.formula)),
+        OBSERVATIONS[settings.model](columns, settings),
+    )
+    predictors = _predictors(columns, formula)
+    fit = fit_mixed(data, formula, predictors, settings.method, fit_noise, settings.solver, size)
     warn_if_unreliable(fit.status)
     design = fit.pattern.design
-    missing = int(np.sum(xp.isnan(data.estimate) | xp.isnan(data.se) | ~design.complete))
+    missing = int(
+        np.sum(functools.reduce(np.logical_or, map(np.isnan, jax.tree.leaves(data)), ~design.complete))
+    )
     rows = _of_rows(fit.predictor, design, columns.frame.select(ROW), settings) if settings.per_row else None
     notes = [
         f"In column {name!r}, {word} counts as a label; if it marks a missing one, remove those rows."
         for name, labels in _saved_labels(fit.layout).items()
         for word in sorted({"NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL"}.intersection(labels))
     ]
-    effects = pl.concat(_of_effects(fit, name, settings) for name in fit.levels)
+    effects = pl.concat(_of_effects(fit, name, settings) for name in fit.terms)
     scored = Scored(effects, missing, notes, rows=rows)
     return Analysis(scored, fit, lambda: describe(fit, settings), lambda: mixed_document(fit.predictor))
 
@@ -56,36 +60,29 @@ def scorer(document: dict[str, Any], place: str, settings: Settings) -> Scorer:
     fit = read_mixed(document, place)
     layout = fit.layout
     require(layout.formula.text == settings.formula, f"{place}.formula", "that of the settings")
+    kind = fit.response.name if fit.response else "normal"
+    require(kind == settings.model, f"{place}.response", "the model of the settings")
+    needed = {*fit.response.noise_names} - settings.given.keys() if fit.response else set()
+    require(
+        all(fit.parameters.get(x, 0) > 0 for x in needed), f"{place}.parameters", "the model's, and positive"
+    )
 
     def score(columns: Columns) -> Scored:
         columns.require_usable()
         design = Design.new(layout, _predictors(columns, layout.formula, _saved_labels(layout)))
         notes = [
-            f"Rows with a {factor.name} that the fit never saw get its prior, and so a wider interval."
-            for factor, codes in zip(layout.factors, design.codes, strict=True)
+            f"Rows with a {':'.join(factor.blocks[0].factor)} that the fit never saw get its prior, and "
+            "so a wider interval."
+            for factor, codes in zip(layout.random, [*design.codes, *design.histories], strict=False)
             if codes.min() < 0
         ]
+        notes = list(dict.fromkeys(notes))
         if design.inestimable:
             notes.append("Rows in a category, or a combination of them, that had no data get no estimate.")
         table = _of_rows(fit, design, columns.frame.select("group"), settings)
         return Scored(table, int(np.sum(~design.complete)) - design.inestimable, notes)
 
     return score
-
-
-def _data(columns: Columns, settings: Settings) -> likelihoods.Normal:
-    frame, response = columns.frame, parse(str(settings.formula)).response
-    if {"se", "weight"} <= {*frame.columns}:
-        raise ValueError(
-            "a row has a weight or a known se, not both; switch one off, as in --column weight=none"
-        )
-    with in_users_terms(columns):
-        enforce(measurement("value", value := frame["value"].to_numpy()))
-        value = transformed(response or Variable(""), value)
-        if "weight" not in frame.columns:
-            return likelihoods.Normal(value, frame["se"].to_numpy() if "se" in frame.columns else 1.0)
-        enforce(amount("weight", frame["weight"].to_numpy()))
-    return likelihoods.Normal(value, (1 / frame["weight"].sqrt()).to_numpy())
 
 
 def _predictors(
@@ -113,15 +110,35 @@ def _predictors(
 
 def _saved_labels(layout: Layout) -> dict[str, list[str]]:
     known = [(x.column, layout.categories.get(str(x), ())) for x in layout.formula.variables]
-    known += [pair for x in layout.factors for pair in zip(x.blocks[0].factor, x.levels, strict=True)]
+    known += [pair for x in layout.random for pair in zip(x.blocks[0].factor, x.levels, strict=True)]
     return {name: list({x for other, labels in known if other == name for x in labels}) for name, _ in known}
 
 
+def _effect_labels(fit: MixedFit, name: str) -> pl.DataFrame:
+    """A drift's terms are its periods."""
+    factor, histories = next(x for x in fit.layout.random if x.name == name), fit.pattern.histories
+    levels = pl.Series("level", factor.labels)
+    if histories and factor is fit.layout.drift:
+        periods, codes = index_labels(pl.Series(histories.periods[histories.in_order]))
+        return pl.DataFrame(
+            {
+                "level": levels.gather(histories.groups[histories.in_order]),
+                "term": spelt(periods).gather(codes),
+            }
+        )
+    return levels.to_frame().join(
+        pl.DataFrame({"term": fit.terms[name]}), how="cross", maintain_order="left_right"
+    )
+
+
 def _of_effects(fit: MixedFit, name: str, settings: Settings) -> pl.DataFrame:
-    levels, terms = pl.Series("level", fit.levels[name]), pl.Series("term", fit.terms[name])
-    labels = levels.to_frame().join(terms.to_frame(), how="cross", maintain_order="left_right")
+    labels = _effect_labels(fit, name)
     raw, weight, credibility = fit.own_estimates(name)
-    status = fit.status | np.where(weight.any(axis=1, keepdims=True), 0, Status.NO_DATA)
+    has_data, histories = weight.any(axis=1), fit.pattern.histories
+    if histories and name == getattr(fit.layout.drift, "name", None):  # a forecast has its group's
+        groups = histories.groups[histories.in_order]
+        has_data = np.bincount(groups, has_data)[groups] > 0
+    status = fit.status | np.where(has_data[:, None], 0, Status.NO_DATA)
     cells = {
         "raw": raw,
         "weight": weight,
@@ -134,11 +151,13 @@ def _of_effects(fit: MixedFit, name: str, settings: Settings) -> pl.DataFrame:
 
 
 def _of_rows(fit: MixedPredictor, design: Design, labels: pl.DataFrame, settings: Settings) -> pl.DataFrame:
-    mean, sd = fit.moments(design)
-    cells = _summaries(distributions.Normal.unchecked(loc=mean, scale=sd), settings)
+    cells = _summaries(fit.expected(design), settings)
     cells |= dict.fromkeys(("raw", "weight"), np.array([np.nan]))
     cells["status"] = fit.status | np.where(design.complete, 0, Status.NO_DATA)
-    return tabulate(labels, mean.shape, cells | {NOISE: np.array([np.sqrt(fit.residual_variance or np.nan)])})
+    noise = fit.parameters | {"sd": np.sqrt(fit.residual_variance or np.nan)}
+    return tabulate(labels, design.complete.shape, cells).with_columns(
+        pl.struct(pl.lit(x).alias(name) for name, x in noise.items()).alias(NOISE)
+    )
 
 
 def _summaries(posterior: distributions.Distribution, settings: Settings) -> dict[str, Any]:

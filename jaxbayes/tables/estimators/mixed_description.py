@@ -17,6 +17,12 @@ _METHODS = {
     "bayes": "integrating the variances out (bayes)",
     "ml": "maximum likelihood",
     "reml": "restricted maximum likelihood",
+    "laplace": "maximum likelihood, in Laplace's approximation",
+}
+_LEAST_OVERDISPERSION, _ERRORS = 1.1, 3
+_FOR_OVERDISPERSION = {
+    "poisson": "--model negative-binomial allows for that",
+    "binomial": "an effect for each row, as in (1 | row) with a column that numbers them, allows for that",
 }
 
 
@@ -32,8 +38,9 @@ def describe(fit: MixedFit, settings: Settings) -> Description:
     lines = [
         ("Model", f"{settings.model}, mixed, {counted(rows, 'row')}"),
         ("Formula", fit.layout.formula.text),
-        ("Fitted by", _METHODS[fit.method]),
+        ("Fitted by", _METHODS[fit.method] + _rule(fit)),
         *_random_effects(fit, settings.level),
+        *_noise(fit),
         *_coefficients(fit, settings.level),
         *_criteria(fit),
         ("Status", f"{Status(int(fit.status)).words} ({_solver(fit)})"),
@@ -45,18 +52,71 @@ def describe(fit: MixedFit, settings: Settings) -> Description:
         if dropped
         else []
     )
-    singular = [
-        name for name, x in fit.covariances.items() if np.linalg.matrix_rank(_correlations(x), 1e-6) < len(x)
-    ]
-    boundary = f"For {' and '.join(singular)}, a variance is 0 or a correlation ±1: the data need no more."
+    notes += _on_overdispersion(fit, settings.model)
     sds = "; ".join(
         f"{name}: sd {numbers(np.sqrt(x.diagonal()).squeeze())}" for name, x in fit.covariances.items()
     )
-    return Description(lines, int(fit.status), notes, sds, at_boundary=boundary)
+    return Description(lines, int(fit.status), notes, sds, at_boundary=" ".join(_boundaries(fit)))
+
+
+def _rule(fit: MixedFit) -> str:
+    if not fit.response or fit.method == "laplace":
+        return ""
+    return ", with exact quadrature" if fit.pattern.has_one_effect else ", with expectation propagation"
+
+
+def _boundaries(fit: MixedFit) -> Iterator[str]:
+    singular = [
+        name for name, x in fit.covariances.items() if np.linalg.matrix_rank(_correlations(x), 1e-6) < len(x)
+    ]
+    if singular:
+        yield f"For {' and '.join(singular)}, a variance is 0 or a correlation ±1: the data need no more."
+    if abs(fit.parameters.get("correlation", 0)) == 1:
+        yield "The drift never fades, so the groups' effects do not change."
+    if fit.working and fit.working.separated:
+        yield (
+            f"The fixed terms separate {counted(int(fit.working.separated), 'row')}, as a category "
+            "without events "
+            "does. Firth's adjustment of those rows keeps the coefficients finite."
+        )
+    if fit.working and fit.working.is_at_limit:
+        yield (
+            f"The {' or the '.join(fit.parameters.keys() - {'correlation', 'dispersion'})} is at the "
+            "end of its range."
+        )
+
+
+def _noise(fit: MixedFit) -> Lines:
+    if not (fit.response and fit.working):
+        return
+    yield "Link", "log" if fit.response.has_log_link else "logit"
+    for name in fit.response.noise_names:
+        if name in fit.parameters:
+            yield name.capitalize(), numbers(fit.parameters[name])
+    if _can_be_overdispersed(fit):
+        ratio, error = fit.working.overdispersion
+        yield "Overdispersion", f"{ratio:.2f} times the model's variance (standard error {error:.2f})"
+
+
+def _can_be_overdispersed(fit: MixedFit) -> bool:
+    """A single trial's variance follows from its mean."""
+    return fit.working is not None and bool(np.any(getattr(fit.data, "trials", 2) > 1))
+
+
+def _on_overdispersion(fit: MixedFit, model: str) -> list[str]:
+    if not (fit.working and _can_be_overdispersed(fit)) or model not in _FOR_OVERDISPERSION:
+        return []
+    ratio, error = fit.working.overdispersion.tolist()
+    if ratio < max(_LEAST_OVERDISPERSION, 1 + _ERRORS * error):
+        return []
+    return [
+        f"The rows vary more than the {model} model allows, so its intervals are too short; "
+        f"{_FOR_OVERDISPERSION[model]}."
+    ]
 
 
 def _random_effects(fit: MixedFit, level: float) -> Lines:
-    is_bayes, (weights, covariances, noise) = fit.method == "bayes", fit.variance_draws()
+    is_bayes, (weights, covariances, noise, memory) = fit.method == "bayes", fit.variance_draws()
     shares = (1 + level * np.array([0, -1, 1])) / 2
 
     def quantiles(values: np.ndarray) -> np.ndarray:
@@ -78,18 +138,28 @@ def _random_effects(fit: MixedFit, level: float) -> Lines:
             "correlations",
         ]
     ]
+    sizes = {factor.name: factor.shape[0] for factor in fit.layout.random}
     for name, draws in covariances.items():
         correlations = _correlations(draws)
         for k, term in enumerate(fit.terms[name]):
             others = " ".join(f"{quantiles(x)[0]:.2f}" for x in correlations[:, k, :k].T)
-            factor = ["", ""] if k else [name, f"{len(fit.effects[name]):,}"]
+            factor = ["", ""] if k else [name, f"{sizes[name]:,}"]
             table.append([*factor, term, *cells(draws[:, k, k]), others])
     if fit.fit_noise:
         table.append(["residual", "", "", *cells(noise), ""])
     yield from _aligned(
         "Random effects", table if any(row[-1] for row in table[1:]) else [x[:-1] for x in table]
     )
-    if not fit.fit_noise:
+    if histories := fit.pattern.histories:
+        lives = quantiles(np.minimum(histories.half_life(memory), 1e300))
+        middle, low, high = (numbers(x) if x < 1e299 else "inf" for x in lives)
+        interval = f" ({100 * level:g}% interval {low} to {high})" * is_bayes
+        yield (
+            "Drift",
+            f"correlation {quantiles(memory)[0]:.3f} over a gap of {histories.step:g}; half-life "
+            f"{middle} periods{interval}",
+        )
+    if not (fit.fit_noise or fit.response):
         yield "Residual", "each row's se is known"
 
 
@@ -126,7 +196,7 @@ def _criteria(fit: MixedFit) -> Lines:
         "reml": f"restricted; REML criterion {-2 * value:.1f}",
         "bayes": "restricted, at the posterior's mode",
     }
-    yield "Log likelihood", f"{value:.4f} ({remarks[fit.method]})"
+    yield "Log likelihood", f"{value:.4f} ({remarks.get(fit.method, remarks['ml'])})"
 
 
 def _solver(fit: MixedFit) -> str:

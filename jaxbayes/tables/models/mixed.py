@@ -1,22 +1,42 @@
-"""Normal rows under a formula. They are not pooled: each factor's levels get effects."""
+"""Rows under a formula. They are not pooled: each factor's levels get effects."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 lazy import numpy as np
 lazy import polars as pl
 
 from jaxbayes.tables.models import stand_ins
-from jaxbayes.tables.models.record import METHODS, Model
+from jaxbayes.tables.models.record import METHODS, Model, Predict
 from jaxbayes.tables.options.schema import Settings
-lazy from jaxbayes.inference.mixed.formula import parse
-lazy from jaxbayes.tables.models import predictive
+lazy from jaxbayes import likelihoods
+lazy from jaxbayes.core.rules import amount, enforce, measurement
+lazy from jaxbayes.inference.mixed.formula import Variable, parse
+lazy from jaxbayes.inference.mixed.matrices import transformed
+lazy from jaxbayes.tables.input.columns import Columns
+lazy from jaxbayes.tables.input.header import folded
+lazy from jaxbayes.tables.models import pooling, predictive
+
+
+class Observations(NamedTuple):
+    """What `fit_mixed` needs of the rows."""
+
+    data: Any
+    fit_noise: bool = False
+    size: float | None = None
 
 
 def _complete(settings: Settings) -> Settings:
     """The formula names the response and the covariates."""
-    formula = parse(str(settings.formula))
+    if settings.formula is None:
+        raise ValueError(f"the {settings.model} model needs --formula, such as 'cost ~ age + (1 | region)'")
+    formula = parse(settings.formula)
     if formula.response is None:
         raise ValueError(f"the formula needs a response, as in y ~ {formula.text.lstrip('~ ')}")
+    if formula.response.function and "se" not in MODELS[settings.model].optional:
+        raise ValueError(
+            f"the {settings.model} model has a link of its own; write {formula.response.column} ~"
+        )
     if others := [name for name in settings.covariates if name not in formula.value_columns]:
         raise ValueError(f"with a formula, the covariate {others[0]!r} must be one of its terms")
     if settings.columns.get("value", formula.response.column) != formula.response.column:
@@ -25,28 +45,149 @@ def _complete(settings: Settings) -> Settings:
         raise ValueError(
             "an effect has no row whose columns could be kept; for the rows themselves, add --per-row"
         )
-    columns = settings.columns | {"value": formula.response.column}
+    if (name := settings.columns.get("exposure")) and Variable(str(name), "log") in formula.offsets:
+        raise ValueError(f"{name} is both the exposure and an offset, and would count twice; keep one")
+    # A column that the formula uses plays no other role just because of its name.
+    used = set(map(folded, [formula.response.column, *formula.value_columns, *formula.label_columns]))
+    taken = {role: "" for role in MODELS[settings.model].optional if role in used}
+    columns = taken | settings.columns | {"value": formula.response.column}
     return settings.replace(covariates=tuple(formula.value_columns), columns=columns)
 
 
-def _predict(rows: pl.DataFrame, settings: Settings) -> tuple[Any, Any, Any]:
+def _column(rows: pl.DataFrame, role: str) -> np.ndarray:
+    return rows[role].to_numpy() if role in rows.columns else np.ones(rows.height)
+
+
+def _normal(columns: Columns, settings: Settings) -> Observations:
+    frame = columns.frame
+    if {"se", "weight"} <= {*frame.columns}:
+        raise ValueError(
+            "a row has a weight or a known se, not both; switch one off, as in --column weight=none"
+        )
+    with pooling.in_users_terms(columns):
+        enforce(measurement("value", value := frame["value"].to_numpy()))
+        value = transformed(parse(str(settings.formula)).response or Variable(""), value)
+        if "weight" not in frame.columns:
+            is_known = "se" in frame.columns
+            return Observations(
+                likelihoods.Normal(value, frame["se"].to_numpy() if is_known else 1.0), not is_known
+            )
+        enforce(amount("weight", frame["weight"].to_numpy()))
+    return Observations(likelihoods.Normal(value, (1 / frame["weight"].sqrt()).to_numpy()), True)
+
+
+def _amounts(columns: Columns, role: str) -> tuple[np.ndarray, np.ndarray]:
+    """The response and its weight, neither of them negative."""
+    value, weight = (_column(columns.frame, x) for x in ("value", role))
+    with pooling.in_users_terms(columns):
+        enforce(amount("value", value), amount(role, weight))
+    return value, weight
+
+
+def _counts(columns: Columns, role: str) -> tuple[np.ndarray, np.ndarray]:
+    value, weight = _amounts(columns, role)
+    pooling.require_whole(columns, "value")
+    columns.refuse(
+        "value", pl.Series((weight == 0) & (value > 0)), f"the count is {{value}} where {role} is 0"
+    )
+    return value, weight
+
+
+def _binomial(columns: Columns, settings: Settings) -> Observations:
+    successes, trials = _counts(columns, "trials")
+    pooling.require_whole(columns, *{"trials"} & {*columns.frame.columns})
+    advice = "" if "trials" in columns.frame.columns else "; name them with --column trials=NAME"
+    columns.refuse(
+        "value", pl.Series(successes > trials), "{value} successes are more than the trials" + advice
+    )
+    return Observations(likelihoods.Binomial(successes, trials))
+
+
+def _negative_binomial(columns: Columns, settings: Settings) -> Observations:
+    data = likelihoods.NegativeBinomial(*_counts(columns, "exposure"))
+    return Observations(data, settings.shape is None, settings.shape or 1.0)
+
+
+def _gamma(columns: Columns, settings: Settings) -> Observations:
+    value, weight = _amounts(columns, "weight")
+    problem = "an amount must be positive; leave zeros out, or use --model tweedie"
+    columns.refuse("value", pl.Series((value == 0) & (weight > 0)), problem)
+    shape = weight * (settings.shape or 1.0)
+    return Observations(likelihoods.Gamma(shape * value, shape), settings.shape is None)
+
+
+def _fitted(rows: pl.DataFrame, name: str) -> np.ndarray:
+    return rows[predictive.NOISE].struct.field(name).to_numpy()
+
+
+def _predict_normal(rows: pl.DataFrame, settings: Settings) -> tuple[Any, Any, Any]:
     """A fit to known errors has no residual sd to offer."""
-    se = rows[predictive.NOISE].to_numpy()
-    if "se" in rows.columns:
-        se = rows["se"].to_numpy()
-    elif "weight" in rows.columns:
-        se = se / np.sqrt(rows["weight"].to_numpy())
+    se = (
+        rows["se"].to_numpy()
+        if "se" in rows.columns
+        else _fitted(rows, "sd") / np.sqrt(_column(rows, "weight"))
+    )
     return predictive.of_estimate(rows, se, settings.level)
 
 
-NORMAL = Model(
-    numbers=("value",),
-    priors={"normal": (*METHODS, "reml")},
-    pool=None,
-    predict=_predict,
-    optional=("se", "weight"),
-    stand_ins=(stand_ins.VARIANCE,),
-    options=("formula", "solver", "threshold", "covariates", "categorical"),
-    complete=_complete,
-)
-MODELS = {"normal": NORMAL}
+def _predict_binomial(rows: pl.DataFrame, settings: Settings) -> tuple[Any, Any, Any]:
+    return predictive.of_successes(
+        rows.with_columns(trials=_column(rows, "trials")), "trials", settings.level
+    )
+
+
+def _predict_poisson(rows: pl.DataFrame, settings: Settings) -> tuple[Any, Any, Any]:
+    exposure = _column(rows, "exposure")
+    return predictive.of_counts(likelihoods.Poisson, exposure, *predictive.moments(rows), settings.level)
+
+
+def _predict_negative_binomial(rows: pl.DataFrame, settings: Settings) -> tuple[Any, Any, Any]:
+    size = np.broadcast_to(settings.shape or _fitted(rows, "shape"), rows.height)
+    mean, sd = np.multiply(predictive.moments(rows), _column(rows, "exposure") / size)
+    return predictive.of_counts(likelihoods.NegativeBinomial, size * (mean != 0), mean, sd, settings.level)
+
+
+def _predict_gamma(rows: pl.DataFrame, settings: Settings) -> tuple[Any, Any, Any]:
+    weight = _column(rows, "weight")
+    shape = weight * (settings.shape or _fitted(rows, "shape"))
+    return predictive.times(weight, predictive.of_average(rows, shape, settings.level))
+
+
+def _predict_tweedie(rows: pl.DataFrame, settings: Settings) -> tuple[Any, Any, Any]:
+    weight = _column(rows, "weight")
+    dispersion, power = _fitted(rows, "dispersion") / weight, _fitted(rows, "power")
+    return predictive.times(weight, predictive.of_claims(rows, dispersion, power, settings.level))
+
+
+def _model(weight: str, predict: Predict, *options: str) -> Model:
+    return Model(
+        numbers=("value",),
+        priors={"normal": (*METHODS, "laplace")},
+        pool=None,
+        predict=predict,
+        optional=(weight,),
+        options=("formula", "solver", "threshold", "covariates", "categorical", *options),
+        complete=_complete,
+    )
+
+
+MODELS = {
+    "normal": _model("weight", _predict_normal)._replace(
+        priors={"normal": (*METHODS, "reml")}, optional=("se", "weight"), stand_ins=(stand_ins.VARIANCE,)
+    ),
+    "binomial": _model("trials", _predict_binomial),
+    "poisson": _model("exposure", _predict_poisson),
+    "negative-binomial": _model("exposure", _predict_negative_binomial, "shape"),
+    "gamma": _model("weight", _predict_gamma, "shape"),
+    "tweedie": _model("weight", _predict_tweedie, "power"),
+}
+OBSERVATIONS: dict[str, Callable[[Columns, Settings], Observations]] = {
+    "normal": _normal,
+    "binomial": _binomial,
+    "poisson": lambda columns, _: Observations(likelihoods.Poisson(*_counts(columns, "exposure"))),
+    "negative-binomial": _negative_binomial,
+    "gamma": _gamma,
+    "tweedie": lambda columns, settings: Observations(
+        likelihoods.Tweedie(*_amounts(columns, "weight"), settings.power)
+    ),
+}

@@ -65,6 +65,20 @@ def of_average(rows: pl.DataFrame, shape: np.ndarray, level: float) -> Predictio
     return mean, lower, upper
 
 
+def of_claims(rows: pl.DataFrame, dispersion: np.ndarray, power: np.ndarray, level: float) -> Prediction:
+    """A Tweedie amount is 0 if it has no claim. Otherwise it is taken as the gamma with its moments."""
+    mean, sd = moments(rows)
+    claims, spread = mean ** (2 - power) / (dispersion * (2 - power)), ((2 - power) * sd / mean) ** 2 + 1e-12
+    chance = -np.expm1(-np.log1p(claims * spread) / spread)  # of any claim
+    square = dispersion * mean**power * (1 + (sd / mean) ** 2) ** (power * (power - 1) / 2) + sd**2 + mean**2
+    shape = 1 / np.maximum(square * chance / mean**2 - 1, 1 / _LARGEST_SHAPE)
+    shares = 1 - np.array([[1 + level], [1 - level]]) / 2 / chance
+    ends, known = np.where(shares <= 0, 0, np.nan), (shares > 0) & np.isfinite(shape)
+    ends[known] = distributions.Gamma(np.broadcast_to(shape, ends.shape)[known], 1.0).quantile(shares[known])
+    lower, upper = ends * mean / (chance * shape)
+    return mean, lower, upper
+
+
 def of_successes(rows: pl.DataFrame, trials_role: str, level: float) -> Prediction:
     """The rarer outcome is counted, so that the long tail is the upper one."""
     trials, (mean, sd) = rows[trials_role].to_numpy(), moments(rows)
