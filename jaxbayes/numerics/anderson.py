@@ -10,12 +10,13 @@ from jax import lax
 from jax.scipy.sparse.linalg import gmres
 
 from jaxbayes.core import xp
-from jaxbayes.core.loops import select, while_loop
+from jaxbayes.core.loops import branch, select, while_loop
 from jaxbayes.core.precision import epsilon
 from jaxbayes.core.records import is_traced
 from jaxbayes.numerics.linear import matmul, restrict
 
 _MEMORY = 6
+_SLOWEST = 0.05
 _NEAR = 0.7  # the size of a step below which the map is about linear
 
 
@@ -44,28 +45,45 @@ class _History(NamedTuple):
     valid: Any
     """How many of them may be mixed."""
     size: Any
+    pace: Any
+    """The share of each step that is taken."""
     steps: Any
 
 
 def fixed_point[T](
-    step: Callable[[T], Step[T]], start: T, tolerance: float, most_steps: int
+    step: Callable[[T], Step[T]], trust: Callable[[T, T, T], Any], start: T, tolerance: float, most_steps: int
 ) -> FixedPoint[T]:
     """The first point whose step is within the tolerance, and so the last that `step` was given.
 
-    It is differentiable in what `step` closes over.
+    `trust` gets a point, its step's result and the mix, and says what share of the way from the second to the
+    third to go. The fixed point is differentiable in what `step` closes over.
     """
 
     def advance(last: _History) -> _History:
         found = xp.stop_gradient(step(last.point))
-        is_lost = ~xp.isfinite(found.size)
+        size = xp.where(xp.isfinite(found.size), found.size, np.inf)
         # After a mix that made matters much worse, go back to the last plain step.
-        is_worse = is_lost | ((last.valid > 1) & (found.size > 4 * last.size))
-        valid = xp.where(is_worse, 0, xp.where(found.size < _NEAR, xp.minimum(last.valid + 1, _MEMORY), 0))
-        residuals = xp.nan_to_num(found.residual), *last.residuals[:-1]
-        results = select(is_worse, last.results[0], found.result), *last.results[:-1]
-        point = select(found.size < tolerance, last.point, _mixed(results, residuals, xp.maximum(valid, 1)))
-        steps = xp.where(is_lost & (last.valid < 2), most_steps, last.steps + 1)
-        return _History(point, results, residuals, valid, xp.where(is_lost, np.inf, found.size), steps)
+        is_worse = (size == np.inf) | ((last.valid > 1) & (size > 4 * last.size))
+        valid = xp.where(is_worse | (size >= _NEAR), 0, xp.minimum(last.valid + 1, _MEMORY))
+        # Steps that keep failing to shrink are overshooting.
+        is_stuck = (size > last.size) & (size > _NEAR / 3) & (last.steps > _MEMORY)
+        pace = xp.clip(last.pace * xp.where(is_stuck, 0.5, 1.3), _SLOWEST, 1).astype(size.dtype)
+        result = select(is_worse, last.results[0], _between(last.point, found.result, pace))
+        results, residuals = (
+            (result, *last.results[:-1]),
+            (xp.nan_to_num(found.residual), *last.residuals[:-1]),
+        )
+        mixed = _mixed(results, residuals, xp.maximum(valid, 1))
+        share = xp.stop_gradient(trust(last.point, result, mixed))
+        return _History(
+            point=select(size < tolerance, last.point, _between(result, mixed, share)),
+            results=results,
+            residuals=residuals,
+            valid=xp.where(share > 0, valid, xp.minimum(valid, 1)),
+            size=size,
+            pace=pace,
+            steps=xp.where((size == np.inf) & (last.valid < 2), most_steps, last.steps + 1),
+        )
 
     def going(last: _History) -> Any:
         return (last.size >= tolerance) & (last.steps < most_steps)
@@ -74,8 +92,16 @@ def fixed_point[T](
     # Only a traced loop needs to know the residual's shape before its first step.
     like = jax.eval_shape(step, start).residual if is_traced(start) else np.zeros(())
     residuals, far = (np.zeros(like.shape, like.dtype),) * _MEMORY, np.array(np.inf, like.dtype)
-    end = while_loop(going, advance, _History(start, (start,) * _MEMORY, residuals, 0, far, 0))
+    end = while_loop(
+        going, advance, _History(start, (start,) * _MEMORY, residuals, 0, far, np.ones_like(far), 0)
+    )
     return FixedPoint(_implicit(step, end.point) if is_traced(end) else end.point, end.size < tolerance)
+
+
+def _between[T](first: T, second: T, share: Any) -> T:
+    return branch(
+        share == 1, lambda: second, lambda: jax.tree.map(lambda a, b: a + share * (b - a), first, second)
+    )
 
 
 def _mixed(results: tuple[Any, ...], residuals: tuple[Any, ...], valid: Any) -> Any:

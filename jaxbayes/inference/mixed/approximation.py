@@ -25,8 +25,7 @@ from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.linear import diagonal, matmul
 
-_PRIOR_SD, _LARGEST_SD = 5.0, 20.0
-"""On the link's scale. Levels whose rows are all alike set no limit of their own."""
+_MOST_PRIOR_SDS = 4  # levels whose rows are all alike set no limit of their own
 
 
 class State(NamedTuple):
@@ -49,15 +48,13 @@ class Approximation:
     rows: Outcomes
     offset: Any
     nodes: int = 0
-    """Of the quadrature, or 0 for Laplace's method."""
+    """Of the quadrature. 0 means Laplace's method or, with no skew, penalised quasi-likelihood."""
 
     @property
     def box(self) -> newton.Box:
         """The bounds of the point."""
         like, chart = self.problem.units[0], self.chart
-        upper = chart.limits(
-            [(np.inf if self.response.is_linear else _LARGEST_SD) / x for x in self.problem.units]
-        )
+        upper = chart.limits([_MOST_PRIOR_SDS * self.response.prior_sd / x for x in self.problem.units])
         own = np.reshape(np.array(self.response.bounds, like.dtype), (-1, 2))
         lower = xp.where(chart.is_signed, -upper, -chart.bound)
         lower, upper = (
@@ -72,8 +69,7 @@ class Approximation:
 
     def tail(self) -> list[Any]:
         """For `bayes`, the slope in each Γ's diagonal of what a half-normal factor adds to the deviance."""
-        is_tamed = self.problem.restricted and not self.response.is_linear
-        return [is_tamed * (unit / _PRIOR_SD) ** 2 for unit in self.problem.units]
+        return [self.problem.restricted * (x / self.response.prior_sd) ** 2 for x in self.problem.units]
 
 
 class Sweep:
@@ -107,10 +103,13 @@ class Sweep:
     def _updated(self) -> tuple[rules.Update, Any]:
         model, rows, pattern = self.model, self.model.rows, self.model.problem.pattern
         named: dict[str, Any] = {"response": model.response, "coordinates": self.coordinates}
-        if self.shift:
-            mode = model.response.towards(self.sites.centre, self.eta)
-            update, third = rules.laplace(rows, mode, self.shift.rows, self.variance, **named)
-            return update, third * self.variance / 2
+        if not model.nodes:
+            mode, shift = (
+                model.response.towards(self.sites.centre, self.eta),
+                self.shift.rows if self.shift else 0.0,
+            )
+            update, third = rules.laplace(rows, mode, shift + 0 * mode, self.variance, **named)
+            return update, third * self.variance / 2 if self.shift else None
         sd = xp.sqrt(self.variance + epsilon(self.eta) ** 0.75 / (1 + self.sites.weight))
         if not pattern.has_one_effect:
             return rules.propagate(rows, self.sites, self.eta, sd, count=model.nodes, **named), None
@@ -145,8 +144,11 @@ class Sweep:
     def _tilted(self) -> jax.Array:
         # At the sites' maximum, |b|² is the random part times the sites' slopes.
         squares = matmul(self.model.rows.is_used * (self.eta - self.fixed), self.sites.slope(self.eta))
-        if self.shift:  # the determinant is for the sites' weights, which lag behind the mode's
-            squares = squares + matmul(self.variance, self.changes()[1])
+        if self.shift:  # the determinant is for the sites' weights, which lag behind those of the true mode
+            slope, bend = self.changes()
+            squares += matmul(self.variance, bend) - 2 * matmul(
+                self.shift.rows, slope - self.skew + self.state.skew
+            )
         integral = self.solution.restricted_constant - (squares + self.solution.log_determinant) / 2
         return self.update.log_likelihood.sum() + self._constants[0] + integral
 

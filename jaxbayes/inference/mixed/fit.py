@@ -89,7 +89,12 @@ def fit_mixed(
         else functools.partial(_fit_normal, fit_noise=fit_noise)
     )
     run = functools.partial(fitter, pattern=pattern, chart=chart, method=method)
-    return public(run if on_host(data) else jax.jit(run))(data)
+    result = public(run if on_host(data) else jax.jit(run))(data)
+    if not is_traced(result) and result.status == Status.INVALID:
+        raise ValueError(
+            "the fit lost all its digits; look for extreme values in the response and the offsets"
+        )
+    return result
 
 
 def _fit_normal(

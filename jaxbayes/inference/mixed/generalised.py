@@ -21,11 +21,14 @@ from jaxbayes.inference.mixed.responses import Response, outcomes_of
 from jaxbayes.inference.mixed.start import start
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics import newton
-from jaxbayes.numerics.anderson import FixedPoint, Step, fixed_point
+from jaxbayes.numerics.anderson import Step, fixed_point
 from jaxbayes.numerics.linear import diagonal, matvec
 
-_MOST_SWEEPS, _SWEEPS_PER_TURN, _SWEEPS_PER_NODE = 300, 20, 12
+_MOST_SWEEPS, _SWEEPS_PER_TURN, _SWEEPS_PER_NODE = 200, 20, 20
 _ROUGH, _AT_A_NODE = 0.3, 0.1
+_DAMPING = 1.0  # a curvature that keeps steps short along a ridge
+_NEGLIGIBLE = 0.01  # an sd, over the error of an average level's own estimate
+_UNSOUND = 50  # how far below the mode a node counts, if it is out of bounds or its sites do not settle
 _SAMPLED_ROWS = 2**14  # that guide the acceleration
 _TRACED_SD = 3.0  # that the quadrature is ready for, where it cannot look
 
@@ -39,43 +42,44 @@ class Found(NamedTuple):
 
 
 def maximise(data: Any, response: Response, pattern: Pattern, chart: Cholesky, method: str) -> Found:
-    """Laplace's method starts the others, and shows how many nodes their quadrature needs."""
+    """Penalised quasi-likelihood gives each method its start."""
     rows = outcomes_of(data, response, pattern.design.complete)
     offset, fixed = (np.asarray(x, rows.total.dtype) for x in (pattern.design.offset, pattern.design.fixed))
     rows, sites, coordinates = start(response, rows, fixed, offset)
     working, weights = sites.floored().as_normal(rows.is_used)
     problem = Problem.of(pattern, rows.is_used * (working - offset), weights, method == "bayes", False)
+    # Where levels say almost nothing, their errors are no scale for a prior.
+    problem = dataclasses.replace(
+        problem, units=[xp.minimum(x, response.prior_sd / 5) for x in problem.units]
+    )
     chart = chart.along([x.astype(fixed.dtype) for x in chart.axes])
     model = Approximation(problem, chart, response, rows, offset)
     variances = xp.minimum(
         search.moment_estimates(problem), 1e6 if response.is_linear else _unit_variances(model)
     )
     point = xp.concatenate([chart.at_variances(variances), coordinates]).astype(fixed.dtype)
-    sweep, _ = _descend(
-        model, State(sites, xp.zeros_like(weights), point), _ROUGH, _SWEEPS_PER_TURN * 2, False
+    sweep, _ = _descend(model, State(sites, None, point), _ROUGH, 2 * _SWEEPS_PER_TURN, False)
+    state = State(
+        sweep.update.sites, xp.zeros_like(weights) if method == "laplace" else None, sweep.state.point
     )
 
-    state = sweep.state
+    # A drift that hardly fades lies on a ridge, along which more digits mean nothing.
+    is_loose = pattern.method == "iterative" or pattern.histories
+    tolerance = max(1e-2 if method == "bayes" else 2e-3 if is_loose else 5e-5, epsilon(point) ** 0.4)
     if method != "laplace":
-        sd = np.sqrt(sweep.variance.max()) if on_host(state) else _TRACED_SD
-        model = dataclasses.replace(
-            model, nodes=_node_count(0 if response.is_linear else sd, pattern.has_one_effect)
-        )
-        state = State(
-            sweep.update.sites._replace(score=sweep.update.sites.score + sweep.skew), None, state.point
-        )
-    tolerance = 1e-2 if method == "bayes" else 2e-3 if pattern.method == "iterative" else 5e-5
-    tolerance = max(tolerance, epsilon(point) ** 0.4)
+        model = dataclasses.replace(model, nodes=_node_count(sweep))
     if chart.has_covariances:
         model, state = _with_principal_axes(model, state, tolerance)
     while True:
         sweep, converged = _descend(model, state, tolerance, _MOST_SWEEPS, method != "bayes")
-        if not search.needs_more_draws(problem, sweep.solution):
+        state, is_coarse = sweep.state, 0 < model.nodes < _node_count(sweep)
+        if is_coarse:
+            model = dataclasses.replace(model, nodes=_node_count(sweep))
+        elif not search.needs_more_draws(problem, sweep.solution):
             break
-        state = sweep.state
     if method == "bayes":
         return Found(sweep, converged, False)
-    point, is_singular = search.on_boundary(problem, model.chart, sweep.point)
+    point, is_singular = search.on_boundary(problem, model.chart, sweep.point, _NEGLIGIBLE)
     if not on_host(point) or is_singular:
         sweep = Sweep(model, sweep.state._replace(point=xp.concatenate([point, sweep.coordinates])))
     return Found(sweep, converged, is_singular)
@@ -87,11 +91,15 @@ def _unit_variances(model: Approximation) -> jax.Array:
     return xp.stack([unit**-2 for unit, sizes in pairs for _ in range(sum(sizes))])
 
 
-def _node_count(sd: float, is_exact: bool) -> int:
+def _node_count(sweep: Sweep) -> int:
     """The nodes' spacing must resolve the link, however wide η's distribution is. Few counts are used."""
-    return 10 * 2 ** int(
-        np.clip(math.ceil(math.log2(np.nan_to_num(sd) * (2.2 if is_exact else 0.6) + 1e-9)), 0, 3)
+    sd = np.sqrt(np.nan_to_num(sweep.variance.max())) if on_host(sweep.state) else _TRACED_SD
+    tens = (
+        sd
+        * (2.2 if sweep.model.problem.pattern.has_one_effect else 0.6)
+        * (not sweep.model.response.is_linear)
     )
+    return 10 * 2 ** min(math.ceil(math.log2(max(tens, 1))), 4)
 
 
 def _descend(
@@ -102,7 +110,11 @@ def _descend(
     def step(sweep: Sweep) -> Step[State]:
         local, point = sweep.expansion(), sweep.state.point
         free = box.free(point, xp.stop_gradient(local.gradient))
-        direction = newton.newton_direction(local.gradient, xp.stop_gradient(local.hessian), free)
+        direction = newton.newton_direction(
+            local.gradient,
+            xp.stop_gradient(local.hessian) + _DAMPING * cov.identity_like(local.hessian),
+            free,
+        )
         moved = box.clip(point + xp.clip(direction, -box.max_step, box.max_step))
         residual, size = _site_changes(sweep)
         result = State(sweep.update.sites, sweep.skew, moved)
@@ -121,17 +133,34 @@ def _iterate(
     most: int,
     is_differentiable: bool,
 ) -> tuple[Sweep, Any]:
-    """The sweep at a fixed point of the step. A mix of states may lie outside the box."""
+    """The sweep at a fixed point of the step. The weights are mixed as logs, which keeps them positive."""
     latest: list[tuple[State, Sweep]] = []
     box = model.box
 
-    def sweep_at(state: State) -> Sweep:
-        if not (latest and latest[0][0] is state):
+    def in_logs(state: State) -> State:
+        return state._replace(sites=state.sites._replace(weight=xp.log(state.sites.floored().weight)))
+
+    def sweep_at(logs: State) -> Sweep:
+        if not (latest and latest[0][0] is logs):
             latest.clear()  # which frees its memory first
-            latest.append((state, Sweep(model, state._replace(point=box.clip(state.point)))))
+            sites = logs.sites._replace(weight=xp.exp(logs.sites.weight))
+            latest.append((logs, Sweep(model, State(sites, logs.skew, box.clip(logs.point)))))
         return latest[0][1]
 
-    found: FixedPoint[State] = fixed_point(lambda x: step(sweep_at(x)), state, tolerance, most)
+    def advance(logs: State) -> Step[State]:
+        found = step(sweep_at(logs))
+        return found._replace(result=in_logs(found.result))
+
+    def trust(now: State, plain: State, mixed: State) -> Any:
+        """A mix may not turn back the point's step, or go far beyond it."""
+        is_onward = ((mixed.point - now.point) * (plain.point - now.point)).sum() >= 0
+        leap = xp.maximum(
+            abs(mixed.point - plain.point).max() / 0.5,
+            abs(mixed.sites.centre - plain.sites.centre).max() / model.response.prior_sd,
+        )
+        return (is_onward | (abs(plain.point - now.point).max() < 1e-2)) / xp.maximum(leap, 1)
+
+    found = fixed_point(advance, trust, in_logs(state), tolerance, most)
     return sweep_at(
         found.point if is_differentiable or on_host(found) else xp.stop_gradient(found.point)
     ), found.converged
@@ -178,10 +207,10 @@ def integrate(mode: Sweep) -> tuple[jax.Array, nodes.Moments, jax.Array]:
     lengths = xp.where(state.point + lengths > box.upper, -lengths, lengths)
 
     def moved(axis: jax.Array) -> tuple[jax.Array, Any]:
-        sweep = _settled(model, State(mode_sites, None, state.point + lengths * axis), _AT_A_NODE / 2)
+        sweep, _ = _settled(model, State(mode_sites, None, state.point + lengths * axis), _AT_A_NODE / 2)
         return xp.stop_gradient((sweep.expansion().gradient, sweep.update.sites))
 
-    mode_sites = xp.stop_gradient(mode.update.sites)
+    mode_sites, top = xp.stop_gradient((mode.update.sites, mode.log_density))
     gradients, sites = map_stacked(moved, cov.identity_like(local.hessian), state)
     hessian = cov.symmetric((gradients - local.gradient) / lengths[:, None])
     slopes, axes = jax.tree.map(lambda x, own: x - own, sites, mode_sites), nodes.proposal_axes(hessian)
@@ -192,8 +221,9 @@ def integrate(mode: Sweep) -> tuple[jax.Array, nodes.Moments, jax.Array]:
         shares = shares / (1 + (shares**2 * lengths**2).sum())  # far out, the sites level off
         guess = jax.tree.map(lambda own, x: own + shares @ x, mode_sites, slopes)
         guess = guess._replace(weight=xp.maximum(guess.weight, mode_sites.weight / 4))
-        sweep = _settled(model, State(guess, None, point), _AT_A_NODE)
-        return xp.where((point == wanted).all(), sweep.log_density, -np.inf), moments(sweep)
+        sweep, is_settled = _settled(model, State(guess, None, point), _AT_A_NODE)
+        is_sound = is_settled & (point == wanted).all()
+        return xp.where(is_sound, sweep.log_density, top - _UNSOUND), moments(sweep)
 
     count = (
         min(16 * (size + 2), 128)
@@ -208,7 +238,7 @@ def moments(sweep: Sweep) -> nodes.Moments:
     return nodes.Moments.of(sweep.solution, sweep.solution.noise, sweep.coordinates, sweep.shift)
 
 
-def _settled(model: Approximation, state: State, tolerance: float) -> Sweep:
+def _settled(model: Approximation, state: State, tolerance: float) -> tuple[Sweep, Any]:
     """With the point held. The tolerance is on the root of the error in the log likelihood."""
 
     def step(sweep: Sweep) -> Step[State]:
@@ -216,4 +246,4 @@ def _settled(model: Approximation, state: State, tolerance: float) -> Sweep:
         error = xp.sqrt((sweep.variance * (slope**2 + sweep.variance * bend**2 / 2)).sum() / 2)
         return Step(State(sweep.update.sites, None, state.point), residual, xp.maximum(error, 3 * size))
 
-    return _iterate(model, step, state, tolerance, _SWEEPS_PER_NODE, True)[0]
+    return _iterate(model, step, state, tolerance, _SWEEPS_PER_NODE, True)

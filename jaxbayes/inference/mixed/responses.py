@@ -73,6 +73,11 @@ class Response:
         """Whether η may have any scale, as for normal data."""
         return self.means == REAL and self.family.domain == REAL
 
+    @property
+    def prior_sd(self) -> float:
+        """The scale of a half-normal factor in the prior of each factor's sd."""
+        return math.inf if self.is_linear else 2.5 if self.has_log_link else 5.0
+
     def require_fittable(self, data: Any) -> None:
         """Raise for valid rows that no such model can have made."""
 

@@ -87,11 +87,13 @@ def maximise(problem: Problem, chart: Cholesky, *, roughly: bool = False) -> Sea
     return jax.tree.map(lambda x: x[best], results)
 
 
-def on_boundary(problem: Problem, chart: Cholesky, point: jax.Array) -> tuple[jax.Array, jax.Array]:
+def on_boundary(
+    problem: Problem, chart: Cholesky, point: jax.Array, negligible: float = _NEGLIGIBLE
+) -> tuple[jax.Array, jax.Array]:
     """A maximum with exact zeros where it is on the boundary, and whether it is."""
     precisions = xp.concatenate([*problem.precisions, xp.ones_like(point, shape=chart.drifts)])
     scales = xp.sqrt(xp.where(chart.terms >= 0, precisions[chart.terms], 100 * precisions.max()))
-    is_zero = abs(point) * scales < _NEGLIGIBLE
+    is_zero = abs(point) * scales < negligible
     return xp.where(is_zero, 0, point), xp.any(is_zero & ((chart.terms >= 0) | chart.is_correlation))
 
 

@@ -38,7 +38,7 @@ class Sites(NamedTuple):
     def floored(self) -> Sites:
         """A site that is flat, or bends upwards, keeps its slope and gets a least weight."""
         tiny = epsilon(self.score)
-        return self._replace(weight=xp.maximum(self.weight, tiny**0.4 * self.score**2 + tiny**2))
+        return self._replace(weight=xp.maximum(self.weight, tiny**0.5 * abs(self.score) + tiny**2))
 
     def as_normal(self, is_used: Any) -> tuple[jax.Array, jax.Array]:
         """Responses and weights."""
@@ -134,9 +134,12 @@ def _matched(found: _AtNodes, shares: Any, mean: Any, sd: Any) -> tuple[Sites, t
     lemma its site is the regression of the likelihood's slope on η, in which nothing cancels.
     """
     nodes = normal_rule(len(shares), mean.dtype)[0][:, None]
+    # If all the share is on one node, its neighbours still give a slope.
+    padded = xp.pad(shares, ((1, 1), (0, 0)), "edge")
+    shares = shares + epsilon(mean) ** 0.6 * (padded[2:] - 2 * shares + padded[:-2])
     middle, score = (shares * nodes).sum(axis=0), (shares * found.slope).sum(axis=0)
     moments = shares * (nodes - middle)
-    spread = xp.maximum((moments * nodes).sum(axis=0), epsilon(mean))
+    spread = (moments * (nodes - middle)).sum(axis=0)
     weight = -(moments * found.slope).sum(axis=0) / (spread * sd)
     return Sites(mean + sd * middle, score, weight), tuple((shares * x).sum(axis=0) for x in found.scores)
 
