@@ -119,6 +119,11 @@ def cached[T](function: Callable[[Any], T]) -> derived[T]:
     return derived(function, uncompiled)
 
 
+def cached_as_is[T](function: Callable[[Any], T]) -> derived[T]:
+    """A `derived` property that applies the precision rule itself."""
+    return derived(function, lambda method: method)
+
+
 def epsilon(like: jax.Array) -> float:
     """The relative spacing of the array's dtype."""
     return float(jnp.finfo(jnp.result_type(like)).eps)

@@ -21,6 +21,8 @@ from jaxbayes.credibility.premiums import PlugIn, Premiums, settled
 from jaxbayes.credibility.uncertainty import Adjusted
 from jaxbayes.inference.predictor import nan_if_invalid
 from jaxbayes.numerics.elementary import ratio
+lazy from jaxbayes.credibility import totals
+lazy from jaxbayes.decisions import Total
 
 MAX_LEVELS = 16
 
@@ -54,7 +56,7 @@ class CredibilityFit(Node):
 
     documented = (
         "adjusted apply batch_shape between collective_mean collective_mse levels method posterior status "
-        "tariff untruncated variances within"
+        "tariff total untruncated variances within"
     )
 
     @property
@@ -70,6 +72,10 @@ class CredibilityFit(Node):
     def posterior(self) -> Premiums:
         """The premiums of the groups that were fitted."""
         return self.levels[-1]
+
+    def total(self, weights: ArrayLike = 1.0) -> Total:
+        """The distribution of Σ wᵢ θᵢ over the fitted groups, with the errors that their parents share."""
+        return totals.of_hierarchy(self.levels, number_nodes(self.nest), weights)
 
     def apply(
         self,

@@ -9,12 +9,14 @@ import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.kernels import rowwise
-from jaxbayes.core.precision import cached, derived, public
+from jaxbayes.core.precision import ArrayLike, cached, derived, public
 from jaxbayes.core.records import Node, integers
 from jaxbayes.core.status import Status, flag
 from jaxbayes.credibility.uncertainty import CredibilityEstimates, blended_df
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import diagonal
+lazy from jaxbayes.credibility import totals
+lazy from jaxbayes.decisions import Total
 
 
 def _summary[T](function: Callable[[Any], T]) -> derived[T]:
@@ -100,7 +102,13 @@ class Premiums(PlugIn, CredibilityEstimates):
     noise_df: jax.Array
     nonnegative: jax.Array = integers()
 
-    documented = "credibility mse mse_known_mean status weight"
+    documented = "credibility mse mse_known_mean status total weight"
+
+    def total(self, weights: ArrayLike = 1.0) -> Total:
+        """The distribution of Σ wᵢ θᵢ, with the error of the collective mean that all groups share."""
+        if np.size(self.complement_mse) > 1:
+            raise ValueError("in a hierarchy the groups' errors depend on their parents; use the fit's total")
+        return totals.of_hierarchy((self,), (), weights)
 
     @classmethod
     def of(cls, classical: PlugIn, *uncertainty: Any) -> Premiums:

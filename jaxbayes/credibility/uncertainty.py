@@ -11,12 +11,14 @@ import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.kernels import rowwise
-from jaxbayes.core.precision import ArrayLike, as_array, public
+from jaxbayes.core.precision import ArrayLike, as_array, cached_as_is, public
 from jaxbayes.core.records import Node, describe, integers
 from jaxbayes.core.rules import Rule, enforce
 from jaxbayes.credibility.boundary import require_broadcast
+from jaxbayes.credibility.student import Student, student_score
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.tails import ndtri
+lazy from jaxbayes import decisions
 
 REWEIGHTINGS = 2
 """How often the moment estimate is taken again, with each group weighted by its precision."""
@@ -49,7 +51,7 @@ def blended_df(credibility: jax.Array, between_df: jax.Array, noise_df: jax.Arra
 class CredibilityEstimates(Node):
     """Base of results that have a `mean`, an `sd` with its `df`, and a flag `nonnegative`."""
 
-    documented = "df interval mean plugin_sd prior_mean raw sd"
+    documented = "df distribution expected_loss hits interval mean plugin_sd prior_mean ranks raw sd"
 
     def interval(self: Any, level: ArrayLike = 0.95, *, nonnegative: bool | None = None) -> tuple[Any, Any]:
         """The ends of a Student t interval, which is shifted to lie above zero if `nonnegative`.
@@ -62,6 +64,25 @@ class CredibilityEstimates(Node):
         shifted = self.nonnegative if nonnegative is None else nonnegative
         return _interval(self.mean, self.sd, self.df, shifted, level)
 
+    @property
+    def distribution(self: Any) -> Student:
+        """The t distribution behind `interval`, before any shift."""
+        return Student.unchecked(loc=self.mean, scale=self.sd, df=self.df)
+
+    @cached_as_is
+    def ranks(self) -> decisions.Ranks:
+        """The distribution of each group's rank, where 1 is the largest. The errors count as independent."""
+        return decisions.Ranks.of(self.distribution)
+
+    def hits(self: Any, threshold: ArrayLike | None = None, side: str = "both") -> decisions.Hits:
+        """Claims that groups lie "above" or "below" a threshold, which by default is `prior_mean`."""
+        return decisions.Hits.of(self.distribution, self.prior_mean if threshold is None else threshold, side)
+
+    def expected_loss(self: Any, threshold: ArrayLike | None = None, side: str = "above") -> jax.Array:
+        """E max(t - θ, 0): the cost of acting as if θ were above t. For "below" it is E max(θ - t, 0)."""
+        threshold = self.prior_mean if threshold is None else threshold
+        return decisions.expected_loss(self.distribution, threshold, side)
+
     def __repr__(self: Any) -> str:
         return describe(type(self).__name__, {"mean": self.mean, "sd": self.sd})
 
@@ -73,17 +94,10 @@ def _interval(mean: Any, sd: Any, df: Any, nonnegative: Any, level: Any) -> tupl
 
 @rowwise
 def _ends(mean: Any, sd: Any, df: Any, nonnegative: Any, z: Any) -> tuple[jax.Array, jax.Array]:
-    reach = _student(z, 1 / df) * sd
+    reach = student_score(z, 1 / df) * sd
     # This follows the lower end of a gamma with the same mean and sd, whose width is nearly the same.
     relative = xp.minimum(ratio(reach, mean, 0), 20)
     lower = xp.maximum(mean, 0) * xp.exp(-relative * (1 + relative / 4 + relative**2 / 12))
     # An interval that lies wholly below zero refutes the flag.
     shifted = (nonnegative > 0) & (mean + reach > 0)
     return xp.where(shifted, lower, mean - reach), xp.where(shifted, lower + 2 * reach, mean + reach)
-
-
-def _student(z: jax.Array, inverse_df: jax.Array) -> jax.Array:
-    """The t quantile from the normal one, by Wallace's z = (8df + 1) / (8df + 3) √(df log(1 + t² / df))."""
-    z = z * ((8 + 3 * inverse_df) / (8 + inverse_df))
-    exponent = z**2 * inverse_df
-    return z * xp.sqrt(ratio(xp.expm1(exponent), exponent, 1))

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxbayes.core import loops, xp
-from jaxbayes.core.precision import epsilon
+from jaxbayes.core.precision import ArrayLike, epsilon
 from jaxbayes.core.records import Node, describe, integers, on_host, static
 from jaxbayes.core.status import Status, flag
 from jaxbayes.credibility.between import others_share
@@ -20,6 +20,8 @@ from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.gaussian import condition
 from jaxbayes.numerics.linear import diagonal, matmul, matvec, restrict, solve_positive
+lazy from jaxbayes.credibility import totals
+lazy from jaxbayes.decisions import Total
 
 MAX_COMPONENTS = 12
 _MAX_STEPS = 200
@@ -172,8 +174,8 @@ class VectorFit(Node):
     method: str = static()
 
     documented = (
-        "adjusted batch_shape between collective_mean collective_mse method posterior status untruncated "
-        "within"
+        "adjusted batch_shape between collective_mean collective_mse method posterior status total "
+        "untruncated within"
     )
 
     @property
@@ -184,6 +186,10 @@ class VectorFit(Node):
     def posterior(self) -> VectorPremiums:
         """The premiums of the groups that were fitted."""
         return self.premiums
+
+    def total(self, weights: ArrayLike = 1.0) -> Total:
+        """The distribution of Σ wᵢ θᵢ for each component, with the error of the collective mean."""
+        return totals.of_vectors(self.premiums, self.collective_mse, weights)
 
     def __repr__(self) -> str:
         names = ("collective_mean", "within", "between", "method", "status")

@@ -192,6 +192,14 @@ def positive_arguments(**arguments: ArrayLike) -> list[Any]:
     return list(arrays.values())
 
 
+def quantiles_at(distribution: Distribution, probabilities: np.ndarray) -> jax.Array:
+    """Every row's quantiles at these probabilities, strictly between 0 and 1, on a new first axis."""
+    shared: Any = probabilities
+    if (found := _at_shared(distribution, *shared)) is not None:
+        return found
+    return distribution.quantile(per_event(shared, len(distribution.batch_shape + distribution.event_shape)))
+
+
 @public
 def _quantile(distribution: Distribution, probability: jax.Array) -> jax.Array:
     found = _at_shared(distribution, probability)

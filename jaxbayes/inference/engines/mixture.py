@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.layout import flatten, per_event
+from jaxbayes.core.precision import ArrayLike
 from jaxbayes.core.records import Node, static
 from jaxbayes.core.status import Status, flag
 from jaxbayes.core.summaries import row_method, row_property, uses_xp
@@ -152,9 +153,9 @@ class MixturePosterior(AbstractMixture, Posterior):
         return xp.where(self.data.absent, self.prior._excess_variance(), 0)
 
     @row_method
-    def log_error_rates(self) -> tuple[jax.Array, jax.Array]:
+    def log_error_rates(self, null: ArrayLike) -> tuple[jax.Array, jax.Array]:
         # Finishing within each block spares holding the three sides of every row.
-        return self.by_block(Posterior.log_error_rates)
+        return self.by_block(Posterior.log_error_rates, xp.asarray(null))
 
     def _for_valid_rows(self, values: jax.Array) -> jax.Array:
         return xp.where(per_event(self.invalid, values.ndim - len(self.batch_shape)), np.nan, values)

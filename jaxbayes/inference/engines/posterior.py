@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.layout import select_rows
-from jaxbayes.core.precision import ArrayLike, cached
+from jaxbayes.core.precision import ArrayLike, as_array, cached, cached_as_is
 from jaxbayes.core.records import describe, integers, on_host, static
 from jaxbayes.core.status import Status, warn_if_unreliable
 from jaxbayes.core.summaries import RowValues, row_method, row_property
@@ -17,6 +17,9 @@ from jaxbayes.distributions import Distribution, InverseGamma
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.support import Support
 from jaxbayes.numerics.tails import log_sum, running_mean
+lazy from jaxbayes import decisions
+lazy from jaxbayes.decisions.total import checked_weights
+lazy from jaxbayes.inference.bayes import joint
 
 
 class Posterior(Distribution):
@@ -33,8 +36,8 @@ class Posterior(Distribution):
     """`uncomputed_posterior`, for further data and for a mixture's components."""
 
     documented = (
-        "credibility data distribution exceeds lfdr lfsr log_lfsr log_marginal log_predictive moderated "
-        "predictive_moments prior prior_mean q_value s_value status"
+        "credibility data distribution exceeds expected_loss hits lfdr lfsr log_lfsr log_marginal "
+        "log_predictive moderated predictive_moments prior prior_mean q_value ranks s_value status total"
     )
 
     @row_property
@@ -62,15 +65,34 @@ class Posterior(Distribution):
         """The probability of a value above the threshold."""
         return self._unless_invalid(xp.minimum(xp.exp(self._sides(xp.asarray(threshold)).above), 1))
 
+    def total(self, weights: ArrayLike = 1.0) -> decisions.Total:
+        """The distribution of Σ wᵢ θᵢ over all rows, and so of any contrast. Vectors sum by component."""
+        return joint.total_of(self, checked_weights(weights, self.batch_shape, self.event_shape))
+
+    @cached_as_is
+    def ranks(self) -> decisions.Ranks:
+        """The distribution of each row's rank among all rows, where 1 is the largest."""
+        return joint.ranks_of(self)
+
+    def hits(self, threshold: ArrayLike | None = None, side: str = "both") -> decisions.Hits:
+        """Claims that rows lie "above" or "below" a threshold, which by default is the population's mean."""
+        threshold = decisions.population_mean(self.prior) if threshold is None else as_array(threshold)
+        return decisions.Hits.of(self, threshold, side, self._log_error_floor(threshold))
+
+    def expected_loss(self, threshold: ArrayLike | None = None, side: str = "above") -> jax.Array:
+        """E max(t - θ, 0): the cost of acting as if θ were above t. For "below" it is E max(θ - t, 0)."""
+        threshold = decisions.population_mean(self.prior) if threshold is None else threshold
+        return decisions.expected_loss(self, threshold, side)
+
     @row_property
     def lfdr(self) -> jax.Array:
         """The local false discovery rate: the probability of exactly zero."""
-        return xp.exp(self.log_error_rates()[0])
+        return xp.exp(self.log_error_rates(0.0)[0])
 
     @row_property
     def log_lfsr(self) -> jax.Array:
         """The log of `lfsr`, which still ranks the rows where that underflows."""
-        return self.log_error_rates()[1]
+        return self.log_error_rates(0.0)[1]
 
     @row_property
     def lfsr(self) -> jax.Array:
@@ -92,9 +114,9 @@ class Posterior(Distribution):
         return self.credibility, self.prior_mean
 
     @row_method
-    def log_error_rates(self) -> tuple[jax.Array, jax.Array]:
-        """The logs of `lfdr` and `lfsr`, which cost no more together."""
-        below, at, above = self._sides(xp.zeros((), jax.tree.leaves(self.data)[0].dtype))
+    def log_error_rates(self, null: ArrayLike) -> tuple[jax.Array, jax.Array]:
+        """The logs of `lfdr` and `lfsr` about a null value, which cost no more together."""
+        below, at, above = self._sides(xp.asarray(null))
         wrong = log_sum(xp.stack(xp.broadcast_arrays(at, xp.minimum(below, above))))
         return self._unless_invalid(xp.minimum(at, 0)), self._unless_invalid(xp.minimum(wrong, 0))
 
@@ -184,6 +206,10 @@ class Posterior(Distribution):
             return getattr(self, name)
         whole, index = vars(self)["_selected_from"]
         return select_rows(RowValues(whole._among_all(name), len(self.event_shape)), index).values
+
+    def _log_error_floor(self, null: jax.Array) -> Any:
+        """The log of the least that `lfsr` about a null value is taken to be."""
+        return -np.inf
 
     def _with_flags(self, flags: jax.Array) -> jax.Array:
         return xp.where(

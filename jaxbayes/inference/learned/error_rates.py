@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.layout import per_event
+from jaxbayes.core.precision import ArrayLike
 from jaxbayes.core.status import Status
 from jaxbayes.core.summaries import row_method, uses_xp
 from jaxbayes.distributions import Mixture
@@ -34,12 +35,13 @@ class LearnedPosterior(MixturePosterior):
     """A prior that favours the null. The error rates are at least those that it gives."""
 
     @row_method
-    def log_error_rates(self) -> tuple[jax.Array, jax.Array]:
+    def log_error_rates(self, null: ArrayLike) -> tuple[jax.Array, jax.Array]:
+        rates = LearnedPosterior._block_error_rates, xp.asarray(null)
         if self.testing_prior is None:
-            return self.by_block(LearnedPosterior._block_error_rates)
-        own = self.replace(conservative=None).by_block(LearnedPosterior._block_error_rates)
+            return self.by_block(*rates)
+        own = self.replace(conservative=None).by_block(*rates)
         other = self.replace(prior=self.testing_prior)
-        tested = other.replace(capacity=other._capacity()).by_block(LearnedPosterior._block_error_rates)
+        tested = other.replace(capacity=other._capacity()).by_block(*rates)
         return xp.maximum(own[0], tested[0]), xp.maximum(own[1], tested[1])
 
     def _shared_quantiles(self, probabilities: np.ndarray) -> Any:
@@ -63,24 +65,28 @@ class LearnedPosterior(MixturePosterior):
     def _inputs(self) -> MixturePosterior:
         return super()._inputs().replace(testing_prior=None)
 
-    def _block_error_rates(self) -> tuple[jax.Array, jax.Array]:
-        lfdr, lfsr = Posterior.log_error_rates(self)
+    def _log_error_floor(self, null: jax.Array) -> jax.Array:
+        return self.log_error_rates(null)[1]
+
+    def _block_error_rates(self, null: jax.Array) -> tuple[jax.Array, jax.Array]:
+        lfdr, lfsr = Posterior.log_error_rates(self, null)
         if self.conservative is None:
             return lfdr, lfsr
         posteriors, prior = self._updates
         marginal = prior.reweighted(posteriors.each(lambda part: part.log_marginal))[1]
-        bound = self._log_null_density(prior) - per_event(marginal, len(self.event_shape))
+        bound = self._log_null_density(prior, null) - per_event(marginal, len(self.event_shape))
         bounded = per_event(self.conservative > 0, bound.ndim - self.conservative.ndim)
         bound = xp.where(bounded, xp.where(bound < 0, bound, 0), -np.inf)
         return xp.maximum(lfdr, bound), xp.maximum(lfsr, bound)
 
-    def _log_null_density(self, prior: MixtureBlock) -> jax.Array:
-        """log f(y | 0). For vectors, each outcome in turn is 0 and the others follow the prior."""
+    def _log_null_density(self, prior: MixtureBlock, null: jax.Array) -> jax.Array:
+        """log f(y | null). For vectors, each outcome in turn is null and the others follow the prior."""
         if not self.event_shape:
-            return self.data.log_prob(np.zeros(1, prior.weights.dtype))
+            return self.data.log_prob(null)
         (part,), (outcomes,) = prior.parts, self.event_shape
         kept = 1 - xp.eye(outcomes, dtype=prior.weights.dtype)[None, :, None]
-        zeroed = part.replace(loc=part.loc[:, None] * kept, covariance=part.covariance[:, None] * outer(kept))
+        loc = xp.where(kept > 0, part.loc[:, None], null)
+        zeroed = part.replace(loc=loc, covariance=part.covariance[:, None] * outer(kept))
         zeroed = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), zeroed)
         logs = self.component_marginals(self.data, prior._replace(parts=(zeroed,)))[0]
         return (

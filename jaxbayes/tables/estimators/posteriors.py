@@ -237,7 +237,7 @@ def _summaries(posterior: Posterior, settings: Settings) -> dict[str, Any]:
     if threshold is not None:
         cells["exceeds"] = posterior.exceeds(math.log(threshold) if settings.log else threshold / unit)
     if model.has_error_rates(settings):
-        log_lfdr, log_lfsr = posterior.log_error_rates()
+        log_lfdr, log_lfsr = posterior.log_error_rates(0.0)
         cells |= {"lfdr": xp.exp(log_lfdr), "lfsr": xp.exp(log_lfsr), "log_lfsr": log_lfsr}
     if isinstance(posterior.data, likelihoods.Variance):
         updated: Any = posterior.moderated

@@ -1,0 +1,155 @@
+"""The ranks of one list of values, from their knots: by draws for few, and by counting for many."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbayes.core import xp
+from jaxbayes.core.records import Node, integers
+from jaxbayes.decisions.knots import DRAWS, REACH, normal_draws, score_of, value_at
+from jaxbayes.numerics.covariance import square_root
+from jaxbayes.numerics.elementary import ratio, softmax
+from jaxbayes.numerics.linear import matmul
+from jaxbayes.numerics.tails import ndtr, ndtri
+
+FEW = 256
+_SHORT_LIST = FEW // 8  # so that a row outside the leading few is unlikely to be on it
+_OFFSETS = 64
+_GOLDEN = 39  # of the offsets, so that neighbours get unlike ones
+
+type League = Drawn | Counted
+
+
+def league_of(knots: jax.Array, correlation: jax.Array | None) -> League:
+    """For knots of shape (rows, knots)."""
+    return Counted.of(knots) if len(knots) > FEW else Drawn.of(knots, correlation)
+
+
+class Drawn(Node):
+    """How often each row takes each rank, in seeded draws."""
+
+    chances: jax.Array
+
+    @classmethod
+    def of(cls, knots: jax.Array, correlation: jax.Array | None) -> Drawn:
+        """Rows take their draws in order of size, so that reordering them changes nothing."""
+        order = xp.argsort(knots[:, knots.shape[1] // 2], stable=True)
+        normals = xp.asarray(normal_draws(len(knots)), knots.dtype)
+        if correlation is not None:
+            normals = matmul(square_root(correlation[order][:, order]), normals)
+        return cls(_chances(value_at(knots[order], normals))[xp.argsort(order)])
+
+    @property
+    def mean(self) -> jax.Array:
+        """The mean rank."""
+        return xp.sum(self.chances * np.arange(1, len(self.chances) + 1, dtype=self.chances.dtype), axis=1)
+
+    def quantile(self, probability: jax.Array) -> jax.Array:
+        """The least rank at which the cdf reaches the probability."""
+        return 1 + xp.sum(xp.cumsum(self.chances, axis=1) < probability, axis=1, dtype=self.chances.dtype)
+
+    def top(self, places: int) -> jax.Array:
+        """The probability of a rank up to this one."""
+        return self.chances[:, :places].sum(axis=1)
+
+    def reversed(self) -> Drawn:
+        """With 1 the smallest."""
+        return Drawn(self.chances[:, ::-1])
+
+
+class Counted(Node):
+    """The number of values above x has the mean S(x) = Σ sⱼ(x) and the variance V(x) = Σ sⱼ (1 - sⱼ).
+
+    Here sⱼ(x) = P(θⱼ > x). Each row becomes a few weighted points, and one sort of all points gives S and V.
+    """
+
+    knots: jax.Array
+    mean: jax.Array
+    depths: jax.Array
+    """The points' values, negated, in rising order."""
+    owners: jax.Array = integers()
+    masses: jax.Array
+    above: jax.Array
+    variance: jax.Array
+
+    @classmethod
+    def of(cls, knots: jax.Array) -> Counted:
+        """The points are the trapezoid rule's in the normal score. Rows stagger them, to keep S smooth."""
+        count, size = knots.shape
+        # The best of a million rows lies beyond the last knot, so the points reach higher than they do low.
+        steps = np.arange(size)[::-1] + (np.arange(_OFFSETS)[:, None] + 0.5) / _OFFSETS
+        levels: Any = (steps * ((2 * REACH + 1) / size) + 0.5 - REACH).astype(knots.dtype)
+        weights = softmax(-(levels**2) / 2)
+        own = xp.cumsum(weights, axis=1) - weights / 2
+        offsets = xp.argsort(xp.argsort(knots[:, size // 2])) % _OFFSETS * _GOLDEN % _OFFSETS
+
+        def of_rows(table: jax.Array) -> jax.Array:
+            return xp.take(table, offsets, axis=0)
+
+        depths = -value_at(knots, of_rows(levels)).ravel()
+        order = xp.argsort(depths)
+        owners, kinds = (
+            order // size,
+            (offsets[:, None] * size + np.arange(size)).astype(np.int16).ravel()[order],
+        )
+        masses, spreads = (xp.take(x.ravel(), kinds) for x in (weights, weights * (1 - 2 * own)))
+        above = xp.cumsum(masses) - masses / 2
+        # A row lies above its own value half of the time.
+        mean = 0.5 + _totals(owners, masses * above, count)
+        return cls(knots, xp.clip(mean, 1, count), depths[order], owners, masses, above, xp.cumsum(spreads))
+
+    def quantile(self, probability: jax.Array) -> jax.Array:
+        """The distances from the mean that a row's own error and the others' errors cause add in squares."""
+        score = ndtri(xp.asarray(probability, self.knots.dtype))
+        depths = -value_at(self.knots, -score[None])[:, 0]
+        order = xp.argsort(depths)  # which makes the search several times as quick
+        above, variance = (xp.interp(depths[order], self.depths, x) for x in (self.above, self.variance))
+        rank, variance = 1 + above - probability, xp.maximum(variance - probability * (1 - probability), 0)
+        gap = abs(rank - self.mean[order])
+        rank = rank + xp.sign(score) * (xp.sqrt(gap**2 + score**2 * variance) - gap)
+        return _totals(order, xp.clip(xp.round(rank), 1, len(rank)), len(rank))
+
+    def top(self, places: int) -> jax.Array:
+        """The probability of exceeding the value in the last place, whose own count has the variance V."""
+        last = xp.asarray(places, self.knots.dtype)
+        if places <= _SHORT_LIST:
+            return self._short_list(places, xp.argpartition(-self._scores(last, self.above), FEW)[:FEW])
+        sd = xp.sqrt(xp.maximum(xp.interp(last, self.above, self.variance), 0))
+        low, high = (self._scores(last + sign * sd, self.above) for sign in (-1, 1))
+        return ndtr((low + high) / xp.hypot(2, high - low))
+
+    def reversed(self) -> Counted:
+        """With 1 the smallest."""
+        return Counted.of(-self.knots[:, ::-1])
+
+    def _scores(self, count: jax.Array, counts: jax.Array) -> jax.Array:
+        """The normal score of each row's chance to exceed the value at which `counts` reaches this one."""
+        limit = np.finfo(counts.dtype).max ** 0.25
+        return xp.clip(-score_of(self.knots, -xp.interp(count, counts, self.depths)), -limit, limit)
+
+    def _short_list(self, places: int, leaders: jax.Array) -> jax.Array:
+        """Draws for the leaders, against the largest of the others, which form a Poisson process."""
+        count, dtype = len(self.knots), self.knots.dtype
+        leaders = leaders[xp.argsort(self.mean[leaders])]
+        is_other = _totals(leaders, xp.ones_like(leaders, dtype), count) == 0
+        others = xp.cumsum(xp.where(is_other[self.owners], self.masses, 0))
+        arrivals = np.random.default_rng(0).exponential(size=(places, DRAWS)).cumsum(axis=0).astype(dtype)
+        own = value_at(self.knots[leaders], xp.asarray(normal_draws(FEW), dtype))
+        draws = xp.concatenate([own, -xp.interp(arrivals, others, self.depths)])
+        last = -xp.partition(-draws.T, places - 1, axis=1)[:, places - 1]
+        chances = (own >= last).mean(axis=1, dtype=dtype)
+        left = xp.maximum(places - chances.sum(), 0)
+        shares = xp.where(is_other, ndtr(self._scores(left, others)), 0)
+        return _totals(leaders, chances, count) + shares * ratio(left, shares.sum(), 0)
+
+
+def _chances(draws: jax.Array) -> jax.Array:
+    """From (rows, draws) to (rows, ranks)."""
+    count = len(draws)
+    cells = (xp.argsort(-draws.T, axis=1) * count + np.arange(count)).ravel()
+    return _totals(cells, xp.full_like(cells, 1 / DRAWS, draws.dtype), count**2).reshape(count, count)
+
+
+_totals = xp.either(np.bincount, lambda index, terms, count: jnp.bincount(index, terms, length=count))
