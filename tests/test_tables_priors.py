@@ -92,7 +92,6 @@ def test_categories_are_words_or_declared_and_pooled_rows_share_them():
         ("a,1,1,-5", "--column variance=x", "row 2, column 'x': variance must be non-negative"),
         ("a,1,1,-5", "--column t=x", "-5.0 and the estimate differ in sign"),
         ("a,1,1,5", "--column t=x --column se=se", "for se or for t, not both"),
-        ("a,1,1,5", "--hits 0.05", "--hits needs error rates"),
         ("a,1,1,5", "--covariate x --prior cauchy", "needs the normal prior"),
         ("a,1,1,5", "--hyperprior half-normal", "--hyperprior-scale goes with"),
         ("a,1,1,5", "--hyperprior flat --hyperprior-scale 2", "--hyperprior-scale goes with"),

@@ -35,13 +35,12 @@ class Hits(Node):
     documented = "at direction lfsr log_lfsr s_value"
 
     @classmethod
-    def of(
-        cls, marginals: Distribution, threshold: ArrayLike, side: str = "both", log_floor: Any = -np.inf
-    ) -> Self:
-        """`side` says which claims may be made. No error rate is taken as lower than its floor."""
+    def of(cls, marginals: Distribution, threshold: ArrayLike, side: str = "both") -> Self:
+        """`side` says which claims may be made."""
         sign, threshold = sign_of(side, *SIGNS), as_array(threshold)
         enforce(measurement("threshold", threshold))
         direction, not_above, not_below = _claims(marginals, threshold)
+        log_floor = getattr(marginals, "log_error_floor", lambda _: -np.inf)(threshold)
 
         def log_lfsr(not_above: Any, not_below: Any, floor: Any) -> jax.Array:
             wrong = xp.minimum(not_above, not_below) if sign == 0 else not_above if sign > 0 else not_below

@@ -7,11 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes.core import xp
+from jaxbayes.core.kernels import rowwise
+from jaxbayes.core.programs import FEW_ROWS
 from jaxbayes.core.records import Node, integers
+from jaxbayes.core.summaries import RowValues
 from jaxbayes.decisions.knots import DRAWS, REACH, normal_draws, score_of, value_at
 from jaxbayes.numerics.covariance import square_root
 from jaxbayes.numerics.elementary import ratio, softmax
 from jaxbayes.numerics.linear import matmul
+from jaxbayes.numerics.sorting import with_order
 from jaxbayes.numerics.tails import ndtr, ndtri
 
 FEW = 256
@@ -78,34 +82,29 @@ class Counted(Node):
     def of(cls, knots: jax.Array) -> Counted:
         """The points are the trapezoid rule's in the normal score. Rows stagger them, to keep S smooth."""
         count, size = knots.shape
+        points = size if count <= FEW_ROWS else 2 * size // 3
         # The best of a million rows lies beyond the last knot, so the points reach higher than they do low.
-        steps = np.arange(size)[::-1] + (np.arange(_OFFSETS)[:, None] + 0.5) / _OFFSETS
-        levels: Any = (steps * ((2 * REACH + 1) / size) + 0.5 - REACH).astype(knots.dtype)
+        steps = np.arange(points)[::-1] + (np.arange(_OFFSETS)[:, None] + 0.5) / _OFFSETS
+        levels: Any = (steps * ((2 * REACH + 1) / points) + 0.5 - REACH).astype(knots.dtype)
         weights = softmax(-(levels**2) / 2)
-        own = xp.cumsum(weights, axis=1) - weights / 2
-        offsets = xp.argsort(xp.argsort(knots[:, size // 2])) % _OFFSETS * _GOLDEN % _OFFSETS
-
-        def of_rows(table: jax.Array) -> jax.Array:
-            return xp.take(table, offsets, axis=0)
-
-        depths = -value_at(knots, of_rows(levels)).ravel()
-        order = xp.argsort(depths)
-        owners, kinds = (
-            order // size,
-            (offsets[:, None] * size + np.arange(size)).astype(np.int16).ravel()[order],
-        )
-        masses, spreads = (xp.take(x.ravel(), kinds) for x in (weights, weights * (1 - 2 * own)))
-        above = xp.cumsum(masses) - masses / 2
+        spreads = weights * (1 + weights - 2 * xp.cumsum(weights, axis=1))  # what a point adds to s (1 - s)
+        offsets = xp.argsort(with_order(knots[:, size // 2])[1]) * _GOLDEN % _OFFSETS
+        depths = _depths(RowValues(knots, 1), RowValues(xp.take(levels, offsets, axis=0), 1)).ravel()
+        depths, order = with_order(depths)
+        kinds = xp.take(np.arange(levels.size, dtype=np.int16).reshape(levels.shape), offsets, axis=0)
+        kinds, owners = xp.take(kinds, order), order // points
+        masses = xp.take(weights, kinds)
+        above, variance = xp.cumsum(masses) - masses / 2, xp.cumsum(xp.take(spreads, kinds))
         # A row lies above its own value half of the time.
-        mean = 0.5 + _totals(owners, masses * above, count)
-        return cls(knots, xp.clip(mean, 1, count), depths[order], owners, masses, above, xp.cumsum(spreads))
+        mean = xp.clip(0.5 + _totals(owners, masses * above, count), 1, count)
+        return cls(knots, mean, depths, owners, masses, above, variance)
 
     def quantile(self, probability: jax.Array) -> jax.Array:
         """The distances from the mean that a row's own error and the others' errors cause add in squares."""
         score = ndtri(xp.asarray(probability, self.knots.dtype))
-        depths = -value_at(self.knots, -score[None])[:, 0]
-        order = xp.argsort(depths)  # which makes the search several times as quick
-        above, variance = (xp.interp(depths[order], self.depths, x) for x in (self.above, self.variance))
+        depths = _depths(RowValues(self.knots, 1), RowValues(-score[None], 1))[:, 0]
+        depths, order = with_order(depths)  # which makes the search several times as quick
+        above, variance = _interpolated(depths, self.depths, self.above, self.variance)
         rank, variance = 1 + above - probability, xp.maximum(variance - probability * (1 - probability), 0)
         gap = abs(rank - self.mean[order])
         rank = rank + xp.sign(score) * (xp.sqrt(gap**2 + score**2 * variance) - gap)
@@ -114,35 +113,55 @@ class Counted(Node):
     def top(self, places: int) -> jax.Array:
         """The probability of exceeding the value in the last place, whose own count has the variance V."""
         last = xp.asarray(places, self.knots.dtype)
-        if places <= _SHORT_LIST:
-            return self._short_list(places, xp.argpartition(-self._scores(last, self.above), FEW)[:FEW])
-        sd = xp.sqrt(xp.maximum(xp.interp(last, self.above, self.variance), 0))
-        low, high = (self._scores(last + sign * sd, self.above) for sign in (-1, 1))
-        return ndtr((low + high) / xp.hypot(2, high - low))
+        sd = xp.sqrt(xp.maximum(_interpolated(last, self.above, self.variance)[0], 0))
+        chances = self._exceeding(last, sd, self.above)
+        return chances if places > _SHORT_LIST else self._short_list(places, chances)
 
     def reversed(self) -> Counted:
         """With 1 the smallest."""
         return Counted.of(-self.knots[:, ::-1])
 
-    def _scores(self, count: jax.Array, counts: jax.Array) -> jax.Array:
-        """The normal score of each row's chance to exceed the value at which `counts` reaches this one."""
-        limit = np.finfo(counts.dtype).max ** 0.25
-        return xp.clip(-score_of(self.knots, -xp.interp(count, counts, self.depths)), -limit, limit)
+    def _exceeding(self, count: jax.Array, sd: Any, counts: jax.Array) -> jax.Array:
+        """Each row's chance to exceed the value at which `counts` reaches a number with this mean and sd."""
+        ends = (-_interpolated(count + sign * sd, counts, self.depths)[0] for sign in (-1, 1))
+        return _exceeding(RowValues(self.knots, 1), *ends)
 
-    def _short_list(self, places: int, leaders: jax.Array) -> jax.Array:
+    def _short_list(self, places: int, rough: jax.Array) -> jax.Array:
         """Draws for the leaders, against the largest of the others, which form a Poisson process."""
         count, dtype = len(self.knots), self.knots.dtype
+        # Where the rough chance underflows, the rank still tells who leads.
+        leaders = xp.argpartition(xp.where(rough > 0, -rough, self.mean), FEW)[:FEW]
         leaders = leaders[xp.argsort(self.mean[leaders])]
         is_other = _totals(leaders, xp.ones_like(leaders, dtype), count) == 0
-        others = xp.cumsum(xp.where(is_other[self.owners], self.masses, 0))
+        others = xp.cumsum(self.masses * xp.take(is_other, self.owners))
         arrivals = np.random.default_rng(0).exponential(size=(places, DRAWS)).cumsum(axis=0).astype(dtype)
         own = value_at(self.knots[leaders], xp.asarray(normal_draws(FEW), dtype))
-        draws = xp.concatenate([own, -xp.interp(arrivals, others, self.depths)])
+        draws = xp.concatenate([own, -_interpolated(arrivals, others, self.depths)[0]])
         last = -xp.partition(-draws.T, places - 1, axis=1)[:, places - 1]
         chances = (own >= last).mean(axis=1, dtype=dtype)
         left = xp.maximum(places - chances.sum(), 0)
-        shares = xp.where(is_other, ndtr(self._scores(left, others)), 0)
+        shares = xp.where(is_other, self._exceeding(left, 0, others), 0)
         return _totals(leaders, chances, count) + shares * ratio(left, shares.sum(), 0)
+
+
+@rowwise
+def _depths(knots: RowValues, scores: RowValues) -> jax.Array:
+    return -value_at(knots.values, scores.values)
+
+
+@rowwise
+def _exceeding(knots: RowValues, *ends: jax.Array) -> jax.Array:
+    """P(θ > T), where T has an sd to each side at these ends. Its error adds to a row's own in squares."""
+    high, low = (xp.clip(score_of(knots.values, end), -1e15, 1e15) for end in ends)
+    return ndtr(-(high + low) / xp.hypot(2, high - low))
+
+
+def _interpolated(value: jax.Array, rising: jax.Array, *tables: jax.Array) -> list[jax.Array]:
+    """`interp` for each table. NumPy's own would search again for each, and copy it."""
+    index = xp.clip(xp.searchsorted(rising, value), 1, len(rising) - 1)
+    before, *starts = (xp.take(x, index - 1) for x in (rising, *tables))
+    part = xp.clip(ratio(value - before, xp.take(rising, index) - before, 0), 0, 1)
+    return [start + part * (xp.take(x, index) - start) for x, start in zip(tables, starts, strict=True)]
 
 
 def _chances(draws: jax.Array) -> jax.Array:

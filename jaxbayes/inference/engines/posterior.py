@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.layout import select_rows
-from jaxbayes.core.precision import ArrayLike, as_array, cached, cached_as_is
+from jaxbayes.core.precision import ArrayLike, cached, cached_as_is
 from jaxbayes.core.records import describe, integers, on_host, static
 from jaxbayes.core.status import Status, warn_if_unreliable
 from jaxbayes.core.summaries import RowValues, row_method, row_property
@@ -76,8 +76,8 @@ class Posterior(Distribution):
 
     def hits(self, threshold: ArrayLike | None = None, side: str = "both") -> decisions.Hits:
         """Claims that rows lie "above" or "below" a threshold, which by default is the population's mean."""
-        threshold = decisions.population_mean(self.prior) if threshold is None else as_array(threshold)
-        return decisions.Hits.of(self, threshold, side, self._log_error_floor(threshold))
+        threshold = decisions.population_mean(self.prior) if threshold is None else threshold
+        return decisions.Hits.of(self, threshold, side)
 
     def expected_loss(self, threshold: ArrayLike | None = None, side: str = "above") -> jax.Array:
         """E max(t - θ, 0): the cost of acting as if θ were above t. For "below" it is E max(θ - t, 0)."""
@@ -206,10 +206,6 @@ class Posterior(Distribution):
             return getattr(self, name)
         whole, index = vars(self)["_selected_from"]
         return select_rows(RowValues(whole._among_all(name), len(self.event_shape)), index).values
-
-    def _log_error_floor(self, null: jax.Array) -> Any:
-        """The log of the least that `lfsr` about a null value is taken to be."""
-        return -np.inf
 
     def _with_flags(self, flags: jax.Array) -> jax.Array:
         return xp.where(

@@ -65,7 +65,8 @@ class LearnedPosterior(MixturePosterior):
     def _inputs(self) -> MixturePosterior:
         return super()._inputs().replace(testing_prior=None)
 
-    def _log_error_floor(self, null: jax.Array) -> jax.Array:
+    def log_error_floor(self, null: jax.Array) -> jax.Array:
+        """What `Hits` takes as the least error rate of a claim."""
         return self.log_error_rates(null)[1]
 
     def _block_error_rates(self, null: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -34,6 +34,8 @@ def fit_together(columns: Columns, settings: Settings) -> Batch | None:
     model = model_of(settings)
     if not (model.has_plain_prior(settings) and is_summable(columns, settings)):
         return None
+    if settings.ranks or settings.total:  # which would count the padding
+        return None
     if (widest := model.batched.get(settings.method)) is None:
         return None
     small = columns.frame.filter(pl.col("group").n_unique().over("by") <= widest)
@@ -96,7 +98,7 @@ def _valid(columns: Columns, settings: Settings) -> list[pl.DataFrame]:
 def _fit_batch(rows: tuple[Any, Any], settings: Settings) -> Any:
     def one(data: Any, counts: Any) -> Any:
         fitted = posteriors.fit_prior(data, counts, settings)
-        return fitted, posteriors.fitted_summaries(fitted, settings)
+        return fitted, posteriors.fitted_summaries(fitted, fitted.posterior(), settings)
 
     return jax.vmap(one)(*rows)
 

@@ -64,7 +64,8 @@ def apply_together(documents: dict[str, Any], columns: Columns, settings: Settin
 def _suits(settings: Settings) -> bool:
     """A two-stage prior for counts has so many nodes that the calls are a small part of its cost."""
     model = model_of(settings)
-    return model.has_plain_prior(settings) and model.batched.get(settings.method, 0) >= _WIDEST
+    is_quicker = model.has_plain_prior(settings) and model.batched.get(settings.method, 0) >= _WIDEST
+    return is_quicker and not settings.ranks
 
 
 @public

@@ -10,6 +10,7 @@ from jaxbayes.core.layout import per_event
 from jaxbayes.core.rules import amount, enforce, finite, measurement
 from jaxbayes.core.status import Status
 from jaxbayes.saving import credibility as saved
+from jaxbayes.tables.estimators import decisions
 from jaxbayes.tables.estimators.credibility_description import (
     describe_hierarchy,
     describe_regression,
@@ -17,7 +18,6 @@ from jaxbayes.tables.estimators.credibility_description import (
 )
 from jaxbayes.tables.estimators.result import (
     Analysis,
-    Estimates,
     Scored,
     Scorer,
     require_information,
@@ -88,8 +88,12 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
                 "no group's rows determine a line: "
                 "each covariate must vary within groups, and not in step with the others"
             )
+        scored = _tabulate_lines(portfolio, lines, lines.posterior(), settings)
+        count = len(settings.covariates) + 1  # a prediction comes after the coefficients
+        shape = (portfolio.size, count + bool(settings.at))
+        totals = decisions.totals(lambda x: lines.total(x[:, :count]), scored.table, shape, columns, settings)
         return Analysis(
-            _tabulate_lines(portfolio, lines, lines.posterior(), settings),
+            scored._replace(totals=totals),
             lines,
             lambda: describe_regression(lines, columns, portfolio.size, settings),
             lambda: saved.regression_document(lines),
@@ -98,8 +102,10 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
     fit = credibility.hierarchical(**portfolio.with_tariff(), nest=nest, method=settings.method)
     require_information(fit.status)
     levels = [(level.credibility, level.mean) for level in fit.levels[:-1]]
+    scored = _tabulate_premiums(portfolio, fit, fit.posterior(), levels, settings)
+    totals = decisions.totals(fit.total, scored.table, (portfolio.size,), columns, settings)
     return Analysis(
-        _tabulate_premiums(portfolio, fit, fit.posterior(), levels, settings),
+        scored._replace(totals=totals),
         fit,
         lambda: describe_hierarchy(fit, columns, portfolio.size, settings),
         lambda: saved.hierarchy_document(
@@ -164,7 +170,8 @@ def _portfolio(columns: Columns, settings: Settings) -> _Portfolio:
 def _tabulate_premiums(
     portfolio: _Portfolio, fit: Any, own: Any, levels: list[tuple[Any, Any]], settings: Settings
 ) -> Scored:
-    cells = _estimates(_cells(own, own.credibility, settings), own) | _noise(fit, settings)
+    cells = _cells(own, own.credibility, settings) | _ranks(own, portfolio, settings)
+    cells = _estimates(cells, own) | _noise(fit, settings)
     for name, (shares, premium) in zip(settings.nest, levels, strict=True):
         cells |= {f"{name}_level_credibility": shares, f"{name}_level_premium": premium}
     return Scored(tabulate(portfolio.labels, (portfolio.size,), cells), portfolio.missing_rows)
@@ -172,12 +179,12 @@ def _tabulate_premiums(
 
 def _tabulate_lines(portfolio: _Portfolio, fit: Any, own: Any, settings: Settings) -> Scored:
     terms = ["intercept", *settings.covariates]
-    cells = _cells(own, own.credibility.diagonal(0, 1, 2), settings)
+    cells = _cells(own, own.credibility.diagonal(0, 1, 2), settings) | _ranks(own, portfolio, settings)
     if settings.at:
         point = [finite_number(f"--at {name}", settings.at[name]) for name in settings.covariates]
         line = fit.predict(np.array([point]), own)
-        more = _cells(line, np.full_like(line.mean, np.nan), settings)
-        cells, terms = [np.hstack(pair) for pair in zip(cells, more, strict=True)], [*terms, "prediction"]
+        more = _cells(line, np.full_like(line.mean, np.nan), settings) | _ranks(line, portfolio, settings)
+        cells, terms = {name: np.hstack([x, more[name]]) for name, x in cells.items()}, [*terms, "prediction"]
     estimates = _estimates(cells, own)
     labels = each_with(portfolio.labels, pl.Series("term", terms))
     rows = _lines_at_rows(portfolio, fit, own, settings) if settings.per_row else None
@@ -203,12 +210,21 @@ def _noise(fit: Any, settings: Settings) -> dict[str, np.ndarray]:
     return {NOISE: reach, FLOOR: np.array([0 if fit.adjusted.nonnegative else -np.inf])}
 
 
-def _cells(own: Any, shares: Any, settings: Settings) -> list[Any]:
-    return [own.raw, own.prior_mean, shares, own.mean, own.sd, *own.interval(settings.level), own.plugin_sd]
+def _cells(own: Any, shares: Any, settings: Settings) -> dict[str, Any]:
+    cells = {"raw": own.raw, "prior_mean": own.prior_mean, "credibility": shares, "plugin_sd": own.plugin_sd}
+    cells |= {"posterior_mean": own.mean, "posterior_sd": own.sd}
+    cells["lower"], cells["upper"] = own.interval(settings.level)
+    if settings.threshold is not None:
+        cells["exceeds"] = 1 - own.distribution.cdf(settings.threshold)
+    return cells | decisions.of_rows(
+        own.distribution, decisions.reference(settings, lambda: own.prior_mean), settings
+    )
 
 
-def _estimates(cells: list[Any], own: Any, groups: Any = slice(None)) -> dict[str, Any]:
-    raw, prior, shares, mean, sd, lower, upper, plugin_sd = cells
-    weight, status = (per_event(x[groups], mean.ndim - 1) for x in (own.weight, own.status))
-    estimates = Estimates(raw, weight, prior, shares, mean, sd, lower, upper, status)
-    return estimates._asdict() | {"plugin_sd": plugin_sd}
+def _ranks(own: Any, portfolio: _Portfolio, settings: Settings) -> dict[str, Any]:
+    return decisions.of_ranks(lambda: own.ranks, portfolio.columns, settings)
+
+
+def _estimates(cells: dict[str, Any], own: Any, groups: Any = slice(None)) -> dict[str, Any]:
+    ndim = cells["posterior_mean"].ndim - 1
+    return cells | {name: per_event(getattr(own, name)[groups], ndim) for name in ("weight", "status")}

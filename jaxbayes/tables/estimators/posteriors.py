@@ -1,6 +1,5 @@
 """The models that have a likelihood: fit a prior or take a saved one, and tabulate the posteriors."""
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,7 +20,7 @@ from jaxbayes.inference.predictor import Predictor
 from jaxbayes.inference.result import Fit
 from jaxbayes.saving.fields import parse, plain, require
 from jaxbayes.saving.fits import fit_document, read_fit
-from jaxbayes.tables.estimators import covariates
+from jaxbayes.tables.estimators import covariates, decisions
 from jaxbayes.tables.estimators.description import describe
 from jaxbayes.tables.estimators.groups import padded, pool
 from jaxbayes.tables.estimators.result import (
@@ -41,6 +40,7 @@ from jaxbayes.tables.models.pooling import Groups
 from jaxbayes.tables.models.predictive import NOISE
 from jaxbayes.tables.options.schema import LEARNED, Settings
 from jaxbayes.tables.roles.recognition import COUNTED
+lazy from jaxbayes.decisions import population_mean
 
 
 def _in_float64[**P, T](function: Callable[P, T]) -> Callable[P, T]:
@@ -84,10 +84,21 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
         scale = np.ravel(used.noise.scale)[0]
         groups = groups._replace(data=groups.data.with_noise_scale(scale))
         settings = settings.replace(noise_scale=float(scale))
-    cells = {name: np.asarray(values) for name, values in fitted_summaries(fitted, settings).items()}
+    posterior = fitted.posterior()
+    cells = fitted_summaries(fitted, posterior, settings) | _ranks(posterior, groups, columns, settings)
+    scored = score(groups, {name: np.asarray(values) for name, values in cells.items()}, counts, settings)
+    size = groups.data.batch_shape + groups.data.event_shape
+    totals = decisions.totals(
+        lambda weights: posterior.total(pad(weights, length, 0)),
+        scored.table,
+        size,
+        columns,
+        settings,
+        model.unit(settings.shape),
+    )
     if settings.shape is not None:
         fitted = fitted.replace(noise_shape=np.float64(settings.shape))
-    return conclude(score(groups, cells, counts, settings), jax.device_get(fitted), groups.data, asked)
+    return conclude(scored._replace(totals=totals), jax.device_get(fitted), groups.data, asked)
 
 
 def fit_prior(data: Any, counts: Any, settings: Settings, **options: Any) -> Fit:
@@ -161,9 +172,9 @@ def scorer(document: dict[str, Any], place: str, settings: Settings) -> Scorer:
             posterior = _counted_once(saved, data, known, columns, settings, components)
         else:
             posterior = saved.apply(data, known)
-        cells = {
-            name: np.asarray(x) for name, x in saved_summaries(saved, posterior, known, settings).items()
-        }
+        cells = saved_summaries(saved, posterior, known, settings)
+        cells |= _ranks(posterior, groups, columns, settings)
+        cells = {name: np.asarray(x) for name, x in cells.items()}
         return score(groups, cells, covariates.frequencies(columns), settings)
 
     return apply
@@ -199,9 +210,9 @@ def saved_summaries(saved: Any, posterior: Posterior, known: Any, settings: Sett
     return cells
 
 
-def fitted_summaries(fitted: Fit, settings: Settings) -> dict[str, Any]:
+def fitted_summaries(fitted: Fit, posterior: Posterior, settings: Settings) -> dict[str, Any]:
     """The columns that come from the posterior of the fitted rows."""
-    cells = _summaries(fitted.posterior(), settings)
+    cells = _summaries(posterior, settings)
     return cells | {"blup_se": fitted.blup_se} if _has_blup(fitted.data, settings) else cells
 
 
@@ -217,7 +228,7 @@ def score(groups: Groups, cells: dict[str, Any], counts: np.ndarray | None, sett
 
 
 def _summaries(posterior: Posterior, settings: Settings) -> dict[str, Any]:
-    model, level, threshold = model_of(settings), settings.level, settings.threshold
+    model, level = model_of(settings), settings.level
     unit = model.unit(settings.shape)
     per_group = (slice(None), *[None] * len(posterior.event_shape))
     credibility, prior_mean = posterior.linear_form()
@@ -234,15 +245,23 @@ def _summaries(posterior: Posterior, settings: Settings) -> dict[str, Any]:
             name: unit * cells[name]
             for name in ("prior_mean", "posterior_mean", "posterior_sd", "lower", "upper")
         }
-    if threshold is not None:
-        cells["exceeds"] = posterior.exceeds(math.log(threshold) if settings.log else threshold / unit)
+    if (threshold := decisions.threshold(settings, unit)) is not None:
+        cells["exceeds"] = posterior.exceeds(threshold)
+    reference = decisions.reference(settings, lambda: population_mean(posterior.prior), unit)
     if model.has_error_rates(settings):
-        log_lfdr, log_lfsr = posterior.log_error_rates(0.0)
+        log_lfdr, log_lfsr = posterior.log_error_rates(0.0 if settings.hits is None else reference)
         cells |= {"lfdr": xp.exp(log_lfdr), "lfsr": xp.exp(log_lfsr), "log_lfsr": log_lfsr}
     if isinstance(posterior.data, likelihoods.Variance):
         updated: Any = posterior.moderated
         cells |= {"moderated_variance": updated.centre, "moderated_df": updated.df}
-    return cells
+    return cells | decisions.of_rows(posterior, reference, settings, unit)
+
+
+def _ranks(posterior: Posterior, groups: Groups, columns: Columns, settings: Settings) -> dict[str, Any]:
+    """The padding takes no place."""
+    return decisions.of_ranks(
+        lambda: jax.device_get(posterior)[: groups.data.batch_shape[0]].ranks, columns, settings
+    )
 
 
 def _has_blup(data: likelihoods.Likelihood, settings: Settings) -> bool:

@@ -11,7 +11,10 @@ from jaxbayes.core.status import Status
 from jaxbayes.tables.input.columns import Columns
 from jaxbayes.tables.options.schema import Settings
 
-_ADDED = ("exceeds", "lfsr", "lfdr", "log_lfsr", "moderated_variance", "moderated_df", "blup_se", "plugin_sd")
+_ADDED = (
+    *("exceeds", "expected_loss", "side", "lfsr", "lfdr", "log_lfsr"),
+    *("moderated_variance", "moderated_df", "blup_se", "plugin_sd"),
+)
 
 
 class Description(NamedTuple):
@@ -37,6 +40,7 @@ class Scored(NamedTuple):
     notes: Sequence[str] = ()
     rows: pl.DataFrame | None = None
     """For `--per-row`, each `ROW`'s own estimates, where those are not its group's."""
+    totals: pl.DataFrame | None = None
 
 
 class Analysis(NamedTuple):
@@ -84,32 +88,37 @@ def tabulate(labels: pl.DataFrame, shape: tuple[int, ...], cells: Mapping[str, A
     flat = {name: np.broadcast_to(values[: shape[0]], shape).ravel() for name, values in cells.items()}
     # A dict that comes out of JAX has its keys sorted.
     flat = {name: flat[name] for name in (*Estimates._fields, *_ADDED) if name in flat} | flat
-    return labels.hstack(pl.DataFrame(flat | {"status": _in_words(flat["status"])}, nan_to_null=True))
+    table = pl.DataFrame(flat | {"status": _in_words(flat["status"])}, nan_to_null=True)
+    if "side" in flat:
+        table = table.with_columns(pl.col("side").replace_strict({1.0: "above", -1.0: "below"}))
+    return labels.hstack(table)
 
 
-def ranks(table: pl.DataFrame) -> pl.DataFrame:
-    """The s-values and q-values in each slice. A posterior's own would count padding, and no frequencies."""
+def s_values(table: pl.DataFrame) -> pl.DataFrame:
+    """Those and any q-values in each slice. A posterior's own would count padding, and no frequencies."""
     counts = pl.col("frequency") if "frequency" in table.columns else pl.repeat(1.0, pl.len())
     columns = {}
-    for name, rate in (("s_value", pl.col("lfsr")), ("q_value", pl.col("lfdr"))):
+    for name, local in (("s_value", "lfsr"), ("q_value", "lfdr"))[: 1 + ("lfdr" in table.columns)]:
+        rate = pl.col(local)
         total, size = (x.sort_by(rate, nulls_last=True).cum_sum() for x in (rate * counts, counts))
         means = (total / size).gather(rate.rank("max") - 1).fill_nan(rate)
         columns[name] = means.over("by") if "by" in table.columns else means
     return table.select(**columns)
 
 
-def hits(table: pl.DataFrame, rate: float) -> pl.DataFrame:
-    """The longest list whose expected share of wrong signs is at most the rate, surest first."""
-    return table.filter(pl.col("s_value") <= rate).sort("log_lfsr", maintain_order=True)
+def is_hit(settings: Settings) -> pl.Expr:
+    """Which rows are in the longest list whose expected share of wrong claims is at most `--hits`."""
+    is_sure = pl.col("s_value") <= settings.hits
+    return is_sure & (pl.col("side") == settings.side) if settings.side in ("above", "below") else is_sure
 
 
-def with_ranks(table: pl.DataFrame) -> pl.DataFrame:
+def with_s_values(table: pl.DataFrame) -> pl.DataFrame:
     """A whole result, with its s-values and q-values if it has error rates."""
-    return table.hstack(ranks(table)) if has_ranks(table) else table
+    return table.hstack(s_values(table)) if needs_s_values(table) else table
 
 
-def has_ranks(table: pl.DataFrame) -> bool:
-    """Ranks are among groups, so a result for each row of the input has none."""
+def needs_s_values(table: pl.DataFrame) -> bool:
+    """They compare groups, so a result for each row of the input has none."""
     return {"lfsr", "raw"} <= {*table.columns}
 
 

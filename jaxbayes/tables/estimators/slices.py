@@ -1,7 +1,7 @@
 """`--by`: a fit for each value of a column. A slice that fails keeps its rows, without estimates."""
 
 import collections
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import polars as pl
@@ -88,9 +88,14 @@ def _names(labels: pl.Series, kept: Mapping[Any, Analysis]) -> list[str]:
 
 
 def _labelled(scored: Scored, rows: Columns) -> Scored:
-    return scored._replace(
-        table=scored.table.select(rows.frame["by"].new_from_index(0, scored.table.height), pl.all())
-    )
+    def labelled(table: Any) -> Any:
+        return (
+            table
+            if table is None
+            else table.select(rows.frame["by"].new_from_index(0, table.height), pl.all())
+        )
+
+    return scored._replace(table=labelled(scored.table), totals=labelled(scored.totals))
 
 
 def _failed(rows: Columns) -> Scored:
@@ -108,8 +113,13 @@ def _joined(parts: list[Scored], columns: Columns) -> Scored:
     table = pl.concat(sorted((part.table for part in parts), key=lambda x: -x.width), how="diagonal_relaxed")
     notes = list(dict.fromkeys(note for part in parts for note in part.notes))
     ordered = table.sort(first_rows(table, columns), maintain_order=True)
-    rows = [part.rows for part in parts if part.rows is not None]
-    return Scored(ordered, sum(part.missing_rows for part in parts), notes, pl.concat(rows) if rows else None)
+    rows, totals = (_stacked(getattr(part, name) for part in parts) for name in ("rows", "totals"))
+    return Scored(ordered, sum(part.missing_rows for part in parts), notes, rows, totals)
+
+
+def _stacked(tables: Iterable[pl.DataFrame | None]) -> pl.DataFrame | None:
+    present = [table for table in tables if table is not None]
+    return pl.concat(present) if present else None
 
 
 def _describe(

@@ -15,7 +15,7 @@ from jaxbayes.tables.models import (
 )
 from jaxbayes.tables.models.record import LAYOUT_OPTIONS, VECTOR_LAYOUT_OPTIONS, Model
 from jaxbayes.tables.options.fields import checked, options
-from jaxbayes.tables.options.schema import CENTRED, LEARNED, Settings
+from jaxbayes.tables.options.schema import CENTRED, DECISION_OPTIONS, LEARNED, Settings
 from jaxbayes.tables.wording import choose
 
 MODELS = {
@@ -49,11 +49,13 @@ def checked_settings(values: Mapping[str, Any], place: str | None = None) -> Set
     own = {} if isinstance(values.get("hyperprior", ""), str) else {"hyperprior": values.pop("hyperprior")}
     settings = Settings(**checked(options(Settings), values, place), **own)
     model = model_of(settings)
-    if foreign := settings.given.keys() - {*_COMMON, *model.options}:
+    decisions = () if settings.formula else DECISION_OPTIONS
+    if foreign := settings.given.keys() - {*_COMMON, *decisions, *model.options}:
         form = " with a formula" * ("formula" in model.options)
         raise ValueError(f"the {settings.model} model{form} takes no {_flag(min(foreign))}")
     settings = _with_prior_and_method(model, model.complete(_with_covariates(model, settings)))
     _require_consistent(settings)
+    settings = _with_decisions(settings)
     for role in settings.columns:
         if not model.wildcard_covers(role):
             choose(role, [*model.roles, *model.stand_in_roles], f"role in the {settings.model} model")
@@ -84,6 +86,21 @@ def _with_prior_and_method(model: Model, settings: Settings) -> Settings:
     if settings.covariates and prior != (usual := next(iter(model.priors))):
         raise ValueError(f"--covariate needs the {usual} prior, not {prior}")
     return settings.replace(prior=prior, method=method)
+
+
+def _with_decisions(settings: Settings) -> Settings:
+    has_hits, ranks = settings.hits is not None, settings.ranks or settings.top is not None
+    if has_hits and settings.per_row:
+        raise ValueError("--hits lists groups, and --per-row all the input's rows; give one of them")
+    if settings.against_mean and not (has_hits or settings.loss):
+        raise ValueError("--against-mean needs --hits or --loss")
+    if settings.side and not (has_hits or settings.loss or ranks):
+        raise ValueError("--side needs --hits, --loss or --ranks")
+    if "hits" in settings.total and not has_hits:
+        raise ValueError("a total of the hits needs --hits")
+    if settings.top and settings.top > 1 and not settings.top.is_integer():
+        raise ValueError(f"--top must be a whole number or a share below 1, but got {settings.top:g}")
+    return settings.replace(ranks=ranks)
 
 
 def _require_consistent(settings: Settings) -> None:

@@ -21,10 +21,13 @@ EFFECTS = (
     "log-mean-ratio",
     "standardised-difference",
 )
+SIDES = ("both", "above", "below")
+DECISION_OPTIONS = ("threshold", "hits", "against_mean", "side", "loss", "ranks", "top", "total")
 NOISE_DF = 4.0
 
 READING = "reading the data"
 _shared = partial(Flag, applies=True)
+_decision = partial(Flag, section="decisions", applies=True, saved=False)
 _prior = partial(Flag, section="covariates and two-stage priors")
 _learned = partial(Flag, section="adaptive, point-normal and point-laplace priors")
 _normal = partial(Flag, section="the normal model")
@@ -55,6 +58,20 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     missing: Annotated[Texts, _shared("a word that stands for a missing number", "WORD", READING)] = ()
     all_rows: Annotated[bool, _shared("no row is a total or a note", section=READING, saved=False)] = False
+
+    hits: Annotated[
+        Probability | None, _decision("list only the surest rows, with this share of wrong claims", "RATE")
+    ] = None
+    against_mean: Annotated[bool, _decision("measure hits and losses from the population's mean")] = False
+    side: Annotated[str | None, _decision("of interest: {}", choices=SIDES)] = None
+    loss: Annotated[bool, _decision("add the expected loss from acting on each row")] = False
+    ranks: Annotated[bool, _decision("add each row's rank, and its probability of being best")] = False
+    top: Annotated[
+        Positive | None, _decision("add the probability of being in this number or share at the top", "K")
+    ] = None
+    total: Annotated[
+        Texts, _decision("sum the values with a column's weights, or over all or hits", "NAME", applies=False)
+    ] = ()
 
     covariates: Annotated[Texts, _prior("a column to regress on", "NAME", spelling="--covariate")] = ()
     categorical: Annotated[Texts, _prior("a covariate whose numbers are only labels", "NAME")] = ()
@@ -123,6 +140,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def factors(self) -> list[str]:
         """The columns that the formula takes as labels."""
         return parse(self.formula).label_columns if self.formula else []
+
+    @property
+    def summands(self) -> list[str]:
+        """The columns that hold the weights of totals."""
+        return [name for name in self.total if name not in ("all", "hits")]
 
     def replace(self, **changes: Any) -> Settings:
         """A copy with other values, unchecked."""

@@ -35,6 +35,8 @@ class Tally:
     missing_rows: int = 0
     by_name: str = ""
     """The columns that were taken by their names."""
+    hits: str = ""
+    """How many rows are hits, in words."""
     departed: int = 0
     """How many groups only a history holds."""
     groups: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
@@ -81,7 +83,7 @@ def summarise(description: Description, tally: Tally) -> str:
     for flag, note in (_ROW_NOTES | {Status.LEFT_OUT: description.left_out}).items():
         if flagged := sum(count for words, count in tally.groups.items() if flag.words in words.split("|")):
             notes.append(f"{flagged:,} of the groups {note}.")
-    return "\n".join([*lines, "", *notes]).rstrip()
+    return "\n".join([*lines, "", *notes, tally.hits]).rstrip()
 
 
 def _notes_on_labels(table: pl.DataFrame, names: Mapping[str, str]) -> Iterator[str]:

@@ -15,13 +15,14 @@ from jaxbayes.inference.predictor import Predictor
 from jaxbayes.saving.fields import parse, read_status, require
 from jaxbayes.saving.fits import fit_document, read_fit
 from jaxbayes.tables.estimators import slices
-from jaxbayes.tables.estimators.result import Analysis, Description, Scorer, with_ranks
+from jaxbayes.tables.estimators.result import Analysis, Description, Scorer, with_s_values
 from jaxbayes.tables.input.columns import Columns, numbered
 from jaxbayes.tables.models.catalogue import checked_settings, model_of
 from jaxbayes.tables.options.fields import Count, checked, options
 from jaxbayes.tables.options.keywords import errors_in_keywords, takes_settings
 from jaxbayes.tables.options.schema import Settings, means_none
 from jaxbayes.tables.output import writing
+from jaxbayes.tables.output.decisions import only_hits
 from jaxbayes.tables.pipeline import stages
 from jaxbayes.tables.pipeline.frames import adopt
 from jaxbayes.tables.roles import recognition
@@ -95,7 +96,8 @@ class SavedTableFit:
             rows = recognition.marked(rows, counted_now)
             if history is not None:
                 rows = self._with_history(rows, history, counted_now, settings)
-            return restore(with_ranks(stages.finished(self.scorer(settings)(rows), rows, settings)), rows)
+            result = with_s_values(stages.finished(self.scorer(settings)(rows), rows, settings))
+            return restore(result if settings.hits is None else only_hits([result], settings)[0], rows)
 
     def _with_history(
         self, rows: Columns, history: Any, counted_now: Iterable[str], settings: Settings

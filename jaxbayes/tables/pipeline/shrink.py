@@ -9,11 +9,12 @@ from typing import Any
 import polars as pl
 
 from jaxbayes.tables.estimators import slices
-from jaxbayes.tables.estimators.result import with_ranks
+from jaxbayes.tables.estimators.result import with_s_values
 from jaxbayes.tables.input.columns import Table
 from jaxbayes.tables.models.catalogue import checked_settings, model_of
 from jaxbayes.tables.options.keywords import as_keywords, errors_in_keywords, takes_settings
 from jaxbayes.tables.options.schema import Settings
+from jaxbayes.tables.output import decisions
 from jaxbayes.tables.output.passthrough import with_new_rows
 from jaxbayes.tables.output.ratios import on_users_scale
 from jaxbayes.tables.output.summary import Tally, summarise
@@ -29,7 +30,7 @@ class Shrunk:
     """What `shrink` returns. It unpacks as `table, fit`."""
 
     table: Any
-    """One row per group, or with `per_row` the input's rows, in the same kind of table that was given."""
+    """One row per group or hit, or with `per_row` the input's rows, in the same kind of table that was given."""
     fit: Any
     """A `Fit`, or a `CredibilityFit` or `RegressionFit`. With `by`, a dict of them."""
     _later: dict[str, Callable[[], Any]]
@@ -47,8 +48,13 @@ class Shrunk:
 
     @functools.cached_property
     def groups(self) -> pl.DataFrame:
-        """One row per group, in Polars, whatever `table` is."""
+        """A row for every group, in Polars, whatever `table` is."""
         return self._later["groups"]()
+
+    @functools.cached_property
+    def totals(self) -> pl.DataFrame | None:
+        """What `total` asked for, in Polars: a row for each total, slice and component."""
+        return self._later["totals"]()
 
     @takes_settings(applying=True)
     def apply(self, table: Any, *, history: Any = None, **changes: Any) -> Any:
@@ -104,21 +110,26 @@ def analyse(
         else slices.analyse(columns, settings, estimator)
     )
     document = functools.partial(table_document, found, columns, settings)
-    result = with_ranks(stages.finished(found.scored, columns, settings))
+    result = with_s_values(stages.finished(found.scored, columns, settings))
     new = prediction.new_groups(SavedTableFit(document()), columns, settings) if settings.predict else None
     if new is not None:
         result = with_new_rows(result, on_users_scale(new, settings))
 
+    listed, on_hits = (result, "") if settings.hits is None else decisions.only_hits([result], settings)
+    totals = None if found.scored.totals is None else on_users_scale(found.scored.totals, settings)
+
     def summary() -> str:
         tally, description = Tally(notes=dict.fromkeys([*notes, *columns.notes])), found.describe()
-        tally.by_name = taken_by_name(columns.names, settings)
+        tally.by_name, tally.hits = taken_by_name(columns.names, settings), on_hits
         tally.add_notes(found.scored)
         tally.add_groups(found.scored.table, columns.names, model)
         if model.likelihood and (pooled := columns.frame.height - found.scored.table.height):
             tally.notes[f"{pooled:,} of the input's rows repeat a group, and were pooled with it."] = None
-        if new is not None:
-            description = description._replace(lines=[*description.lines, *prediction.lines(new, settings)])
-        return reword(summarise(description, tally))
+        added = [
+            *([] if new is None else prediction.lines(new, settings)),
+            *decisions.lines(totals, settings),
+        ]
+        return reword(summarise(description._replace(lines=[*description.lines, *added]), tally))
 
     def groups() -> pl.DataFrame:
         by_group = settings.replace(per_row=False)
@@ -126,6 +137,5 @@ def analyse(
             stages.finished(found.scored, columns, by_group) if settings.per_row else result, columns
         )
 
-    return Shrunk(
-        restore(result, columns), found.fit, {"document": document, "summary": summary, "groups": groups}
-    )
+    later = {"document": document, "summary": summary, "groups": groups, "totals": lambda: totals}
+    return Shrunk(restore(listed, columns), found.fit, later)

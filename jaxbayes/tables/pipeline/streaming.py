@@ -11,7 +11,7 @@ from pathlib import Path
 import polars as pl
 
 from jaxbayes.tables.estimators.groups import is_summable, pool_slices
-from jaxbayes.tables.estimators.result import has_ranks, ranks, with_ranks
+from jaxbayes.tables.estimators.result import needs_s_values, s_values, with_s_values
 from jaxbayes.tables.estimators.slices import first_rows
 from jaxbayes.tables.input import files
 from jaxbayes.tables.input.columns import ROW, Columns
@@ -19,6 +19,7 @@ from jaxbayes.tables.input.spelling import spelt
 from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.options.schema import Settings
 from jaxbayes.tables.output import passthrough
+from jaxbayes.tables.output.decisions import only_hits
 from jaxbayes.tables.output.summary import Tally
 from jaxbayes.tables.pipeline import stages
 from jaxbayes.tables.pipeline.frames import as_polars
@@ -42,6 +43,10 @@ def results(
     """The result for the data and their history, in order and in parts. `folder` takes what must wait."""
     batches, count, score = _with_roles(data, settings, tally), data.number, fit.scorer(settings)
     first = next(batches)
+    if settings.ranks and count + (past is not None) > 1:
+        raise ValueError(
+            f"--ranks needs all the rows at once: at most {files.BATCH_ROWS:,} of them, and no --history"
+        )
     # Whether these are the fitted rows shows only after the last, so a long file is read once more for that.
     again = _with_roles(data, settings, Tally()) if count > 1 else [first]
     counted = fit.counted_slices(again, settings, has_history=past is not None)
@@ -69,10 +74,14 @@ def results(
             tally.add_groups(part.table, first.names, model_of(settings))
             yield stages.finished(part, columns, settings), columns
 
-    if count > 1 and (grouped or settings.by is not None or model_of(settings).has_error_rates(settings)):
+    has_rates = settings.hits is not None or model_of(settings).has_error_rates(settings)
+    if count > 1 and (grouped or settings.by is not None or has_rates):
         parts = _progress(_in_order(scored(), _Bins(folder / "results")), count, "Writing")
     else:
-        parts = (with_ranks(table) for table, _ in scored())
+        parts = (with_s_values(table) for table, _ in scored())
+    if settings.hits is not None:
+        hits, tally.hits = only_hits(parts, settings)
+        parts = iter([hits])
     for table in parts:
         tally.add_rows(result := as_polars(table, first))
         yield result
@@ -169,11 +178,11 @@ def _in_order(parts: Iterable[tuple[pl.DataFrame, Columns]], bins: _Bins) -> Ite
         for table in bins:
             yield pl.concat([blank, table.sort(ROW, maintain_order=True).drop(ROW)], how="diagonal")
 
-    if not has_ranks(blank):
+    if not needs_s_values(blank):
         yield from ordered()
         return
     needed = {"by", "frequency", "lfsr", "lfdr"} & {*blank.columns}
-    ranked = ranks(pl.concat([table.select(*needed) for table in ordered()]))
+    ranked = s_values(pl.concat([table.select(*needed) for table in ordered()]))
     for table in ordered():
         yield table.hstack(ranked[: table.height])
         ranked = ranked[table.height :]

@@ -188,6 +188,8 @@ def _wanted(header: list[str], settings: Settings, saved: bool) -> Iterator[_Wan
             yield _Wanted(role, name, "either" if is_open else "number", remedy("--covariate"))
     for role, name in zip(numbered("keep", settings.keep), settings.keep, strict=True):
         yield _Wanted(role, name, "anything", "name the right one with --keep NAME")
+    for role, name in zip(numbered("summand", settings.summands), settings.summands, strict=True):
+        yield _Wanted(role, name, "anything", "name the right one with --total NAME")
     yield from _wanted_by_model(header, settings, saved)
 
 
