@@ -16,14 +16,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jaxbayes
-from jaxbayes.tables.models.catalogue import MODELS, checked_settings, model_of
+from jaxbayes.tables.models.catalogue import MODELS, checked_settings
 from jaxbayes.tables.models.record import Model
 from jaxbayes.tables.options.fields import Option, options
 from jaxbayes.tables.options.job import Job, load_config
 from jaxbayes.tables.options.schema import Settings
 from jaxbayes.tables.pipeline.startup import running_jax
 from jaxbayes.tables.wording import suggestion
-lazy from jaxbayes.tables.estimators import result
 lazy from jaxbayes.tables.input import files
 lazy from jaxbayes.tables.output import summary, writing
 lazy from jaxbayes.tables.pipeline import saved, shrink, streaming
@@ -153,26 +152,14 @@ def _pairs(texts: list[str], option: Option) -> dict[str, str]:
 
 def _fit(job: Job) -> None:
     settings = checked_settings(job.settings)
-    if job.hits is not None and not model_of(settings).has_error_rates(settings):
-        raise ValueError(
-            "--hits needs error rates, which estimates get from a prior such as --prior adaptive"
-        )
-    if job.hits is not None and settings.per_row:
-        raise ValueError("--hits lists groups, and --per-row all the input's rows; give one of them")
     if job.plot is not None:
         from jaxbayes.tables.plots import figure  # fails now, and not after the fit, if matplotlib is absent
     with writing.staged(job.files, job.inputs) as scratch, contextlib.ExitStack() as stack:
         table = files.read(job)
         stack.enter_context(running_jax())
         shrunk = shrink.analyse(table, settings)
-        rows = shrunk.table if job.hits is None else result.hits(shrunk.table, job.hits)
-        report = [shrunk.summary, ""]
-        if job.hits is not None:
-            report += [
-                f"{rows.height:,} of {shrunk.table.height:,} rows have an s-value of at most {job.hits:g}.",
-                "",
-            ]
-        report += [summary.preview(rows, rows.height), ""]
+        rows = shrunk.table
+        report = [shrunk.summary, "", summary.preview(rows, rows.height), ""]
         if job.plot is not None:
             figure.save(shrunk, scratch[job.plot])
             report.append(f"Drew {job.plot}.")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from jaxbayes.tables.options.fields import Count, Flag, Probability, Texts, checked, options
+from jaxbayes.tables.options.fields import Count, Flag, Texts, checked, options
 from jaxbayes.tables.options.schema import READING, Settings
 
 PARQUET = (".parquet", ".pq")
@@ -32,9 +32,6 @@ class Job(msgspec.Struct, frozen=True):
     ] = None
     save: Annotated[str | None, Flag("keep the fit, for jaxbayes apply", "FIT.json")] = None
     plot: Annotated[str | None, Flag("draw the result in a PNG, SVG or PDF file", "FILE")] = None
-    hits: Annotated[
-        Probability | None, Flag("list only the surest rows, with this share of wrong signs", "RATE")
-    ] = None
 
     separator: Annotated[
         str | None, _reading(f"between fields, or {WHITESPACE} (default: the header's , ; | or tab)", "CHAR")
