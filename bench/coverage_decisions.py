@@ -14,6 +14,7 @@ from jaxbayes import credibility, likelihoods
 from jaxbayes import distributions as dist
 
 RATE = 0.05
+RANKED = 10  # one data set in so many, as each gives many ranks
 EFFECTS = {
     "normal": lambda rng, groups: rng.normal(size=groups),
     "t3": lambda rng, groups: rng.standard_t(3, groups),
@@ -71,11 +72,14 @@ def _trial(simulate, seed):
     truth, raw, post, mean, threshold = simulate(rng)
     winners = raw > np.quantile(raw, 0.8)
     low, high = post.total(winners).interval()
-    first, last = post.ranks.interval()
-    rank = 1 + np.argsort(np.lexsort([rng.random(len(truth)), -truth]))
+    ranks_cover = np.nan
+    if seed % RANKED == 0:
+        first, last = post.ranks.interval()
+        rank = 1 + np.argsort(np.lexsort([rng.random(len(truth)), -truth]))
+        ranks_cover = np.mean((first <= rank) & (rank <= last))
     return (
         low <= truth[winners].sum() <= high,
-        np.mean((first <= rank) & (rank <= last)),
+        ranks_cover,
         _wrong_share(post.hits().at(RATE), truth - mean),
         _wrong_share(post.hits(threshold, "above").at(RATE), truth - threshold),
     )
@@ -85,8 +89,8 @@ def main(data_sets=1000, *names):
     warnings.simplefilter("ignore", jb.NumericalWarning)
     print("| Case | Total covers | Ranks cover | Wrong, mean | Wrong, threshold |\n|---|--:|--:|--:|--:|")
     for name in names or CASES:
-        found = 100 * np.array([_trial(CASES[name], seed) for seed in range(int(data_sets))])
-        cells = (f"{x.mean():.1f} ± {x.std() / len(x) ** 0.5:.1f}%" for x in found.T)
+        found = np.ma.masked_invalid([_trial(CASES[name], seed) for seed in range(int(data_sets))])
+        cells = (f"{100 * x.mean():.1f} ± {100 * x.std() / x.count() ** 0.5:.1f}%" for x in found.T)
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

@@ -1,4 +1,4 @@
-"""Ranks, top lists, totals and hits for a million groups."""
+"""Ranks, top lists and totals for a million groups."""
 
 import numpy as np
 
@@ -26,4 +26,3 @@ def decisions():
         winners = post.mean > np.quantile(post.mean, 0.9)
         yield paced(f"ranks, intervals, best and top 1%, 1e6 {name}", lambda p=post: _league_table(p), 2)
         yield paced(f"total of the top tenth, 1e6 {name}", lambda p=post, w=winners: p.total(w).interval(), 2)
-        yield paced(f"hits, 1e6 {name}", lambda p=post: p.hits().at(0.05), 2)

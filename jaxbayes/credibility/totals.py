@@ -42,7 +42,19 @@ def _of_hierarchy(levels: tuple[Any, ...], parents: tuple[Grouping, ...], weight
 
     groups = levels[-1]
     bias = xp.sum(weights * (groups.adjusted.mean - groups.mean))
-    return _student(groups, weights, xp.maximum(mse([x.adjusted for x in levels]) + bias**2, mse(levels)))
+    adjusted = mse([x.adjusted for x in levels]) + bias**2 + _shared_by_variance(groups, weights)
+    return _student(groups, weights, xp.maximum(adjusted, mse(levels)))
+
+
+def _shared_by_variance(groups: Any, weights: jax.Array) -> jax.Array:
+    """The covariances that an error in the between variance A causes: it moves all winners the same way.
+
+    A premium's slope in log A is (1 - Z)(premium - prior mean), and log A has the variance 2 / Σ Z².
+    """
+    own = groups.adjusted
+    slopes = weights * (1 - own.credibility) * (own.mean - own.prior_mean)
+    typical = ratio(xp.sum(own.credibility**2), xp.sum(own.weight > 0, dtype=slopes.dtype), 0)
+    return (slopes.sum() ** 2 - xp.sum(slopes**2)) * ratio(2, groups.between_df.min() * typical, 0)
 
 
 @public

@@ -91,6 +91,6 @@ def _claims(marginals: Distribution, threshold: jax.Array) -> tuple[jax.Array, .
     return tuple(marginals._unless_invalid(xp.where(xp.isnan(threshold), np.nan, x)) for x in found)
 
 
-def _listed(direction: jax.Array, s_value: jax.Array, rate: jax.Array, sign: jax.Array) -> jax.Array:
+def _listed(direction: jax.Array, s_value: jax.Array, rate: jax.Array, sign: Any) -> jax.Array:
     """A list of sure claims has room for some that are surely wrong, but takes none from the other side."""
     return xp.where((s_value <= rate) & (direction != -sign), direction, 0)

@@ -1,5 +1,6 @@
 """The ranks of one list of values, from their knots: by draws for few, and by counting for many."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -156,7 +157,7 @@ def _exceeding(knots: RowValues, *ends: jax.Array) -> jax.Array:
     return ndtr(-(high + low) / xp.hypot(2, high - low))
 
 
-def _interpolated(value: jax.Array, rising: jax.Array, *tables: jax.Array) -> list[jax.Array]:
+def _interpolated(value: Any, rising: jax.Array, *tables: jax.Array) -> list[jax.Array]:
     """`interp` for each table. NumPy's own would search again for each, and copy it."""
     index = xp.clip(xp.searchsorted(rising, value), 1, len(rising) - 1)
     before, *starts = (xp.take(x, index - 1) for x in (rising, *tables))
@@ -171,4 +172,6 @@ def _chances(draws: jax.Array) -> jax.Array:
     return _totals(cells, xp.full_like(cells, 1 / DRAWS, draws.dtype), count**2).reshape(count, count)
 
 
-_totals = xp.either(np.bincount, lambda index, terms, count: jnp.bincount(index, terms, length=count))
+_totals: Callable[[Any, Any, int], jax.Array] = xp.either(
+    np.bincount, lambda index, terms, count: jnp.bincount(index, terms, length=count)
+)

@@ -23,7 +23,7 @@ _VARIANCE_FUNCTIONS: dict[type, Callable[[Any], Any]] = {
     BetaPrime: lambda t: t * (1 + t),
     InverseGamma: lambda t: t * t,
 }
-_POINTS, _WEIGHTS = np.polynomial.legendre.leggauss(16)
+_RULE: Any = np.polynomial.legendre.leggauss(16)
 _POWER = 3  # which crowds the points into the far tail, where the quantile is steep
 
 
@@ -78,7 +78,7 @@ def _by_quadrature(marginals: Distribution, t: jax.Array) -> tuple[jax.Array, ja
     mean, mass = marginals._mean(), marginals._cdf(t)
     is_upper = t > mean
     tail, tiny = xp.where(is_upper, 1 - mass, mass), np.finfo(mass.dtype).eps
-    points, weights = (per_event(x.astype(mass.dtype), tail.ndim) for x in ((_POINTS + 1) / 2, _WEIGHTS / 2))
+    points, weights = (per_event(x.astype(mass.dtype), tail.ndim) for x in ((_RULE[0] + 1) / 2, _RULE[1] / 2))
     depths = xp.clip(tail * points**_POWER, tiny, 1 - tiny)
     gaps = marginals._quantiles(xp.where(is_upper, 1 - depths, depths)) - t
     gaps = xp.maximum(xp.where(is_upper, gaps, -gaps), 0)

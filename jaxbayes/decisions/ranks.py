@@ -46,7 +46,7 @@ class Ranks(Node):
         if not math.prod(rows := shape[:ndim]):
             raise ValueError("there are no rows to rank")
 
-        def build(marginals: Distribution, correlation: Any) -> Self:
+        def build(marginals: Distribution, correlation: Any) -> Any:
             count = math.prod(rows)
             has_atoms = getattr(marginals, "has_atoms", False)
             steps = (128 if has_atoms else 16) if count <= FEW_ROWS else (32 if has_atoms else 8)

@@ -38,6 +38,8 @@ class Total(Distribution):
     sds: jax.Array = events(1)
     shape: jax.Array = events(1)
     """The knots of Z."""
+    bounds: jax.Array = events(1)
+    """The least and the greatest possible total, which the normal part of Z would pass."""
     excess_variance: jax.Array
     """Infinite if the tail of what is shared is too heavy for a variance, and otherwise zero."""
 
@@ -46,12 +48,15 @@ class Total(Distribution):
     @classmethod
     def of_nodes(cls, weights: ArrayLike, means: ArrayLike, sds: ArrayLike) -> Self:
         """A total that is normal at each node. The weights sum to one."""
-        return cls(*map(as_array, (weights, means, sds)), scores(2), as_array(0.0))
+        fields = weights, means, sds, scores(2), [-np.inf, np.inf], 0.0
+        return cls(*map(as_array, fields))
 
     @classmethod
     def of_shape(cls, mean: jax.Array, scale: jax.Array, shape: jax.Array) -> Self:
         """mean + scale Z, where Z has these quantiles at `SHAPE_SCORES`. The scale is reported as the sd."""
-        return cls(xp.ones_like(mean, shape=1), mean[..., None], scale[..., None], shape, xp.zeros_like(mean))
+        return cls.of_nodes(xp.ones_like(mean, shape=1), mean[..., None], scale[..., None]).replace(
+            shape=shape
+        )
 
     @row_method
     def exceeds(self, threshold: ArrayLike) -> jax.Array:
@@ -78,6 +83,8 @@ class Total(Distribution):
         gap = gap + xp.stop_gradient(4 * epsilon(sds) * (abs(self.means) + 16 * sds))
         score = score_of(self.shape[..., None, :], ratio(gap, sds, 0))
         score = xp.where(sds == 0, xp.where(gap < 0, -np.inf, np.inf), score)
+        value, (low, high) = per_event(value, 1), (self.bounds[..., :1], self.bounds[..., 1:])
+        score = xp.where(value < low, -np.inf, xp.where(value >= high, np.inf, score))
         return xp.where(xp.isnan(gap), np.nan, score)
 
     def _cdf(self, value: jax.Array) -> jax.Array:
@@ -86,7 +93,7 @@ class Total(Distribution):
     def _quantile(self, probability: jax.Array) -> jax.Array:
         """By bisection, between the nodes' own quantiles."""
         own = self.means + self.sds * value_at(self.shape, per_event(ndtri(probability), 1))
-        own = xp.where(self.sds < np.inf, own, np.nan)
+        own = xp.where(self.sds < np.inf, xp.clip(own, self.bounds[..., :1], self.bounds[..., 1:]), np.nan)
         if own.shape[-1] == 1:
             return own[..., 0]
 

@@ -70,7 +70,9 @@ def total_of(posterior: Distribution, weights: jax.Array) -> Total:
     means = _times(weights, mean).sum(axis=0) + math.sqrt(1 - blur) * shifts
     means, sds = (xp.moveaxis(x, 0, -1) for x in (means, safe_sqrt(variances)))
     excess = xp.where(xp.isinf(sizes).any(axis=0), np.inf, xp.zeros_like(sizes[0]))
-    return Total(masses, means, sds, shape, excess)
+    gains, losses = (xp.maximum(sign * weights, 0).sum(axis=0)[..., None] for sign in (1, -1))
+    ends = xp.asarray(posterior.support, gains.dtype)
+    return Total(masses, means, sds, shape, _times(gains, ends) - _times(losses, ends[::-1]), excess)
 
 
 @public

@@ -89,7 +89,7 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
     scored = score(groups, {name: np.asarray(values) for name, values in cells.items()}, counts, settings)
     size = groups.data.batch_shape + groups.data.event_shape
     totals = decisions.totals(
-        lambda weights: posterior.total(pad(weights, length, 0)),
+        lambda weights: jax.device_get(posterior).total(pad(weights, length, 0)),
         scored.table,
         size,
         columns,

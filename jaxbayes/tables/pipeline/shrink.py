@@ -30,7 +30,7 @@ class Shrunk:
     """What `shrink` returns. It unpacks as `table, fit`."""
 
     table: Any
-    """One row per group or hit, or with `per_row` the input's rows, in the same kind of table that was given."""
+    """One row per group or hit, or with `per_row` the input's rows, in the kind of table that was given."""
     fit: Any
     """A `Fit`, or a `CredibilityFit` or `RegressionFit`. With `by`, a dict of them."""
     _later: dict[str, Callable[[], Any]]
@@ -137,5 +137,10 @@ def analyse(
             stages.finished(found.scored, columns, by_group) if settings.per_row else result, columns
         )
 
-    later = {"document": document, "summary": summary, "groups": groups, "totals": lambda: totals}
+    later: dict[str, Any] = {
+        "document": document,
+        "summary": summary,
+        "groups": groups,
+        "totals": lambda: totals,
+    }
     return Shrunk(restore(listed, columns), found.fit, later)
