@@ -62,10 +62,10 @@ def _segment(knots: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 @functools.cache
 def _shuffled(seed: int) -> np.ndarray:
-    return np.random.default_rng(seed).permutation(_strata())
+    return np.random.default_rng(seed).permutation(strata())
 
 
 @functools.cache
-def _strata() -> np.ndarray:
-    """In float32, which NumPy and JAX both promote to the dtype in use."""
+def strata() -> np.ndarray:
+    """The scores that each row of the draws holds, in order. Float32 keeps them small in a program."""
     return np.asarray(ndtri(xp.asarray((np.arange(DRAWS) + 0.5) / DRAWS)), np.float32)

@@ -12,24 +12,16 @@ from jaxbayes.core.kernels import rowwise
 from jaxbayes.core.programs import FEW_ROWS
 from jaxbayes.core.records import Node, integers
 from jaxbayes.core.summaries import RowValues
-from jaxbayes.decisions.knots import DRAWS, REACH, normal_draws, score_of, value_at
-from jaxbayes.numerics.covariance import square_root
+from jaxbayes.decisions.knots import DRAWS, REACH, normal_draws, score_of, strata, value_at
 from jaxbayes.numerics.elementary import ratio, softmax
-from jaxbayes.numerics.linear import matmul
-from jaxbayes.numerics.sorting import with_order
+from jaxbayes.numerics.sorting import places_of, with_order
 from jaxbayes.numerics.tails import ndtr, ndtri
 
 FEW = 256
 _SHORT_LIST = FEW // 8  # so that a row outside the leading few is unlikely to be on it
+_FINE = 128  # points a row, where that is affordable
 _OFFSETS = 64
 _GOLDEN = 39  # of the offsets, so that neighbours get unlike ones
-
-type League = Drawn | Counted
-
-
-def league_of(knots: jax.Array, correlation: jax.Array | None) -> League:
-    """For knots of shape (rows, knots)."""
-    return Counted.of(knots) if len(knots) > FEW else Drawn.of(knots, correlation)
 
 
 class Drawn(Node):
@@ -38,13 +30,13 @@ class Drawn(Node):
     chances: jax.Array
 
     @classmethod
-    def of(cls, knots: jax.Array, correlation: jax.Array | None) -> Drawn:
-        """Rows take their draws in order of size, so that reordering them changes nothing."""
-        order = xp.argsort(knots[:, knots.shape[1] // 2], stable=True)
-        normals = xp.asarray(normal_draws(len(knots)), knots.dtype)
-        if correlation is not None:
-            normals = matmul(square_root(correlation[order][:, order]), normals)
-        return cls(_chances(value_at(knots[order], normals))[xp.argsort(order)])
+    def of(cls, knots: jax.Array, joint: Any) -> Drawn:
+        """Rows take their normal scores in order of size, or from the order of their `joint` draws."""
+        if joint is None:
+            normals = xp.take(normal_draws(len(knots)), places_of(knots[:, knots.shape[1] // 2]), axis=0)
+        else:
+            normals = xp.take(strata(), places_of(joint))
+        return cls(_chances(value_at(knots, normals.astype(knots.dtype))))
 
     @property
     def mean(self) -> jax.Array:
@@ -75,7 +67,10 @@ class Counted(Node):
     depths: jax.Array
     """The points' values, negated, in rising order."""
     owners: jax.Array = integers()
-    masses: jax.Array
+    kinds: jax.Array = integers()
+    """Each point's flat index in `weights`."""
+    weights: jax.Array
+    """Of a row's points, for each offset."""
     above: jax.Array
     variance: jax.Array
 
@@ -83,7 +78,7 @@ class Counted(Node):
     def of(cls, knots: jax.Array) -> Counted:
         """The points are the trapezoid rule's in the normal score. Rows stagger them, to keep S smooth."""
         count, size = knots.shape
-        points = size if count <= FEW_ROWS else 2 * size // 3
+        points = _FINE if count <= FEW_ROWS else 2 * size // 3
         # The best of a million rows lies beyond the last knot, so the points reach higher than they do low.
         steps = np.arange(points)[::-1] + (np.arange(_OFFSETS)[:, None] + 0.5) / _OFFSETS
         levels: Any = (steps * ((2 * REACH + 1) / points) + 0.5 - REACH).astype(knots.dtype)
@@ -98,7 +93,7 @@ class Counted(Node):
         above, variance = xp.cumsum(masses) - masses / 2, xp.cumsum(xp.take(spreads, kinds))
         # A row lies above its own value half of the time.
         mean = xp.clip(0.5 + _totals(owners, masses * above, count), 1, count)
-        return cls(knots, mean, depths, owners, masses, above, variance)
+        return cls(knots, mean, depths, owners, kinds, weights, above, variance)
 
     def quantile(self, probability: jax.Array) -> jax.Array:
         """The distances from the mean that a row's own error and the others' errors cause add in squares."""
@@ -114,6 +109,8 @@ class Counted(Node):
     def top(self, places: int) -> jax.Array:
         """The probability of exceeding the value in the last place, whose own count has the variance V."""
         last = xp.asarray(places, self.knots.dtype)
+        if places > _SHORT_LIST and len(self.knots) <= FEW_ROWS:
+            return self._by_points(last)
         sd = xp.sqrt(xp.maximum(_interpolated(last, self.above, self.variance)[0], 0))
         chances = self._exceeding(last, sd, self.above)
         return chances if places > _SHORT_LIST else self._short_list(places, chances)
@@ -127,6 +124,13 @@ class Counted(Node):
         ends = (-_interpolated(count + sign * sd, counts, self.depths)[0] for sign in (-1, 1))
         return _exceeding(RowValues(self.knots, 1), *ends)
 
+    def _by_points(self, last: jax.Array) -> jax.Array:
+        """With fine points: at each, the chance that fewer than `last` of the other rows lie above it."""
+        masses = xp.take(self.weights, self.kinds)
+        own = xp.take(xp.cumsum(self.weights, axis=1), self.kinds) - masses / 2
+        sd = xp.sqrt(xp.maximum(self.variance - own * (1 - own), 1e-6))
+        return _totals(self.owners, masses * ndtr((last - 0.5 - self.above + own) / sd), len(self.knots))
+
     def _short_list(self, places: int, rough: jax.Array) -> jax.Array:
         """Draws for the leaders, against the largest of the others, which form a Poisson process."""
         count, dtype = len(self.knots), self.knots.dtype
@@ -134,7 +138,7 @@ class Counted(Node):
         leaders = xp.argpartition(xp.where(rough > 0, -rough, self.mean), FEW)[:FEW]
         leaders = leaders[xp.argsort(self.mean[leaders])]
         is_other = _totals(leaders, xp.ones_like(leaders, dtype), count) == 0
-        others = xp.cumsum(self.masses * xp.take(is_other, self.owners))
+        others = xp.cumsum(xp.take(self.weights, self.kinds) * xp.take(is_other, self.owners))
         arrivals = np.random.default_rng(0).exponential(size=(places, DRAWS)).cumsum(axis=0).astype(dtype)
         own = value_at(self.knots[leaders], xp.asarray(normal_draws(FEW), dtype))
         draws = xp.concatenate([own, -_interpolated(arrivals, others, self.depths)[0]])

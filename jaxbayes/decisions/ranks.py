@@ -14,7 +14,7 @@ from jaxbayes.core.programs import FEW_ROWS
 from jaxbayes.core.records import Node, describe, on_host, static
 from jaxbayes.core.rules import Rule, enforce
 from jaxbayes.decisions.knots import knots_of, scores
-from jaxbayes.decisions.leagues import FEW, League, league_of
+from jaxbayes.decisions.leagues import FEW, Counted, Drawn
 from jaxbayes.distributions import Distribution
 from jaxbayes.numerics.tails import ndtr
 
@@ -28,7 +28,7 @@ class Ranks(Node):
         array([2.5, 1. , 2.5])
     """
 
-    leagues: tuple[League, ...]
+    leagues: tuple[Drawn | Counted, ...]
     """One for each component."""
     unless_invalid: jax.Array
     """For each component, 0, or NaN if one of its rows is."""
@@ -37,28 +37,27 @@ class Ranks(Node):
     documented = "best interval mean reversed top"
 
     @classmethod
-    def of(cls, marginals: Distribution, ndim: int = 1, correlation: Any = None) -> Self:
+    def of(cls, marginals: Distribution, ndim: int = 1, joint: Callable[[int], Any] | None = None) -> Self:
         """The first `ndim` axes are the rows, and each place on the others is ranked apart.
 
-        Up to `FEW` rows can have a `correlation` of shape (*others, rows, rows), for a normal copula.
+        The rows count as independent, unless they are at most `FEW` and `joint` gives draws of shape
+        (rows, DRAWS) for each place. Only the copula of those is used.
         """
         shape = marginals.batch_shape + marginals.event_shape
-        if not math.prod(rows := shape[:ndim]):
+        if not (count := math.prod(rows := shape[:ndim])):
             raise ValueError("there are no rows to rank")
+        has_atoms = getattr(marginals, "has_atoms", False)
+        steps = (128 if has_atoms else 16) if count <= FEW_ROWS else (32 if has_atoms else 8)
 
-        def build(marginals: Distribution, correlation: Any) -> Any:
-            count = math.prod(rows)
-            has_atoms = getattr(marginals, "has_atoms", False)
-            steps = (128 if has_atoms else 16) if count <= FEW_ROWS else (32 if has_atoms else 8)
+        def build(marginals: Distribution) -> Any:
             knots = knots_of(xp.stop_gradient(marginals), steps + 1).reshape(count, -1, steps + 1)
-            if count > FEW or correlation is None:
-                matrices: Any = [None] * knots.shape[1]
-            else:
-                matrices = xp.stop_gradient(correlation).reshape(-1, count, count)
-            leagues = tuple(league_of(_untied(knots[:, j]), matrix) for j, matrix in enumerate(matrices))
+            lists = (_untied(knots[:, j]) for j in range(knots.shape[1]))
+            leagues = tuple(
+                Counted.of(x) if count > FEW else Drawn.of(x, joint and joint(j)) for j, x in enumerate(lists)
+            )
             return cls(leagues, 0 * knots[..., steps // 2].sum(axis=0).reshape(shape[ndim:]), rows)
 
-        return public(build)(marginals, correlation)
+        return public(build)(marginals)
 
     @property
     def mean(self) -> jax.Array:

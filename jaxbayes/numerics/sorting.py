@@ -30,3 +30,8 @@ with_order: Callable[[jax.Array], tuple[jax.Array, jax.Array]] = xp.either(
     _on_host, lambda values: jax.lax.sort_key_val(values, jnp.arange(len(values)))
 )
 """A vector of finite values in rising order, and where each came from."""
+
+
+def places_of(values: jax.Array) -> jax.Array:
+    """Where each value comes, from 0, when the last axis is sorted."""
+    return xp.argsort(xp.argsort(values, stable=True))

@@ -13,7 +13,7 @@ from jaxbayes.core.precision import public
 from jaxbayes.core.programs import FEW_ROWS
 from jaxbayes.core.records import on_host
 from jaxbayes.core.summaries import RowValues
-from jaxbayes.decisions.knots import knots_of
+from jaxbayes.decisions.knots import knots_of, normal_draws
 from jaxbayes.decisions.leagues import FEW
 from jaxbayes.decisions.ranks import Ranks
 from jaxbayes.decisions.total import Total, shape_of_sum
@@ -21,7 +21,8 @@ from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.mixture_block import pick
 from jaxbayes.inference.bayes.predictive import Predictive
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
-from jaxbayes.numerics.linear import diagonal, matmul
+from jaxbayes.numerics.sorting import places_of
+from jaxbayes.numerics.tails import ndtr
 
 _LEADING = 64  # terms of a total whose shapes count; the others' sum is taken as normal
 
@@ -81,14 +82,23 @@ def ranks_of(posterior: Distribution) -> Ranks:
     ndim, count = len(posterior.batch_shape), math.prod(posterior.batch_shape)
     if count > FEW or _shared_prior(posterior) is None:
         return Ranks.of(posterior, ndim)
-    given, roots = _given(posterior, np.arange(count)), xp.sqrt(_node_weights(posterior))
-    shared = xp.concatenate([given.shifts[None], given.loadings]) * per_event(roots, given.shifts.ndim - 1)
-    shared = shared.reshape(-1, count, math.prod(posterior.event_shape)).T
-    own = xp.tensordot(roots**2, given.variances, 1).reshape(count, -1).T
-    covariance = matmul(shared, shared.mT)
-    scales = ratio(1, xp.sqrt(diagonal(covariance) + own), 0)
-    correlation = xp.nan_to_num(covariance * scales[:, None] * scales[..., None])
-    return Ranks.of(posterior, ndim, xp.where(np.eye(count, dtype=bool), 1, correlation))
+    given = xp.stop_gradient(_given(posterior, np.arange(count)))
+    normals = xp.asarray(normal_draws(count + len(given.loadings) + 1), given.shifts.dtype)
+    nodes = xp.searchsorted(xp.cumsum(_node_weights(posterior))[:-1], ndtr(normals[-1]))
+
+    def draws(j: int) -> jax.Array:
+        """Normal at each node. A row that is certain gets noise, which breaks its ties."""
+        means, shifts, loadings, variances = (
+            x[..., j] if posterior.event_shape else x for x in (posterior.mean, *given)
+        )
+        own = xp.take(normals, places_of(means.ravel()), axis=0)
+        sds = xp.sqrt(xp.where(variances.any(axis=0), xp.nan_to_num(variances), 1))
+        found = shifts[nodes].T + sds[nodes].T * own
+        for loading, shared in zip(loadings, normals[count:-1], strict=True):
+            found = found + loading[nodes].T * shared
+        return found
+
+    return Ranks.of(posterior, ndim, draws)
 
 
 def _shared_prior(posterior: Distribution) -> Predictive | None:
