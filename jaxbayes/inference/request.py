@@ -77,7 +77,7 @@ class Request(Node):
             raise ValueError(f"method must be one of {', '.join(_METHODS)}, but got {method!r}")
         kind, given = _split(prior, params)
         names, trend, spread = ((x,) if isinstance(x, str) else tuple(x) for x in (fixed, trend, spread))
-        counts = None if weights is None else _checked_weights(as_array(weights), data)
+        counts = None if weights is None else checked_weights(weights, data)
         matrix, terms = _encoded(covariates, data, counts, trend, spread)
         is_bayes = hyperprior is not None or (
             optimizer is None and _has_hyperprior(data, kind, names, fit_noise)
@@ -195,8 +195,9 @@ def _checked_hyperprior(hyperprior: HyperpriorLike) -> Hyperprior:
     )
 
 
-def _checked_weights(weights: jax.Array, data: Likelihood) -> jax.Array:
-    shape = np.shape(weights)
+def checked_weights(given: ArrayLike, data: Likelihood) -> jax.Array:
+    """Raise unless they are frequencies of these rows."""
+    shape = np.shape(weights := as_array(given))
     if len(shape) > len(data.batch_shape) or any(
         n not in (1, m) for n, m in zip(shape[::-1], data.batch_shape[::-1], strict=False)
     ):

@@ -85,6 +85,10 @@ class LinePredictive(WidenedPredictive):
         nodes = map_numbers(lambda x, ndim: x.reshape(x.shape[x.ndim - ndim :]), self.replace(design=None))
         return nodes.replace(design=design)
 
+    def predictors(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """For each node and flat row, the linear predictor's mean and variance, and the squared spread."""
+        return self._dot(self.coefficients), self._errors(), self._squared_spreads()
+
     def at_modes(self) -> MixtureBlock:
         """The nodes' priors, with the coefficients taken as known."""
         return self._blend(self._modes())
