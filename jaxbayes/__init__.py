@@ -4,9 +4,12 @@
 lazy from jaxbayes import credibility, distributions, families, likelihoods
 lazy from jaxbayes.core.status import NumericalWarning, Status
 lazy from jaxbayes.families import ExponentialFamily
+lazy from jaxbayes.inference.checks.check import check
+lazy from jaxbayes.inference.checks.comparison import compare
 lazy from jaxbayes.inference.engines.choose import log_marginal, posterior
 lazy from jaxbayes.inference.engines.posterior import Posterior
 lazy from jaxbayes.inference.fit import fit
+lazy from jaxbayes.inference.meta_analysis import meta_analysis
 lazy from jaxbayes.inference.mixed.result import MixedFit
 lazy from jaxbayes.inference.representations.filter import robust_filter
 lazy from jaxbayes.inference.representations.modes import laplace_approximation
@@ -25,6 +28,8 @@ __all__ = [
     "NumericalWarning",
     "Posterior",
     "Status",
+    "check",
+    "compare",
     "credibility",
     "distributions",
     "families",
@@ -35,6 +40,7 @@ __all__ = [
     "load",
     "log_marginal",
     "masreliez",
+    "meta_analysis",
     "plot",
     "polson",
     "posterior",

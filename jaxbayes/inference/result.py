@@ -125,3 +125,13 @@ class Fit(Predictor):
     def _log_scale(self) -> jax.Array | float:
         """The log determinant of the map from the covariates to the basis."""
         return 0.0 if self.basis is None else xp.log(diagonal(self.basis.rotation)).sum()
+
+
+def require_single_fit(fit: Any, caller: str) -> None:
+    """Raise unless this is one concrete fit, with its rows."""
+    if not isinstance(fit, Fit):
+        raise TypeError(f"{caller} takes a Fit of one prior with its rows, but got a {type(fit).__name__}")
+    if is_traced(fit) or fit.batch_shape:
+        raise TypeError(f"{caller} takes one concrete fit, so call it outside jit, vmap and grad")
+    if fit.status & Status.INVALID:
+        raise ValueError(f"{caller} got a fit whose status is invalid")

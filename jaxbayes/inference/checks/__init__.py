@@ -1,0 +1,1 @@
+"""How well a fitted prior predicts rows that it has not seen."""

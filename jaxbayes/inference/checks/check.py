@@ -1,0 +1,163 @@
+"""`check`: whether each row lies where the other rows would predict it."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpy.polynomial.legendre import legvander
+
+from jaxbayes import likelihoods
+from jaxbayes.core.layout import flatten
+from jaxbayes.core.precision import public
+from jaxbayes.distributions.mixture_block import MixtureBlock
+from jaxbayes.inference.checks.leave_one_out import MANY_ROWS, as_block, flat_rows, leave_one_out, take
+from jaxbayes.inference.checks.replicates import Random, raw_estimates, replicate, scalar_rows
+from jaxbayes.inference.marginal.conjugate import SCALAR_MODELS
+from jaxbayes.inference.result import Fit, require_single_fit
+from jaxbayes.numerics.tails import ndtr, ndtri
+
+_DRAWS, _LEAST_DRAWS = 2**17, 64  # for all rows together, and for each
+_MOST_CELLS = 2**13  # rows times their components or values
+_FEW_BEYOND, _TAIL_DRAWS = 4, 16
+_FALSE_ALARMS = 0.01
+_FEWEST_GROUPS = 3
+_MODELS = (*SCALAR_MODELS, likelihoods.Location, likelihoods.Multinomial, likelihoods.MultivariateNormal)
+_COUNTS = (likelihoods.Binomial, likelihoods.Poisson, likelihoods.NegativeBinomial, likelihoods.Multinomial)
+# What a positive and a negative sum mean, for each Legendre polynomial and then for two times the weight.
+_PATTERNS = (
+    ("the estimates are higher than it predicts", "the estimates are lower than it predicts"),
+    ("the estimates vary more than it predicts", "the estimates vary less than it predicts"),
+    ("the estimates are more skewed to the right", "the estimates are more skewed to the left"),
+    ("the estimates have heavier tails", "the estimates have lighter tails, or form clusters"),
+    ("precise estimates are higher than noisy ones", "precise estimates are lower than noisy ones"),
+    ("precise estimates vary more than it predicts", "noisy estimates vary more than it predicts"),
+)
+
+
+class Check(NamedTuple):
+    """What `check` returns."""
+
+    rows: Any
+    """The flat positions of the rows that were checked. A row with a frequency is repeated."""
+    scores: Any
+    """Φ⁻¹ of their `quantiles`, which are standard normal if the model is right."""
+    findings: tuple[str, ...]
+    """How the data depart from the model, in words. Empty if they do not."""
+
+    @property
+    def quantiles(self) -> Any:
+        """P(Yᵢ ≤ yᵢ | y₋ᵢ), with ties broken at random."""
+        return ndtr(self.scores)
+
+
+def check(fit: Fit) -> Check:
+    """Leave each row out, and find the quantile of its raw estimate in what the other rows predict.
+
+    The quantiles are ranks among seeded simulations, for a seeded sample if the rows are many.
+    Neyman's smooth test looks for a wrong shape, and Simes' test for outliers.
+
+    Example:
+        >>> from jaxbayes import distributions, fit, likelihoods
+        >>> estimates = [0.1, -0.2, 0.3, 0.0, -0.1, 0.2, -0.3, 0.1, 0.0, -0.2, 0.2, 5.0]
+        >>> check(fit(likelihoods.Normal(estimates, 0.2), distributions.Normal)).findings
+        ('1 estimate lies farther out than it allows',)
+    """
+    require_single_fit(fit, "check")
+    if reason := why_unchecked(fit):
+        raise ValueError(f"this fit cannot be checked, as {reason}")
+    return public(_check)(jax.device_get(fit))
+
+
+def why_unchecked(fit: Fit) -> str:
+    """What rules out a check, if anything."""
+    if not isinstance(fit.data, _MODELS):
+        return f"{type(fit.data).__name__} data cannot be simulated"
+    data, counts = flat_rows(fit)
+    if counts.sum() < _FEWEST_GROUPS:
+        return f"it has fewer than {_FEWEST_GROUPS} groups with data"
+    if isinstance(data, _COUNTS):
+        total, weight = take(data, np.flatnonzero(counts)[:MANY_ROWS]).statistics()
+        if np.any(total % 1) or (isinstance(data, likelihoods.Binomial) and np.any(weight % 1)):
+            return "its counts are not whole numbers"
+    return ""
+
+
+def sample_of(fit: Fit, random: Random) -> tuple[Any, Any, MixtureBlock]:
+    """Rows that stand for the fit's groups: their positions, their `scalar_rows` and their fitted priors."""
+    data, counts = flat_rows(fit)
+    width = max(math.prod(x.shape[1:2]) for x in jax.tree.leaves(data))
+    ends = np.cumsum(counts)
+    groups = int(ends[-1])
+    places = random.choice(groups, min(groups, MANY_ROWS, max(_MOST_CELLS // width, 16)), replace=False)
+    rows = np.searchsorted(ends, np.sort(places) + 0.5)
+    prior = flatten(fit.prior, fit.data.batch_shape, keep_shared=True)
+    return rows, scalar_rows(take(data, rows)), as_block(take(prior, rows))
+
+
+def _check(fit: Fit) -> Check:
+    random = np.random.default_rng(0)
+    rows, data, priors = sample_of(fit, random)
+    if math.prod(fit.data.batch_shape) <= MANY_ROWS:
+        priors = take(leave_one_out(fit).priors, rows, axis=1)
+    quantiles, scores = _rank(data, priors, random)
+    weights = np.broadcast_to(raw_estimates(data)[1], scores.shape)
+    findings = (*_outliers(scores), *_patterns(quantiles, weights))
+    return Check(rows, scores.reshape(len(rows), *fit.data.event_shape), findings)
+
+
+def _rank(data: Any, priors: MixtureBlock, random: Random) -> tuple[Any, Any]:
+    """Quantiles that are exactly uniform under the model, and normal scores that are finer in the tails."""
+    observed = raw_estimates(data)[0]
+    draws = max(_DRAWS // max(x.size for x in jax.tree.leaves(data)), _LEAST_DRAWS)
+    simulated = replicate(data, priors, draws, random)
+    below, above = (simulated < observed).sum(axis=0), (simulated > observed).sum(axis=0)
+    quantiles = (below + random.random(below.shape) * (draws - below - above + 1)) / (draws + 1)
+    quantiles = np.where(np.isnan(observed), np.nan, quantiles)
+    scores = ndtri(quantiles)
+    is_far = np.maximum(below, above) > draws - _FEW_BEYOND
+    far = np.flatnonzero(is_far.any(axis=1))
+    if 0 < len(far) <= len(observed) // 2:  # these rows now share all the draws
+        finer = _rank(take(data, far), take(priors, far, axis=1), random)[1]
+        scores[far] = np.where(is_far[far], finer, scores[far])
+    else:
+        beyond = np.maximum(below, above) == draws
+        scores[beyond] = _extrapolated(simulated[:, beyond], observed[beyond])
+    return quantiles, scores
+
+
+def _extrapolated(simulated: Any, observed: Any) -> Any:
+    """The scores of values beyond all their draws, from a power tail (Hill's estimator), which is cautious."""
+    middle = np.median(simulated, axis=0)
+    sign, reach = np.sign(observed - middle), abs(observed - middle)
+    top = np.sort(sign * (simulated - middle), axis=0)[-_TAIL_DRAWS:]
+    power = np.fmin(1 / np.log(top / top[0]).mean(axis=0), -2 * math.log(1 / len(simulated)))
+    tail = np.where(top[-1] > 0, (top[-1] / reach) ** power, 1) / len(simulated)
+    return -sign * ndtri(np.maximum(tail, np.finfo(float).tiny))
+
+
+def _outliers(scores: Any) -> Iterator[str]:
+    """The discoveries of Benjamini and Hochberg. There are none unless Simes' test rejects."""
+    tails = np.sort(2 * ndtr(-abs(scores[~np.isnan(scores)])))
+    found = np.flatnonzero(tails <= _FALSE_ALARMS / 2 * np.arange(1, len(tails) + 1) / len(tails))
+    if found.size:
+        count = found[-1] + 1
+        yield f"{count:,} {'estimate lies' if count == 1 else 'estimates lie'} farther out than it allows"
+
+
+def _patterns(quantiles: Any, weights: Any) -> Iterator[str]:
+    """The clearest sum of orthonormal polynomials, if any is significant. Fitting only makes them smaller."""
+    known = ~np.isnan(quantiles)
+    terms = legvander(2 * quantiles - 1, 4)[..., 1:] * np.sqrt(2 * np.arange(1, 5) + 1)
+    ranks = np.searchsorted(np.sort(weights, axis=None), weights) * known
+    ranks = (ranks - ranks.sum(axis=0) / known.sum(axis=0)) * known
+    sums = np.concatenate(
+        [
+            np.nansum(terms, axis=0).T / np.sqrt(known.sum(axis=0)),
+            np.nansum(terms[..., :2] * ranks[..., None], axis=0).T / np.linalg.norm(ranks, axis=0),
+        ]
+    )
+    pattern, component = np.unravel_index(np.nanargmax(abs(sums)), sums.shape)
+    if 2 * ndtr(-abs(sums[pattern, component])) < _FALSE_ALARMS / 2 / sums.size:
+        yield _PATTERNS[pattern][int(sums[pattern, component] < 0)]
