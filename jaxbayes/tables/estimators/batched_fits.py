@@ -34,7 +34,7 @@ def fit_together(columns: Columns, settings: Settings) -> Batch | None:
     model = model_of(settings)
     if not (model.has_plain_prior(settings) and is_summable(columns, settings)):
         return None
-    if (widest := model.batched.get(settings.method)) is None:
+    if settings.influence or (widest := model.batched.get(settings.method)) is None:
         return None
     small = columns.frame.filter(pl.col("group").n_unique().over("by") <= widest)
     frame = pl.concat([small.clear(), *_valid(columns._replace(frame=small), settings)])

@@ -24,6 +24,7 @@ from jaxbayes.saving.fits import fit_document, read_fit
 from jaxbayes.tables.estimators import covariates
 from jaxbayes.tables.estimators.description import describe
 from jaxbayes.tables.estimators.groups import padded, pool
+from jaxbayes.tables.estimators.meta_report import influence_columns
 from jaxbayes.tables.estimators.result import (
     Analysis,
     Estimates,
@@ -76,7 +77,7 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
         data = _placed(groups.data)
     fit_noise = model.has_noise_scale and settings.noise_scale is None
     if fit_noise and settings.prior in LEARNED:  # which take the noise as known
-        data, fit_noise = fit(data, distributions.Normal, method="ml", fit_noise=True).data, False
+        data, fit_noise = with_fitted_noise(data), False
     fitted = fit_prior(data, pad(counts, length, 0), settings, **options, fit_noise=fit_noise)
     require_information(fitted.status)
     if model.has_noise_scale:
@@ -85,9 +86,16 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
         groups = groups._replace(data=groups.data.with_noise_scale(scale))
         settings = settings.replace(noise_scale=float(scale))
     cells = {name: np.asarray(values) for name, values in fitted_summaries(fitted, settings).items()}
+    if settings.influence:
+        cells |= influence_columns(fitted, settings)
     if settings.shape is not None:
         fitted = fitted.replace(noise_shape=np.float64(settings.shape))
     return conclude(score(groups, cells, counts, settings), jax.device_get(fitted), groups.data, asked)
+
+
+def with_fitted_noise(data: Any) -> Any:
+    """Location data with the scale of noise that suits a normal prior."""
+    return fit(data, distributions.Normal, method="ml", fit_noise=True).data
 
 
 def fit_prior(data: Any, counts: Any, settings: Settings, **options: Any) -> Fit:
