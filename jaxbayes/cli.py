@@ -20,17 +20,33 @@ from jaxbayes.tables.models.catalogue import MODELS, checked_settings, model_of
 from jaxbayes.tables.models.record import Model
 from jaxbayes.tables.options.fields import Option, options
 from jaxbayes.tables.options.job import Job, load_config
-from jaxbayes.tables.options.schema import Settings
+from jaxbayes.tables.options.schema import READING, Settings
 from jaxbayes.tables.pipeline.startup import running_jax
 from jaxbayes.tables.wording import suggestion
 lazy from jaxbayes.tables.estimators import result
 lazy from jaxbayes.tables.input import files
 lazy from jaxbayes.tables.output import summary, writing
-lazy from jaxbayes.tables.pipeline import saved, shrink, streaming
+lazy from jaxbayes.tables.pipeline import comparison, saved, shrink, streaming
 
 _MISTAKE = 2
 _SIGNALLED = 128
 _OPTIONS = options(Settings) | options(Job)
+_COMPARING = {
+    *(
+        "data",
+        "model",
+        "method",
+        "columns",
+        "log",
+        "interval_level",
+        "effect",
+        "noise",
+        "noise_df",
+        "noise_scale",
+    ),
+    *(name for name, option in _OPTIONS.items() if option.about.section == READING),
+}
+"""The settings that say what the data are. A config's others are for `fit` alone."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -50,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         flags = vars(_parser().parse_args(arguments))
         with _cleaning_up_if_terminated():
-            flags.pop("run")(_job(flags))
+            flags.pop("run")(flags)
     except KeyboardInterrupt:
         return _SIGNALLED + signal.SIGINT
     except BrokenPipeError:
@@ -98,6 +114,23 @@ def _parser() -> argparse.ArgumentParser:
     apply.add_argument("saved", metavar="FIT.json", help="what jaxbayes fit --save wrote")
     apply.add_argument("--history", metavar="FILE", help="earlier rows, which count towards DATA's groups")
     _add_flags(apply, (option for option in _OPTIONS.values() if option.about.applies))
+
+    compare = commands.add_parser(
+        "compare",
+        help="find the prior that best predicts a table's groups",
+        description="Give each prior's held-out log score, and the standard error of its gap to the best.",
+        argument_default=argparse.SUPPRESS,
+    )
+    compare.set_defaults(run=_compare)
+    compare.add_argument("--config", metavar="FILE", help="a TOML file for jaxbayes fit, to read the data by")
+    compare.add_argument(
+        "--prior",
+        action="append",
+        dest="priors",
+        metavar="PRIOR",
+        help="repeat it (default: all the model's)",
+    )
+    _add_flags(compare, (option for name, option in _OPTIONS.items() if name in _COMPARING))
     return parser
 
 
@@ -151,7 +184,8 @@ def _pairs(texts: list[str], option: Option) -> dict[str, str]:
     return pairs
 
 
-def _fit(job: Job) -> None:
+def _fit(flags: dict[str, Any]) -> None:
+    job = _job(flags)
     settings = checked_settings(job.settings)
     if job.hits is not None and not model_of(settings).has_error_rates(settings):
         raise ValueError(
@@ -174,7 +208,7 @@ def _fit(job: Job) -> None:
             ]
         report += [summary.preview(rows, rows.height), ""]
         if job.plot is not None:
-            figure.save(shrunk, scratch[job.plot])
+            figure.save(shrunk, scratch[job.plot], job.panels)
             report.append(f"Drew {job.plot}.")
         if job.save is not None:
             saved.write(shrunk.document, scratch[job.save])
@@ -184,7 +218,8 @@ def _fit(job: Job) -> None:
         _print(job, report)  # before the files take their names, as this can fail too
 
 
-def _apply(job: Job) -> None:
+def _apply(flags: dict[str, Any]) -> None:
+    job = _job(flags)
     fit = saved.load(str(job.config))
     if not isinstance(fit, saved.SavedTableFit):
         raise ValueError(
@@ -207,6 +242,22 @@ def _apply(job: Job) -> None:
         report = [summary.summarise(fit.describe(settings, tally.groups.total()), tally), ""]
         report += [summary.preview(tally.head, tally.rows), ""]
         _print(job, [*report, _wrote(job, tally.rows) + remark] if job.out else report)
+
+
+def _compare(flags: dict[str, Any]) -> None:
+    asked, job = flags.pop("priors", ()), _job(flags)
+    if unsuited := job.settings.keys() & {"by", "formula", "covariates", "categorical", "trend", "spread"}:
+        raise ValueError(f"compare takes one table without covariates, but the config has {min(unsuited)}")
+    values = {name: value for name, value in job.settings.items() if name in _COMPARING}
+    model = model_of(settings := checked_settings(values))
+    names = dict.fromkeys(asked or (name for name in model.priors if settings.method in model.priors[name]))
+    candidates = [checked_settings(values | {"prior": name}) for name in names]
+    if len(candidates) < 2:
+        cause = "--prior names" if asked else f"by {settings.method}, the {settings.model} model has"
+        raise ValueError(f"compare needs two priors or more, but {cause} only one")
+    table = files.read(job)
+    with running_jax():
+        _print(job, comparison.report(table, candidates))
 
 
 def _wrote(job: Job, rows: int) -> str:

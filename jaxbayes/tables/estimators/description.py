@@ -1,6 +1,5 @@
 """What the summary says about a fit that has a likelihood."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +10,9 @@ from jaxbayes import likelihoods
 from jaxbayes.core.status import Status
 from jaxbayes.distributions.centred import Centred
 from jaxbayes.inference.bayes.line_predictive import LinePredictive
+from jaxbayes.inference.checks.check import check, why_unchecked
+from jaxbayes.inference.meta_analysis import credible_coefficients
+from jaxbayes.tables.estimators import meta_report
 from jaxbayes.tables.estimators.result import Description, normal_reach
 from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.models.priors import in_words
@@ -25,8 +27,6 @@ _METHODS = {
     "reml": "restricted maximum likelihood",
     "moments": "log moments",
 }
-_HALVINGS = 80
-_ERFC = np.vectorize(math.erfc)
 _SINGULAR = (
     "The covariance is singular: in some direction the groups differ no more than their noise explains."
 )
@@ -43,11 +43,20 @@ def describe(
         *_noise(fit, data, settings),
         *(_two_stage if settings.is_two_stage else _plug_in)(fit, settings),
         uncertainty,
+        *_check(fit, settings),
     ]
     description = Description(lines, fit.status, list(_notes(fit)))
     if settings.covariates:
         return description._replace(at_boundary=_EXPLAINED)
     return description._replace(at_boundary=_SINGULAR) if _is_singular(fit) else description
+
+
+def _check(fit: Any, settings: Settings) -> Lines:
+    """The summary of many slices has no room for it."""
+    if settings.by is None and not why_unchecked(fit) and (findings := check(fit).findings):
+        yield "Check", f"the model does not suit these data: {'; '.join(findings)}"
+        if len(model_of(settings).priors) > 1 and not settings.covariates:
+            yield "", "another prior may do better: see jaxbayes compare"
 
 
 def _notes(fit: Any) -> Iterator[str]:
@@ -98,6 +107,7 @@ def _plug_in(fit: Any, settings: Settings) -> Lines:
     if fit.noise_correlation is not None:
         yield "Noise", f"correlation = {numbers(fit.noise_correlation)} (fitted)"
     yield from _coefficients(fit, settings)
+    yield from meta_report.lines(fit, settings)
     yield "Fitted by", _METHODS[settings.method]
     if settings.method == "reml":
         yield from _restricted(fit)
@@ -133,6 +143,7 @@ def _two_stage(fit: Any, settings: Settings) -> Lines:
                 f"{name}: {numbers(unit * found.mean[name])} (sd {numbers(unit * found.sd[name])})",
             )
     yield from _coefficients(fit, settings)
+    yield from meta_report.lines(fit, settings)
     improper = not model_of(settings).has_proper_hyperprior or settings.covariates or hyperprior == "flat"
     remark = " (the hyperprior is improper, so this compares nothing)" if improper else ""
     yield "Log evidence", f"{fit.log_evidence:.4f}{remark}"
@@ -157,7 +168,7 @@ def _coefficients(fit: Any, settings: Settings) -> Lines:
     names, key = (fit.coefficient_names, "coefficients") if settings.covariates else (["mean"], "loc")
     values, errors = np.atleast_1d(fit.params[key], fit.standard_errors[key])
     if isinstance(fit.prior, LinePredictive):
-        kind, (lows, highs) = "posterior sd", _credible_intervals(fit, settings)
+        kind, (lows, highs) = "posterior sd", credible_coefficients(fit, settings.level)
     else:
         reach = normal_reach(settings.level) * errors
         kind, lows, highs = "standard error", values - reach, values + reach
@@ -182,24 +193,6 @@ def _coefficients(fit: Any, settings: Settings) -> Lines:
             yield "", f"{term.name} is categorical, and its reference is {term.levels[0]!r}"
         if term.knots:
             yield "", f"{term.name} is a natural spline, with knots at {', '.join(map(numbers, term.knots))}"
-
-
-def _credible_intervals(fit: Any, settings: Settings) -> np.ndarray:
-    """A coefficient's posterior is a mixture of normals. Halving finds its quantiles without compiling."""
-    prior, size = fit.prior, fit.prior.coefficients.shape[-1]
-    turn = np.eye(size)
-    if settings.covariates:  # `Basis.to_covariates`, as a matrix
-        turn[1:, 1:], turn[0, 1:] = fit.basis.rotation, -fit.basis.centre @ fit.basis.rotation
-    weights, means = np.ravel(prior.weights), np.reshape(prior.coefficients, (-1, size)) @ turn.T
-    sds = np.sqrt(np.sum(turn @ np.reshape(prior.covariances, (-1, size, size)) * turn, axis=-1))
-    wanted = (1 + settings.level * np.array([[-1], [1]])) / 2
-    ends = means + normal_reach(settings.level) * np.array([-sds, sds])
-    low, high = ends.min(axis=1), ends.max(axis=1)
-    for _ in range(_HALVINGS):
-        middle = (low + high) / 2
-        is_below = weights @ _ERFC((means - middle[:, None]) / sds / 2**0.5) / 2 < wanted
-        low, high = np.where(is_below, middle, low), np.where(is_below, high, middle)
-    return low
 
 
 def _unit(fit: Any, settings: Settings) -> float:

@@ -54,6 +54,8 @@ def _complete(settings: Settings) -> Settings:
     others = {"estimate", "se", *NORMAL.stand_in_roles} - {*arms.EVENTS.roles, *arms.MEANS.roles}
     if settings.effect and (clash := others & settings.columns.keys()):
         raise ValueError(f"--effect gives the estimate and its se, so name no column for {min(clash)}")
+    if settings.influence and (settings.prior not in ("", "normal") or settings.spread or settings.per_row):
+        raise ValueError("--influence needs the normal prior, without --spread or --per-row")
     for name, value in (("threshold", settings.threshold), ("mode", settings.mode)):
         if settings.log and value is not None and value <= 0:
             raise ValueError(f"with --log, --{name} is a ratio and must be positive, but got {value:g}")
@@ -72,10 +74,13 @@ def _review(columns: Columns, settings: Settings) -> Columns:
     if (columns.frame["df"] == np.inf).all():
         names = {role: name for role, name in columns.names.items() if role != "df"}
         return columns._replace(frame=columns.frame.drop("df"), names=names)
-    if settings.method == "reml" or settings.covariates:
-        raise ValueError(
-            f"{'--covariate' if settings.covariates else 'reml'} needs normal noise; {_IGNORE_DF}"
-        )
+    asked = {
+        "--covariate": settings.covariates,
+        "reml": settings.method == "reml",
+        "--influence": settings.influence,
+    }
+    for name in filter(asked.get, asked):
+        raise ValueError(f"{name} needs normal noise; {_IGNORE_DF}")
     return columns
 
 
@@ -86,7 +91,15 @@ NORMAL = Model(
     predict=lambda rows, settings: predictive.of_estimate(rows, rows["se"].to_numpy(), settings.level),
     optional=("df", "frequency"),
     stand_ins=(stand_ins.VARIANCE, stand_ins.T, stand_ins.INTERVAL, stand_ins.P, arms.MEANS, arms.EVENTS),
-    options=("threshold", "log", "interval_level", "effect", *TWO_STAGE_OPTIONS, *LAYOUT_OPTIONS),
+    options=(
+        "threshold",
+        "log",
+        "interval_level",
+        "effect",
+        "influence",
+        *TWO_STAGE_OPTIONS,
+        *LAYOUT_OPTIONS,
+    ),
     complete=_complete,
     review=_review,
     advice="for two arms in each row, add --effect; "

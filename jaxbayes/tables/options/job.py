@@ -9,9 +9,11 @@ import msgspec
 
 from jaxbayes.tables.options.fields import Count, Flag, Probability, Texts, checked, options
 from jaxbayes.tables.options.schema import READING, Settings
+from jaxbayes.tables.wording import choose
 
 PARQUET = (".parquet", ".pq")
 WHITESPACE = "whitespace"
+PANELS = ("shrinkage", "intervals", "prior", "check", "influence", "forest", "funnel", "ranks")
 _OUTPUTS = {"out": (".csv", ".tsv", ".xlsx", *PARQUET), "plot": (".png", ".svg", ".pdf"), "save": (".json",)}
 _DATA = "a CSV, TSV, Parquet or xlsx file, or - for standard input"
 _reading = partial(Flag, section=READING, applies=True)
@@ -32,6 +34,9 @@ class Job(msgspec.Struct, frozen=True):
     ] = None
     save: Annotated[str | None, Flag("keep the fit, for jaxbayes apply", "FIT.json")] = None
     plot: Annotated[str | None, Flag("draw the result in a PNG, SVG or PDF file", "FILE")] = None
+    panels: Annotated[
+        Texts, Flag(f"what to draw, among {', '.join(PANELS)}; repeat it", "NAME", spelling="--panel")
+    ] = ()
     hits: Annotated[
         Probability | None, Flag("list only the surest rows, with this share of wrong signs", "RATE")
     ] = None
@@ -65,6 +70,10 @@ class Job(msgspec.Struct, frozen=True):
         return cls(settings, config=config, history=history, **own)
 
     def __post_init__(self) -> None:
+        for name in self.panels:
+            choose(name, PANELS, "panel")
+        if self.panels and self.plot is None:
+            raise ValueError("--panel needs --plot, to name the file")
         if self.skip_footer and all(is_parquet(name) for name in (self.data, self.history) if name):
             raise ValueError("--skip-footer is for text and .xlsx files; use --skip-where")
         for condition in self.skip_where:

@@ -89,9 +89,9 @@ def plot(
     return figure
 
 
-def save(result: Shrunk, path: Path) -> None:
+def save(result: Shrunk, path: Path, panels: Sequence[str] = ()) -> None:
     """Draw every panel into a file, without a window."""
-    plot(result, figure=Figure()).savefig(path, dpi=130)
+    plot(result, panels=panels, figure=Figure()).savefig(path, dpi=130)
 
 
 def _rows(table: Any) -> pl.DataFrame:
