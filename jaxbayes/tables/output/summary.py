@@ -117,10 +117,10 @@ def _cell(value: Any) -> str:
     return short_label(value)
 
 
-def short_label(value: Any) -> str:
+def short_label(value: Any, width: int = _LABEL_WIDTH) -> str:
     """A label on one short line."""
     text = _printable(str(value))
-    return text if len(text) <= _LABEL_WIDTH else text[: _LABEL_WIDTH - 3] + "..."
+    return text if len(text) <= width else text[: width - 3] + "..."
 
 
 def _printable(text: str) -> str:
