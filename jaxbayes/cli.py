@@ -208,7 +208,7 @@ def _fit(flags: dict[str, Any]) -> None:
             ]
         report += [summary.preview(rows, rows.height), ""]
         if job.plot is not None:
-            figure.save(shrunk, scratch[job.plot], job.panels)
+            figure.save(shrunk, scratch[job.plot], job.panels, settings.level)
             report.append(f"Drew {job.plot}.")
         if job.save is not None:
             saved.write(shrunk.document, scratch[job.save])

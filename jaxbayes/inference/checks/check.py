@@ -1,5 +1,6 @@
 """`check`: whether each row lies where the other rows would predict it."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,17 +19,17 @@ from jaxbayes.inference.marginal.conjugate import SCALAR_MODELS
 from jaxbayes.inference.result import Fit, require_single_fit
 from jaxbayes.numerics.tails import ndtr, ndtri
 
-_DRAWS, _LEAST_DRAWS = 2**17, 64  # for all rows together, and for each
+_LEAST_DRAWS = 64  # for each row
 _MOST_CELLS = 2**13  # rows times their components or values
 _FEW_BEYOND, _TAIL_DRAWS = 4, 16
 _FALSE_ALARMS = 0.01
 _FEWEST_GROUPS = 3
 _MODELS = (*SCALAR_MODELS, likelihoods.Location, likelihoods.Multinomial, likelihoods.MultivariateNormal)
-_COUNTS = (likelihoods.Binomial, likelihoods.Poisson, likelihoods.NegativeBinomial, likelihoods.Multinomial)
+COUNTS = (likelihoods.Binomial, likelihoods.Poisson, likelihoods.NegativeBinomial, likelihoods.Multinomial)
 # What a positive and a negative sum mean, for each Legendre polynomial and then for two times the weight.
 _PATTERNS = (
     ("the estimates are higher than it predicts", "the estimates are lower than it predicts"),
-    ("the estimates vary more than it predicts", "the estimates vary less than it predicts"),
+    ("most estimates vary more than it predicts", "most estimates vary less than it predicts"),
     ("the estimates are more skewed to the right", "the estimates are more skewed to the left"),
     ("the estimates have heavier tails", "the estimates have lighter tails, or form clusters"),
     ("precise estimates are higher than noisy ones", "precise estimates are lower than noisy ones"),
@@ -52,22 +53,23 @@ class Check(NamedTuple):
         return ndtr(self.scores)
 
 
-def check(fit: Fit) -> Check:
+def check(fit: Fit, draws: int = 2**17) -> Check:
     """Leave each row out, and find the quantile of its raw estimate in what the other rows predict.
 
-    The quantiles are ranks among seeded simulations, for a seeded sample if the rows are many.
-    Neyman's smooth test looks for a wrong shape, and Simes' test for outliers.
+    The quantiles are ranks among seeded simulations, for a seeded sample if the rows are many. The rows
+    share the `draws`, and those in the tails get as many again. Neyman's smooth test looks for a wrong
+    shape, and Simes' test for outliers.
 
     Example:
         >>> from jaxbayes import distributions, fit, likelihoods
         >>> estimates = [0.1, -0.2, 0.3, 0.0, -0.1, 0.2, -0.3, 0.1, 0.0, -0.2, 0.2, 5.0]
         >>> check(fit(likelihoods.Normal(estimates, 0.2), distributions.Normal)).findings
-        ('1 estimate lies farther out than it allows',)
+        ('1 of 12 estimates lies farther out than it allows',)
     """
     require_single_fit(fit, "check")
     if reason := why_unchecked(fit):
         raise ValueError(f"this fit cannot be checked, as {reason}")
-    return public(_check)(jax.device_get(fit))
+    return public(functools.partial(_check, draws=draws))(jax.device_get(fit))
 
 
 def why_unchecked(fit: Fit) -> str:
@@ -77,7 +79,7 @@ def why_unchecked(fit: Fit) -> str:
     data, counts = flat_rows(fit)
     if counts.sum() < _FEWEST_GROUPS:
         return f"it has fewer than {_FEWEST_GROUPS} groups with data"
-    if isinstance(data, _COUNTS):
+    if isinstance(data, COUNTS):
         total, weight = take(data, np.flatnonzero(counts)[:MANY_ROWS]).statistics()
         if np.any(total % 1) or (isinstance(data, likelihoods.Binomial) and np.any(weight % 1)):
             return "its counts are not whole numbers"
@@ -96,21 +98,21 @@ def sample_of(fit: Fit, random: Random) -> tuple[Any, Any, MixtureBlock]:
     return rows, scalar_rows(take(data, rows)), as_block(take(prior, rows))
 
 
-def _check(fit: Fit) -> Check:
+def _check(fit: Fit, draws: int) -> Check:
     random = np.random.default_rng(0)
     rows, data, priors = sample_of(fit, random)
     if math.prod(fit.data.batch_shape) <= MANY_ROWS:
         priors = take(leave_one_out(fit).priors, rows, axis=1)
-    quantiles, scores = _rank(data, priors, random)
+    quantiles, scores = _rank(data, priors, draws, random)
     weights = np.broadcast_to(raw_estimates(data)[1], scores.shape)
-    findings = (*_outliers(scores), *_patterns(quantiles, weights))
+    findings = (*_outliers(scores, len(rows) < flat_rows(fit)[1].sum() - 1), *_patterns(quantiles, weights))
     return Check(rows, scores.reshape(len(rows), *fit.data.event_shape), findings)
 
 
-def _rank(data: Any, priors: MixtureBlock, random: Random) -> tuple[Any, Any]:
+def _rank(data: Any, priors: MixtureBlock, budget: int, random: Random) -> tuple[Any, Any]:
     """Quantiles that are exactly uniform under the model, and normal scores that are finer in the tails."""
     observed = raw_estimates(data)[0]
-    draws = max(_DRAWS // max(x.size for x in jax.tree.leaves(data)), _LEAST_DRAWS)
+    draws = max(budget // max(x.size for x in jax.tree.leaves(data)), _LEAST_DRAWS)
     simulated = replicate(data, priors, draws, random)
     below, above = (simulated < observed).sum(axis=0), (simulated > observed).sum(axis=0)
     quantiles = (below + random.random(below.shape) * (draws - below - above + 1)) / (draws + 1)
@@ -119,7 +121,7 @@ def _rank(data: Any, priors: MixtureBlock, random: Random) -> tuple[Any, Any]:
     is_far = np.maximum(below, above) > draws - _FEW_BEYOND
     far = np.flatnonzero(is_far.any(axis=1))
     if 0 < len(far) <= len(observed) // 2:  # these rows now share all the draws
-        finer = _rank(take(data, far), take(priors, far, axis=1), random)[1]
+        finer = _rank(take(data, far), take(priors, far, axis=1), budget, random)[1]
         scores[far] = np.where(is_far[far], finer, scores[far])
     else:
         beyond = np.maximum(below, above) == draws
@@ -128,22 +130,23 @@ def _rank(data: Any, priors: MixtureBlock, random: Random) -> tuple[Any, Any]:
 
 
 def _extrapolated(simulated: Any, observed: Any) -> Any:
-    """The scores of values beyond all their draws, from a power tail (Hill's estimator), which is cautious."""
+    """The scores of values beyond all their draws, from Hill's power tail, which is cautious."""
     middle = np.median(simulated, axis=0)
     sign, reach = np.sign(observed - middle), abs(observed - middle)
     top = np.sort(sign * (simulated - middle), axis=0)[-_TAIL_DRAWS:]
-    power = np.fmin(1 / np.log(top / top[0]).mean(axis=0), -2 * math.log(1 / len(simulated)))
+    # Tied counts would give an infinite power, so it is at most that of a normal tail.
+    power = np.fmin(1 / np.log(top / top[0]).mean(axis=0), 2 * math.log(len(simulated)))
     tail = np.where(top[-1] > 0, (top[-1] / reach) ** power, 1) / len(simulated)
     return -sign * ndtri(np.maximum(tail, np.finfo(float).tiny))
 
 
-def _outliers(scores: Any) -> Iterator[str]:
+def _outliers(scores: Any, is_sample: bool) -> Iterator[str]:
     """The discoveries of Benjamini and Hochberg. There are none unless Simes' test rejects."""
     tails = np.sort(2 * ndtr(-abs(scores[~np.isnan(scores)])))
     found = np.flatnonzero(tails <= _FALSE_ALARMS / 2 * np.arange(1, len(tails) + 1) / len(tails))
     if found.size:
-        count = found[-1] + 1
-        yield f"{count:,} {'estimate lies' if count == 1 else 'estimates lie'} farther out than it allows"
+        count, among = found[-1] + 1, f"{len(tails):,}{' sampled' * bool(is_sample)} estimates"
+        yield f"{count:,} of {among} {'lies' if count == 1 else 'lie'} farther out than it allows"
 
 
 def _patterns(quantiles: Any, weights: Any) -> Iterator[str]:

@@ -61,7 +61,7 @@ def compare(
     """The held-out log score of each prior, and the standard error of its difference from the best.
 
     A prior with a few parameters takes one fit, from which each row is then left out, and up to two more
-    for outliers. A learned prior, or one of vectors, takes three fits, each without a seeded third of the rows.
+    for outliers. A learned prior, or one of vectors, takes three fits, each without a third of the rows.
 
     Args:
         data: the rows; or a fit, such as that of `shrink`, for its rows and their frequencies.

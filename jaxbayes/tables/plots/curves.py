@@ -1,13 +1,18 @@
 """The curves that plots draw from a fit."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from jaxbayes import likelihoods
-from jaxbayes.core.layout import pad
-from jaxbayes.distributions import Distribution
+from jaxbayes.core.layout import flatten, pad
+from jaxbayes.core.precision import public
+from jaxbayes.distributions import Distribution, PointMass
+from jaxbayes.inference.checks.check import sample_of, why_unchecked
+from jaxbayes.inference.checks.leave_one_out import as_block
+from jaxbayes.inference.checks.replicates import raw_estimates, replicate, scalar_rows
 from jaxbayes.inference.result import Fit
 from jaxbayes.tables.models.catalogue import MODELS
 from jaxbayes.tables.models.record import Model
@@ -16,6 +21,7 @@ from jaxbayes.tables.wording import counted
 POINTS = 160
 _RUG_MARKS = 1000
 _WIDEST_GROUP = 256
+_MARGINAL_DRAWS, _FUNNEL_DRAWS = 2**19, 2**15
 
 
 class Influence(NamedTuple):
@@ -35,7 +41,7 @@ class Axis(NamedTuple):
 
     @classmethod
     def of(cls, fit: Any, rows: pl.DataFrame) -> Axis:
-        model = _model_of(fit)
+        model = model_of_fit(fit)
         return cls(model.unit(fit.noise_shape) if model else 1.0, "log_mean" in rows.columns)
 
     def to_fit(self, values: np.ndarray) -> np.ndarray:
@@ -45,7 +51,8 @@ class Axis(NamedTuple):
         return np.exp(values) if self.is_ratio else values * self.unit
 
 
-def _model_of(fit: Any) -> Model | None:
+def model_of_fit(fit: Any) -> Model | None:
+    """The model whose groups have this kind of data, if they pool into one row."""
     name = type(fit.data).__name__ if isinstance(fit, Fit) else None
     return next((model for model in MODELS.values() if model.likelihood == name), None)
 
@@ -62,11 +69,72 @@ def has_one_prior(fit: Any) -> bool:
     return isinstance(fit, Fit) and fit.basis is None
 
 
+def has_check(fit: Any) -> bool:
+    """Whether the fit's rows can be simulated."""
+    return isinstance(fit, Fit) and not why_unchecked(fit)
+
+
+def has_forest(fit: Any) -> bool:
+    """Whether each row has an interval of its own."""
+    return isinstance(fit, Fit) and type(fit.data) is likelihoods.Normal
+
+
+def has_funnel(fit: Any) -> bool:
+    """Whether the limits depend on a row's weight alone, or would without its covariates."""
+    if not has_check(fit) or model_of_fit(fit) is None:
+        return False
+    return has_one_prior(fit) or (has_forest(fit) and not fit.basis.spread_columns.any())
+
+
+@public
+def raw_and_weight(fit: Fit) -> list[np.ndarray]:
+    """Those of a fit's flat rows, each of shape (rows, components). The weight is as a table gives it."""
+    data = scalar_rows(flatten(fit.data, fit.data.batch_shape))
+    raw, weight = raw_estimates(data)
+    if isinstance(data, likelihoods.Location):
+        weight = np.sum(~np.isnan(data.y), axis=-1, dtype=float)
+    return list(np.broadcast_arrays(raw, data.df if isinstance(data, likelihoods.Variance) else weight))
+
+
+@public
+def marginal_draws(fit: Fit) -> np.ndarray:
+    """Raw estimates that the fit predicts for rows like its own, of shape (draws, components)."""
+    random = np.random.default_rng(0)
+    _, data, priors = sample_of(fit, random)
+    draws = replicate(data, priors, _MARGINAL_DRAWS // math.prod(data.batch_shape), random)
+    return np.where(data.absent, np.nan, draws).reshape(-1, draws.shape[-1])
+
+
+@public
+def funnel(fit: Fit, weights: np.ndarray, tails: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
+    """An average row's prior mean; and quantiles of raw estimates under its prior, and under that mean."""
+    model: Any = model_of_fit(fit)
+    line: Any = fit.line
+    prior = flatten(
+        fit.prior if line is None else line.for_rows(np.eye(1, line.coefficients.shape[-1])), (1,)
+    )
+    centre = np.where(np.isfinite(prior.mean), prior.mean, prior.quantile(0.5))
+
+    def quantiles(prior: Distribution, weight: np.ndarray) -> np.ndarray:
+        data = getattr(likelihoods, model.likelihood)(
+            *model.from_raw(0 * weight, weight, fit.noise_shape or 1)
+        )
+        # The same random numbers at each weight keep the curves smooth.
+        draws = replicate(scalar_rows(data), as_block(prior), _FUNNEL_DRAWS, np.random.default_rng(0))
+        values, counts = np.unique(draws, return_counts=True)
+        return np.interp(tails * _FUNNEL_DRAWS, counts.cumsum() - counts / 2, values)  # smooth for counts too
+
+    limits, noise = (
+        np.array([quantiles(x, w) for w in weights[:, None]]).T for x in (prior, PointMass(centre))
+    )
+    return centre[0], limits, noise
+
+
 def has_influence(fit: Any) -> bool:
     """Whether `influence` knows the fit's model."""
     if has_one_prior(fit) and isinstance(fit.data, likelihoods.Location):
         return np.size(fit.data.noise.scale) == 1
-    return has_one_prior(fit) and _model_of(fit) is not None
+    return has_one_prior(fit) and model_of_fit(fit) is not None
 
 
 def influence(fit: Fit, weights: np.ndarray, points: np.ndarray, axis: Axis) -> Influence:
@@ -76,12 +144,12 @@ def influence(fit: Fit, weights: np.ndarray, points: np.ndarray, axis: Axis) -> 
     if isinstance(fit.data, likelihoods.Location):
         return _pull(fit, fit.data, np.unique(np.clip(chosen, 2, _WIDEST_GROUP)).astype(int))
     points = points[(points >= fit.data.support[0]) & (points <= fit.data.support[1])]
-    model: Any = _model_of(fit)
+    model: Any = model_of_fit(fit)
     raw, weight = (
         np.tile(np.log(points) if axis.is_ratio else points, len(chosen)),
         np.repeat(chosen, len(points)),
     )
-    data = getattr(likelihoods, model.likelihood)(*model.from_raw(raw, weight, fit.noise_shape))
+    data = getattr(likelihoods, model.likelihood)(*model.from_raw(raw, weight, fit.noise_shape or 1))
     means = axis.from_fit(np.asarray(fit.apply(data).mean)).reshape(len(chosen), -1)
     return Influence(points, {f"weight {w:.4g}": line for w, line in zip(chosen, means, strict=True)})
 

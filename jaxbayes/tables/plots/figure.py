@@ -4,25 +4,28 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 lazy from matplotlib import pyplot
 
+from jaxbayes.core.layout import per_event
 from jaxbayes.credibility import RegressionFit
 from jaxbayes.inference.mixed.matrices import INTERCEPT
 from jaxbayes.inference.mixed.result import MixedFit
-from jaxbayes.inference.result import Fit
+from jaxbayes.inference.result import Fit, require_single_fit
 from jaxbayes.tables.input.conversion import library, to_polars
 from jaxbayes.tables.output.summary import short_label
 from jaxbayes.tables.pipeline.frames import columns_of
 from jaxbayes.tables.pipeline.shrink import Shrunk
 from jaxbayes.tables.plots import curves
-from jaxbayes.tables.plots.panels import PANELS
+from jaxbayes.tables.plots.panels import DEFAULT_PANELS, PANELS, Panel
 from jaxbayes.tables.plots.views import View, plain
 from jaxbayes.tables.wording import choose
 
 try:
     from matplotlib.figure import Figure
-    from matplotlib.ticker import LogFormatter
+    from matplotlib.ticker import LogFormatter, LogLocator
+    from matplotlib.transforms import offset_copy
 except ModuleNotFoundError:
     raise ModuleNotFoundError("plots need matplotlib: pip install matplotlib") from None
 
@@ -43,55 +46,84 @@ def plot(
     fit: Any = None,
     panels: str | Sequence[str] | None = None,
     *,
+    level: float = 0.95,
     components: Sequence[Any] | None = None,
     figure: Any = None,
 ) -> Any:
     """Draw what `shrink` returned, and give back the matplotlib figure.
 
     Args:
-        table: the whole result; or its table, or some of the groups in that.
+        table: the whole result; or its table, or some of the groups in that; or a fit of arrays.
         fit: the fit beside such a table.
-        panels: any of `shrinkage`, `intervals`, `prior` and `influence`. The default is all that
-            the model has.
+        panels: any of `shrinkage`, `intervals`, `prior` and `check`, which are the default, and of
+            `influence`, `forest`, `funnel` and `ranks`.
+        level: of the intervals and bands that the table does not hold.
         components: for vectors, the categories, outcomes or terms to draw, each in a row of panels;
             with `by`, the slices. The default is the first four.
         figure: an empty figure to draw on, in place of a new one from pyplot.
     """
     if isinstance(table, Shrunk):
         table, fit, panels = table.groups, table.fit, panels or fit
+    elif isinstance(table, Fit):
+        table, fit, panels = _table_of(table, level), table, panels or fit
     elif fit is None:
-        raise TypeError("plot takes what shrink returned, or its table and its fit")
-    rows = _rows(table)
-    views, heading = (_slice_views if isinstance(fit, dict) else _views)(rows, fit, components)
-    first = next(iter(views.values())).fit
-    possible = {"prior": curves.has_one_prior(first), "influence": curves.has_influence(first)}
-    available = [name for name in PANELS if possible.get(name, True)]
-    asked = [panels] if isinstance(panels, str) else panels or available
-    names = [choose(name, available, "panel for this model") for name in asked]
+        raise TypeError("plot takes a fit, or what shrink returned, or its table and its fit")
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, but got {level}")
+    views, heading = (_slice_views if isinstance(fit, dict) else _views)(_rows(table), fit, components)
+    available = [name for name, panel in PANELS.items() if all(map(panel.suits, views.values()))]
+    asked = [panels] if isinstance(panels, str) else panels or [x for x in DEFAULT_PANELS if x in available]
+    chosen = [PANELS[choose(name, available, "panel for this result")] for name in asked]
 
     if figure is None:
         figure = pyplot.figure()
-    shape = (2, 2) if (len(views), len(names)) == (1, 4) else (len(views), len(names))
-    figure.set(layout_engine="constrained", size_inches=(5.2 * shape[1], 4.2 * shape[0]))
+    shape = (len(chosen) // 2, 2) if len(views) == 1 and not len(chosen) % 2 else (len(views), len(chosen))
+    size = np.max([panel.size(view) for panel in chosen for view in views.values()], axis=0)
+    figure.set(layout_engine="constrained", size_inches=size * shape[::-1])
     grid = iter(figure.subplots(*shape, squeeze=False).flat)
     for prefix, view in views.items():
-        for name in names:
-            axes, (title, draw, corner) = next(grid), PANELS[name]
-            draw(axes, view)
-            for axis in (axes.xaxis, axes.yaxis):
-                if axis.get_scale() == "log":
-                    axis.set(major_formatter=_PlainNumbers(), minor_formatter=_PlainNumbers())
-            axes.set_title(plain(prefix) + title, loc="left", fontsize="medium", fontweight="bold")
-            axes.spines[["top", "right"]].set_visible(False)
-            axes.legend(loc=corner, fontsize="small", edgecolor="none", framealpha=0.7)
+        for panel in chosen:
+            _draw(next(grid), panel, view._replace(level=level), prefix)
     if heading:
         figure.suptitle(plain(heading))
     return figure
 
 
-def save(result: Shrunk, path: Path, panels: Sequence[str] = ()) -> None:
-    """Draw every panel into a file, without a window."""
-    plot(result, panels=panels, figure=Figure()).savefig(path, dpi=130)
+def save(result: Shrunk, path: Path, panels: Sequence[str], level: float) -> None:
+    """Draw into a file, without a window."""
+    plot(result, panels=panels, level=level, figure=Figure()).savefig(path, dpi=160)
+
+
+def _draw(axes: Any, panel: Panel, view: View, prefix: str) -> None:
+    panel.draw(axes, view)
+    for axis in (axes.xaxis, axes.yaxis):
+        if axis.get_scale() == "log":
+            axis.set(major_formatter="{x:g}", minor_formatter=_PlainNumbers())
+            if 10 < max(limits := axis.get_view_interval()) / min(limits) < 1000:
+                axis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter="")
+    axes.set_title(plain(prefix) + panel.title, loc="left", fontsize="medium", fontweight="bold")
+    axes.spines[["top", "right"]].set_visible(False)
+    place: dict[str, Any] = {"loc": panel.legend}
+    if panel.legend is None:
+        below = offset_copy(axes.transAxes, axes.figure, y=-34, units="points")
+        place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below, "ncols": 3}
+    axes.legend(**place, fontsize="small", edgecolor="none", framealpha=0.7)
+
+
+def _table_of(fit: Fit, level: float) -> pl.DataFrame:
+    """What `shrink` would give for a fit of arrays, with the rows numbered from 0."""
+    require_single_fit(fit, "plot")
+    posterior, shape = fit.posterior(), fit.data.batch_shape + fit.data.event_shape
+    raw, weight = curves.raw_and_weight(fit)
+    cells = dict(
+        zip(_DRAWN[2:], (posterior.prior_mean, posterior.mean, *posterior.interval(level)), strict=True)
+    )
+    if fit.weights is not None:
+        cells["frequency"] = per_event(fit.weights, len(fit.data.event_shape))
+    row, component = np.indices(raw.shape).reshape(2, -1)
+    labels = {"row": row} | ({"component": component} if fit.data.event_shape else {})
+    columns = {name: np.broadcast_to(x, shape).ravel() for name, x in cells.items()}
+    return pl.DataFrame(labels | {"raw": raw.ravel(), "weight": weight.ravel()} | columns, nan_to_null=True)
 
 
 def _rows(table: Any) -> pl.DataFrame:

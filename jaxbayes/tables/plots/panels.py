@@ -1,16 +1,31 @@
 """Each panel of a figure. Beyond a few thousand groups they show densities and bands, not each group."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
+from jaxbayes.distributions import Beta
+from jaxbayes.inference.checks.check import COUNTS, check
+from jaxbayes.numerics.tails import ndtri
 from jaxbayes.tables.plots import curves
+from jaxbayes.tables.plots.forest import draw_forest, forest_height
+from jaxbayes.tables.plots.funnel import draw_funnel
 from jaxbayes.tables.plots.intervals import draw_intervals
-from jaxbayes.tables.plots.views import BLUE, GREY, MOST_POINTS, ORANGE, View, finite
+from jaxbayes.tables.plots.views import (
+    BLUE,
+    GREY,
+    MOST_LABELS,
+    MOST_POINTS,
+    ORANGE,
+    View,
+    finite,
+    name_points,
+)
 
 _STEPS_PER_BIN = 8
+_CHECK_DRAWS = 2**20
 
 
 def _shrinkage(axes: Any, view: View) -> None:
@@ -67,7 +82,8 @@ def _prior(axes: Any, view: View) -> None:
     raw = finite(view.rows["raw"])
     bins = int(np.clip(3 * len(raw) ** 0.4, 16, 80))
     possible = view._replace(span=tuple(np.clip(view.span, *view.fit.data.support)))
-    edges, fine = possible.edges(bins), possible.edges(bins * _STEPS_PER_BIN)
+    fine = possible.edges(bins * _STEPS_PER_BIN)
+    edges = fine[::_STEPS_PER_BIN]
     known = view.rows.filter(pl.col("raw").is_finite())
     counts = known["frequency"].to_numpy() if "frequency" in known.columns else np.ones(len(raw))
     shares = np.histogram(raw, edges, weights=counts)[0] / max(counts.sum(), 1)
@@ -76,11 +92,51 @@ def _prior(axes: Any, view: View) -> None:
     below = curves.prior_cdf(view.fit.prior, view.axis.to_fit(fine), view.component)
     half = _STEPS_PER_BIN // 2
     masses = below[2 * half :] - below[: -2 * half]
+    if curves.has_check(view.fit):
+        _marginal(axes, view, fine)
     top = max(shares.max(), min(masses.max(), 2 * shares.max())) or 1  # a spike must not flatten the bars
     peak = f" (up to {masses.max():.2f})" if masses.max() > top else ""
-    axes.plot(fine[half:-half], masses, color=ORANGE, label=f"fitted prior{peak}")
+    axes.plot(fine[half:-half], masses, "--", color=ORANGE, label=f"fitted prior{peak}")
     view.raw_axis(axes)
-    axes.set(ylabel="share in a bin", ylim=(0, 1.2 * top))
+    axes.set(ylabel="share in a bin", ylim=(0, 1.25 * top))
+
+
+def _marginal(axes: Any, view: View, fine: np.ndarray) -> None:
+    """The bars that the fit predicts. The ratios of counts are too uneven for a sliding bin."""
+    draws = view.axis.from_fit(curves.marginal_draws(view.fit)[:, view.component])
+    counts = np.histogram(draws, fine)[0] / np.sum(~np.isnan(draws))
+    shares, half = np.convolve(counts, np.ones(_STEPS_PER_BIN), "valid"), _STEPS_PER_BIN // 2
+    style: dict[str, Any] = {"color": BLUE, "linewidth": 1.5, "label": "what the fit predicts"}
+    if isinstance(view.fit.data, COUNTS):
+        axes.stairs(shares[::_STEPS_PER_BIN], fine[::_STEPS_PER_BIN], **style)
+    else:
+        axes.plot(fine[half:-half], shares, **style)
+
+
+def _check(axes: Any, view: View) -> None:
+    """A QQ plot. The k-th of n uniform quantiles is Beta(k, n + 1 - k), which gives the band."""
+    found = check(view.fit, _CHECK_DRAWS)
+    scores = found.scores.reshape(len(found.rows), -1)[:, view.component]
+    order = np.argsort(scores)[: np.sum(~np.isnan(scores))]
+    scores, ranks = scores[order], np.arange(1, len(order) + 1)
+    expected = ndtri((ranks - 0.5) / len(order))
+    low, high = map(ndtri, Beta(ranks, ranks[::-1]).interval(view.level))
+    axes.fill_between(
+        expected,
+        low,
+        high,
+        color=GREY,
+        alpha=0.25,
+        linewidth=0,
+        label=f"{100 * view.level:g}% for each point",
+    )
+    axes.plot(expected, expected, color=GREY, linewidth=0.8)
+    size = np.clip(2000 / len(order), 5, 24)
+    axes.scatter(expected, scores, size, BLUE, linewidths=0, zorder=3, label="a group")
+    axes.set(xlabel="normal quantile", ylabel="score, given the other groups")
+    far = np.flatnonzero(((scores < low) | (scores > high)) & (abs(scores) > 2))
+    far = far[np.argsort(-abs(scores[far]))[:MOST_LABELS]]
+    name_points(axes, expected[far], scores[far], view.names_in_fit(found.rows[order[far]]))
 
 
 def _influence(axes: Any, view: View) -> None:
@@ -100,9 +156,31 @@ def _influence(axes: Any, view: View) -> None:
         )
 
 
-PANELS: dict[str, tuple[str, Callable[[Any, View], None], str]] = {
-    "shrinkage": ("Raw against shrunk", _shrinkage, "upper left"),
-    "intervals": ("Ranked intervals", draw_intervals, "best"),
-    "prior": ("The prior over the data", _prior, "upper right"),
-    "influence": ("Influence", _influence, "upper left"),
+class Panel(NamedTuple):
+    """One kind of plot."""
+
+    title: str
+    draw: Callable[[Any, View], None]
+    legend: str | None
+    """The corner that it goes in, or None for below the axes."""
+    suits: Callable[[View], bool] = lambda view: True
+    size: Callable[[View], tuple[float, float]] = lambda view: (5.2, 4.2)
+    """In inches."""
+
+
+def _of_fit(test: Callable[[Any], bool]) -> Callable[[View], bool]:
+    return lambda view: test(view.fit)
+
+
+PANELS = {
+    "shrinkage": Panel("Raw against shrunk", _shrinkage, "upper left"),
+    "intervals": Panel("Ranked intervals", draw_intervals, "best"),
+    "prior": Panel("The fit over the data", _prior, "upper right", _of_fit(curves.has_one_prior)),
+    "check": Panel("Leave-one-out check", _check, "upper left", _of_fit(curves.has_check)),
+    "influence": Panel("Influence", _influence, "upper left", _of_fit(curves.has_influence)),
+    "forest": Panel(
+        "Forest plot", draw_forest, None, _of_fit(curves.has_forest), lambda view: (7.5, forest_height(view))
+    ),
+    "funnel": Panel("Funnel plot", draw_funnel, None, _of_fit(curves.has_funnel), lambda view: (6.2, 5.0)),
 }
+DEFAULT_PANELS = ("shrinkage", "intervals", "prior", "check")

@@ -8,8 +8,9 @@ import polars as pl
 from jaxbayes.tables.output.summary import short_label
 from jaxbayes.tables.plots import curves
 
-MOST_POINTS = 2000
-BLUE, ORANGE, GREY = "#1f5fa8", "#d9730d", "#8c8c8c"
+MOST_POINTS, MOST_LABELS = 2000, 6
+BLUE, ORANGE, GREY, BLACK = "#1f5fa8", "#d9730d", "#8c8c8c", "#222222"
+_LABEL_GAP = 0.05  # of the height of the axes
 _TAIL = 0.002
 
 
@@ -22,6 +23,7 @@ class View(NamedTuple):
     component: int
     span: tuple[float, float]
     scale: str
+    level: float = 0.95
 
     @classmethod
     def of(cls, rows: pl.DataFrame, labels: pl.DataFrame, fit: Any, component: int) -> View:
@@ -52,9 +54,25 @@ class View(NamedTuple):
             return float(np.median(centres))
         return None
 
-    def names(self, positions: Any) -> list[str]:
+    @property
+    def informative(self) -> np.ndarray:
+        """The positions of the rows that have data."""
+        raw, weight = self.rows["raw", "weight"].to_numpy().T
+        return np.flatnonzero(np.isfinite(raw) & (weight > 0))
+
+    def names(self, positions: Any, width: int = 24) -> list[str]:
         """The labels of these rows, ready to draw."""
-        return [plain(short_label(" / ".join(map(str, row)))) for row in self.labels[positions].iter_rows()]
+        texts = (" / ".join(map(str, row)) for row in self.labels[positions].iter_rows())
+        return [plain(short_label(text, width)) for text in texts]
+
+    def names_in_fit(self, positions: np.ndarray) -> list[str]:
+        """The labels of the fit's rows; or none, if the table no longer holds these rows in their places."""
+        if not positions.size or positions.max() >= self.rows.height:
+            return []
+        raw = self.axis.from_fit(curves.raw_and_weight(self.fit)[0][positions, self.component])
+        return (
+            self.names(positions) if np.allclose(raw, self.rows["raw"].to_numpy()[positions], atol=0) else []
+        )
 
     def edges(self, bins: int) -> np.ndarray:
         return (
@@ -65,6 +83,29 @@ class View(NamedTuple):
         outside = self.rows.height - self.rows["raw"].is_between(*self.span).sum()
         note = f" ({outside:,} absent or off the scale)" if outside else ""
         axes.set(xscale=self.scale, xlim=self.span, xlabel=f"raw estimate{note}")
+
+
+def name_points(axes: Any, x: np.ndarray, y: np.ndarray, names: list[str]) -> None:
+    """Label the first points, each towards the middle, and at a height that no other label has."""
+    axes.autoscale_view()
+    taken: list[float] = []
+    for name, point in zip(names, zip(x, y, strict=True), strict=False):
+        across, up = (axes.transData + axes.transAxes.inverted()).transform(point)
+        heights = np.arange(_LABEL_GAP / 2, 1, _LABEL_GAP / 4)
+        free = [h for h in heights if all(abs(h - other) >= _LABEL_GAP for other in taken)]
+        taken.append(free[np.argmin(abs(np.array(free) - up))])
+        side = 1 if across < 0.5 else -1
+        axes.annotate(
+            name,
+            point,
+            (across + 0.04 * side, taken[-1]),
+            textcoords="axes fraction",
+            horizontalalignment="left" if side > 0 else "right",
+            verticalalignment="center",
+            fontsize="small",
+            bbox={"color": "white", "alpha": 0.7, "pad": 0},
+            arrowprops={"arrowstyle": "-", "color": GREY, "linewidth": 0.6, "relpos": (side < 0, 0.5)},
+        )
 
 
 def finite(column: pl.Series) -> np.ndarray:

@@ -1,0 +1,57 @@
+"""The funnel plot: raw estimates against their precision, between the limits that the fit predicts."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxbayes import likelihoods
+from jaxbayes.tables.plots import curves
+from jaxbayes.tables.plots.views import BLACK, BLUE, GREY, MOST_LABELS, MOST_POINTS, ORANGE, View, name_points
+
+_HEIGHTS = 40
+_OUTER = 0.998  # about three sds
+
+
+def draw_funnel(axes: Any, view: View) -> None:
+    """With covariates, each estimate is moved to their average."""
+    known, axis = view.informative, view.axis
+    raw, weight, centres = view.rows[known]["raw", "weight", "prior_mean"].to_numpy().T
+    if isinstance(view.fit.data, likelihoods.Normal):
+        height = weight**-0.5
+        heights = np.linspace(1e-6, 1.08, _HEIGHTS) * (height.max() or 1)
+        weights = heights**-2
+        axes.set(ylim=(heights[-1], 0), ylabel="standard error")
+    else:
+        height, heights = weight, np.geomspace(weight.min() / 1.15, weight.max() * 1.15, _HEIGHTS)
+        weights = (
+            np.maximum(heights.round(), 1) if isinstance(view.fit.data, likelihoods.Binomial) else heights
+        )
+        model: Any = curves.model_of_fit(view.fit)
+        axes.set(yscale="log", ylim=heights[[0, -1]], ylabel=model.numbers[1])
+    tails = (1 + np.array([-_OUTER, -view.level, view.level, _OUTER])) / 2
+    centre, limits, noise = curves.funnel(view.fit, weights, tails)
+    _draw_limits(axes, view, heights, axis.from_fit(limits), axis.from_fit(noise))
+    axes.axvline(axis.from_fit(centre), color=ORANGE, linewidth=1, zorder=3)
+
+    if is_adjusted := view.fit.basis is not None:
+        raw = axis.from_fit(axis.to_fit(raw) - axis.to_fit(centres) + centre)
+    size = np.clip(50 / len(raw) ** 0.5, 1.5, 5)
+    style = {"markersize": size, "markeredgewidth": 0, "rasterized": len(raw) > MOST_POINTS}
+    axes.plot(raw, height, "o", color=BLACK, alpha=0.7 if len(raw) <= MOST_POINTS else 0.4, **style)
+    axes.set(xscale=view.scale, xlabel="raw estimate" + " at average covariates" * is_adjusted)
+
+    low, high = (np.interp(height, heights, x) for x in limits[1:3])
+    excess = abs(axis.to_fit(raw) - (low + high) / 2) / np.maximum((high - low) / 2, 1e-150)
+    outliers = np.flatnonzero(excess > 1)
+    outliers = outliers[np.argsort(-excess[outliers])[:MOST_LABELS]]
+    name_points(axes, raw[outliers], height[outliers], view.names(known[outliers]))
+
+
+def _draw_limits(axes: Any, view: View, heights: Any, limits: Any, noise: Any) -> None:
+    """The edges lie above the points, which would hide them if they are many."""
+    for ends, share, alpha in ((limits[1:3], view.level, 0.16), (limits[::3], _OUTER, 0.08)):
+        label = f"{100 * share:g}% predicted"
+        axes.fill_betweenx(heights, *ends, color=BLUE, alpha=alpha, linewidth=0, label=label)
+        axes.plot(ends.T, heights, color=BLUE, linewidth=0.6, zorder=3)
+    lines = axes.plot(noise[1:3].T, heights, "--", color=GREY, linewidth=1, zorder=3)
+    lines[0].set_label(f"{100 * view.level:g}% from noise alone")
