@@ -1,6 +1,6 @@
 """How often `check` raises an alarm, how often `compare` finds the right prior, and what they cost.
 
-Usage: python -m bench.checks alarms|choices [DATA_SETS], or python -m bench checks
+Usage: python -m bench.checks alarms|choices [DATA_SETS [KIND...]], or python -m bench checks
 """
 
 import sys
@@ -20,7 +20,9 @@ EFFECTS = {
     "Laplace": lambda random, size: 1.5 * random.laplace(size=size),
     "80% null": lambda random, size: 3 * random.normal(size=size) * (random.random(size) < 0.2),
     "two clusters": lambda random, size: random.choice([-2.0, 2.0], size),
-    "one outlier": lambda random, size: random.normal(size=size) + 10 * (np.arange(size) == 0),
+    "one outlier": lambda random, size: (
+        random.normal(size=size) + 10 * (np.arange(size) == random.integers(size))
+    ),
 }
 FAMILIES = {
     "normal": dist.Normal,
@@ -44,7 +46,7 @@ def simulate(kind, random, size):
     return likelihoods.Normal(EFFECTS[kind](random, size) + se * random.normal(size=size), se)
 
 
-def alarms(count):
+def alarms(count, kinds):
     """The first cases fit the prior that made the data, and the last three a wrong one."""
     cases = [
         ("normal", dist.Normal, "bayes"),
@@ -59,8 +61,10 @@ def alarms(count):
         *((kind, dist.Normal, "bayes") for kind in ("t3", "two clusters", "one outlier")),
     ]
     sizes = 10, 100, 3000
-    print("| Data | Prior | Method |", *(f"{size:,} groups |" for size in sizes), "\n|---|---|---|--:|--:|--:|")
-    for kind, prior, method in cases:
+    print(
+        "| Data | Prior | Method |", *(f"{size:,} groups |" for size in sizes), "\n|---|---|---|--:|--:|--:|"
+    )
+    for kind, prior, method in (case for case in cases if not kinds or case[0] in kinds):
         random, rates = np.random.default_rng(1), []
         for size in sizes:
             fits = (jb.fit(simulate(kind, random, size), prior, method=method) for _ in range(count))
@@ -68,10 +72,10 @@ def alarms(count):
         print(f"| {kind} | `{prior.__name__}` | `{method}` |", *(f"{x:.1%} |" for x in rates), flush=True)
 
 
-def choices(count):
+def choices(count, kinds):
     print("| Effects | Groups | Their family is best | Or within two se |\n|---|--:|--:|--:|")
     for size in 50, 1000:
-        for place, kind in enumerate(FAMILIES):
+        for place, kind in (pair for pair in enumerate(FAMILIES) if not kinds or pair[1] in kinds):
             random = np.random.default_rng(2)
             found = [jb.compare(simulate(kind, random, size), [*FAMILIES.values()]) for _ in range(count)]
             best = np.mean([x.best == place for x in found])
@@ -107,4 +111,6 @@ def checks():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", jb.NumericalWarning)
-    {"alarms": alarms, "choices": choices}[sys.argv[1]](int(sys.argv[2]) if sys.argv[2:] else 200)
+    {"alarms": alarms, "choices": choices}[sys.argv[1]](
+        int(sys.argv[2]) if sys.argv[2:] else 200, sys.argv[3:]
+    )

@@ -171,7 +171,8 @@ def test_every_public_function_is_listed():
     names = {
         name for module in (jb, credibility) for name in module.__all__ if callable(getattr(module, name))
     }
-    functions = {name for name in names if name.islower()} - {"load", "plot", "save", "shrink"}
+    eager = {"check", "compare", "load", "meta_analysis", "plot", "save", "shrink"}
+    functions = {name for name in names if name.islower()} - eager
     assert functions == {name.split("-")[0] for name in ESTIMATORS}
 
 

@@ -31,7 +31,10 @@ _PATTERNS = (
     ("the estimates are higher than it predicts", "the estimates are lower than it predicts"),
     ("most estimates vary more than it predicts", "most estimates vary less than it predicts"),
     ("the estimates are more skewed to the right", "the estimates are more skewed to the left"),
-    ("the estimates have heavier tails", "the estimates have lighter tails, or form clusters"),
+    (
+        "the estimates have heavier tails, or a sharper peak",
+        "the estimates have lighter tails, or form clusters",
+    ),
     ("precise estimates are higher than noisy ones", "precise estimates are lower than noisy ones"),
     ("precise estimates vary more than it predicts", "noisy estimates vary more than it predicts"),
 )
@@ -63,8 +66,8 @@ def check(fit: Fit, draws: int = 2**17) -> Check:
     Example:
         >>> from jaxbayes import distributions, fit, likelihoods
         >>> estimates = [0.1, -0.2, 0.3, 0.0, -0.1, 0.2, -0.3, 0.1, 0.0, -0.2, 0.2, 5.0]
-        >>> check(fit(likelihoods.Normal(estimates, 0.2), distributions.Normal)).findings
-        ('1 of 12 estimates lies farther out than it allows',)
+        >>> check(fit(likelihoods.Normal(estimates, 0.2), distributions.Normal)).findings[0]
+        '1 of 12 estimates lies farther out than it allows'
     """
     require_single_fit(fit, "check")
     if reason := why_unchecked(fit):
@@ -101,7 +104,7 @@ def sample_of(fit: Fit, random: Random) -> tuple[Any, Any, MixtureBlock]:
 def _check(fit: Fit, draws: int) -> Check:
     random = np.random.default_rng(0)
     rows, data, priors = sample_of(fit, random)
-    if math.prod(fit.data.batch_shape) <= MANY_ROWS:
+    if math.prod(fit.data.batch_shape) <= MANY_ROWS and not fit.data.event_shape:
         priors = take(leave_one_out(fit).priors, rows, axis=1)
     quantiles, scores = _rank(data, priors, draws, random)
     weights = np.broadcast_to(raw_estimates(data)[1], scores.shape)

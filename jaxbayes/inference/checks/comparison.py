@@ -76,15 +76,16 @@ def compare(
         1
     """
     if isinstance(data, Fit):
-        data, weights = data.data, data.weights if weights is None else weights
+        return compare(data.data, priors, weights=data.weights if weights is None else weights, **options)
     require_likelihood(data)
     if is_traced((data, weights)):
         raise TypeError("compare needs concrete data, so call it outside jit, vmap and grad")
     if not isinstance(priors, Sequence | Mapping) or isinstance(priors, str) or not priors:
         raise TypeError(f"priors must be a list of priors, but got {priors!r}")
     names = tuple(priors if isinstance(priors, Mapping) else map(_name, priors))
-    data, weights = jax.device_get((data, None if weights is None else checked_weights(weights, data)))
-    counts = np.broadcast_to(frequencies(data, weights), data.batch_shape).ravel().astype(float)
+    given = None if weights is None else checked_weights(weights, data)
+    data, given = jax.tree.map(np.asarray, (data, given))
+    counts = np.broadcast_to(frequencies(data, given), data.batch_shape).ravel().astype(float)
     if counts.sum() < _FEWEST_GROUPS:
         raise ValueError(
             f"comparing priors needs {_FEWEST_GROUPS} groups with data, but got {counts.sum():g}"
@@ -95,7 +96,7 @@ def compare(
         if _is_learned(prior) or data.event_shape or options.get("method") == "moments":
             found.append((_by_folds(data, prior, folds, options), f"{_FOLDS} folds"))
         else:
-            found.append(_by_rows(data, prior, weights, options))
+            found.append(_by_rows(data, prior, given, options))
     logs = [np.where(folds > 0, logs, 0) for logs, _ in found]
     score = np.array([np.vdot(folds, x) for x in logs])
     gaps = score - score.max()

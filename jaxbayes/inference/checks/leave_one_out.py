@@ -1,11 +1,13 @@
 """Each row's prior as the other rows alone would give it, without a fit for each."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxbayes.core import xp
 from jaxbayes.core.layout import flatten
 from jaxbayes.core.programs import FEW_ROWS
 from jaxbayes.core.records import map_numbers
@@ -16,13 +18,16 @@ from jaxbayes.inference.bayes.line_predictive import LinePredictive
 from jaxbayes.inference.bayes.predictive import Predictive
 from jaxbayes.inference.engines.choose import uncomputed_posterior
 from jaxbayes.inference.evidence import frequencies
+from jaxbayes.inference.marginal.conjugate import ConjugateParametrisation
 from jaxbayes.inference.marginal.fit import LikelihoodFit
+from jaxbayes.inference.marginal.objective import Objective
 from jaxbayes.inference.result import Fit
 from jaxbayes.numerics.covariance import square_root
+from jaxbayes.numerics.support import REAL
 
 MANY_ROWS = 2048
 """Among more than these, one row's pull on the prior is small enough for first-order theory."""
-_MOST_LEVERAGE = 0.999
+_TAIL_NODES, _TAIL_SDS = 8, 2.5
 
 
 class LeftOut(NamedTuple):
@@ -43,13 +48,13 @@ def flat_rows(fit: Fit) -> tuple[Any, Any]:
 def leave_one_out(fit: Fit) -> LeftOut:
     """By reweighting nodes of the hyperparameters: p(ψ | y₋ᵢ) ∝ p(ψ | y) / p(yᵢ | ψ).
 
-    A row with a frequency leaves out one of its copies.
+    This is for scalars. A row with a frequency leaves out one of its copies.
     """
     data, counts = flat_rows(fit)
     prior = flatten(fit.prior, fit.data.batch_shape, keep_shared=True)
-    if isinstance(fit, LikelihoodFit) and not data.event_shape:
+    if isinstance(fit, LikelihoodFit):
         prior = _about_the_maximum(fit)
-    elif isinstance(prior, LinePredictive):
+    elif type(prior) is LinePredictive:  # if covariates move the spread, the nodes are too rough for this
         prior = _cavity(data, prior)
     block = as_block(prior)
     logs = _log_marginals(data, prior)
@@ -66,7 +71,7 @@ def as_block(prior: Any) -> MixtureBlock:
     """The prior of flat rows as a mixture, if only of one component."""
     if isinstance(prior, AbstractMixture):
         return prior.blend()
-    return MixtureBlock(np.ones((1, 1)), (map_numbers(lambda x, _: x[None], prior),))
+    return MixtureBlock(xp.ones((1, 1)), (map_numbers(lambda x, _: x[None], prior),))
 
 
 def take[T](tree: T, rows: Any, axis: int = 0) -> T:
@@ -82,8 +87,7 @@ def _log_marginals(data: Any, prior: Any) -> Any:
     ):
         some, own = take((data, prior), rows)
         some = own.data_at_components(some) if isinstance(own, Predictive) else some
-        logs = as_block(own).each(lambda part, some=some: _log_marginal(some, part))  # type: ignore[misc]
-        found.append(logs)
+        found.append(as_block(own).each(functools.partial(_log_marginal, some)))
     return np.concatenate(found, axis=1)
 
 
@@ -95,7 +99,7 @@ def _cavity(data: Any, prior: LinePredictive) -> LinePredictive:
     """At each node, a row's linear predictor is N(m, v). This divides the row's own likelihood out of that.
 
     If its log has slope g and curvature -c, what is left is N(m - v′g, v′), where v′ = v / (1 - c v).
-    That is exact for normal data.
+    That is exact for normal data. For others it fails at a high leverage c v, so such a row is partly kept.
     """
     means, variances, squared_spreads = np.broadcast_arrays(*prior.predictors())
 
@@ -112,18 +116,32 @@ def _cavity(data: Any, prior: LinePredictive) -> LinePredictive:
 
     sd = np.sqrt(variances)
     low, middle, high = (_log_marginals(data, with_predictors(means + k * sd, 0 * sd)) for k in (-1, 0, 1))
-    leverage = np.clip(2 * middle - low - high, 0, _MOST_LEVERAGE)
+    leverage = np.clip(2 * middle - low - high, 0, 0.999 if prior.support == REAL else 0.5)
     return with_predictors(means - sd * (high - low) / 2 / (1 - leverage), variances / (1 - leverage))
 
 
 def _about_the_maximum(fit: LikelihoodFit) -> Mixture:
     """Nodes for a plug-in fit: two on each of the d axes of Laplace's approximation, √d sds from its mode."""
     model: Any = fit.parametrisation
-    point, free = np.asarray(fit.minimum.point), np.asarray(fit.minimum.free)
-    information = np.asarray(fit.objective.expand(point).hessian * model.size) * np.outer(free, free)
-    axes = square_root(np.linalg.pinv(information)).T[free] * math.sqrt(free.sum())
-    points = np.clip(point + np.concatenate([axes, -axes]), *model.box[:2]) if free.any() else [point]
+    objective, point, free = fit.objective, fit.minimum.point, fit.minimum.free
+    covariance = np.linalg.pinv(
+        np.asarray(objective.expand(point).hessian * model.size) * np.outer(free, free)
+    )
+    axes = square_root(covariance).T[free] * math.sqrt(free.sum())
+    points = np.clip(point + np.concatenate([axes, -axes]), *model.box[:2]) if free.any() else point[None]
+    weights = np.full(len(points), 1 / len(points))
+    if isinstance(model, ConjugateParametrisation) and free[-1]:
+        lower, masses = _lower_spreads(objective, point, covariance[-1, -1] ** 0.5)
+        points, weights = np.concatenate([points, lower]), np.concatenate([weights, masses])
     priors = [model.prior(x) if fit.design is None else model.line(x).for_rows(fit.design) for x in points]
     flat = (flatten(prior, fit.data.batch_shape) for prior in jax.device_get(priors))
     stacked = jax.tree.map(lambda *nodes: np.stack(nodes, axis=1), *flat)
-    return Mixture.unchecked(weights=np.ones((1, len(priors))), components=stacked)
+    return Mixture.unchecked(weights=weights[None], components=stacked)
+
+
+def _lower_spreads(objective: Objective, point: Any, sd: float) -> tuple[Any, Any]:
+    """Points and masses for the lower tail of the spread, where it belongs once an outlier is left out."""
+    spreads, step = np.linspace(0, np.fmax(point[-1] - _TAIL_SDS * sd, 0), _TAIL_NODES, retstep=True)
+    points = np.column_stack([np.tile(point[:-1], (_TAIL_NODES, 1)), spreads])
+    values = np.array([objective.value(x) for x in (point, *points)]) * objective.parametrisation.size
+    return points, np.nan_to_num(np.exp(values[0] - values[1:]) * step / (sd * math.sqrt(2 * math.pi)))

@@ -10,6 +10,7 @@ from jaxbayes import likelihoods
 from jaxbayes.core.layout import flatten
 from jaxbayes.core.records import map_numbers
 from jaxbayes.distributions.mixture_block import MixtureBlock
+from jaxbayes.inference.checks.leave_one_out import take
 
 type Random = np.random.Generator
 
@@ -39,7 +40,7 @@ def scalar_rows(data: Any) -> Any:
 def raw_estimates(data: Any) -> tuple[Any, Any]:
     """Each row's own estimate, and a weight that does not depend on it."""
     if isinstance(data, likelihoods.Location):
-        present = ~np.isnan(data.y)
+        present = ~np.isnan(np.asarray(data.y))
         return np.nansum(data.y, -1) / present.sum(-1), (present / data.noise.scale**2).sum(-1)
     return data.rough()[0], data.statistics()[1]
 
@@ -55,7 +56,7 @@ def replicate(data: Any, priors: MixtureBlock, draws: int, random: Random) -> An
         cells = (chosen[own] - first) * count + np.nonzero(own)[1]
         flat = flatten(part, (last - first, count))
         flat = flat._marginals() if part.event_shape else map_numbers(lambda x, _: x[:, None], flat)
-        drawn = map_numbers(lambda x, _: x.take(cells, 0), flat)  # type: ignore[misc]  # noqa: B023
+        drawn = take(flat, cells)
         values[own], first = _draw(drawn, (len(cells), values.shape[-1]), random), last
     return _measure(data, values, random)
 
@@ -88,10 +89,10 @@ def _measure(data: Any, values: Any, random: Random) -> Any:
     if isinstance(data, likelihoods.Location):
         noise = _draw(data.noise, (len(values), *data.y.shape), random)
         return values + raw_estimates(data.replace(y=noise + 0 * data.y))[0]
+    if isinstance(data, likelihoods.Normal):
+        return values + data.se * random.standard_normal(values.shape)
     weight = data.statistics()[1]
     match data:
-        case likelihoods.Normal():
-            return values + data.se * random.standard_normal(values.shape)
         case likelihoods.Binomial():
             return random.binomial(weight.astype(int), values) / weight
         case likelihoods.Poisson():

@@ -66,7 +66,7 @@ def prior_cdf(prior: Distribution, points: np.ndarray, component: int) -> np.nda
 
 def has_one_prior(fit: Any) -> bool:
     """Whether all rows share a prior, which they do not with covariates."""
-    return isinstance(fit, Fit) and fit.basis is None
+    return isinstance(fit, Fit) and fit.basis is None and math.prod(fit.prior.batch_shape) == 1
 
 
 def has_check(fit: Any) -> bool:
@@ -83,7 +83,9 @@ def has_funnel(fit: Any) -> bool:
     """Whether the limits depend on a row's weight alone, or would without its covariates."""
     if not has_check(fit) or model_of_fit(fit) is None:
         return False
-    return has_one_prior(fit) or (has_forest(fit) and not fit.basis.spread_columns.any())
+    return has_one_prior(fit) or (
+        has_forest(fit) and fit.basis is not None and not fit.basis.spread_columns.any()
+    )
 
 
 @public
@@ -92,7 +94,7 @@ def raw_and_weight(fit: Fit) -> list[np.ndarray]:
     data = scalar_rows(flatten(fit.data, fit.data.batch_shape))
     raw, weight = raw_estimates(data)
     if isinstance(data, likelihoods.Location):
-        weight = np.sum(~np.isnan(data.y), axis=-1, dtype=float)
+        weight = np.sum(~np.isnan(np.asarray(data.y)), axis=-1, dtype=float)
     return list(np.broadcast_arrays(raw, data.df if isinstance(data, likelihoods.Variance) else weight))
 
 
@@ -110,7 +112,7 @@ def funnel(fit: Fit, weights: np.ndarray, tails: np.ndarray) -> tuple[Any, np.nd
     """An average row's prior mean; and quantiles of raw estimates under its prior, and under that mean."""
     model: Any = model_of_fit(fit)
     line: Any = fit.line
-    prior = flatten(
+    prior: Any = flatten(
         fit.prior if line is None else line.for_rows(np.eye(1, line.coefficients.shape[-1])), (1,)
     )
     centre = np.where(np.isfinite(prior.mean), prior.mean, prior.quantile(0.5))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import polars as pl
 lazy from matplotlib import pyplot
@@ -65,7 +66,9 @@ def plot(
     if isinstance(table, Shrunk):
         table, fit, panels = table.groups, table.fit, panels or fit
     elif isinstance(table, Fit):
-        table, fit, panels = _table_of(table, level), table, panels or fit
+        require_single_fit(table, "plot")
+        fit, panels = jax.device_get(table), panels or fit
+        table = _table_of(fit, level)
     elif fit is None:
         raise TypeError("plot takes a fit, or what shrink returned, or its table and its fit")
     if not 0 < level < 1:
@@ -112,7 +115,6 @@ def _draw(axes: Any, panel: Panel, view: View, prefix: str) -> None:
 
 def _table_of(fit: Fit, level: float) -> pl.DataFrame:
     """What `shrink` would give for a fit of arrays, with the rows numbered from 0."""
-    require_single_fit(fit, "plot")
     posterior, shape = fit.posterior(), fit.data.batch_shape + fit.data.event_shape
     raw, weight = curves.raw_and_weight(fit)
     cells = dict(

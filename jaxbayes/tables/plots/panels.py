@@ -119,7 +119,7 @@ def _check(axes: Any, view: View) -> None:
     scores = found.scores.reshape(len(found.rows), -1)[:, view.component]
     order = np.argsort(scores)[: np.sum(~np.isnan(scores))]
     scores, ranks = scores[order], np.arange(1, len(order) + 1)
-    expected = ndtri((ranks - 0.5) / len(order))
+    expected: Any = ndtri((ranks - 0.5) / len(order))
     low, high = map(ndtri, Beta(ranks, ranks[::-1]).interval(view.level))
     axes.fill_between(
         expected,
