@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from jaxbayes.tables.options.fields import Count, Flag, Probability, Texts, checked, options
+from jaxbayes.tables.options.fields import Count, Flag, Texts, checked, options
 from jaxbayes.tables.options.schema import READING, Settings
 from jaxbayes.tables.wording import choose
 
@@ -37,9 +37,6 @@ class Job(msgspec.Struct, frozen=True):
     panels: Annotated[
         Texts, Flag(f"what to draw, among {', '.join(PANELS)}; repeat it", "NAME", spelling="--panel")
     ] = ()
-    hits: Annotated[
-        Probability | None, Flag("list only the surest rows, with this share of wrong signs", "RATE")
-    ] = None
 
     separator: Annotated[
         str | None, _reading(f"between fields, or {WHITESPACE} (default: the header's , ; | or tab)", "CHAR")
