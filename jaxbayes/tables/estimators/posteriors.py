@@ -118,8 +118,9 @@ def fit_prior(data: Any, counts: Any, settings: Settings, **options: Any) -> Fit
 def conclude(scored: Scored, fitted: Fit, data: Any, settings: Settings) -> Analysis:
     """The analysis, for a fit to padded `data`."""
     count = data.batch_shape[0]
-    prior, weights = map_numbers(  # covariates give each row a prior, the padding's too
-        lambda x, event_ndim: x[:count] if np.ndim(x) > event_ndim else x, (fitted.prior, fitted.weights)
+    prior, weights, design = map_numbers(  # covariates give each row a prior, the padding's too
+        lambda x, event_ndim: x[:count] if np.ndim(x) > event_ndim else x,
+        (fitted.prior, fitted.weights, fitted.design),
     )
 
     def document() -> dict[str, Any]:
@@ -131,7 +132,7 @@ def conclude(scored: Scored, fitted: Fit, data: Any, settings: Settings) -> Anal
         return saved
 
     trimmed = fitted.replace(
-        data=data.with_noise_correlation(fitted.noise_correlation), prior=prior, weights=weights
+        data=data.with_noise_correlation(fitted.noise_correlation), prior=prior, weights=weights, design=design
     )
     return Analysis(
         scored, trimmed, lambda: describe(fitted, data, settings, uncertainty(settings)), document
