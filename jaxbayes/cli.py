@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jaxbayes
-from jaxbayes.tables.models.catalogue import MODELS, checked_settings
+from jaxbayes.tables.models.catalogue import MODELS, checked_settings, model_of
 from jaxbayes.tables.models.record import Model
 from jaxbayes.tables.options.fields import Option, options
 from jaxbayes.tables.options.job import Job, load_config
@@ -185,7 +185,7 @@ def _pairs(texts: list[str], option: Option) -> dict[str, str]:
 
 def _fit(flags: dict[str, Any]) -> None:
     job = _job(flags)
-    settings = checked_settings(job.settings)
+    settings = checked_settings(job.settings | ({"ranks": True} if "ranks" in job.panels else {}))
     if job.plot is not None:
         from jaxbayes.tables.plots import figure  # fails now, and not after the fit, if matplotlib is absent
     with writing.staged(job.files, job.inputs) as scratch, contextlib.ExitStack() as stack:

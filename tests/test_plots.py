@@ -1,11 +1,14 @@
-"""Extreme groups in a figure, at any size."""
+"""Forest, funnel, rank and QQ plots, and extreme groups in a figure, at any size."""
 
 import numpy as np
 import polars as pl
 import pytest
 from matplotlib.figure import Figure
+from scipy import stats
 
 import jaxbayes as jb
+from jaxbayes import distributions as dist
+from jaxbayes import likelihoods
 
 
 def drawn(means, panel):
@@ -50,3 +53,54 @@ def test_groups_off_the_scale_are_marked_at_its_edge(size):
     low, high = axes.get_xlim()
     assert axes.collections[1].get_offsets().tolist() == [[low, low], [high, high]]
     assert [text.get_text() for text in axes.texts] == ["g1: -70 to -70", "g0: 500 to 500"]
+
+
+def studies(size):
+    """Study s0 is far from the rest."""
+    random = np.random.default_rng(1)
+    se = random.uniform(0.5, 1.5, size)
+    estimate = np.append(14, random.normal(0, np.hypot(1, se[1:])))
+    return pl.DataFrame({"group": [f"s{k}" for k in range(size)], "estimate": estimate, "se": se})
+
+
+def panel(result, name):
+    return jb.plot(result, name, figure=Figure()).axes[0]
+
+
+def names(axes):
+    return [label.get_text() for label in axes.get_yticklabels()]
+
+
+@pytest.mark.parametrize("size", [20, 2000])
+def test_an_outlier_is_named_in_each_plot(size):
+    result = jb.shrink(studies(size), "normal", ranks=True)
+    assert names(panel(result, "forest"))[0] == names(panel(result, "ranks"))[0] == "s0"
+    assert panel(result, "funnel").texts[0].get_text() == panel(result, "check").texts[0].get_text() == "s0"
+
+
+def test_a_qq_plot_gives_no_names_from_a_reordered_table():
+    table, fit = jb.shrink(studies(20), "normal")
+    assert not jb.plot(table.reverse(), fit, "check", figure=Figure()).axes[0].texts
+
+
+def test_a_forest_holds_each_interval_and_the_pooled_one():
+    axes = panel(jb.fit(likelihoods.Normal([-3, 0, 3], 1), dist.Normal, method="reml"), "forest")
+    z = stats.norm.ppf(0.975)
+    np.testing.assert_allclose(axes.collections[0].get_segments()[2][:, 0], [3 - z, 3 + z])
+    np.testing.assert_allclose(np.ptp(axes.patches[0].get_xy()[:, 0]), 2 * z * 3**0.5)
+    assert names(axes) == ["0", "1", "2", "Pooled (τ = 2.8, I² = 89%)", "A new study"]
+
+
+def test_a_funnels_limits_are_quantiles_of_the_marginal():
+    fit = jb.fit(likelihoods.Normal([-3, 0, 3], 1), dist.Normal, method="ml")
+    upper, se = panel(fit, "funnel").lines[1].get_xydata().T
+    np.testing.assert_allclose(stats.norm.cdf(upper, 0, np.hypot(5**0.5, se)), 0.975, atol=0.0035)  # 4 se
+
+
+def test_the_command_line_draws_the_panels_that_are_named(command, tmp_path):
+    studies(20).write_csv(data := tmp_path / "studies.csv")
+    flags = data, "--model", "normal", "--panel", "ranks"
+    table, _ = command("fit", *flags, "--panel", "forest", "--plot", picture := tmp_path / "a.svg")
+    assert "rank" in table.columns
+    assert all(title in picture.read_text() for title in ("Ranks", "Forest plot"))
+    assert "needs --plot" in command("fit", *flags)[1]

@@ -390,7 +390,8 @@ def lines(axes):
 def test_a_plot_shows_the_result_and_the_fit():
     names = ["$5 to $^", "b", "c"]
     table = pd.DataFrame({"group": names, "estimate": [3.0, 0.0, -3.0], "se": 1.0})
-    figure = jb.plot(*jb.shrink(table, "normal", method="ml"), figure=Figure())
+    panels = "shrinkage", "intervals", "prior", "influence"
+    figure = jb.plot(*jb.shrink(table, "normal", method="ml"), panels, figure=Figure())
     shrinkage, intervals, prior, influence = figure.axes
     np.testing.assert_allclose(
         shrinkage.collections[0].get_offsets(), [[3, 2.5], [0, 0], [-3, -2.5]], atol=1e-9
@@ -398,6 +399,8 @@ def test_a_plot_shows_the_result_and_the_fit():
     assert [label.get_text() for label in intervals.get_yticklabels()] == ["c", "b", r"\$5 to \$^"]
     (x, share), half = lines(prior)["fitted prior"], np.diff(prior.patches[0].get_data().edges)[0] / 2
     np.testing.assert_allclose(share, np.diff(stats.norm.cdf([x - half, x + half], 0, 5**0.5), axis=0)[0])
+    exact = np.diff(stats.norm.cdf([x - half, x + half], 0, 6**0.5), axis=0)[0]
+    np.testing.assert_allclose(lines(prior)["what the fit predicts"][1], exact, atol=4 * (0.1 / 2**19) ** 0.5)
     x, mean = lines(influence)["weight 1"]
     np.testing.assert_allclose(mean, 5 / 6 * x, atol=1e-9)
 
@@ -434,5 +437,5 @@ def test_vectors_get_a_row_of_panels_for_each_component():
     (axes,) = jb.plot(*result, "prior", components=[2], figure=Figure()).axes
     x, share = lines(axes)["fitted prior"]
     assert x[share.argmax()] == pytest.approx(result.fit.prior.loc[1], abs=0.01)
-    with pytest.raises(ValueError, match=r"choose from shrinkage, intervals, prior$"):
+    with pytest.raises(ValueError, match=r"choose from shrinkage, intervals, prior, check$"):
         jb.plot(*result, "influence")

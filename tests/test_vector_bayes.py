@@ -334,7 +334,7 @@ def test_a_trace_knows_the_fitted_rows(x64, data):
 def test_the_plot_draws_the_prior_of_a_new_group(data):
     model, table = table_of(data)
     result = jb.shrink(table, model)
-    assert len(jb.plot(*result, figure=Figure()).axes) == 3 * data.event_shape[0]
+    assert len(jb.plot(*result, figure=Figure()).axes) == 4 * data.event_shape[0]
     (axes,) = jb.plot(*result, "prior", components=[1], figure=Figure()).axes
     x, share = next(line for line in axes.lines if line.get_label() == "fitted prior").get_data()
     assert x[share.argmax()] == pytest.approx(result.fit.prior.mean[1], abs=result.fit.prior.sd[1] / 3)

@@ -132,7 +132,10 @@ def conclude(scored: Scored, fitted: Fit, data: Any, settings: Settings) -> Anal
         return saved
 
     trimmed = fitted.replace(
-        data=data.with_noise_correlation(fitted.noise_correlation), prior=prior, weights=weights, design=design
+        data=data.with_noise_correlation(fitted.noise_correlation),
+        prior=prior,
+        weights=weights,
+        design=design,
     )
     return Analysis(
         scored, trimmed, lambda: describe(fitted, data, settings, uncertainty(settings)), document

@@ -35,7 +35,8 @@ class Job(msgspec.Struct, frozen=True):
     save: Annotated[str | None, Flag("keep the fit, for jaxbayes apply", "FIT.json")] = None
     plot: Annotated[str | None, Flag("draw the result in a PNG, SVG or PDF file", "FILE")] = None
     panels: Annotated[
-        Texts, Flag(f"what to draw, among {', '.join(PANELS)}; repeat it", "NAME", spelling="--panel")
+        Texts,
+        Flag(f"what --plot draws, if not the first four of {', '.join(PANELS)}", "NAME", spelling="--panel"),
     ] = ()
 
     separator: Annotated[

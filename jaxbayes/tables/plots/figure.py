@@ -32,6 +32,7 @@ except ModuleNotFoundError:
 
 MAX_COMPONENTS = 12
 _DEFAULT_COMPONENTS = 4
+_RANKS = ("rank", "rank_lower", "rank_upper")
 _DRAWN = ("raw", "weight", "prior_mean", "posterior_mean", "lower", "upper")
 
 
@@ -63,20 +64,24 @@ def plot(
             with `by`, the slices. The default is the first four.
         figure: an empty figure to draw on, in place of a new one from pyplot.
     """
-    if isinstance(table, Shrunk):
-        table, fit, panels = table.groups, table.fit, panels or fit
-    elif isinstance(table, Fit):
-        require_single_fit(table, "plot")
-        fit, panels = jax.device_get(table), panels or fit
-        table = _table_of(fit, level)
-    elif fit is None:
-        raise TypeError("plot takes a fit, or what shrink returned, or its table and its fit")
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, but got {level}")
-    views, heading = (_slice_views if isinstance(fit, dict) else _views)(_rows(table), fit, components)
+    if isinstance(table, Shrunk | Fit):
+        panels = panels or fit
+    elif fit is None:
+        raise TypeError("plot takes a fit, or what shrink returned, or its table and its fit")
+    asked = [panels] if isinstance(panels, str) else panels or []
+    if isinstance(table, Shrunk):
+        table, fit = table.groups, table.fit
+    elif isinstance(table, Fit):
+        require_single_fit(table, "plot")
+        table = _table_of(fit := jax.device_get(table), level, "ranks" in asked)
+    if "rank" not in (rows := _rows(table)).columns and "ranks" in asked:
+        raise ValueError("the ranks panel needs the columns that shrink gives with ranks=True")
+    views, heading = (_slice_views if isinstance(fit, dict) else _views)(rows, fit, components)
     available = [name for name, panel in PANELS.items() if all(map(panel.suits, views.values()))]
-    asked = [panels] if isinstance(panels, str) else panels or [x for x in DEFAULT_PANELS if x in available]
-    chosen = [PANELS[choose(name, available, "panel for this result")] for name in asked]
+    names = asked or [name for name in DEFAULT_PANELS if name in available]
+    chosen = [PANELS[choose(name, available, "panel for this result")] for name in names]
 
     if figure is None:
         figure = pyplot.figure()
@@ -101,7 +106,7 @@ def _draw(axes: Any, panel: Panel, view: View, prefix: str) -> None:
     panel.draw(axes, view)
     for axis in (axes.xaxis, axes.yaxis):
         if axis.get_scale() == "log":
-            axis.set(major_formatter="{x:g}", minor_formatter=_PlainNumbers())
+            axis.set(major_formatter="{x:,.7g}", minor_formatter=_PlainNumbers())
             if 10 < max(limits := axis.get_view_interval()) / min(limits) < 1000:
                 axis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter="")
     axes.set_title(plain(prefix) + panel.title, loc="left", fontsize="medium", fontweight="bold")
@@ -113,13 +118,15 @@ def _draw(axes: Any, panel: Panel, view: View, prefix: str) -> None:
     axes.legend(**place, fontsize="small", edgecolor="none", framealpha=0.7)
 
 
-def _table_of(fit: Fit, level: float) -> pl.DataFrame:
+def _table_of(fit: Fit, level: float, with_ranks: bool) -> pl.DataFrame:
     """What `shrink` would give for a fit of arrays, with the rows numbered from 0."""
     posterior, shape = fit.posterior(), fit.data.batch_shape + fit.data.event_shape
     raw, weight = curves.raw_and_weight(fit)
     cells = dict(
         zip(_DRAWN[2:], (posterior.prior_mean, posterior.mean, *posterior.interval(level)), strict=True)
     )
+    if with_ranks:
+        cells |= dict(zip(_RANKS, (posterior.ranks.mean, *posterior.ranks.interval(level)), strict=True))
     if fit.weights is not None:
         cells["frequency"] = per_event(fit.weights, len(fit.data.event_shape))
     row, component = np.indices(raw.shape).reshape(2, -1)
@@ -135,7 +142,7 @@ def _rows(table: Any) -> pl.DataFrame:
         header, columns = columns_of(table.reset_index())
     if not {*_DRAWN} <= {*header} or not len(columns[0]):
         raise ValueError("table must hold rows of what shrink returned, with all their columns")
-    needed = {*header[: header.index("raw")], *_DRAWN, "frequency", "log_mean"}
+    needed = {*header[: header.index("raw")], *_DRAWN, *_RANKS, "frequency", "log_mean"}
     rows = pl.DataFrame(
         {name: to_polars(x) for name, x in zip(header, columns, strict=True) if name in needed}
     )

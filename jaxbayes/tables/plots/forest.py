@@ -6,10 +6,9 @@ import numpy as np
 
 from jaxbayes.inference.meta_analysis import meta_analysis, why_no_meta_analysis
 from jaxbayes.tables.estimators.result import normal_reach
-from jaxbayes.tables.plots.views import BLACK, BLUE, GREY, ORANGE, View
+from jaxbayes.tables.plots.views import BLACK, BLUE, GREY, LONG_LABEL, ORANGE, View
 
 _MOST_STUDIES, _SHOWN_OUTLIERS = 60, 30
-_LABEL_WIDTH = 44
 _BELOW = 0.3  # how far a posterior lies under its study
 
 
@@ -32,11 +31,12 @@ def draw_forest(axes: Any, view: View) -> None:
     axes.scatter(raw, places, sizes, BLACK, marker="s", zorder=3, label=f"estimate, with {percent} interval")
     axes.hlines(places + _BELOW, lower, upper, BLUE, linewidth=1)
     axes.scatter(mean, places + _BELOW, 10, BLUE, zorder=3, label="posterior mean")
-    labelled = list(zip(places, view.names(shown, _LABEL_WIDTH), zip(raw, *ends, strict=True), strict=True))
+    names = view._replace(label_width=LONG_LABEL).names(shown)
+    labelled = list(zip(places, names, zip(raw, *ends, strict=True), strict=True))
     if not why_no_meta_analysis(view.fit):
         labelled += _draw_pooled(axes, view, len(shown) + 0.5)
-    heights, names, figures = zip(*labelled, strict=True)
-    axes.set_yticks(heights, names)
+    heights, labels, figures = zip(*labelled, strict=True)
+    axes.set_yticks(heights, labels)
     column = axes.secondary_yaxis("right")
     column.set_yticks(heights, _in_figures(np.array(figures)))
     for side in (axes, column):

@@ -1,4 +1,4 @@
-"""The panel of ranked intervals. However many groups there are, those at each end get a row and a name."""
+"""Intervals in order, of values or of ranks. However many groups there are, those at each end are named."""
 
 from typing import Any
 
@@ -6,13 +6,31 @@ import numpy as np
 import polars as pl
 
 from jaxbayes.tables.output.summary import short_label
-from jaxbayes.tables.plots.views import BLUE, GREY, ORANGE, View, plain
+from jaxbayes.tables.plots.views import BLUE, GREY, LONG_LABEL, ORANGE, View, plain
 
 _MOST_NAMED, _MOST_RANKED = 30, 200
 _NAMED_AT_AN_END = 3, 10
 
 
-def draw_intervals(axes: Any, view: View) -> None:
+def draw_ranks(axes: Any, view: View) -> None:
+    """The same panel for the ranks, with the first at the top. Of many, a log scale keeps the best apart."""
+    rows = view.rows.with_columns(
+        raw=pl.col("raw").rank(descending=True),
+        posterior_mean="rank",
+        lower="rank_lower",
+        upper="rank_upper",
+        prior_mean=None,
+    )
+    scale = "log" if rows.height > _MOST_RANKED else "linear"
+    view = view._replace(rows=rows, span=(1, rows.height), scale=scale, label_width=LONG_LABEL)
+    draw_intervals(axes, view, _NAMED_AT_AN_END[1])
+    axes.invert_yaxis()
+    axes.set_xlabel("rank (1 is the largest)")
+    if scale == "linear":
+        axes.locator_params("x", integer=True)
+
+
+def draw_intervals(axes: Any, view: View, least_named: int = _NAMED_AT_AN_END[0]) -> None:
     """Each group's interval, or bands and the outliers if there are too many."""
     means = view.rows["posterior_mean"]
     order = means.arg_sort(nulls_last=True)
@@ -25,7 +43,7 @@ def draw_intervals(axes: Any, view: View) -> None:
         axes.set_yticks(rows["rank"], view.names(order))
     else:
         low, high = _count_outliers(rows["posterior_mean"].to_numpy(), view.scale)
-        below, above = np.clip([low, high], *_NAMED_AT_AN_END).tolist()
+        below, above = np.clip([low, high], least_named, _NAMED_AT_AN_END[1]).tolist()
         if count <= _MOST_RANKED:
             _draw_groups(axes, rows, view)
         else:

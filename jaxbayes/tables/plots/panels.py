@@ -12,7 +12,7 @@ from jaxbayes.numerics.tails import ndtri
 from jaxbayes.tables.plots import curves
 from jaxbayes.tables.plots.forest import draw_forest, forest_height
 from jaxbayes.tables.plots.funnel import draw_funnel
-from jaxbayes.tables.plots.intervals import draw_intervals
+from jaxbayes.tables.plots.intervals import draw_intervals, draw_ranks
 from jaxbayes.tables.plots.views import (
     BLUE,
     GREY,
@@ -134,7 +134,8 @@ def _check(axes: Any, view: View) -> None:
     size = np.clip(2000 / len(order), 5, 24)
     axes.scatter(expected, scores, size, BLUE, linewidths=0, zorder=3, label="a group")
     axes.set(xlabel="normal quantile", ylabel="score, given the other groups")
-    far = np.flatnonzero(((scores < low) | (scores > high)) & (abs(scores) > 2))
+    # The outliers are the unbroken run of points beyond the band at each end.
+    far = np.flatnonzero(np.cumprod(scores < low) + np.cumprod((scores > high)[::-1])[::-1])
     far = far[np.argsort(-abs(scores[far]))[:MOST_LABELS]]
     name_points(axes, expected[far], scores[far], view.names_in_fit(found.rows[order[far]]))
 
@@ -182,5 +183,8 @@ PANELS = {
         "Forest plot", draw_forest, None, _of_fit(curves.has_forest), lambda view: (7.5, forest_height(view))
     ),
     "funnel": Panel("Funnel plot", draw_funnel, None, _of_fit(curves.has_funnel), lambda view: (6.2, 5.0)),
+    "ranks": Panel(
+        "Ranks", draw_ranks, None, lambda view: "rank" in view.rows.columns, lambda view: (6.2, 6.0)
+    ),
 }
 DEFAULT_PANELS = ("shrinkage", "intervals", "prior", "check")

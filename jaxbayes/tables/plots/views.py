@@ -8,9 +8,9 @@ import polars as pl
 from jaxbayes.tables.output.summary import short_label
 from jaxbayes.tables.plots import curves
 
-MOST_POINTS, MOST_LABELS = 2000, 6
+MOST_POINTS, MOST_LABELS, LONG_LABEL = 2000, 6, 44
 BLUE, ORANGE, GREY, BLACK = "#1f5fa8", "#d9730d", "#8c8c8c", "#222222"
-_LABEL_GAP = 0.05  # of the height of the axes
+_LABEL_GAP, _LETTER = 0.05, 0.016  # as shares of the axes' height and width
 _TAIL = 0.002
 
 
@@ -24,6 +24,7 @@ class View(NamedTuple):
     span: tuple[float, float]
     scale: str
     level: float = 0.95
+    label_width: int = 24
 
     @classmethod
     def of(cls, rows: pl.DataFrame, labels: pl.DataFrame, fit: Any, component: int) -> View:
@@ -60,10 +61,10 @@ class View(NamedTuple):
         raw, weight = self.rows["raw", "weight"].to_numpy().T
         return np.flatnonzero(np.isfinite(raw) & (weight > 0))
 
-    def names(self, positions: Any, width: int = 24) -> list[str]:
+    def names(self, positions: Any) -> list[str]:
         """The labels of these rows, ready to draw."""
         texts = (" / ".join(map(str, row)) for row in self.labels[positions].iter_rows())
-        return [plain(short_label(text, width)) for text in texts]
+        return [plain(short_label(text, self.label_width)) for text in texts]
 
     def names_in_fit(self, positions: np.ndarray) -> list[str]:
         """The labels of the fit's rows; or none, if the table no longer holds these rows in their places."""
@@ -86,7 +87,7 @@ class View(NamedTuple):
 
 
 def name_points(axes: Any, x: np.ndarray, y: np.ndarray, names: list[str]) -> None:
-    """Label the first points, each towards the middle, and at a height that no other label has."""
+    """Label the first points, each on its outer side if there is room, and at a height that no other label has."""
     axes.autoscale_view()
     taken: list[float] = []
     for name, point in zip(names, zip(x, y, strict=True), strict=False):
@@ -94,7 +95,8 @@ def name_points(axes: Any, x: np.ndarray, y: np.ndarray, names: list[str]) -> No
         heights = np.arange(_LABEL_GAP / 2, 1, _LABEL_GAP / 4)
         free = [h for h in heights if all(abs(h - other) >= _LABEL_GAP for other in taken)]
         taken.append(free[np.argmin(abs(np.array(free) - up))])
-        side = 1 if across < 0.5 else -1
+        has_room = min(across, 1 - across) > 0.04 + _LETTER * len(name)
+        side = 1 if (across > 0.5) == has_room else -1
         axes.annotate(
             name,
             point,
