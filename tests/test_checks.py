@@ -124,6 +124,8 @@ def test_what_cannot_be_checked_or_compared_is_refused():
         jb.check(jb.fit(likelihoods.Normal([1, 2, np.nan], 1), dist.Normal))
     with pytest.raises(ValueError, match="needs 6 groups with data, but got 5"):
         jb.compare(likelihoods.Normal(Y[:5], 1), [dist.Normal])
+    with pytest.raises(ValueError, match="has covariates; pass them again"):
+        jb.compare(jb.fit(NORMAL, dist.Normal, covariates=X), [dist.Normal])
     with pytest.raises(TypeError, match="must be a list"):
         jb.compare(NORMAL, dist.Normal)
     with pytest.raises(TypeError, match="outside jit"):
@@ -175,6 +177,17 @@ def test_folds_split_the_copies_of_a_row():
     prior, counts = dist.Mixture([1.0], [dist.Normal(0, 2)]), np.arange(12)
     expected = counts @ stats.norm.logpdf(Y, 0, np.hypot(2, SE))
     assert jb.compare(NORMAL, [prior], weights=counts).score[0] == pytest.approx(expected)
+
+
+@pytest.mark.end_to_end
+def test_vectors_are_checked_by_component_and_compared_by_folds():
+    random = np.random.default_rng(3)
+    effects = np.column_stack([random.normal(size=300), random.choice([-4, 4], 300)])
+    data = likelihoods.MultivariateNormal(random.normal(effects), np.eye(2))
+    found = jb.check(jb.fit(data, dist.MultivariateNormal))
+    assert "form clusters" in found.findings[0]
+    assert [stats.kstest(x, "uniform").pvalue < 0.01 for x in found.quantiles.T] == [False, True]
+    assert jb.compare(data, [dist.MultivariateNormal], method="ml").held_out == ("3 folds",)
 
 
 def test_the_command_line_compares_priors(tmp_path, capsys):

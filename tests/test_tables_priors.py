@@ -56,7 +56,7 @@ def test_a_prediction_is_metafors(command):
 
 
 def test_bayes_is_the_default_and_can_be_plotted():
-    for covariates, panels in (((), 4), ("x", 2)):
+    for covariates, panels in (((), 4), ("x", 3)):
         table, fit = jb.shrink(BCG, "normal", covariates=covariates)
         assert fit.method == "bayes"
         np.testing.assert_allclose(fit.posterior().mean, table["posterior_mean"])

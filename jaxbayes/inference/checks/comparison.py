@@ -76,6 +76,8 @@ def compare(
         1
     """
     if isinstance(data, Fit):
+        if data.basis is not None and "covariates" not in options:
+            raise ValueError("this fit has covariates; pass them again, or covariates=None to do without")
         return compare(data.data, priors, weights=data.weights if weights is None else weights, **options)
     require_likelihood(data)
     if is_traced((data, weights)):
@@ -91,19 +93,28 @@ def compare(
             f"comparing priors needs {_FEWEST_GROUPS} groups with data, but got {counts.sum():g}"
         )
 
-    folds, found = _folds(data, counts), []
-    for prior in priors.values() if isinstance(priors, Mapping) else priors:
-        if _is_learned(prior) or data.event_shape or options.get("method") == "moments":
-            found.append((_by_folds(data, prior, folds, options), f"{_FOLDS} folds"))
-        else:
-            found.append(_by_rows(data, prior, given, options))
-    logs = [np.where(folds > 0, logs, 0) for logs, _ in found]
-    score = np.array([np.vdot(folds, x) for x in logs])
+    listed = list(priors.values() if isinstance(priors, Mapping) else priors)
+    all_by_folds = bool(data.event_shape) or options.get("method") == "moments"
+    folds = _folds(data, counts) if all_by_folds or any(map(_is_learned, listed)) else counts[None]
+    logs, held_out = zip(
+        *(
+            _by_folds(data, x, folds, options)
+            if all_by_folds or _is_learned(x)
+            else _by_rows(data, x, given, options)
+            for x in listed
+        ),
+        strict=True,
+    )
+    return Comparison(names, *_scores([np.where(folds > 0, x, 0) for x in logs], folds), held_out)
+
+
+def _scores(logs: list[Any], counts: Any) -> tuple[Any, Any, Any]:
+    """Each prior's total, its difference from the best, and the standard error of that."""
+    score, size = np.array([np.vdot(counts, x) for x in logs]), counts.sum()
     gaps = score - score.max()
     with np.errstate(invalid="ignore"):  # a prior may rule a row out
-        squares = [np.vdot(folds, (x - logs[score.argmax()]) ** 2) for x in logs]
-        se = np.sqrt(np.maximum(squares - gaps**2 / folds.sum(), 0) / (1 - 1 / folds.sum()))
-    return Comparison(names, score, gaps, se, tuple(how for _, how in found))
+        squares = np.array([np.vdot(counts, (x - logs[score.argmax()]) ** 2) for x in logs])
+        return score, gaps, np.sqrt(np.maximum(size * squares - gaps**2, 0) / (size - 1))
 
 
 def _name(prior: Any) -> str:
@@ -146,7 +157,7 @@ def _folds(data: Likelihood, counts: Any) -> Any:
     return folds * (counts / np.maximum(whole, 1))
 
 
-def _by_folds(data: Likelihood, prior: Any, folds: Any, options: dict[str, Any]) -> Any:
+def _by_folds(data: Likelihood, prior: Any, folds: Any, options: dict[str, Any]) -> tuple[Any, str]:
     """The log densities of each fold's rows, under a fit to the other folds."""
     flat, logs = flatten(data, data.batch_shape), np.zeros_like(folds)
     for held, own in zip(folds, logs, strict=True):
@@ -156,4 +167,4 @@ def _by_folds(data: Likelihood, prior: Any, folds: Any, options: dict[str, Any])
         own[test] = log_marginal(
             take(flat, test).with_noise_correlation(fitted.noise_correlation), fitted.prior
         )
-    return logs
+    return logs, f"{_FOLDS} folds"

@@ -87,7 +87,7 @@ class View(NamedTuple):
 
 
 def name_points(axes: Any, x: np.ndarray, y: np.ndarray, names: list[str]) -> None:
-    """Label the first points, each on its outer side if there is room, and at a height that no other label has."""
+    """Label the first points, on their outer side if there is room, and each at a height of its own."""
     axes.autoscale_view()
     taken: list[float] = []
     for name, point in zip(names, zip(x, y, strict=True), strict=False):
