@@ -6,6 +6,7 @@ import jax
 
 from bench import (  # noqa: F401 - importing registers the benchmarks
     bulk,
+    checks,
     command_line,
     conjugate,
     credibility,

@@ -36,7 +36,7 @@ def fit_together(columns: Columns, settings: Settings) -> Batch | None:
         return None
     if settings.ranks or settings.total:  # which would count the padding
         return None
-    if (widest := model.batched.get(settings.method)) is None:
+    if settings.influence or (widest := model.batched.get(settings.method)) is None:
         return None
     small = columns.frame.filter(pl.col("group").n_unique().over("by") <= widest)
     frame = pl.concat([small.clear(), *_valid(columns._replace(frame=small), settings)])

@@ -23,6 +23,7 @@ from jaxbayes.saving.fits import fit_document, read_fit
 from jaxbayes.tables.estimators import covariates, decisions
 from jaxbayes.tables.estimators.description import describe
 from jaxbayes.tables.estimators.groups import padded, pool
+from jaxbayes.tables.estimators.meta_report import influence_columns
 from jaxbayes.tables.estimators.result import (
     Analysis,
     Estimates,
@@ -76,7 +77,7 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
         data = _placed(groups.data)
     fit_noise = model.has_noise_scale and settings.noise_scale is None
     if fit_noise and settings.prior in LEARNED:  # which take the noise as known
-        data, fit_noise = fit(data, distributions.Normal, method="ml", fit_noise=True).data, False
+        data, fit_noise = with_fitted_noise(data), False
     fitted = fit_prior(data, pad(counts, length, 0), settings, **options, fit_noise=fit_noise)
     require_information(fitted.status)
     if model.has_noise_scale:
@@ -86,6 +87,8 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
         settings = settings.replace(noise_scale=float(scale))
     posterior = fitted.posterior()
     cells = fitted_summaries(fitted, posterior, settings) | _ranks(posterior, groups, columns, settings)
+    if settings.influence:
+        cells |= influence_columns(fitted, settings)
     scored = score(groups, {name: np.asarray(values) for name, values in cells.items()}, counts, settings)
     size = groups.data.batch_shape + groups.data.event_shape
     totals = decisions.totals(
@@ -101,6 +104,11 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
     return conclude(scored._replace(totals=totals), jax.device_get(fitted), groups.data, asked)
 
 
+def with_fitted_noise(data: Any) -> Any:
+    """Location data with the scale of noise that suits a normal prior."""
+    return fit(data, distributions.Normal, method="ml", fit_noise=True).data
+
+
 def fit_prior(data: Any, counts: Any, settings: Settings, **options: Any) -> Fit:
     """`fit`, as the settings ask."""
     prior, hyperprior = priors.prior(model_of(settings), settings), priors.hyperprior(settings)
@@ -110,8 +118,9 @@ def fit_prior(data: Any, counts: Any, settings: Settings, **options: Any) -> Fit
 def conclude(scored: Scored, fitted: Fit, data: Any, settings: Settings) -> Analysis:
     """The analysis, for a fit to padded `data`."""
     count = data.batch_shape[0]
-    prior, weights = map_numbers(  # covariates give each row a prior, the padding's too
-        lambda x, event_ndim: x[:count] if np.ndim(x) > event_ndim else x, (fitted.prior, fitted.weights)
+    prior, weights, design = map_numbers(  # covariates give each row a prior, the padding's too
+        lambda x, event_ndim: x[:count] if np.ndim(x) > event_ndim else x,
+        (fitted.prior, fitted.weights, fitted.design),
     )
 
     def document() -> dict[str, Any]:
@@ -123,7 +132,10 @@ def conclude(scored: Scored, fitted: Fit, data: Any, settings: Settings) -> Anal
         return saved
 
     trimmed = fitted.replace(
-        data=data.with_noise_correlation(fitted.noise_correlation), prior=prior, weights=weights
+        data=data.with_noise_correlation(fitted.noise_correlation),
+        prior=prior,
+        weights=weights,
+        design=design,
     )
     return Analysis(
         scored, trimmed, lambda: describe(fitted, data, settings, uncertainty(settings)), document
