@@ -4,7 +4,7 @@ import sys
 
 import jax
 
-from bench import bulk, command_line, conjugate, credibility, gradients, learned, location, mixed, two_stage  # noqa: F401 - importing registers the benchmarks
+from bench import bulk, command_line, conjugate, credibility, encoder, gradients, learned, location, mixed, two_stage  # noqa: F401 - importing registers the benchmarks
 from bench.harness import BENCHMARKS, HEADER
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

@@ -1,10 +1,13 @@
 """Encodings from a mixed model that has a random intercept for each column."""
 
+import functools
 import math
+import warnings
 
 import numpy as np
 
 from jaxbayes import distributions, likelihoods
+from jaxbayes.core.status import NumericalWarning, Status, warn_if_unreliable
 from jaxbayes.inference.fit import fit
 from jaxbayes.inference.mixed.design import MAX_PARAMETERS
 from jaxbayes.inference.mixed.result import MixedFit
@@ -72,9 +75,16 @@ def _fit(sample: Sample) -> MixedFit:
         codes, data, method = sample.codes, likelihoods.Normal(sample.target, sample.weight**-0.5), "reml"
     columns = {f"x{k}": column for k, column in enumerate(codes)}
     formula = " + ".join(f"(1 | {name})" for name in columns)
-    return fit(
-        data, distributions.Normal, formula=formula, covariates=columns, method=method, fit_noise=not sample.is_indicator
+    model = functools.partial(
+        fit, data, distributions.Normal, formula=formula, covariates=columns, fit_noise=not sample.is_indicator
     )
+    with warnings.catch_warnings(action="ignore", category=NumericalWarning):
+        fitted = model(method=method)
+    if fitted.status & Status.NOT_CONVERGED:
+        # Where the columns separate the classes there is no maximum, but there is a posterior.
+        return model(method="bayes")
+    warn_if_unreliable(fitted.status)
+    return fitted
 
 
 def _cells(sample: Sample) -> tuple[list[np.ndarray], np.ndarray]:
