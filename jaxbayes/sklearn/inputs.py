@@ -31,8 +31,8 @@ def checked_target(y: Any, kind: str) -> tuple[str, Any, np.ndarray]:
     require_choice("target_type", kind, ("auto", *_TARGET_TYPES))
     if y is None:
         raise ValueError("ShrinkageEncoder requires y to be passed, but the target y is None")
-    y = column_or_1d(y, warn=True)
-    if y.dtype == object and any(map(is_missing, y)):
+    given, y = y, column_or_1d(y, warn=True)
+    if y.dtype.kind in "OU" and any(map(is_missing, np.ravel(np.asarray(given, object)))):
         raise ValueError("y has missing values; leave those rows out")
     assert_all_finite(y, input_name="y")
     if kind == "auto":

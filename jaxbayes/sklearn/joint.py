@@ -48,12 +48,14 @@ def _sort_columns(sample: Sample) -> tuple[dict[int, list[int]], list[int]]:
 
 def _encode(sample: Sample) -> list[np.ndarray]:
     """The expected target of a row of which only one column is known."""
-    fitted = _fit(sample)
+    # A fit would take a target that varies only in its last digits for a constant.
+    origin = 0 if sample.is_indicator else sample.target[0]
+    fitted = _fit(sample._replace(target=sample.target - origin))
     total = sum(x.item() for x in fitted.covariances.values())
     tables = []
     for (name, labels), size in zip(fitted.levels.items(), sample.sizes, strict=True):
         seen = np.array(labels, int)
-        mean = np.full(size + 1, fitted.coefficients.item())
+        mean = np.full(size + 1, origin + fitted.coefficients.item())
         mean[seen] += fitted.effects[name][:, 0]
         if sample.is_indicator:
             # An effect's sd includes the intercept's error, which cancels in their sum.

@@ -28,11 +28,12 @@ def look_up(column: Any, name: str, levels: Levels) -> np.ndarray:
         labels, places = _distinct(column)
     except TypeError as error:
         raise _unsuitable(name, error) from None
-    codes = _numbered(labels, levels)
-    # Codes read as text in one file and as numbers in another would all pass for new levels.
-    if codes.max() == UNSEEN and {fitted := _kind(levels), given := _kind(labels)} == {"strings", "numbers"}:
-        raise ValueError(f"column {name!r} held {fitted} in the fit, but now holds {given}")
-    return codes[places]
+    if not any(label in levels for label in labels if label is not None):
+        # Codes read as text from one file and as numbers from another would all pass for new levels.
+        fitted, given = _kind(levels), _kind(labels)
+        if fitted and given and fitted != given:
+            raise ValueError(f"column {name!r} held {fitted} in the fit, but now holds {given}")
+    return _numbered(labels, levels)[places]
 
 
 def _distinct(column: Any) -> tuple[list[Any], np.ndarray]:
@@ -56,7 +57,7 @@ def _distinct(column: Any) -> tuple[list[Any], np.ndarray]:
 def is_missing(label: Any) -> bool:
     """NaN and NaT differ from themselves, and comparing pandas' NA gives NA."""
     same = label == label
-    return not (same is True or same is np.True_)
+    return label is None or not (same is True or same is np.True_)
 
 
 def _numbered(labels: list[Any], levels: Levels) -> np.ndarray:
