@@ -4,7 +4,18 @@ import sys
 
 import jax
 
-from bench import bulk, command_line, conjugate, credibility, encoder, gradients, learned, location, mixed, two_stage  # noqa: F401 - importing registers the benchmarks
+from bench import (  # noqa: F401 - importing registers the benchmarks
+    bulk,
+    command_line,
+    conjugate,
+    credibility,
+    encoder,
+    gradients,
+    learned,
+    location,
+    mixed,
+    two_stage,
+)
 from bench.harness import BENCHMARKS, HEADER
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

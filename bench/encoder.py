@@ -35,7 +35,9 @@ def encoders(kind):
     """TargetEncoder, and ours by column and jointly, all on the same folds."""
     splitter = model_selection.KFold if kind == "continuous" else model_selection.StratifiedKFold
     options = {"target_type": kind, "cv": splitter(shuffle=True, random_state=0)}
-    return preprocessing.TargetEncoder(**options), *(ShrinkageEncoder(joint=x, **options) for x in (False, True))
+    return preprocessing.TargetEncoder(**options), *(
+        ShrinkageEncoder(joint=x, **options) for x in (False, True)
+    )
 
 
 @benchmark

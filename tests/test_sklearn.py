@@ -1,10 +1,10 @@
 """The scikit-learn encoder."""
 
 import datetime
+import json
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,7 @@ import polars as pl
 import pytest
 import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
+from reference import CASES
 from scipy import optimize, special
 from sklearn import model_selection
 from sklearn.exceptions import NotFittedError
@@ -21,10 +22,13 @@ from sklearn.preprocessing import TargetEncoder
 from sklearn.utils.estimator_checks import check_estimator
 
 from jaxbayes.sklearn import ShrinkageEncoder
-from reference import load
 
-CASES = Path(__file__).parent / "cases"
 either_way = pytest.mark.parametrize("joint", [True, False], ids=["joint", "by column"])
+
+
+def case(name):
+    expected = json.loads((CASES / name / "expected.json").read_text(encoding="utf-8"))
+    return pl.read_csv(CASES / name / "data.csv"), expected["values"]
 
 
 def crossed(rows=120, sizes=(12, 7), seed=0):
@@ -39,8 +43,8 @@ def encoded(X, y, weight=None, **options):
 
 
 def test_by_column_gives_the_premiums_of_actuar():
-    name = "buhlmann_straub_hachemeister"
-    table, expected = pl.read_csv(CASES / name / "data.csv"), load(name)[1]["unbiased"]
+    table, values = case("buhlmann_straub_hachemeister")
+    expected = values["unbiased"]
     encoder = ShrinkageEncoder(joint=False, target_type="continuous")
     encoder.fit(table.select("group"), table["value"], table["weight"])
     assert_allclose(encoder.encodings_[0], expected["premium"], rtol=1e-10)
@@ -48,8 +52,8 @@ def test_by_column_gives_the_premiums_of_actuar():
 
 
 def test_jointly_gives_the_effects_of_lme4():
-    name = "mixed_penicillin"
-    table, expected = pl.read_csv(CASES / name / "data.csv"), load(name)[1]["reml"]
+    table, values = case("mixed_penicillin")
+    expected = values["reml"]
     encoder = ShrinkageEncoder(target_type="continuous").fit(table.drop("diameter"), table["diameter"])
     assert_allclose(encoder.unseen_, expected["coefficients"]["(Intercept)"], rtol=1e-8)
     for k, effects in enumerate(expected["effects"].values()):
@@ -210,6 +214,12 @@ def test_a_column_that_determines_the_target_gives_it(joint):
         assert_allclose(encoded(X[:, :1], y, joint=joint)[:, 0], y, atol=1e-12)
 
 
+def test_columns_that_add_up_to_the_target_give_its_parts():
+    X, _ = crossed()
+    found = encoded(X, X @ [0.5, -0.25])
+    assert_allclose(found - found[0], (X - X[0]) * [0.5, -0.25], atol=1e-6)
+
+
 @either_way
 @pytest.mark.parametrize(
     ("y", "expected"), [([2.5] * 120, 2.5), ([0.3, 0.1 + 0.2] * 60, 0.3), (["yes"] * 120, 0)]
@@ -261,7 +271,10 @@ COLUMNS = {
 @pytest.mark.parametrize("kind", COLUMNS)
 def test_all_missing_values_are_one_level(kind):
     y = [0.5, 4.5, 9.0, 9.5]
-    encoder, expected = ShrinkageEncoder(joint=False).fit(COLUMNS[kind](), y), encoded([[1], [0], [2], [2]], y, joint=False)
+    encoder, expected = (
+        ShrinkageEncoder(joint=False).fit(COLUMNS[kind](), y),
+        encoded([[1], [0], [2], [2]], y, joint=False),
+    )
     assert_allclose(pickle.loads(pickle.dumps(encoder)).transform(COLUMNS[kind]()), expected)
     assert_allclose(encoder.encodings_[0], expected[[1, 0, 2], 0])
     assert encoder.categories_[0][-1] is None
@@ -282,7 +295,9 @@ def test_output_is_a_data_frame_on_request(library):
     encoder, y = ShrinkageEncoder(joint=False, random_state=0), np.digitize(y, [-1, 1])
     expected = encoder.fit_transform(table, y), encoder.transform(table)
     encoder.set_output(transform=library.__name__)
-    for found, values in zip((encoder.fit_transform(table, y), encoder.transform(table)), expected, strict=True):
+    for found, values in zip(
+        (encoder.fit_transform(table, y), encoder.transform(table)), expected, strict=True
+    ):
         assert isinstance(found, library.DataFrame)
         assert list(found.columns) == ["shop_0", "shop_1", "shop_2", "item_0", "item_1", "item_2"]
         assert library is pl or found.index.equals(table.index)

@@ -112,7 +112,7 @@ class ShrinkageEncoder(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
         """Gives the checked rows, which the encoder does not keep."""
-        vars(self).pop("_tables", None)  # a failed fit must not leave them beside other levels
+        self.__dict__.pop("_tables", None)  # a failed fit must not leave them beside other levels
         require_choice("joint", self.joint, (True, False))
         learned = [levels.learn(*column) for column in self._columns(X, reset=True)]
         self._levels, codes = [known for known, _ in learned], [x for _, x in learned]
@@ -147,7 +147,9 @@ class ShrinkageEncoder(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  
         return columns
 
     def _folds(self, X: Any, y: np.ndarray, groups: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        splitter = check_cv(self.cv, y, classifier=self.classes_ is not None, shuffle=True, random_state=self.random_state)
+        splitter = check_cv(
+            self.cv, y, classifier=self.classes_ is not None, shuffle=True, random_state=self.random_state
+        )
         if groups is not None and isinstance(self.cv, numbers.Integral | None):
             raise ValueError("groups need a splitter that uses them, such as cv=GroupKFold()")
         rows, is_empty = np.arange(len(y)), True

@@ -1,13 +1,12 @@
 """Encodings from a mixed model that has a random intercept for each column."""
 
-import functools
 import math
 import warnings
 
 import numpy as np
 
 from jaxbayes import distributions, likelihoods
-from jaxbayes.core.status import NumericalWarning, Status, warn_if_unreliable
+from jaxbayes.core.status import NumericalWarning, Status
 from jaxbayes.inference.fit import fit
 from jaxbayes.inference.mixed.design import MAX_PARAMETERS
 from jaxbayes.inference.mixed.result import MixedFit
@@ -51,6 +50,8 @@ def _encode(sample: Sample) -> list[np.ndarray]:
     # A fit would take a target that varies only in its last digits for a constant.
     origin = 0 if sample.is_indicator else sample.target[0]
     fitted = _fit(sample._replace(target=sample.target - origin))
+    if _has_no_maximum(fitted, sample.is_indicator):
+        return encode_separately(sample)
     total = sum(x.item() for x in fitted.covariances.values())
     tables = []
     for (name, labels), size in zip(fitted.levels.items(), sample.sizes, strict=True):
@@ -62,7 +63,9 @@ def _encode(sample: Sample) -> list[np.ndarray]:
             own = fitted.effect_sds[name][:, 0] ** 2 - fitted.standard_errors["coefficients"] ** 2
             variance = np.full(size + 1, total)
             variance[seen] += np.maximum(own, 0) - fitted.covariances[name].item()
-            mean = np.asarray(distributions.Transformed(distributions.Normal(mean, np.sqrt(variance)), "logit").mean)
+            mean = np.asarray(
+                distributions.Transformed(distributions.Normal(mean, np.sqrt(variance)), "logit").mean
+            )
         tables.append(mean)
     return tables
 
@@ -77,16 +80,24 @@ def _fit(sample: Sample) -> MixedFit:
         codes, data, method = sample.codes, likelihoods.Normal(sample.target, sample.weight**-0.5), "reml"
     columns = {f"x{k}": column for k, column in enumerate(codes)}
     formula = " + ".join(f"(1 | {name})" for name in columns)
-    model = functools.partial(
-        fit, data, distributions.Normal, formula=formula, covariates=columns, fit_noise=not sample.is_indicator
-    )
-    with warnings.catch_warnings(action="ignore", category=NumericalWarning):
-        fitted = model(method=method)
-    if fitted.status & Status.NOT_CONVERGED:
-        # Where the columns separate the classes there is no maximum, but there is a posterior.
-        return model(method="bayes")
-    warn_if_unreliable(fitted.status)
-    return fitted
+    with warnings.catch_warnings(action="ignore", category=NumericalWarning):  # the status is read instead
+        return fit(
+            data,
+            distributions.Normal,
+            formula=formula,
+            covariates=columns,
+            method=method,
+            fit_noise=not sample.is_indicator,
+        )
+
+
+def _has_no_maximum(fitted: MixedFit, is_indicator: bool) -> bool:
+    """As where the columns together separate the classes, so that a variance grows to its bound.
+
+    Normal rows get least squares there, and means hardly feel the iterative solver's error, so those stand.
+    """
+    is_at_bound = fitted.sampling_error is None and fitted.status & Status.INACCURATE
+    return bool((is_indicator and is_at_bound) or fitted.status & Status.NOT_CONVERGED)
 
 
 def _cells(sample: Sample) -> tuple[list[np.ndarray], np.ndarray]:

@@ -40,7 +40,9 @@ def _distinct(column: Any) -> tuple[list[Any], np.ndarray]:
     """Labels, and each row's place among them. A series keeps its type, so large integers stay exact."""
     if isinstance(column, pl.Series) and column.dtype != pl.Object:
         distinct = column.unique()
-        places = column.replace_strict(distinct, pl.int_range(len(distinct), eager=True), return_dtype=pl.Int64).to_numpy()
+        places = column.replace_strict(
+            distinct, pl.int_range(len(distinct), eager=True), return_dtype=pl.Int64
+        ).to_numpy()
         labels = distinct.to_list()
     elif hasattr(column, "factorize"):
         places, distinct = column.factorize()

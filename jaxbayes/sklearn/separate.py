@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxbayes.core import xp
 from jaxbayes.core.status import Status
 from jaxbayes.credibility.between import Level
 from jaxbayes.credibility.grouping import ALL
@@ -20,7 +21,11 @@ def encode_separately(sample: Sample) -> list[np.ndarray]:
         weights, totals = (np.bincount(codes, x, size + 1) for x in (sample.weight, weighted))
         means = totals / np.where(weights > 0, weights, 1)
         # A class's rows are as many observations as their weights say.
-        df = np.maximum(weights - 1, 0).sum() if sample.is_indicator else len(codes) - np.count_nonzero(weights)
+        df = (
+            np.maximum(weights - 1, 0).sum()
+            if sample.is_indicator
+            else len(codes) - np.count_nonzero(weights)
+        )
         if df > 0:
             table = origin + _premiums(means, weights, np.maximum(squares - totals @ means, 0) / df, df)
         else:  # no level is repeated, so all differences may be noise
@@ -30,8 +35,9 @@ def encode_separately(sample: Sample) -> list[np.ndarray]:
 
 
 def _premiums(means: Any, weights: Any, within: Any, df: Any) -> Any:
-    """The steps of `buhlmann_straub` that give means. With its checks and errors it takes three times as long."""
+    """The steps of `buhlmann_straub` that give means, as its checks and errors take most of its time."""
     level = Level(means, weights, within, ALL)
     between = level.between("unbiased", np.float64(df)).variance
     collective = level.upwards(between)[0]
-    return PlugIn(means, weights, within, collective, 0 * collective, between, np.int32(Status.OK)).mean
+    flags = xp.asarray(np.int32(Status.OK))
+    return PlugIn(means, weights, within, collective, 0 * collective, between, flags).mean
