@@ -11,6 +11,8 @@ from bench import (  # noqa: F401 - importing registers the benchmarks
     conjugate,
     credibility,
     decisions,
+    encoder,
+    generalised,
     gradients,
     learned,
     location,

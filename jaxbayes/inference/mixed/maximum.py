@@ -61,7 +61,7 @@ class Maximum(NamedTuple):
         raw = solve_positive(known, self.totals[k][..., None])[0]
         # With Γ = ΛΛᵀ, the credibility (I + Γ J)⁻¹ Γ J is Λ (I + Λᵀ J Λ)⁻¹ Λᵀ J.
         pulled = cov.product(root.T, self.information[k])
-        shares = solve_positive(identity + cov.product(pulled, root), pulled)[0]
+        shares = solve_positive(cov.product(pulled, root) + identity, pulled)[0]
         credibility = np.einsum("ij,ljk,ki->li", turn @ root, shares, inverse)
         weights = np.einsum("ji,ljk,ki->li", inverse, information, inverse)
         weights = np.where(np.isclose(weights, weights.round(), 1e-11, 0), weights.round(), weights)  # counts

@@ -36,7 +36,7 @@ _RANKS = ("rank", "rank_lower", "rank_upper")
 _DRAWN = ("raw", "weight", "prior_mean", "posterior_mean", "lower", "upper")
 
 
-class _PlainNumbers(LogFormatter):  # type: ignore[misc]
+class _PlainNumbers(LogFormatter):  # type: ignore[misc, unused-ignore]
     """Ratios span a decade or so, where labels such as 3×10⁰ run into each other."""
 
     def __call__(self, x: float, pos: int | None = None) -> str:
