@@ -17,7 +17,7 @@ from jaxbayes.numerics.linear import matmul, restrict
 
 _MEMORY = 6
 _SLOWEST = 0.05
-_NEAR = 0.7  # the size of a step below which the map is about linear
+_LARGE = 0.25  # the size of a step whose growth means overshooting
 
 
 class Step[T](NamedTuple):
@@ -28,6 +28,8 @@ class Step[T](NamedTuple):
     """A vector of some of the changes, in units in which they are comparable."""
     size: jax.Array
     """Of the whole change."""
+    is_near: Any
+    """Whether the map is about linear over this change."""
 
 
 class FixedPoint[T](NamedTuple):
@@ -48,12 +50,14 @@ class _History(NamedTuple):
     pace: Any
     """The share of each step that is taken."""
     steps: Any
+    best: tuple[Any, Any]
+    """The point with the least step, and that step's size."""
 
 
 def fixed_point[T](
     step: Callable[[T], Step[T]], trust: Callable[[T, T, T], Any], start: T, tolerance: float, most_steps: int
 ) -> FixedPoint[T]:
-    """The first point whose step is within the tolerance, and so the last that `step` was given.
+    """The first point whose step is within the tolerance, or else the one whose step was least.
 
     `trust` gets a point, its step's result and the mix, and says what share of the way from the second to the
     third to go. The fixed point is differentiable in what `step` closes over.
@@ -64,9 +68,9 @@ def fixed_point[T](
         size = xp.where(xp.isfinite(found.size), found.size, np.inf)
         # After a mix that made matters much worse, go back to the last plain step.
         is_worse = (size == np.inf) | ((last.valid > 1) & (size > 4 * last.size))
-        valid = xp.where(is_worse | (size >= _NEAR), 0, xp.minimum(last.valid + 1, _MEMORY))
+        valid = xp.where(is_worse | ~found.is_near, 0, xp.minimum(last.valid + 1, _MEMORY))
         # Steps that keep failing to shrink are overshooting.
-        is_stuck = (size > last.size) & (size > _NEAR / 3) & (last.steps > _MEMORY)
+        is_stuck = (size > last.size) & (size > _LARGE) & (last.steps > _MEMORY)
         pace = xp.clip(last.pace * xp.where(is_stuck, 0.5, 1.3), _SLOWEST, 1).astype(size.dtype)
         result = select(is_worse, last.results[0], _between(last.point, found.result, pace))
         results, residuals = (
@@ -76,13 +80,14 @@ def fixed_point[T](
         mixed = _mixed(results, residuals, xp.maximum(valid, 1))
         share = xp.stop_gradient(trust(last.point, result, mixed))
         return _History(
-            point=select(size < tolerance, last.point, _between(result, mixed, share)),
+            point=_between(result, mixed, share),
             results=results,
             residuals=residuals,
             valid=xp.where(share > 0, valid, xp.minimum(valid, 1)),
             size=size,
             pace=pace,
             steps=xp.where((size == np.inf) & (last.valid < 2), most_steps, last.steps + 1),
+            best=select(size < last.best[1], (last.point, size), last.best),
         )
 
     def going(last: _History) -> Any:
@@ -92,10 +97,9 @@ def fixed_point[T](
     # Only a traced loop needs to know the residual's shape before its first step.
     like = jax.eval_shape(step, start).residual if is_traced(start) else np.zeros(())
     residuals, far = (np.zeros(like.shape, like.dtype),) * _MEMORY, np.array(np.inf, like.dtype)
-    end = while_loop(
-        going, advance, _History(start, (start,) * _MEMORY, residuals, 0, far, np.ones_like(far), 0)
-    )
-    return FixedPoint(_implicit(step, end.point) if is_traced(end) else end.point, end.size < tolerance)
+    first = _History(start, (start,) * _MEMORY, residuals, 0, far, np.ones_like(far), 0, (start, far))
+    point, size = while_loop(going, advance, first).best
+    return FixedPoint(_implicit(step, point) if is_traced(point) else point, size < tolerance)
 
 
 def _between[T](first: T, second: T, share: Any) -> T:

@@ -32,13 +32,17 @@ class Expected:
         The coefficients are held at their mode. Under a flat prior that is where the mean of a log or logit
         link lies, and averaging over their normal approximation would overshoot it.
         """
+        if self.response.has_log_link:
+            return np.exp(self.loc + self.own_variance / 2)
         return self._moments(self.own_variance)[0]
 
     @property
     def sd(self) -> np.ndarray:
         """The posterior sd, with the error of the coefficients."""
-        mean, variance = self._moments(self.variance)
-        return np.sqrt(variance) * (self.mean / mean if self.response.has_log_link else 1)
+        if not self.response.has_log_link:
+            return np.sqrt(self._moments(self.variance)[1])
+        with np.errstate(over="ignore"):
+            return self.mean * np.sqrt(np.expm1(self.variance))
 
     @property
     def linear_predictor(self) -> distributions.Normal:
@@ -82,9 +86,6 @@ class Expected:
         return describe("Expected", {"mean": self.mean, "sd": self.sd})
 
     def _moments(self, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if self.response.has_log_link:
-            mean = np.exp(self.loc + variance / 2)
-            return mean, mean**2 * np.expm1(variance)
         sd, inverse_link = np.sqrt(variance), public(self.response.mean)
         count = int(np.clip(18 * np.nanmax(sd, initial=0) / _LONGEST_SPACING, 12, 200))
         centre = inverse_link(self.loc)

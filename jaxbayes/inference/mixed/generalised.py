@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxbayes.core import xp
-from jaxbayes.core.loops import map_stacked, while_loop
+from jaxbayes.core.loops import map_stacked, select, while_loop
 from jaxbayes.core.precision import epsilon
 from jaxbayes.core.records import on_host
 from jaxbayes.inference.mixed import nodes, search
@@ -25,7 +25,7 @@ from jaxbayes.numerics.anderson import Step, fixed_point
 from jaxbayes.numerics.linear import diagonal, matvec
 
 _MOST_SWEEPS, _SWEEPS_PER_TURN, _SWEEPS_PER_NODE = 200, 20, 20
-_ROUGH, _AT_A_NODE = 0.3, 0.1
+_NEAR, _ROUGH, _AT_A_NODE = 0.7, 0.3, 0.1  # sizes of a step
 _DAMPING = 1.0  # a curvature that keeps steps short along a ridge
 _NEGLIGIBLE = 0.01  # an sd, over the error of an average level's own estimate
 _UNSOUND = 50  # how far below the mode a node counts, if it is out of bounds or its sites do not settle
@@ -118,9 +118,8 @@ def _descend(
         moved = box.clip(point + xp.clip(direction, -box.max_step, box.max_step))
         residual, size = _site_changes(sweep)
         result = State(sweep.update.sites, sweep.skew, moved)
-        return Step(
-            result, xp.concatenate([moved - point, residual]), xp.maximum(size, abs(moved - point).max())
-        )
+        size = xp.maximum(size, abs(moved - point).max())
+        return Step(result, xp.concatenate([moved - point, residual]), size, size < _NEAR)
 
     return _iterate(model, step, state, tolerance, most, is_differentiable)
 
@@ -210,7 +209,7 @@ def integrate(mode: Sweep) -> tuple[jax.Array, nodes.Moments, jax.Array]:
         sweep, _ = _settled(model, State(mode_sites, None, state.point + lengths * axis), _AT_A_NODE / 2)
         return xp.stop_gradient((sweep.expansion().gradient, sweep.update.sites))
 
-    mode_sites, top = xp.stop_gradient((mode.update.sites, mode.log_density))
+    mode_sites, unsound = xp.stop_gradient((mode.update.sites, (mode.log_density - _UNSOUND, moments(mode))))
     gradients, sites = map_stacked(moved, cov.identity_like(local.hessian), state)
     hessian = cov.symmetric((gradients - local.gradient) / lengths[:, None])
     slopes, axes = jax.tree.map(lambda x, own: x - own, sites, mode_sites), nodes.proposal_axes(hessian)
@@ -223,7 +222,7 @@ def integrate(mode: Sweep) -> tuple[jax.Array, nodes.Moments, jax.Array]:
         guess = guess._replace(weight=xp.maximum(guess.weight, mode_sites.weight / 4))
         sweep, is_settled = _settled(model, State(guess, None, point), _AT_A_NODE)
         is_sound = is_settled & (point == wanted).all()
-        return xp.where(is_sound, sweep.log_density, top - _UNSOUND), moments(sweep)
+        return select(is_sound, (sweep.log_density, moments(sweep)), unsound)
 
     count = (
         min(16 * (size + 2), 128)
@@ -244,6 +243,7 @@ def _settled(model: Approximation, state: State, tolerance: float) -> tuple[Swee
     def step(sweep: Sweep) -> Step[State]:
         (slope, bend), (residual, size) = sweep.changes(), _site_changes(sweep)
         error = xp.sqrt((sweep.variance * (slope**2 + sweep.variance * bend**2 / 2)).sum() / 2)
-        return Step(State(sweep.update.sites, None, state.point), residual, xp.maximum(error, 3 * size))
+        result = State(sweep.update.sites, None, state.point)
+        return Step(result, residual, xp.maximum(error, 3 * size), np.True_)
 
     return _iterate(model, step, state, tolerance, _SWEEPS_PER_NODE, True)
