@@ -44,7 +44,7 @@ def start(response: Response, rows: Outcomes, fixed: Any, offset: Any) -> Start:
     given, rows = rows, xp.stop_gradient(rows)
     zeros, (low, high) = xp.zeros_like(rows.total), response.means
     centre = response.link(xp.where((rows.unit > low) & (rows.unit < high), rows.unit, response.means.middle))
-    first = centre + offset - (offset * rows.is_used).sum() / rows.is_used.sum()
+    first = zeros + centre + offset - (offset * rows.is_used).sum() / rows.is_used.sum()
     most_steps = int(-0.6 * np.log(epsilon(zeros)))  # a separated row's weight falls by e in each
 
     def coordinates(dispersion: Any) -> jax.Array:
