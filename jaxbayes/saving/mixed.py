@@ -108,6 +108,7 @@ class _Factor(_Basis):
     covariances: list[Finite]
     loadings: list[Finite]
     prior: list[Finite]
+    third_cumulants: list[Finite] = []
 
     def read(self, parsed: formula.Formula, coefficients: int) -> tuple[Factor, LevelEffects]:
         columns = next((block.factor for block in parsed.blocks if block.name == self.name), ())
@@ -122,6 +123,7 @@ class _Factor(_Basis):
             _shaped("covariances", self.covariances, *shape, shape[1]),
             _shaped("loadings", self.loadings, *shape, coefficients),
             self.matrix("prior", self.prior),
+            _shaped("third_cumulants", self.third_cumulants, shape[0] * bool(self.third_cumulants)),
         )
         require(
             np.all(effects.covariances.diagonal(0, 1, 2) >= 0), "covariances", "free of negative variances"

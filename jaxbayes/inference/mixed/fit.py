@@ -143,7 +143,12 @@ def _fit_generalised(
     is_singular = is_singular | (separated > 0) | is_at_limit
     status = _status(solution, is_singular, converged, is_at_bound[: chart.size].any())
     working = Working(
-        *solution.given.rows[:2], model.rows.unit, separated, is_at_limit, sweep.overdispersion()
+        *solution.given.rows[:2],
+        model.rows.unit,
+        separated,
+        is_at_limit,
+        sweep.overdispersion(),
+        sweep.update.skewness,
     )
     maximum = Maximum.of(solution, model.chart.axes, point, hessian)
     return MixedFit.of(

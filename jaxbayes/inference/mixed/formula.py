@@ -237,7 +237,12 @@ class _Parser:
         if not self.takes("("):
             return Variable(name)
         if (name := name.removeprefix("as.")) not in _FUNCTIONS or name == "offset":
-            raise self.mistake(f"{name}() is not among {', '.join(_FUNCTIONS)}; compute it as a column")
+            advice = (
+                "put the successes there, and name a column of trials"
+                if name == "cbind"
+                else "compute it as a column"
+            )
+            raise self.mistake(f"{name}() is not among {', '.join(_FUNCTIONS)}; {advice}")
         column, power = self.name(), 1.0
         if name == "I" and self.takes("^"):
             if not re.fullmatch(r"\d+(\.\d+)?", self.tokens[0]):

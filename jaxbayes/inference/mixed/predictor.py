@@ -19,7 +19,9 @@ from jaxbayes.inference.mixed.expected import Expected
 from jaxbayes.inference.mixed.likelihood import Solution
 from jaxbayes.inference.mixed.matrices import Predictors
 from jaxbayes.inference.mixed.paths import Paths
+from jaxbayes.inference.mixed.pattern import Pattern
 from jaxbayes.inference.mixed.responses import Outcomes, Response
+from jaxbayes.numerics.elementary import ratio
 
 _PAIRS_PER_LEVEL = 4
 
@@ -34,6 +36,8 @@ class LevelEffects(NamedTuple):
     """The slopes of the means in the coefficients."""
     prior: np.ndarray
     """The covariance of an unseen level's effects."""
+    third_cumulants: np.ndarray
+    """Of each level's sole effect. It is empty if they count as normal."""
 
 
 class Ties(NamedTuple):
@@ -72,7 +76,9 @@ class MixedPredictor:
         for k, cross in enumerate(moments.crosses):
             loadings = cross @ np.linalg.inv(moments.coefficient_covariance)
             own = moments.variances[k] - loadings @ cross.mT
-            effects.append(LevelEffects(moments.means[k], (own + own.mT) / 2, loadings, moments.priors[k]))
+            effects.append(
+                LevelEffects(moments.means[k], (own + own.mT) / 2, loadings, moments.priors[k], np.zeros(0))
+            )
         coefficients = moments.coefficients, moments.coefficient_covariance
         effects, ties = _with_ties(solution, effects)
         return cls(
@@ -87,6 +93,22 @@ class MixedPredictor:
             fit.response,
             {name: float(x) for name, x in fit.parameters.items()},
         )
+
+    def skewed(self, pattern: Pattern, skewness: np.ndarray, is_used: np.ndarray) -> MixedPredictor:
+        """A row lends an effect the skewness of its η, times the cube of their correlation.
+
+        These add up over a level's rows, except that under exact quadrature each row has the whole.
+        """
+        design, effects = pattern.design, list(self.effects)
+        sds = np.sqrt(np.maximum(self._given_coefficients(design)[1], 0))
+        for k, (z, codes, factor) in enumerate(zip(design.slopes, design.codes, effects, strict=True)):
+            if len(z) == 1:
+                own, is_told = np.sqrt(factor.covariances.ravel()), is_used & (sds > 0)
+                lent = (skewness * ratio(z[0] * own[codes], sds, 0) ** 3)[is_told]
+                total, count = (np.bincount(codes[is_told], x, len(own)) for x in (lent, None))
+                total = total / np.maximum(count, 1) if pattern.has_one_effect else total
+                effects[k] = factor._replace(third_cumulants=total * own**3)
+        return dataclasses.replace(self, effects=effects)
 
     def balanced(self, design: Design, rows: Outcomes) -> MixedPredictor:
         """With the `balance` for the fitted rows."""
@@ -113,7 +135,12 @@ class MixedPredictor:
         mean = np.where(design.complete, mean + self.balance, np.nan)
         total = variance + np.maximum(np.einsum("np,np->n", slopes @ self.covariance, slopes), 0)
         if self.response:
-            return Expected(self.response, mean, variance, total)
+            third = sum(
+                z[0] ** 3 * _with_prior(factor.third_cumulants, 0)[codes]
+                for z, codes, factor in zip(design.slopes, design.codes, self.effects, strict=True)
+                if len(factor.third_cumulants)
+            )
+            return Expected(self.response, mean, variance, total, third)
         return distributions.Normal.unchecked(loc=mean, scale=np.sqrt(total))
 
     def _given_coefficients(self, design: Design) -> tuple[np.ndarray, Any, np.ndarray]:

@@ -66,6 +66,8 @@ class Working(NamedTuple):
     """Whether a shape or a power is at an end of its range."""
     overdispersion: jax.Array
     """The ratio and its standard error."""
+    skewness: Any
+    """Each row's, from its site's update."""
 
 
 class MixedFit(Node):
@@ -258,6 +260,8 @@ class MixedFit(Node):
             while needs_more_draws(problem, solution := solve(problem, fit.maximum.covariances), _STRICTER):
                 pass
             predictor, design = MixedPredictor.of(fit, solution), fit.pattern.design
+            if fit.working and fit.working.skewness is not None:
+                predictor = predictor.skewed(fit.pattern, fit.working.skewness, fit.working.weights > 0)
             if fit.response:
                 predictor = predictor.balanced(design, outcomes_of(fit.data, fit.response, design.complete))
             found.append(predictor)

@@ -53,6 +53,8 @@ class Update(NamedTuple):
     """Its share of the log marginal likelihood, but for the constant."""
     scores: tuple[jax.Array, ...]
     """The derivative of that in each of the response's coordinates."""
+    skewness: Any
+    """Of η, where the likelihood takes the site's place. Laplace's method has none."""
 
 
 def _by_rows[**P, T](function: Callable[P, T]) -> Callable[P, T]:
@@ -96,7 +98,7 @@ def laplace(
     (value, slope, bend), changes = _with_scores(series, coordinates)
     third = with_slope(with_slope(with_slope(_log_likelihood(response, rows, coordinates))))(mode)[1][1][1]
     scores = tuple(a + shift * b + variance * c / 2 for a, b, c in changes)
-    return Update(Sites(mode, slope, -bend), value, scores), third
+    return Update(Sites(mode, slope, -bend), value, scores, None), third
 
 
 @functools.cache
@@ -127,7 +129,7 @@ def _at_nodes(
     return _AtNodes(value - rise, slope, tuple(x for x, _ in changes))
 
 
-def _matched(found: _AtNodes, shares: Any, mean: Any, sd: Any) -> tuple[Sites, tuple[jax.Array, ...]]:
+def _matched(found: _AtNodes, shares: Any, mean: Any, sd: Any, log_likelihood: Any) -> Update:
     """The sites that give η the mean and the variance that it has under these shares of the nodes.
 
     Masreliez's update takes them from the derivatives of log Z(m) = log ∫ p(y | η) N(η; m, v) dη. By Stein's
@@ -139,9 +141,11 @@ def _matched(found: _AtNodes, shares: Any, mean: Any, sd: Any) -> tuple[Sites, t
     shares = shares + epsilon(mean) ** 0.6 * (padded[2:] - 2 * shares + padded[:-2])
     middle, score = (shares * nodes).sum(axis=0), (shares * found.slope).sum(axis=0)
     moments = shares * (nodes - middle)
-    spread = (moments * (nodes - middle)).sum(axis=0)
+    spread = (squares := moments * (nodes - middle)).sum(axis=0)
+    skewness = xp.sign(sd) * (squares * (nodes - middle)).sum(axis=0) / (spread * xp.sqrt(spread))
     weight = -(moments * found.slope).sum(axis=0) / (spread * sd)
-    return Sites(mean + sd * middle, score, weight), tuple((shares * x).sum(axis=0) for x in found.scores)
+    scores = tuple((shares * x).sum(axis=0) for x in found.scores)
+    return Update(Sites(mean + sd * middle, score, weight), log_likelihood, scores, skewness)
 
 
 @_by_nodes
@@ -153,8 +157,7 @@ def propagate(
     logs = found.excess + normal_rule(count, mean.dtype)[1][:, None]
     peak = jax.lax.stop_gradient(logs.max(axis=0))
     total = (shares := jnp.exp(logs - peak)).sum(axis=0)
-    matched, scores = _matched(found, shares / total, mean, sd)
-    return Update(matched, peak + jnp.log(total), scores)
+    return _matched(found, shares / total, mean, sd, peak + jnp.log(total))
 
 
 @_by_nodes
@@ -183,8 +186,7 @@ def integrate_levels(
     totals = log_sum_exp(logs, 1)
     shares = xp.exp(logs - totals[:, None])
     parts = [
-        _matched(jax.tree.map(lambda x: x.T, found), shares[own].T, *normal)
-        for found, *normal, own in map(block, starts)
+        _matched(jax.tree.map(lambda x: x.T, found), shares[own].T, mean, sd, None)
+        for found, mean, sd, own in map(block, starts)
     ]
-    matched, scores = jax.tree.map(lambda *x: xp.concatenate(x), *parts)
-    return Update(matched, totals, scores)
+    return jax.tree.map(lambda *x: xp.concatenate(x), *parts)._replace(log_likelihood=totals)
