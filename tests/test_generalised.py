@@ -142,6 +142,19 @@ def test_an_exposure_is_an_offset_and_trials_are_repeated_rows():
     assert_frame_equal(single, together, rel_tol=1e-3, abs_tol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("model", "role"), [("normal", "weight"), ("tweedie", "weight"), ("poisson", "exposure")]
+)
+def test_a_total_over_its_weight_is_an_average(model, role):
+    rows = table(COUNTS * (weights := np.arange(len(ETA)) % 4)).with_columns(w=weights)
+    averages = rows.with_columns(y=COUNTS) if role == "weight" else rows
+    options = {"method": "ml"} | ({"power": 1.5} if model == "tweedie" else {})
+    assert_frame_equal(
+        jb.shrink(rows, model, formula="y / w ~ (1 | a)", **options).table,
+        jb.shrink(averages, model, formula="y ~ (1 | a)", columns={role: "w"}, **options).table,
+    )
+
+
 @pytest.mark.end_to_end
 @pytest.mark.parametrize("model", ["binomial", "poisson"])
 def test_the_default_agrees_with_nuts(x64, model):
@@ -270,6 +283,8 @@ def test_slices_truth_values_and_plots():
         ("poisson", COUNTS, {"method": "reml"}, "laplace"),
         ("poisson", COUNTS + 1, {"formula": "log(y) ~ (1 | a)"}, "a link of its own"),
         ("binomial", COUNTS, {"formula": "cbind(y, x) ~ (1 | a)"}, "trials"),
+        ("tweedie", COUNTS, {"formula": "y / a ~ (1 | b)"}, "where the weight is 0"),
+        ("tweedie", COUNTS, {"formula": "y / a ~ (1 | b)", "columns": {"weight": 1}}, "names the weight"),
         ("gamma", COUNTS, {}, "leave zeros out"),
         ("tweedie", 0 * COUNTS, {}, "every amount is 0"),
         ("tweedie", COUNTS, {"power": 2.5}, "power"),

@@ -42,8 +42,29 @@ def sheet(name):
 
 
 def test_the_actuary(follow):
+    """The slope of age is glmmTMB's."""
+    assert re.search(r"age +-0\.0123", follow("An actuary"))
+    fitted = pl.read_csv("fitted.csv")
+    assert fitted["expected"].sum() == pytest.approx(fitted["cost"].sum())
+    header, *rows = openpyxl.load_workbook("premiums.xlsx").active.values
+    premiums = pl.DataFrame(rows, header, orient="row")
+    frequency, severity = (pl.read_csv(f"{x}.csv")["posterior_mean"] for x in ("frequency", "severity"))
+    np.testing.assert_allclose(frequency * severity, premiums["posterior_mean"], rtol=0.25)
+    widths = premiums["upper"] / premiums["lower"]
+    assert widths[11:].min() > widths[:11].max()
+
+
+def test_the_profiler(follow):
+    follow("A profiler")
+    deaths = pl.read_csv(DATA / "simulated_admissions.csv").group_by("hospital").agg(pl.mean("died"))
+    assert deaths.sort("died")["hospital"][-2] == "H10"
+    chances = dict(pl.read_csv("hospitals.csv")["level", "exceeds"].iter_rows())
+    assert chances["H18"] < 0.5 < chances["H10"] < 0.9 < chances["H05"]
+
+
+def test_the_fleet_underwriter(follow):
     """The premiums are from cm(~region + region:fleet) in actuar 3.3-7."""
-    printed = follow("An actuary")
+    printed = follow("A fleet underwriter")
     rates, premiums = sheet("rates.xlsx"), sheet("premiums.xlsx")
     staying = {"F001": 471.14950909, "F011": 1130.95266527, "F027": 866.72224277}
     joining = {"F033": 787.29282938, "F034": 517.91840026, "F035": 602.00540695}

@@ -93,9 +93,10 @@ def fit(
         params: the start for a function's unconstrained parameters, in any pytree.
         optimizer: an optax transformation to use in place of Newton's method.
         fit_noise: estimate the scale of `Location` noise too, from the scatter within rows. With a
-            formula, the se is known only up to a factor, which is estimated.
-        formula: a mixed model in lme4's notation, such as `x + (1 | school)`, for `Normal` data and the
-            prior `Normal`. Its columns are the `covariates`, and the result is a `MixedFit`.
+            formula, the se, shape or size is known only up to a factor, which is estimated.
+        formula: a mixed model in lme4's notation, such as `x + (1 | school)`, with the prior `Normal`. Its
+            columns are the `covariates`, and the result is a `MixedFit`. For data that are not normal,
+            the method `laplace` takes the place of `reml`.
         solver: for a formula, `exact` or `iterative`. By default it is chosen from the design.
 
     Example:

@@ -51,6 +51,8 @@ class Formula(NamedTuple):
     offsets: tuple[Variable, ...]
     blocks: tuple[Block, ...]
     drift: Drift | None
+    divisor: str | None
+    """The column of weights in `total / weight ~`."""
 
     @property
     def variables(self) -> list[Variable]:
@@ -78,6 +80,7 @@ def parse(text: str) -> Formula:
         raise ValueError(f"a formula is text of up to {_LONGEST:,} characters and 100 brackets")
     parser = _Parser(text)
     response = parser.variable() if "~" in parser.tokens[1:] else None
+    divisor = parser.name() if response and not response.function and parser.takes("/") else None
     parser.takes("~")
     fixed = parser.with_intercept()
     parser.expect("")
@@ -88,7 +91,9 @@ def parse(text: str) -> Formula:
     if len(parser.drifts) > 1:
         raise ValueError("a formula may have one ar1() term, of one grouping such as a or a:b")
     offsets = tuple(dict.fromkeys(parser.offsets))
-    return Formula(text, response, fixed, offsets, tuple(parser.blocks), next(iter(parser.drifts), None))
+    return Formula(
+        text, response, fixed, offsets, tuple(parser.blocks), next(iter(parser.drifts), None), divisor
+    )
 
 
 def unitless(column: str) -> str:
@@ -237,11 +242,7 @@ class _Parser:
         if not self.takes("("):
             return Variable(name)
         if (name := name.removeprefix("as.")) not in _FUNCTIONS or name == "offset":
-            advice = (
-                "put the successes there, and name a column of trials"
-                if name == "cbind"
-                else "compute it as a column"
-            )
+            advice = "write successes / trials ~" if name == "cbind" else "compute it as a column"
             raise self.mistake(f"{name}() is not among {', '.join(_FUNCTIONS)}; {advice}")
         column, power = self.name(), 1.0
         if name == "I" and self.takes("^"):

@@ -23,7 +23,7 @@ from jaxbayes.tables.estimators.result import Analysis, Scored, Scorer, tabulate
 from jaxbayes.tables.input.columns import ROW, Columns, numbered
 from jaxbayes.tables.input.labels import index_labels
 from jaxbayes.tables.input.spelling import as_saved, spelt
-from jaxbayes.tables.models.mixed import OBSERVATIONS
+from jaxbayes.tables.models.mixed import observations
 from jaxbayes.tables.models.predictive import NOISE
 from jaxbayes.tables.options.schema import Settings
 
@@ -35,7 +35,7 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
     columns.require_usable()
     formula, (data, fit_noise, size) = (
         parse(str(settings.formula)),
-        OBSERVATIONS[settings.model](columns, settings),
+        observations(columns, settings),
     )
     predictors = _predictors(columns, formula)
     fit = fit_mixed(data, formula, predictors, settings.method, fit_noise, settings.solver, size)

@@ -45,6 +45,9 @@ def _complete(settings: Settings) -> Settings:
         raise ValueError(
             "an effect has no row whose columns could be kept; for the rows themselves, add --per-row"
         )
+    if formula.divisor:
+        role = MODELS[settings.model].optional[-1]
+        settings = settings.replace(columns={role: formula.divisor} | settings.columns)
     if (name := settings.columns.get("exposure")) and Variable(str(name), "log") in formula.offsets:
         raise ValueError(f"{name} is both the exposure and an offset, and would count twice; keep one")
     # A column that the formula uses plays no other role just because of its name.
@@ -56,6 +59,17 @@ def _complete(settings: Settings) -> Settings:
 
 def _column(rows: pl.DataFrame, role: str) -> np.ndarray:
     return rows[role].to_numpy() if role in rows.columns else np.ones(rows.height)
+
+
+def _average(columns: Columns, settings: Settings, value: np.ndarray) -> np.ndarray:
+    """The response, which in `total / weight ~` is a total."""
+    if not parse(str(settings.formula)).divisor:
+        return value
+    weight = _column(columns.frame, "weight")
+    columns.refuse(
+        "value", pl.Series((weight == 0) & (abs(value) > 0)), "the total is {value} where the weight is 0"
+    )
+    return value / np.where(weight == 0, 1, weight)
 
 
 def _normal(columns: Columns, settings: Settings) -> Observations:
@@ -73,6 +87,7 @@ def _normal(columns: Columns, settings: Settings) -> Observations:
                 likelihoods.Normal(value, frame["se"].to_numpy() if is_known else 1.0), not is_known
             )
         enforce(amount("weight", frame["weight"].to_numpy()))
+    value = _average(columns, settings, value)
     return Observations(likelihoods.Normal(value, (1 / frame["weight"].sqrt()).to_numpy()), True)
 
 
@@ -113,7 +128,14 @@ def _gamma(columns: Columns, settings: Settings) -> Observations:
     problem = "an amount must be positive; leave zeros out, or use --model tweedie"
     columns.refuse("value", pl.Series((value == 0) & (weight > 0)), problem)
     shape = weight * (settings.shape or 1.0)
-    return Observations(likelihoods.Gamma(shape * value, shape), settings.shape is None)
+    return Observations(
+        likelihoods.Gamma(shape * _average(columns, settings, value), shape), settings.shape is None
+    )
+
+
+def _tweedie(columns: Columns, settings: Settings) -> Observations:
+    value, weight = _amounts(columns, "weight")
+    return Observations(likelihoods.Tweedie(_average(columns, settings, value), weight, settings.power))
 
 
 def _fitted(rows: pl.DataFrame, name: str) -> np.ndarray:
@@ -181,13 +203,19 @@ MODELS = {
     "gamma": _model("weight", _predict_gamma, "shape"),
     "tweedie": _model("weight", _predict_tweedie, "power"),
 }
-OBSERVATIONS: dict[str, Callable[[Columns, Settings], Observations]] = {
+_OBSERVATIONS: dict[str, Callable[[Columns, Settings], Observations]] = {
     "normal": _normal,
     "binomial": _binomial,
     "poisson": lambda columns, _: Observations(likelihoods.Poisson(*_counts(columns, "exposure"))),
     "negative-binomial": _negative_binomial,
     "gamma": _gamma,
-    "tweedie": lambda columns, settings: Observations(
-        likelihoods.Tweedie(*_amounts(columns, "weight"), settings.power)
-    ),
+    "tweedie": _tweedie,
 }
+
+
+def observations(columns: Columns, settings: Settings) -> Observations:
+    """The rows of a fit, which unlike new rows may not rename the formula's divisor."""
+    role, divisor = MODELS[settings.model].optional[-1], parse(str(settings.formula)).divisor
+    if divisor and settings.columns[role] != divisor:
+        raise ValueError(f"the formula names the {role}, so name no other column for it")
+    return _OBSERVATIONS[settings.model](columns, settings)
