@@ -4,11 +4,16 @@ import numpy as np
 from scipy import special, stats
 
 
+def log_strawderman(log_odds):
+    """The density of the log odds of a Z that is Beta(1, ¼)."""
+    return stats.genlogistic.logpdf(-log_odds, 0.25)
+
+
 def normal(y, se, log_hyperprior=None, design=None, t=None, repeats=1):
     """Evidence, means, sds and a cdf. The hyperprior is a log density of log τ²."""
     typical = 2 * np.log(np.average(se, weights=repeats * np.ones_like(se)))
     t = np.linspace(-60, 60, 6001) + typical if t is None else t
-    log_prior = stats.logistic.logpdf(t, typical) if log_hyperprior is None else log_hyperprior(t)
+    log_prior = log_strawderman(t - typical) if log_hyperprior is None else log_hyperprior(t)
     x = np.ones((len(y), 1)) if design is None else design
     precision = 1 / (np.exp(t)[:, None] + se**2)
     covariance = np.linalg.inv(np.einsum("ti,ia,ib->tab", repeats * precision, x, x))

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from bayes_reference import log_strawderman
 from scipy import special, stats
 
 import jaxbayes as jb
@@ -25,7 +26,7 @@ def draws(post):
 def exact_covariance(y, se, design):
     """Of all the true values, by the law of total covariance over log τ²."""
     t = np.linspace(-15, 15, 301)
-    logs, means, covariances = stats.logistic.logpdf(t, 2 * np.log(se.mean())), [], []
+    logs, means, covariances = log_strawderman(t - 2 * np.log(se.mean())), [], []
     for k, variance in enumerate(np.exp(t)):
         precision = np.diag(1 / (variance + se**2))
         error = np.linalg.inv(design.T @ precision @ design)

@@ -54,9 +54,7 @@ def test_a_table_gets_the_fits_own_result(shrunk):
 def test_only_the_new_part_of_a_group_moves_the_hyperparameters(shrunk):
     new = pl.DataFrame({"group": ["e", "z"], "estimate": [1.0, 3.0], "se": 1.0})
     found = shrunk.apply(new, history=TABLE)
-    _, mean, sd, _ = brute.normal(
-        np.append(Y[:4], 2.5), np.append(SE[:4], 0.5**0.5), lambda t: t - 2 * np.logaddexp(0, t)
-    )
+    _, mean, sd, _ = brute.normal(np.append(Y[:4], 2.5), np.append(SE[:4], 0.5**0.5), brute.log_strawderman)
     np.testing.assert_allclose(found[0, ["posterior_mean", "posterior_sd"]], [[mean[4], sd[4]]], rtol=1e-7)
     np.testing.assert_allclose(found[1, COLUMNS], shrunk.apply(new[1])[COLUMNS], rtol=1e-9)
     linear = found["credibility"] * found["raw"] + (1 - found["credibility"]) * found["prior_mean"]

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import polars as pl
 import pytest
+from bayes_reference import log_strawderman
 from reference import CASES, load
 from scipy import optimize, special, stats
 from statsmodels.tools.numdiff import approx_hess
@@ -101,7 +102,7 @@ def test_bayes_with_a_spread_agrees_with_brute_force():
     errors = np.linalg.inv(design.T * precision[..., None, :] @ design)
     line = np.matvec(design @ errors @ design.T, precision * y)
     logs = stats.norm.logpdf(y, line, precision**-0.5).sum(axis=-1) + np.linalg.slogdet(errors)[1] / 2
-    weights = special.softmax(logs[..., None] + stats.logistic.logpdf(t) + stats.norm.logpdf(slope, 0, 1.5))
+    weights = special.softmax(logs[..., None] + log_strawderman(t) + stats.norm.logpdf(slope, 0, 1.5))
     means = y - precision * (y - line)
     variances = between * precision + precision**2 * (design @ errors * design).sum(axis=-1)
     mean = (weights * means).sum(axis=(0, 1))

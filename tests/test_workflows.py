@@ -107,8 +107,8 @@ def test_the_genomics_statistician(follow):
 def chance_of_a_lift(past, today):
     """Under the default hyperprior of the past tests, by brute force."""
     y, se = pl.concat([past, today])["lift_percent", "se"].to_numpy().T
-    hyperprior = stats.logistic(2 * np.log(se[:-1].mean())).logpdf
-    return 1 - bayes_reference.normal(y, se, hyperprior)[3](0)[-1]
+    typical = 2 * np.log(se[:-1].mean())
+    return 1 - bayes_reference.normal(y, se, lambda t: bayes_reference.log_strawderman(t - typical))[3](0)[-1]
 
 
 def test_the_experimenter(follow):
@@ -130,7 +130,7 @@ def test_the_meta_analyst(follow):
     logs = (
         stats.norm.logpdf(y, line @ x.T, precision**-0.5).sum(axis=1) + np.linalg.slogdet(covariance)[1] / 2
     )
-    weights = special.softmax(logs + stats.logistic.logpdf(t, 2 * np.log(np.sqrt(v).mean())))
+    weights = special.softmax(logs + bayes_reference.log_strawderman(t - 2 * np.log(np.sqrt(v).mean())))
 
     def interval(point, added):
         nodes = stats.norm(line @ point, np.sqrt(covariance @ point @ point + added))

@@ -61,7 +61,7 @@ def _scalar_floor(request: Request) -> jax.Array:
     # One exact row elsewhere rules out a narrow normal. Under a Cauchy's tails it cancels only one tie.
     excess = xp.where(is_normal & (ties < exact.sum()), 0, 2 * ties - exact.sum())
     # So does each coefficient that is integrated out, and the default hyperprior.
-    is_default = request.method == "bayes" and request.hyperprior.name == "uniform-shrinkage"
+    is_default = request.method == "bayes" and request.hyperprior.name not in (None, "flat")
     has_limit = excess <= rank * (request.method != "ml") + is_default
     spread = xp.sum(counts * residuals**2) / counts.sum()
     narrow, wide = (xp.sum(counts * (xp.log(v) + residuals**2 / v)) for v in (variances, variances + spread))

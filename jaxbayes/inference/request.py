@@ -11,11 +11,13 @@ from jaxbayes.core.precision import ArrayLike, as_array
 from jaxbayes.core.records import Node, is_traced, static
 from jaxbayes.core.rules import enforce, non_negative
 from jaxbayes.distributions import (
+    Conjugate,
     Dirichlet,
     Distribution,
     LocationScale,
     Mixture,
     MultivariateNormal,
+    Normal,
     Transformed,
 )
 from jaxbayes.distributions.layouts import Layout
@@ -89,7 +91,9 @@ class Request(Node):
             given=given,
             params=params,
             covariates=matrix,
-            hyperprior=_checked_hyperprior(hyperprior),
+            hyperprior=_checked_hyperprior(
+                _default_hyperprior(data, kind) if hyperprior is None else hyperprior
+            ),
             kind=kind,
             method=method or ("bayes" if is_bayes else "ml"),
             fixed=names,
@@ -182,13 +186,19 @@ def _has_hyperprior(data: Likelihood, kind: Any, fixed: tuple[str, ...], fit_noi
     return issubclass(kind, LocationScale | Transformed) and (fit_noise or not {"loc", "scale"} <= set(fixed))
 
 
+def _default_hyperprior(data: Likelihood, kind: Any) -> str:
+    """A heavy tail lets the mean's interval cover where a few groups differ widely."""
+    is_normal = isinstance(data, likelihoods.Normal) and kind in (Normal, Conjugate)
+    return "strawderman" if is_normal else "uniform-shrinkage"
+
+
 def _checked_hyperprior(hyperprior: HyperpriorLike) -> Hyperprior:
     if isinstance(hyperprior, Distribution) and not (hyperprior.batch_shape or hyperprior.event_shape):
         return Hyperprior(hyperprior, None, None)
     if callable(hyperprior) and not isinstance(hyperprior, type):
         return Hyperprior(None, None, hyperprior)
-    if hyperprior is None or (isinstance(hyperprior, str) and hyperprior in NAMED_HYPERPRIORS):
-        return Hyperprior(None, hyperprior or NAMED_HYPERPRIORS[0], None)
+    if isinstance(hyperprior, str) and hyperprior in NAMED_HYPERPRIORS:
+        return Hyperprior(None, hyperprior, None)
     raise ValueError(
         f"hyperprior must be {', '.join(NAMED_HYPERPRIORS)}, one distribution such as Cauchy(scale=5), "
         f"or a function, but got {hyperprior!r}"

@@ -33,7 +33,7 @@ from jaxbayes.numerics.covariance import square_root, whitening
 from jaxbayes.numerics.elementary import softmax
 from jaxbayes.numerics.linear import matmul
 
-_IMPROPER = 1e-3
+_IMPROPER = 1e-2
 _JITTER = 0.25  # in sds: half the spacing of the inner nodes
 
 

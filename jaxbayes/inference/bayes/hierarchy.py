@@ -3,6 +3,7 @@
 The last coordinate t is the log of a squared spread, where the prior has one. The others are inner.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -18,7 +19,7 @@ from jaxbayes.numerics import newton
 from jaxbayes.numerics.elementary import softplus
 
 type HyperpriorLike = str | Distribution | Callable[[Any], jax.Array] | None
-NAMED_HYPERPRIORS = ("uniform-shrinkage", "flat")
+NAMED_HYPERPRIORS = ("uniform-shrinkage", "strawderman", "flat")
 
 
 class Hyperprior(Node):
@@ -41,7 +42,10 @@ class Hyperprior(Node):
         """That of the log of spread². `log_odds` is that of a typical row's Z."""
         if (prior := self.on_spread) is not None:
             return prior.log_prob(spread) - self.log_positive_mass + xp.log(spread / 2)
-        return xp.log(spread / 2) if self.name == "flat" else log_odds - 2 * softplus(log_odds)
+        if self.name == "flat":
+            return xp.log(spread / 2)
+        power = 0.25 if self.name == "strawderman" else 1  # 1 - Z is Beta(power, 1)
+        return math.log(power) + log_odds - (1 + power) * softplus(log_odds)
 
 
 class Hierarchy(Node):

@@ -16,7 +16,7 @@ from jaxbayes.tables.estimators import meta_report
 from jaxbayes.tables.estimators.result import Description, normal_reach
 from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.models.priors import in_words
-from jaxbayes.tables.options.schema import HYPERPRIORS, LEARNED, NOISES, Settings
+from jaxbayes.tables.options.schema import LEARNED, NOISES, Settings
 from jaxbayes.tables.wording import counted, numbers
 
 Lines = Iterator[tuple[str, str]]
@@ -129,7 +129,7 @@ def _restricted(fit: Any) -> Lines:
 def _two_stage(fit: Any, settings: Settings) -> Lines:
     found, unit = fit.hyperposterior, _unit(fit, settings)
     yield "Prior", f"{settings.prior}, with its parameters integrated out (bayes)"
-    hyperprior = HYPERPRIORS[0] if settings.hyperprior is None else settings.hyperprior
+    hyperprior = fit.model.hyperprior.name if settings.hyperprior is None else settings.hyperprior
     scale = f" of scale {numbers(settings.hyperprior_scale)}" if settings.hyperprior_scale else ""
     yield "Hyperprior", f"{hyperprior}{scale}"
     spreads = found.spread.quantile((1 + settings.level * np.array([-1, 0, 1])) / 2)

@@ -10,7 +10,7 @@ lazy from jaxbayes.inference.mixed.formula import parse
 
 CENTRED = ("point-normal", "point-laplace", "adaptive")
 LEARNED = (*CENTRED, "nonparametric")
-HYPERPRIORS = ("uniform-shrinkage", "flat", "half-cauchy", "half-normal")
+HYPERPRIORS = ("uniform-shrinkage", "strawderman", "flat", "half-cauchy", "half-normal")
 NOISES = ("student-t", "normal", "cauchy", "laplace", "logistic")
 COMPONENTS = ("normal", "uniform", "half-uniform")
 EFFECTS = (
