@@ -237,9 +237,10 @@ def test_tiny_folds_stay_within_the_targets_range(joint, rows):
 
 
 @pytest.mark.end_to_end
-def test_separated_classes_get_probabilities_on_the_right_side():
+@pytest.mark.parametrize("weight", [1, 100])
+def test_separated_classes_get_probabilities_on_the_right_side(weight):
     X = np.indices((5, 5)).reshape(2, -1).T
-    encoder = ShrinkageEncoder().fit(X, X.sum(axis=1) > 4)
+    encoder = ShrinkageEncoder().fit(X, X.sum(axis=1) > 4, weight)
     for found in encoder.encodings_:
         assert (np.diff([0, *found, 1]) > 0).all()
 

@@ -50,8 +50,8 @@ def _encode(sample: Sample) -> list[np.ndarray]:
     # A fit would take a target that varies only in its last digits for a constant.
     origin = 0 if sample.is_indicator else sample.target[0]
     fitted = _fit(sample._replace(target=sample.target - origin))
-    if _has_no_maximum(fitted, sample.is_indicator):
-        return encode_separately(sample)
+    if fitted.status & Status.NOT_CONVERGED:
+        warnings.warn("the joint fit did not converge; try joint=False", NumericalWarning, stacklevel=2)
     total = sum(x.item() for x in fitted.covariances.values())
     tables = []
     for (name, labels), size in zip(fitted.levels.items(), sample.sizes, strict=True):
@@ -80,7 +80,8 @@ def _fit(sample: Sample) -> MixedFit:
         codes, data, method = sample.codes, likelihoods.Normal(sample.target, sample.weight**-0.5), "reml"
     columns = {f"x{k}": column for k, column in enumerate(codes)}
     formula = " + ".join(f"(1 | {name})" for name in columns)
-    with warnings.catch_warnings(action="ignore", category=NumericalWarning):  # the status is read instead
+    # Where the columns together determine the target, a variance stops at its bound, and the means stand.
+    with warnings.catch_warnings(action="ignore", category=NumericalWarning):
         return fit(
             data,
             distributions.Normal,
@@ -89,15 +90,6 @@ def _fit(sample: Sample) -> MixedFit:
             method=method,
             fit_noise=not sample.is_indicator,
         )
-
-
-def _has_no_maximum(fitted: MixedFit, is_indicator: bool) -> bool:
-    """As where the columns together separate the classes, so that a variance grows to its bound.
-
-    Normal rows get least squares there, and means hardly feel the iterative solver's error, so those stand.
-    """
-    is_at_bound = fitted.sampling_error is None and fitted.status & Status.INACCURATE
-    return bool((is_indicator and is_at_bound) or fitted.status & Status.NOT_CONVERGED)
 
 
 def _cells(sample: Sample) -> tuple[list[np.ndarray], np.ndarray]:
