@@ -6,6 +6,7 @@ InstEval is exported from lme4, so both need `Rscript` with that package.
 import functools
 import subprocess
 import sys
+import time
 
 import numpy as np
 import polars as pl
@@ -55,22 +56,27 @@ def encoder():
 
 
 def losses(table, y, kind):
-    """For each encoder, the held-out losses of a linear model and of boosted trees."""
+    """For each encoder, the held-out losses of a linear model and of boosted trees, and its CPU time."""
     train, test, known, wanted = model_selection.train_test_split(table, y, test_size=0.25, random_state=0)
     for step in encoders(kind):
+        start = time.process_time()
         fitted, held_out = step.fit_transform(train, known), step.transform(test)
+        seconds = time.process_time() - start
         if kind == "continuous":
             models = linear_model.LinearRegression(), ensemble.HistGradientBoostingRegressor(random_state=0)
-            yield [metrics.mean_squared_error(wanted, x.fit(fitted, known).predict(held_out)) for x in models]
+            found = [
+                metrics.mean_squared_error(wanted, x.fit(fitted, known).predict(held_out)) for x in models
+            ]
         else:
             linear = pipeline.make_pipeline(preprocessing.StandardScaler(), linear_model.LogisticRegression())
             models = linear, ensemble.HistGradientBoostingClassifier(random_state=0)
-            yield [metrics.log_loss(wanted, x.fit(fitted, known).predict_proba(held_out)) for x in models]
+            found = [metrics.log_loss(wanted, x.fit(fitted, known).predict_proba(held_out)) for x in models]
+        yield *found, seconds
 
 
 if __name__ == "__main__":
     (ratings, y), (simulated, values) = insteval(), crossed(20_000)
-    print("| Data | Target | TargetEncoder | By column | Joint |\n|---|---|--:|--:|--:|")
+    print("| Data | Target | TargetEncoder | By column | Joint | Its CPU time |\n|---|---|--:|--:|--:|--:|")
     for name, table, target, kind in (
         ("InstEval", ratings, y, "continuous"),
         ("InstEval", ratings, y > 3, "binary"),
@@ -80,5 +86,6 @@ if __name__ == "__main__":
         ("simulated", simulated, np.digitize(values, [-1, 1]), "multiclass"),
     ):
         if {*sys.argv[1:]} <= {name, kind}:
-            cells = [f"{linear:.4f} / {trees:.4f}" for linear, trees in losses(table, target, kind)]
-            print(f"| {name} | {kind} | {' | '.join(cells)} |", flush=True)
+            rows = list(losses(table, target, kind))
+            cells = [f"{linear:.4f} / {trees:.4f}" for linear, trees, _ in rows]
+            print(f"| {name} | {kind} | {' | '.join(cells)} | {rows[-1][-1]:.0f} s |", flush=True)

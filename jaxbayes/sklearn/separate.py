@@ -1,14 +1,7 @@
 """Encodings of each column by itself: Bühlmann-Straub premiums, from the totals of its levels."""
 
-from typing import Any
-
 import numpy as np
 
-from jaxbayes.core import xp
-from jaxbayes.core.status import Status
-from jaxbayes.credibility.between import Level
-from jaxbayes.credibility.grouping import ALL
-from jaxbayes.credibility.premiums import PlugIn
 from jaxbayes.sklearn.sample import Sample
 
 
@@ -16,28 +9,30 @@ def encode_separately(sample: Sample) -> list[np.ndarray]:
     """For each column, the encodings of its levels and then that of an unseen one."""
     origin = np.average(sample.target, weights=sample.weight)  # so that the squares keep their digits
     weighted = sample.weight * (residual := sample.target - origin)
-    squares, tables = weighted @ residual, []
+    squares, tables = np.sum(weighted * residual), []
     for codes, size in zip(sample.codes, sample.sizes, strict=True):
         weights, totals = (np.bincount(codes, x, size + 1) for x in (sample.weight, weighted))
-        means = totals / np.where(weights > 0, weights, 1)
+        seen = weights > 0
         # A class's rows are as many observations as their weights say.
-        df = (
-            np.maximum(weights - 1, 0).sum()
-            if sample.is_indicator
-            else len(codes) - np.count_nonzero(weights)
-        )
-        if df > 0:
-            table = origin + _premiums(means, weights, np.maximum(squares - totals @ means, 0) / df, df)
-        else:  # no level is repeated, so all differences may be noise
-            table = np.full(size + 1, origin)
-        tables.append(np.clip(table, 0, 1) if sample.is_indicator else table)
+        df = np.maximum(weights - 1, 0).sum() if sample.is_indicator else len(codes) - seen.sum()
+        table = np.zeros(size + 1)
+        if df > 0 and seen.sum() > 1:  # if no level is repeated, all differences may be noise
+            table[seen], table[~seen] = _premiums(totals[seen] / weights[seen], weights[seen], squares, df)
+        tables.append(np.clip(origin + table, 0, 1) if sample.is_indicator else origin + table)
     return tables
 
 
-def _premiums(means: Any, weights: Any, within: Any, df: Any) -> Any:
-    """The steps of `buhlmann_straub` that give means, as its checks and errors take most of its time."""
-    level = Level(means, weights, within, ALL)
-    between = level.between("unbiased", np.float64(df)).variance
-    collective = level.upwards(between)[0]
-    flags = xp.asarray(np.int32(Status.OK))
-    return PlugIn(means, weights, within, collective, 0 * collective, between, flags).mean
+def _premiums(means: np.ndarray, weights: np.ndarray, squares: float, df: float) -> tuple[np.ndarray, float]:
+    """Those of centred means, and the collective one.
+
+    `buhlmann_straub` gives the same, but its checks and errors cost more than the rest of an encoding.
+    """
+    explained = np.sum(weights * means**2)
+    within = max(squares - explained, 0) / df
+    pairs = 2 * np.sum(weights[1:] * np.cumsum(weights[:-1]))  # (Σw)² - Σw², without the cancellation
+    between = (explained - (len(means) - 1) * within) * weights.sum() / pairs
+    if not between > 0:
+        return np.zeros_like(means), 0.0
+    credibility = weights / (weights + within / between)
+    collective = np.average(means, weights=credibility)
+    return collective + credibility * (means - collective), collective
