@@ -14,7 +14,7 @@ def encode_separately(sample: Sample) -> list[np.ndarray]:
         weights, totals = (np.bincount(codes, x, size + 1) for x in (sample.weight, weighted))
         seen = weights > 0
         # A class's rows are as many observations as their weights say.
-        df = np.maximum(weights - 1, 0).sum() if sample.is_indicator else len(codes) - seen.sum()
+        df = float(np.maximum(weights - 1, 0).sum() if sample.is_indicator else len(codes) - seen.sum())
         table = np.zeros(size + 1)
         if df > 0 and seen.sum() > 1:  # if no level is repeated, all differences may be noise
             table[seen], table[~seen] = _premiums(totals[seen] / weights[seen], weights[seen], squares, df)
