@@ -15,7 +15,13 @@ from jaxbayes.core.records import is_traced
 
 
 class Status(enum.IntFlag):
-    """Bits of the int32 `status` of a fit or a row. Several can be set; their values are fixed."""
+    """Bits of the int32 `status` of a fit or a row. Several can be set; their values are fixed.
+
+    Example:
+        >>> post = jb.posterior(likelihoods.Normal([1, np.nan, 2], se=[1, 1, 0]), dist.Normal())
+        >>> [jb.Status(flags).words for flags in post.status.tolist()]
+        ['ok', 'no_data', 'exact']
+    """
 
     OK = 0
     BOUNDARY = 1
@@ -46,7 +52,15 @@ class Status(enum.IntFlag):
 
 
 class NumericalWarning(RuntimeWarning):
-    """A fit did not converge, or quadrature missed its tolerance."""
+    """A fit did not converge, or quadrature missed its tolerance.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="error", category=jb.NumericalWarning):  # so that it raises
+        ...     post = jb.posterior(likelihoods.Poisson(3), dist.Gamma(1, 1))
+        >>> print(post.mean)
+        2.0
+    """
 
 
 def flag(condition: jax.Array | bool, status: Status) -> jax.Array:

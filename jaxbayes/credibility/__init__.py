@@ -48,3 +48,7 @@ __all__ = [
     "time_constant",
     "within_of_average",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

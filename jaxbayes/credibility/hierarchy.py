@@ -34,7 +34,21 @@ class _Indices(Node):
 
 
 class CredibilityFit(Node):
-    """Structure parameters, with the premiums that follow from them."""
+    """Structure parameters, with the premiums that follow from them.
+
+    Attributes:
+        collective_mse: the mean squared error of `collective_mean`.
+        tariff: the known prior means, if they were given.
+        status: the fit's `Status` flags.
+        method: the estimator of the variances.
+
+    Example:
+        >>> fit = credibility.buhlmann([[1, 3], [5, 7], [9, 11]])
+        >>> print(fit.collective_mean, fit.within, fit.between)
+        6.0 2.0 15.0
+        >>> fit.apply([[22, 22]]).mean.round(3)
+        array([21.])
+    """
 
     collective_mean: jax.Array
     """The credibility-weighted mean of all groups. With a tariff, the tariff's weighted mean."""
@@ -129,6 +143,11 @@ def hierarchical(
             `ohlsson` pools them first, and `iterative` solves the pseudo-estimator's equation.
         tariff: a known prior mean, for all groups or for each, in place of the collective mean.
         within: a known within variance, such as the claim frequency for Poisson counts.
+
+    Example:
+        >>> fit = credibility.hierarchical([[1, 3], [5, 7], [19, 21], [23, 25]], nest=[[0, 0, 1, 1]])
+        >>> fit.variances.round(2), fit.posterior().mean.round(2)
+        (array([158.,   7.]), array([ 2.28,  5.78, 20.22, 23.72]))
     """
     require_choice("method", method, METHODS)
     rows = Experience.of(value, weight, group, groups)
@@ -153,8 +172,11 @@ def buhlmann_straub(
 ) -> CredibilityFit:
     """The Bühlmann-Straub model: `hierarchical` with no level above the groups.
 
+    Args:
+        value, weight, group, groups, method, tariff, within: as in `hierarchical`.
+
     Example:
-        >>> fit = buhlmann_straub([[1, 3], [5, 7], [9, 11]], [[1, 1], [1, 1], [2, 2]])
+        >>> fit = credibility.buhlmann_straub([[1, 3], [5, 7], [9, 11]], [[1, 1], [1, 1], [2, 2]])
         >>> print(f"{fit.within:.2f} {fit.between:.2f}", fit.posterior().mean.round(2))
         2.67 16.53 [2.3  6.   9.85]
     """
@@ -166,20 +188,33 @@ def buhlmann_straub(
 def buhlmann(
     value: ArrayLike, *, group: ArrayLike | None = None, groups: int | None = None
 ) -> CredibilityFit:
-    """Bühlmann's model: `buhlmann_straub` with equal weights."""
+    """Bühlmann's model: `buhlmann_straub` with equal weights.
+
+    Args:
+        value, group, groups: as in `hierarchical`.
+
+    Example:
+        >>> credibility.buhlmann([[1, 3], [5, 7], [9, 11]]).posterior().mean.round(2)
+        array([2.25, 6.  , 9.75])
+    """
     return hierarchical(value, group=group, groups=groups)
 
 
 def james_stein(
     estimate: ArrayLike, variance: ArrayLike = 1.0, *, target: ArrayLike | None = None
 ) -> CredibilityFit:
-    """The positive-part James-Stein estimator, towards the grand mean or a known `target`.
+    """The positive-part James-Stein estimator.
 
     With k equal variances v, Z = max(0, 1 - (k - 3) v / Σ(x - x̄)²), or k - 2 with a target. With
     unequal ones, the between variance a solves Σ(x - x̄)² / (a + v) = k - 3.
 
+    Args:
+        estimate: one for each group.
+        variance: of each estimate, which is known.
+        target: a known value to shrink towards, in place of the grand mean.
+
     Example:
-        >>> james_stein([-3, -1, 1, 3], 5).posterior().mean
+        >>> credibility.james_stein([-3, -1, 1, 3], 5).posterior().mean
         array([-2.25, -0.75,  0.75,  2.25])
     """
     estimate, variance, least = as_array(estimate), as_array(variance), 4 if target is None else 3

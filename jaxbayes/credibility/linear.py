@@ -30,7 +30,18 @@ from jaxbayes.numerics.linear import restrict, solve_positive
 
 
 class LinearEstimate(NamedTuple):
-    """A scalar estimate, its credibility Z, and its mean squared error over data sets."""
+    """A scalar estimate, its credibility Z, and its mean squared error over data sets.
+
+    Attributes:
+        estimate: Z x̄ + (1 - Z) m*.
+        credibility: Z.
+        mse: (1 - Z) D.
+
+    Example:
+        >>> estimate, z, mse = credibility.ericson(average=10, mean=5, within=4, between=1)
+        >>> print(z)
+        0.2
+    """
 
     estimate: jax.Array
     credibility: jax.Array
@@ -42,8 +53,15 @@ def ericson(
 ) -> LinearEstimate:
     """The scalar estimate (D x̄ + E* m*) / (D + E*), with E* = within / n (F1.2).
 
+    Args:
+        average: x̄, the average of the group's observations.
+        mean: m*, the mean of the groups' means.
+        within: E, the expected variance of one observation about its group's mean.
+        between: D, the variance of the groups' means.
+        n: how many observations there are.
+
     Example:
-        >>> print(*ericson(average=10, mean=5, within=4, between=1))
+        >>> print(*credibility.ericson(average=10, mean=5, within=4, between=1))
         6.0 0.2 0.8
     """
     arrays = [as_array(x) for x in (average, mean, within, between, n)]
@@ -56,30 +74,67 @@ def linear_estimate(
 ) -> jax.Array:
     """Z x̄ + (I - Z) m*, from the average of n vectors (F2.7). A NaN component is left out.
 
+    Args:
+        average, mean: as in `ericson`, with the components on the last axis.
+        within, between: as in `ericson`, with the components on the last two axes.
+        n: how many vectors there are.
+
     Example:
-        >>> linear_estimate([8, 0], [0, 0], [[1, 0], [0, 2]], [[2, 1], [1, 1]])
+        >>> credibility.linear_estimate([8, 0], [0, 0], [[1, 0], [0, 2]], [[2, 1], [1, 1]])
         array([5., 2.])
     """
     return _Problem.of(within, between, n, average, mean).solve(_Problem.estimate)
 
 
 def credibility_matrix(within: ArrayLike, between: ArrayLike, n: ArrayLike = 1.0) -> jax.Array:
-    """Z = nD (E + nD)⁻¹ (F2.8). D may be singular, and Z need not be symmetric."""
+    """Z = nD (E + nD)⁻¹ (F2.8). D may be singular, and Z need not be symmetric.
+
+    Args:
+        within, between, n: E, D and the number of observations, as in `linear_estimate`.
+
+    Example:
+        >>> credibility.credibility_matrix([[4]], [[1]], n=12).round(3)
+        array([[0.75]])
+    """
     return _Problem.of(within, between, n).solve(_Problem.credibility)
 
 
 def error_matrix(within: ArrayLike, between: ArrayLike, n: ArrayLike = 1.0) -> jax.Array:
-    """(I - Z) D: the estimate's error, averaged over data sets. It is no posterior covariance."""
+    """(I - Z) D: the estimate's error, averaged over data sets. It is no posterior covariance.
+
+    Args:
+        within, between, n: E, D and the number of observations, as in `linear_estimate`.
+
+    Example:
+        >>> credibility.error_matrix([[4]], [[1]], n=12).round(3)
+        array([[0.25]])
+    """
     return _Problem.of(within, between, n).solve(_Problem.error)
 
 
 def prediction_error(within: ArrayLike, between: ArrayLike, n: ArrayLike = 1.0) -> jax.Array:
-    """E + (I - Z) D: the error of the estimate as a forecast of one more observation."""
+    """E + (I - Z) D: the error of the estimate as a forecast of one more observation.
+
+    Args:
+        within, between, n: E, D and the number of observations, as in `linear_estimate`.
+
+    Example:
+        >>> credibility.prediction_error([[4]], [[1]], n=12).round(3)
+        array([[4.25]])
+    """
     return _Problem.of(within, between, n).solve(_Problem.prediction_error)
 
 
 def time_constant(within: ArrayLike, between: ArrayLike) -> jax.Array:
-    """N = E D⁻¹, for which Z = n (N + nI)⁻¹ (F2.9, F2.10). It is NaN where D is singular."""
+    """N = E D⁻¹, for which Z = n (N + nI)⁻¹ (F2.9, F2.10). It is NaN where D is singular.
+
+    Args:
+        within, between: E and D, as in `linear_estimate`.
+
+    Example:
+        >>> credibility.time_constant([[4]], [[0.5]]).round(3)
+        array([[8.]])
+    """
     return _Problem.of(within, between, 1.0).solve(_Problem.time_constant)
 
 
@@ -87,8 +142,13 @@ def time_constant(within: ArrayLike, between: ArrayLike) -> jax.Array:
 def within_of_average(joint: ArrayLike) -> jax.Array:
     """E* = E[Var(x̄ | θ)] for dependent observations, to pass as `within` with n = 1 (F2.11 to F2.13).
 
-    `joint[..., s, i, t, j]` is the expected conditional covariance of component i of observation
-    s with component j of observation t.
+    Args:
+        joint: `joint[..., s, i, t, j]` is the expected conditional covariance of component i of
+            observation s with component j of observation t.
+
+    Example:
+        >>> credibility.within_of_average(np.reshape([[4, 2], [2, 4]], (2, 1, 2, 1)))
+        array([[3.]])
     """
     blocks = xp.asarray(joint)
     if blocks.ndim < 4 or blocks.shape[-4:-2] != blocks.shape[-2:]:

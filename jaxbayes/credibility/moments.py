@@ -21,7 +21,18 @@ _NODES = 129
 
 
 class Moments(NamedTuple):
-    """m*, E and D, in the order that `ericson` and `linear_estimate` take them."""
+    """m*, E and D, in the order that `ericson` and `linear_estimate` take them.
+
+    Attributes:
+        mean: m*, the mean of the groups' means.
+        within: E, the expected variance of one observation about its group's mean.
+        between: D, the variance of the groups' means.
+
+    Example:
+        >>> moments = credibility.moments(families.poisson, dist.Gamma(shape=6, rate=2))
+        >>> print(credibility.ericson(6, *moments).estimate)
+        4.0
+    """
 
     mean: jax.Array
     within: jax.Array
@@ -40,9 +51,12 @@ def moments(family: ExponentialFamily | Sequence[ExponentialFamily], prior: Dist
     E is exact where the variance is quadratic in the mean. Otherwise it comes from quadrature
     for a scalar family, and a vector family is refused.
 
+    Args:
+        family: an `ExponentialFamily`, or a list of them.
+        prior: the distribution of its mean.
+
     Example:
-        >>> from jaxbayes import distributions, families
-        >>> print(*moments(families.poisson, distributions.Gamma(shape=6, rate=2)))
+        >>> print(*credibility.moments(families.poisson, dist.Gamma(shape=6, rate=2)))
         3.0 3.0 1.5
     """
     if not isinstance(prior, Distribution):

@@ -19,7 +19,20 @@ from jaxbayes.numerics.linear import matmul
 
 
 class MultivariateFit(VectorFit):
-    """What `multivariate_buhlmann_straub` returns. `within` is a matrix."""
+    """What `multivariate_buhlmann_straub` returns. `within` is a matrix.
+
+    Attributes:
+        collective_mean: the credibility-weighted mean of all groups.
+        collective_mse: its error matrix.
+        within: the covariance of a row with unit weight around its group's mean.
+        status: the fit's `Status` flags.
+        method: the estimator of the covariances.
+
+    Example:
+        >>> value = [[[1, 2], [3, 1]], [[5, 8], [7, 9]], [[9, 2], [11, 4]]]
+        >>> credibility.multivariate_buhlmann_straub(value).collective_mean.round(2)
+        array([6.  , 4.33])
+    """
 
     documented = "apply"
 
@@ -48,8 +61,16 @@ def multivariate_buhlmann_straub(
 ) -> MultivariateFit:
     """Credibility for vectors, where each outcome borrows strength from the others.
 
-    The arguments are those of `buhlmann_straub`, with the outcomes on a last axis of `value`. A row
-    has one weight, and is absent if any of its outcomes is NaN.
+    Args:
+        value: as in `hierarchical`, with the outcomes on a last axis. A row with any NaN is absent.
+        weight: one for all outcomes of a row.
+        group, groups: as in `hierarchical`.
+        method: `unbiased` or `iterative`, as in `hachemeister`.
+
+    Example:
+        >>> value = [[[1, 2], [3, 1]], [[5, 8], [7, 9]], [[9, 2], [11, 4]]]
+        >>> credibility.multivariate_buhlmann_straub(value).posterior().mean[0].round(2)
+        array([2.27, 1.65])
     """
     require_choice("method", method, METHODS)
     rows = Experience.of(value, weight, group, groups, vectors=True)

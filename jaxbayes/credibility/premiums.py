@@ -94,7 +94,16 @@ class PlugIn(Node):
 
 
 class Premiums(PlugIn, CredibilityEstimates):
-    """The classical premiums, with errors that include the uncertainty of the variances."""
+    """The classical premiums, with errors that include the uncertainty of the variances.
+
+    Attributes:
+        weight: each group's total.
+
+    Example:
+        >>> premiums = credibility.buhlmann([[1, 3], [5, 7], [9, 11]]).posterior()
+        >>> premiums.raw, premiums.credibility.round(4)
+        (array([ 2.,  6., 10.]), array([0.9375, 0.9375, 0.9375]))
+    """
 
     adjusted: PlugIn
     """The same groups under the adjusted variances."""
@@ -127,7 +136,19 @@ class Premiums(PlugIn, CredibilityEstimates):
 
 
 class VectorPremiums(CredibilityEstimates):
-    """One vector per group: its coefficients or its outcomes."""
+    """One vector per group: its coefficients or its outcomes.
+
+    Attributes:
+        weight: each group's total.
+        prior_mean: what the group is shrunk towards.
+        status: each group's `Status` flags, including those of the fit.
+
+    Example:
+        >>> value = [[[1, 2], [3, 1]], [[5, 8], [7, 9]], [[9, 2], [11, 4]]]
+        >>> premiums = credibility.multivariate_buhlmann_straub(value).posterior()
+        >>> premiums.mean.shape, premiums.credibility.shape
+        ((3, 2), (3, 2, 2))
+    """
 
     raw: jax.Array
     """The group's own estimate, or NaN if its rows do not determine one."""

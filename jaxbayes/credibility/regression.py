@@ -83,7 +83,20 @@ class Prediction(CredibilityEstimates):
 
 
 class RegressionFit(VectorFit):
-    """What `hachemeister` returns. Coefficients are the intercept, then a slope for each covariate."""
+    """What `hachemeister` returns. Coefficients are the intercept, then a slope for each covariate.
+
+    Attributes:
+        collective_mean: the credibility-weighted mean of the groups' coefficients.
+        collective_mse: its error matrix.
+        within: the variance of a value with unit weight around its group's line.
+        status: the fit's `Status` flags.
+        method: the estimator of `between`.
+
+    Example:
+        >>> value = [[1, 2, 4], [5, 5, 6], [2, 6, 9]]
+        >>> credibility.hachemeister(value, covariates=[1, 2, 3], intercept="barycentre").barycentre
+        array([2.])
+    """
 
     coordinates: Coordinates
     working: Parameters
@@ -139,9 +152,10 @@ def hachemeister(
     method: str | None = None,
     intercept: str | None = "origin",
 ) -> RegressionFit:
-    """Regression credibility. `value`, `weight`, `group` and `groups` are as in `hierarchical`.
+    """Regression credibility.
 
     Args:
+        value, weight, group, groups: as in `hierarchical`.
         covariates: shape (*rows, covariates), which broadcasts against the values. A vector is one
             covariate.
         method: `unbiased` is the moment estimator. `iterative` is Hachemeister's pseudo-estimator,
@@ -152,7 +166,7 @@ def hachemeister(
 
     Example:
         >>> value = [[1, 2, 4], [5, 5, 6], [2, 6, 9]]
-        >>> fit = hachemeister(value, covariates=[1, 2, 3], intercept="barycentre")
+        >>> fit = credibility.hachemeister(value, covariates=[1, 2, 3], intercept="barycentre")
         >>> fit.predict(4).mean.round(2)
         array([ 5.39,  6.41, 12.53])
     """

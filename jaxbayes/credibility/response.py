@@ -29,7 +29,17 @@ _STEP, _REACH = 1 / 16, 20.0
 
 
 class ResponseEstimate(NamedTuple):
-    """The best affine estimate of the coefficients, and its error matrix over data sets."""
+    """The best affine estimate of the coefficients, and its error matrix over data sets.
+
+    Attributes:
+        estimate: with the coefficients on the last axis.
+        mse: with them on the last two.
+
+    Example:
+        >>> prior = dist.MultivariateNormal([0], [[1]])
+        >>> credibility.response_estimate(families.normal, [2, 4, 6], [[1]] * 3, prior).mse.round(3)
+        array([[0.25]])
+    """
 
     estimate: jax.Array
     mse: jax.Array
@@ -53,6 +63,11 @@ def response_estimate(
         design: shape (responses, coefficients).
         prior: of the coefficients.
         weight: how many observations each total sums, such as its exposure or trials.
+
+    Example:
+        >>> prior = dist.MultivariateNormal([0], [[1]])
+        >>> credibility.response_estimate(families.normal, [2, 4, 6], [[1]] * 3, prior).estimate.round(3)
+        array([3.])
     """
     total, design, weight = as_array(total), as_array(design), as_array(weight)
     if family.event_ndim or family.domain != REAL:

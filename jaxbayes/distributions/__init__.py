@@ -51,3 +51,7 @@ __all__ = [
     "Uniform",
     "shape",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

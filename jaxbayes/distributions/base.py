@@ -31,6 +31,11 @@ class Distribution(Checked):
     For vectors, `variance`, `cdf`, `quantile` and `interval` describe each component.
     Subclasses write the methods with a leading underscore. These receive JAX arrays, unless the class
     `uses_xp`.
+
+    Example:
+        >>> batch = dist.Normal([0, 10], scale=2)
+        >>> batch.batch_shape, batch.quantile(0.975).round(2)
+        ((2,), array([ 3.92, 13.92]))
     """
 
     parameter_ranges: ClassVar[dict[str, Support]] = {}

@@ -87,7 +87,15 @@ class _GammaRatio(Centred):
 
 @uses_xp
 class Beta(_GammaRatio):
-    """The conjugate prior of a probability. Its centre is the mean, its dispersion 1 / (alpha + beta)."""
+    """The conjugate prior of a probability. Its centre is the mean, its dispersion 1 / (alpha + beta).
+
+    Args:
+        alpha, beta: the successes and the failures that the prior is worth.
+
+    Example:
+        >>> print(dist.Beta(2, 6).mean)
+        0.25
+    """
 
     support = UNIT
 
@@ -107,6 +115,13 @@ class BetaPrime(_GammaRatio):
     """The conjugate prior of a negative binomial's mean per unit of size: the odds of a beta.
 
     Its centre is alpha / beta and its dispersion 1 / beta.
+
+    Args:
+        alpha, beta: those of the beta.
+
+    Example:
+        >>> print(dist.BetaPrime(2, 5).mean.round(3))
+        0.5
     """
 
     centre_names: ClassVar[Names] = ("centre",)

@@ -43,6 +43,15 @@ class Conjugate(Distribution):
     Its density in the natural parameter is proportional to exp((mean η - A(η)) / dispersion).
     `dispersion` is 1 / n₀, so 0 means no heterogeneity. It has a density of its own only when
     it has a `family`, as the result of `fit` does.
+
+    Args:
+        mean: m₀, the mean of the prior's imaginary observations.
+        dispersion: 1 / n₀, where n₀ is their number.
+        family: the exponential family. By default it is that of the data.
+
+    Example:
+        >>> jb.posterior(likelihoods.Poisson([0, 6], exposure=2), dist.Conjugate(1, 0.5)).mean
+        array([0.5, 2. ])
     """
 
     mean: jax.Array = events(0)  # a field here, where other distributions derive it

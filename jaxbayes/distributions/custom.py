@@ -22,8 +22,14 @@ class Custom(LocationScale):
     Args:
         log_density: of the standard variable z, elementwise, in `jax.numpy`. Its features should
             be about 1 wide. Log marginals are right only if it is normalised.
+        loc, scale: the value is loc + scale * z.
         kinks: the values of z at which it is not smooth.
         modes: the values of z at which it peaks. Quadrature can miss a narrow peak that is not listed.
+
+    Example:
+        >>> gumbel = dist.Custom(lambda z: -z - jnp.exp(-z), loc=2)
+        >>> print(gumbel.log_prob(2))
+        -1.0
     """
 
     log_density: LogDensity = static()
@@ -55,7 +61,13 @@ class ScaleMixture(LocationScale):
 
     Args:
         log_mixing_density: the normalised log density of τ, elementwise, in `jax.numpy`.
+        loc, scale: the value is loc + scale * z.
         bounds: the range of τ.
+
+    Example:
+        >>> laplace = dist.ScaleMixture(lambda tau: jnp.log(tau) - tau**2 / 2)
+        >>> print(np.exp(laplace.log_prob(np.log(2))).round(3))
+        0.25
     """
 
     log_mixing_density: LogDensity = static()

@@ -24,6 +24,13 @@ class Dirichlet(Centred):
     """The conjugate prior of category probabilities, which lie on the last axis.
 
     Its centre is the mean and its dispersion 1 / sum(alpha).
+
+    Args:
+        alpha: the count in each category that the prior is worth.
+
+    Example:
+        >>> dist.Dirichlet([1, 1, 2]).mean
+        array([0.25, 0.25, 0.5 ])
     """
 
     centre: jax.Array = events(1)

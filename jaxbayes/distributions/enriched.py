@@ -27,8 +27,12 @@ class Enriched(Distribution):
     With conjugate components, it is the conjugate prior of `likelihoods.Combined` data that have
     the same matrix.
 
+    Args:
+        matrix: an invertible one.
+        components: a scalar distribution for each of its columns.
+
     Example:
-        >>> Enriched.from_totals([[1, 1], [0, 1]], total=[5, 3], weight=[1, 3]).mean
+        >>> dist.Enriched.from_totals([[1, 1], [0, 1]], total=[5, 3], weight=[1, 3]).mean
         array([3., 1.])
     """
 

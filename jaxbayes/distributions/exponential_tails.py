@@ -26,7 +26,15 @@ def _magnitude_gain(z: jax.Array, origin: jax.Array, step: jax.Array) -> jax.Arr
 
 @uses_xp
 class Laplace(Symmetric, init=False):
-    """The density exp(-|z|) / 2."""
+    """The density exp(-|z|) / 2.
+
+    Args:
+        loc, scale: the value is loc + scale * z.
+
+    Example:
+        >>> print(dist.Laplace(0, 3).variance)
+        18.0
+    """
 
     kinks = (0.0,)
     piecewise_linear: ClassVar[bool] = True
@@ -56,7 +64,15 @@ class Laplace(Symmetric, init=False):
 
 @uses_xp
 class Logistic(Symmetric, init=False):
-    """The density exp(-z) / (1 + exp(-z))²."""
+    """The density exp(-z) / (1 + exp(-z))².
+
+    Args:
+        loc, scale: the value is loc + scale * z.
+
+    Example:
+        >>> print(dist.Logistic().cdf(np.log(3)).round(3))
+        0.75
+    """
 
     def _log_standard(self, z: jax.Array) -> jax.Array:
         return -_magnitude(z) - 2 * xp.log1p(xp.exp(-_magnitude(z)))
@@ -80,7 +96,16 @@ class Logistic(Symmetric, init=False):
 
 
 class ExponentialPower(Symmetric):
-    """The density proportional to exp(-|z| ** power). Up to a power of 2 it is a normal scale mixture."""
+    """The density proportional to exp(-|z| ** power). Up to a power of 2 it is a normal scale mixture.
+
+    Args:
+        power: 1 gives a Laplace, and 2 a normal.
+        loc, scale: the value is loc + scale * z.
+
+    Example:
+        >>> print(dist.ExponentialPower(2).variance.round(3))
+        0.5
+    """
 
     power: jax.Array = shape(1.5, (0.25, 10.0), reciprocal=True, hyperprior=gamma_hyperprior(1.0))
 

@@ -47,7 +47,15 @@ def log_power_limit(exponent: jax.Array, factor: jax.Array) -> jax.Array:
 
 @uses_xp
 class Gamma(Centred):
-    """The conjugate prior of a Poisson rate. Its centre is the mean and its dispersion 1 / rate."""
+    """The conjugate prior of a Poisson rate. Its centre is the mean and its dispersion 1 / rate.
+
+    Args:
+        shape, rate: the count and the exposure that the prior is worth.
+
+    Example:
+        >>> print(dist.Gamma(shape=6, rate=2).mean)
+        3.0
+    """
 
     parameter_ranges: ClassVar = {"shape": POSITIVE, "rate": POSITIVE}
     dispersion_names: ClassVar[Names] = ("dispersion", "rate")
@@ -90,6 +98,13 @@ class InverseGamma(Centred):
 
     Its centre is scale / shape, which is 1 / E[1 / x], and its dispersion is 1 / shape. In
     limma's terms the centre is the prior variance, and the prior df is twice the shape.
+
+    Args:
+        shape, scale: the shape and the rate of the reciprocal, which is gamma.
+
+    Example:
+        >>> print(dist.InverseGamma(shape=4, scale=6).mean.round(3))
+        2.0
     """
 
     parameter_ranges: ClassVar = {"shape": POSITIVE, "scale": POSITIVE}

@@ -38,7 +38,15 @@ def _log_density(z: jax.Array) -> jax.Array:
 
 @uses_xp
 class Horseshoe(Symmetric, init=False):
-    """The density exp(z² / 2) E₁(z² / 2) / √(2π³), with a logarithmic pole and Cauchy tails."""
+    """The density exp(z² / 2) E₁(z² / 2) / √(2π³), with a logarithmic pole and Cauchy tails.
+
+    Args:
+        loc, scale: the value is loc + scale * z.
+
+    Example:
+        >>> np.exp(dist.Horseshoe().log_prob([0.1, 1, 10])).round(3)
+        array([0.603, 0.117, 0.002])
+    """
 
     kinks = (0.0,)
     singular: ClassVar[bool] = True

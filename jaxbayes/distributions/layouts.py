@@ -54,6 +54,11 @@ class AdaptiveShrinkage(Layout):
             rows with clear effects, and their sum, each refined by extreme deconvolution.
         fit_correlation: for vectors with uncorrelated errors as given, estimate one correlation matrix
             for the errors from the rows that look null.
+
+    Example:
+        >>> data = likelihoods.Normal([0.1, -0.4, 0.3, 0.0, 6.0], se=1)
+        >>> jb.fit(data, dist.AdaptiveShrinkage(scales=[1, 5]), method="ml").posterior().lfsr.round(2)
+        array([0.99, 0.99, 0.99, 0.99, 0.  ])
     """
 
     scales: jax.Array | None
@@ -115,6 +120,11 @@ class Nonparametric(Layout):
     Args:
         grid: the values that the parameter can take. By default they follow the data.
         size: how many values an automatic grid has.
+
+    Example:
+        >>> data = likelihoods.Normal([-1, 0, 1, 10], se=1)
+        >>> jb.fit(data, dist.Nonparametric(grid=[0, 10]), method="ml").prior.weights.round(2)
+        array([0.75, 0.25])
     """
 
     grid: jax.Array | None
@@ -154,12 +164,32 @@ class SpikeAndSlab(Layout):
 
 
 class PointNormal(SpikeAndSlab, init=False):
-    """A point mass and a normal. It takes `mode` and `fit_mode`, as `AdaptiveShrinkage` does."""
+    """A point mass and a normal, whose weight and scale `fit` estimates.
+
+    Args:
+        mode: where the point mass is, and the normal's mean.
+        fit_mode: estimate the mode instead.
+
+    Example:
+        >>> data = likelihoods.Normal([0.1, -0.4, 0.3, 0.0, 6.0], se=1)
+        >>> jb.fit(data, dist.PointNormal, method="ml").posterior().mean.round(1)
+        array([ 0. , -0. ,  0. ,  0. ,  5.8])
+    """
 
     slab = Normal
 
 
 class PointLaplace(SpikeAndSlab, init=False):
-    """A point mass and a Laplace. It takes `mode` and `fit_mode`, as `AdaptiveShrinkage` does."""
+    """A point mass and a Laplace, whose weight and scale `fit` estimates.
+
+    Args:
+        mode: where the point mass is, and the Laplace's mean.
+        fit_mode: estimate the mode instead.
+
+    Example:
+        >>> data = likelihoods.Normal([0.1, -0.4, 0.3, 0.0, 6.0], se=1)
+        >>> jb.fit(data, dist.PointLaplace, method="ml").posterior().mean.round(1)
+        array([ 0. , -0. ,  0. ,  0. ,  5.8])
+    """
 
     slab = Laplace

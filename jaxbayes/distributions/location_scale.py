@@ -85,6 +85,15 @@ def shape(
             Otherwise the search is in the value, its log or its logit, as the support requires.
         hyperprior: the log density of the value for `method="bayes"`. By default the value, its log or
             its logit is normal about the start, with a quarter of the bounds' width as its sd.
+
+    Example:
+        >>> class SkewLogistic(dist.LocationScale):
+        ...     skew: float = dist.shape(start=1.0, bounds=(0.1, 10))
+        ...
+        ...     def _log_standard(self, z):
+        ...         return jnp.log(self.skew) - z - (self.skew + 1) * jnp.logaddexp(0, -z)
+        >>> SkewLogistic(2, loc=1)
+        SkewLogistic(skew=2, loc=1, scale=1)
     """
     if not support[0] < bounds[0] < bounds[1] < support[1] or not bounds[0] <= start <= bounds[1]:
         raise ValueError(
@@ -109,6 +118,17 @@ class LocationScale(Distribution):
     A subclass declares its `shape` fields, and states the normalised log density of z in `_log_standard`.
     Its constructor takes the shapes, then `loc` and `scale`. The features of z should be about 1 wide.
     It lists its `kinks` and `modes`, unless it is smooth with one peak near zero. The rest is measured.
+
+    Args:
+        loc: the value at z = 0.
+        scale: what multiplies z.
+
+    Example:
+        >>> class Gumbel(dist.LocationScale):
+        ...     def _log_standard(self, z):
+        ...         return -z - jnp.exp(-z)
+        >>> print(Gumbel(loc=2).log_prob(2))
+        -1.0
     """
 
     loc: jax.Array

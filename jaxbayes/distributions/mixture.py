@@ -26,12 +26,12 @@ from jaxbayes.numerics.support import Support
 class Mixture(AbstractMixture):
     """A mixture of any distributions. A component of no width is a point mass.
 
-    `components` is a list, or one distribution whose last batch axis runs over them. `weights` has
-    them on its last axis, and need not sum to one.
+    Args:
+        weights: with the components on the last axis. They need not sum to one.
+        components: a list, or one distribution whose last batch axis runs over them.
 
     Example:
-        >>> from jaxbayes.distributions import Normal
-        >>> float(Mixture([0.5, 0.5], Normal([-2, 2], 1)).variance)
+        >>> print(dist.Mixture([0.5, 0.5], dist.Normal([-2, 2], 1)).variance)
         5.0
     """
 

@@ -21,7 +21,16 @@ from jaxbayes.numerics.tails import Sides
 
 @uses_xp
 class MultivariateNormal(Distribution):
-    """A normal vector. The covariance may be singular, except in `log_prob`."""
+    """A normal vector. The covariance may be singular, except in `log_prob`.
+
+    Args:
+        loc: the mean, with the components on the last axis.
+        covariance: with the components on the last two axes.
+
+    Example:
+        >>> dist.MultivariateNormal([0, 0], [[4, 1], [1, 9]]).sd
+        array([2., 3.])
+    """
 
     loc: jax.Array = events(1)
     covariance: jax.Array = events(2)

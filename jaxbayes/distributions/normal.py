@@ -20,7 +20,16 @@ from jaxbayes.numerics.tails import Sides, ndtr, ndtri, normal_sides
 
 @uses_xp
 class Normal(Symmetric, init=False):
-    """The normal distribution. As a conjugate prior, its dispersion is scale²."""
+    """The normal distribution. As a conjugate prior, its dispersion is scale².
+
+    Args:
+        loc: the mean.
+        scale: the standard deviation.
+
+    Example:
+        >>> np.round(dist.Normal(10, 2).interval(0.95), 2)
+        array([ 6.08, 13.92])
+    """
 
     support = REAL
     centre_names: ClassVar[Names] = ("loc", "mean")

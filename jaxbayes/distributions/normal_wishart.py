@@ -29,6 +29,16 @@ class NormalWishart(Distribution):
     """Σ ~ inverse-Wishart(df, scale), and μ given Σ ~ N(loc, Σ / weight).
 
     As a distribution it is that of μ, a multivariate t. The `joint` methods cover (μ, Σ).
+
+    Args:
+        loc: the mean of μ.
+        weight: how many observations that mean is worth.
+        df: the degrees of freedom of Σ.
+        scale: the scale matrix of Σ.
+
+    Example:
+        >>> dist.NormalWishart([0, 0], weight=2, df=5, scale=[[8, 0], [0, 4]]).variance
+        array([2., 1.])
     """
 
     loc: jax.Array = events(1)

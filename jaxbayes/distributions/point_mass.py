@@ -12,7 +12,16 @@ from jaxbayes.distributions.base import Distribution
 
 @uses_xp
 class PointMass(Distribution):
-    """All the mass at `loc`. It is a prior for any scalar likelihood, so a mixture of them is too."""
+    """All the mass at `loc`. It is a prior for any scalar likelihood, so a mixture of them is too.
+
+    Args:
+        loc: the only possible value.
+
+    Example:
+        >>> spike_and_slab = dist.Mixture([0.9, 0.1], [dist.PointMass(0), dist.Normal(0, 10)])
+        >>> print(spike_and_slab.variance.round(3))
+        10.0
+    """
 
     loc: jax.Array
 

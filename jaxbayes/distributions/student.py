@@ -70,7 +70,16 @@ class _PowerTailed(Symmetric, init=False):
 
 @uses_xp
 class StudentT(_PowerTailed):
-    """Student's t. `scale` multiplies the standard variable, and is not its sd."""
+    """Student's t. `scale` multiplies the standard variable, and is not its sd.
+
+    Args:
+        df: the degrees of freedom.
+        loc, scale: the value is loc + scale * z.
+
+    Example:
+        >>> print(dist.StudentT(4, scale=3).variance.round(3))
+        18.0
+    """
 
     df: jax.Array = shape(4.0, (0.5, 1000.0), reciprocal=True, hyperprior=gamma_hyperprior(0.1))
 
@@ -92,7 +101,16 @@ class StudentT(_PowerTailed):
 
 @uses_xp
 class Cauchy(_PowerTailed, init=False):
-    """Student's t with one degree of freedom. It has no mean."""
+    """Student's t with one degree of freedom. It has no mean.
+
+    Args:
+        loc: the median.
+        scale: its distance from each quartile.
+
+    Example:
+        >>> print(dist.Cauchy(1, 2).cdf(3).round(3))
+        0.75
+    """
 
     linear_in_scale: ClassVar[bool] = True
 

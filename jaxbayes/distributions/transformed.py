@@ -26,7 +26,13 @@ _LINKS: dict[Any, str] = {
 class Transformed(Distribution):
     """A positive value whose log, or a probability whose logit, follows `base`.
 
-    `link` is "log" or "logit". The JAX function of that name, or its inverse, will do too.
+    Args:
+        base: a distribution on the real line.
+        link: "log" or "logit". The JAX function of that name, or its inverse, will do too.
+
+    Example:
+        >>> print(dist.Transformed(dist.Normal(0, 1), "logit").quantile(0.5))
+        0.5
     """
 
     base: LocationScale

@@ -12,7 +12,16 @@ from jaxbayes.distributions.location_scale import LocationScale
 
 @uses_xp
 class Uniform(LocationScale, init=False):
-    """Uniform from loc - scale to loc + scale."""
+    """Uniform from loc - scale to loc + scale.
+
+    Args:
+        loc: the middle.
+        scale: half the width.
+
+    Example:
+        >>> np.round(dist.Uniform(1, 2).interval(0.5), 3)
+        array([0., 2.])
+    """
 
     kinks = (-1.0, 1.0)
 

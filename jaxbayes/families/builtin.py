@@ -23,7 +23,6 @@ def _log_arrangements(*counts: jax.Array) -> jax.Array:
 
 
 normal = ExponentialFamily(lambda eta: eta**2 / 2, _log_normal_measure, event_ndim=0, link=lambda mean: mean)
-"""Unit variance. An estimate with standard error s has weight 1 / s²."""
 
 multivariate_normal = ExponentialFamily(
     lambda eta: jnp.sum(normal.log_normalizer(eta)),
@@ -32,12 +31,10 @@ multivariate_normal = ExponentialFamily(
     link=normal.link,
     log_prior_normalizer=lambda total, weight: jnp.sum(total**2 / weight - jnp.log(weight) + LOG_2PI) / 2,
 )
-"""Identity covariance."""
 
 poisson = ExponentialFamily(
     xp.exp, lambda count, exposure: xlogy(count, exposure) - gammaln(count + 1), event_ndim=0, link=xp.log
 )
-"""The weight is the exposure."""
 
 binomial = ExponentialFamily(
     softplus,
@@ -45,7 +42,6 @@ binomial = ExponentialFamily(
     event_ndim=0,
     link=lambda mean: xp.log(mean / (1 - mean)),
 )
-"""The weight is the number of trials."""
 
 multinomial = ExponentialFamily(
     jax.nn.logsumexp,
@@ -53,7 +49,6 @@ multinomial = ExponentialFamily(
     event_ndim=1,
     link=xp.log,
 )
-"""One parameter per category, of which one is redundant."""
 
 gamma = ExponentialFamily(
     lambda eta: -xp.log(-eta),
@@ -62,7 +57,6 @@ gamma = ExponentialFamily(
     event_ndim=0,
     link=lambda mean: -1 / mean,
 )
-"""The exponential distribution; the weight is the gamma's shape."""
 
 sample_variance = ExponentialFamily(
     lambda eta: gamma.log_normalizer(2 * eta) / 2,
@@ -71,7 +65,6 @@ sample_variance = ExponentialFamily(
     event_ndim=0,
     link=lambda mean: -0.5 / mean,
 )
-"""The total is a sum of squares, and the weight its degrees of freedom."""
 
 negative_binomial = ExponentialFamily(
     minus_log1mexp,
@@ -80,4 +73,3 @@ negative_binomial = ExponentialFamily(
     event_ndim=0,
     link=lambda mean: -jnp.log1p(1 / mean),
 )
-"""The geometric distribution; the weight is the negative binomial's size."""

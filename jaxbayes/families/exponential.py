@@ -28,7 +28,7 @@ class ExponentialFamily(ConjugateFamily):
             (x₀, n₀). A scalar family gets it by quadrature.
 
     Example:
-        >>> poisson = ExponentialFamily(jnp.exp)
+        >>> poisson = jb.ExponentialFamily(jnp.exp)
         >>> float(poisson.mean(0.0)), float(poisson.variance(0.0))
         (1.0, 1.0)
     """

@@ -24,7 +24,13 @@ from jaxbayes.numerics.support import REAL, Support
 
 
 class Likelihood(Checked):
-    """One row of data per group. NaN marks a row that carries no information."""
+    """One row of data per group. NaN marks a row that carries no information.
+
+    Example:
+        >>> data = likelihoods.Poisson([0, np.nan])
+        >>> data.batch_shape, data.log_prob(2)
+        ((2,), array([-2.,  0.]))
+    """
 
     documented = "batch_shape event_shape log_prob support"
 

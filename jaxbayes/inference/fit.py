@@ -99,8 +99,7 @@ def fit(
         solver: for a formula, `exact` or `iterative`. By default it is chosen from the design.
 
     Example:
-        >>> from jaxbayes import distributions, likelihoods
-        >>> fitted = fit(likelihoods.Normal([-3, 0, 3], 1), distributions.Normal, method="ml")
+        >>> fitted = jb.fit(likelihoods.Normal([-3, 0, 3], 1), dist.Normal, method="ml")
         >>> print(f"{fitted.prior.scale**2:.3f}", fitted.posterior().mean.round(2))
         5.000 [-2.5  0.   2.5]
     """

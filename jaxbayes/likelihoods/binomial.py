@@ -18,7 +18,16 @@ from jaxbayes.numerics.special import log_beta_binomial, log_poisson
 
 @uses_xp
 class Binomial(ExponentialLikelihood):
-    """successes ~ Binomial(trials, probability). The parameter is the probability."""
+    """successes ~ Binomial(trials, probability). The parameter is the probability.
+
+    Args:
+        successes: from zero to `trials`, or NaN if unknown.
+        trials: a row with none carries no information.
+
+    Example:
+        >>> jb.posterior(likelihoods.Binomial([0, 7], trials=8), dist.Beta(1, 1)).mean
+        array([0.1, 0.8])
+    """
 
     successes: jax.Array
     trials: jax.Array

@@ -45,9 +45,20 @@ _CLOSED_FORMS: dict[ExponentialFamily, Callable[[Any, Any], ExponentialLikelihoo
 class Combined(SelfUpdating):
     """The `total` of `weight` vectors `matrix @ w`, where w has independent components.
 
-    `families` gives one scalar family for all components, or one for each. The parameter is the
-    mean of one vector, and its conjugate prior is an `Enriched` with the same matrix. Densities are
-    those of the components, so they leave out the matrix's determinant.
+    The parameter is the mean of one vector, and its conjugate prior is an `Enriched` with the same
+    matrix. Densities are those of the components, so they leave out the matrix's determinant.
+
+    Args:
+        matrix: an invertible one.
+        families: one scalar family for all components, or one for each.
+        total: with the components on the last axis.
+        weight: how many vectors it sums.
+
+    Example:
+        >>> data = likelihoods.Combined([[1, 1], [0, 1]], families.poisson, total=[8, 3])
+        >>> prior = dist.Enriched([[1, 1], [0, 1]], [dist.Gamma(1, 1), dist.Gamma(1, 1)])
+        >>> jb.posterior(data, prior).mean
+        array([5., 2.])
     """
 
     matrix: jax.Array = events(2)

@@ -38,7 +38,16 @@ class _GammaTotal(NegativeBinomialMarginal):
 
 @uses_xp
 class Gamma(_GammaTotal):
-    """The total of `shape` exponential observations. The parameter is the mean of one."""
+    """The total of `shape` exponential observations. The parameter is the mean of one.
+
+    Args:
+        total: their sum.
+        shape: the gamma shape of that sum, which need not be whole.
+
+    Example:
+        >>> jb.posterior(likelihoods.Gamma([2, 14], shape=2), dist.InverseGamma(3, 2)).mean.round(3)
+        array([1., 4.])
+    """
 
     total: jax.Array
     shape: jax.Array
@@ -58,7 +67,16 @@ class Gamma(_GammaTotal):
 
 @uses_xp
 class Variance(_GammaTotal):
-    """variance ~ σ² χ²(df) / df. The parameter is σ². It is gamma data with shape df / 2."""
+    """variance ~ σ² χ²(df) / df. The parameter is σ². It is gamma data with shape df / 2.
+
+    Args:
+        variance: a sample variance.
+        df: its degrees of freedom.
+
+    Example:
+        >>> jb.posterior(likelihoods.Variance([0.5, 5], df=4), dist.InverseGamma(3, 2)).mean.round(3)
+        array([0.75, 3.  ])
+    """
 
     variance: jax.Array
     df: jax.Array

@@ -24,10 +24,17 @@ from jaxbayes.numerics.support import REAL, Support
 
 @uses_xp
 class Location(Likelihood):
-    """y = θ + noise, with a group's observations on the last axis and NaN for absent ones.
+    """y = θ + noise. The parameter is θ.
 
-    The noise's parameters may have one value per row or broadcast against `y`. So may `scale`, which
-    multiplies the noise. Unlike those, it may be NaN or infinite, to mark an observation as absent.
+    Args:
+        y: a group's observations on the last axis, with NaN for absent ones.
+        noise: a `LocationScale`. Its parameters may have one value per row or broadcast against `y`.
+        scale: multiplies the noise, and broadcasts likewise. NaN or infinity marks an observation as absent.
+
+    Example:
+        >>> data = likelihoods.Location([[1, 3, np.nan], [3, 4, 5]], dist.Normal())
+        >>> jb.posterior(data, dist.Normal()).mean.round(2)
+        array([1.33, 3.  ])
     """
 
     y: jax.Array

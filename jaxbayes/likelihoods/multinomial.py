@@ -16,7 +16,15 @@ from jaxbayes.numerics.special import log_gamma_poisson
 
 @uses_xp
 class Multinomial(ExponentialLikelihood):
-    """Counts with the categories on the last axis. The parameter is their probabilities."""
+    """Counts in categories. The parameter is their probabilities.
+
+    Args:
+        counts: with the categories on the last axis.
+
+    Example:
+        >>> jb.posterior(likelihoods.Multinomial([5, 2, 0]), dist.Dirichlet([1, 1, 1])).mean.round(3)
+        array([0.6, 0.3, 0.1])
+    """
 
     counts: jax.Array = events(1)
 

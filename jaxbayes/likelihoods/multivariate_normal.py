@@ -24,11 +24,20 @@ from jaxbayes.numerics.support import REAL
 
 @uses_xp
 class MultivariateNormal(Likelihood):
-    """estimate ~ N(mean, covariance), with outcomes on the last axis. The parameter is the mean.
+    """estimate ~ N(mean, covariance). The parameter is the mean.
 
     An outcome whose estimate is NaN, or whose variance is NaN or infinite, is marginalised.
-    If the variances are estimates with `df` degrees of freedom, which broadcast against the estimates, each
-    is widened until the estimate has the p-value that Student's t gives it. The correlations are kept.
+
+    Args:
+        estimate: with the outcomes on the last axis.
+        covariance: of its errors, with the outcomes on the last two axes.
+        df: of estimated variances; it broadcasts against the estimates. Each variance is widened until
+            the estimate has the p-value that Student's t gives it. The correlations are kept.
+
+    Example:
+        >>> data = likelihoods.MultivariateNormal([4, np.nan], np.eye(2))
+        >>> jb.posterior(data, dist.MultivariateNormal([0, 0], [[1, 0.5], [0.5, 1]])).mean.round(3)
+        array([2., 1.])
     """
 
     estimate: jax.Array = events(1)

@@ -20,7 +20,16 @@ from jaxbayes.numerics.special import log_beta_binomial
 
 @uses_xp
 class NegativeBinomial(ExponentialLikelihood):
-    """The total of `size` geometric counts. The parameter is the mean of one: E[count] / size."""
+    """The total of `size` geometric counts. The parameter is the mean of one: E[count] / size.
+
+    Args:
+        count: their sum.
+        size: how many there are, which need not be whole.
+
+    Example:
+        >>> jb.posterior(likelihoods.NegativeBinomial([0, 9], size=2), dist.BetaPrime(3, 3)).mean.round(3)
+        array([0.75, 3.  ])
+    """
 
     count: jax.Array
     size: jax.Array

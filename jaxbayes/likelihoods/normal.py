@@ -25,7 +25,13 @@ from jaxbayes.numerics.support import REAL, Support
 class Normal(ExponentialLikelihood):
     """estimate ~ N(mean, se²). The parameter is the mean.
 
-    An infinite se carries no information, and an se of zero marks an exact value.
+    Args:
+        estimate: NaN if there is none.
+        se: its standard error. An infinite one carries no information, and zero marks an exact value.
+
+    Example:
+        >>> jb.posterior(likelihoods.Normal(10, se=[0, 1, 3, np.inf]), dist.Normal()).mean.round(3)
+        array([10.,  5.,  1.,  0.])
     """
 
     estimate: jax.Array

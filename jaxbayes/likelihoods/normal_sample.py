@@ -19,9 +19,17 @@ from jaxbayes.numerics.special import LOG_2PI
 
 
 class NormalSample(SelfUpdating):
-    """Each group's observations, with shape (*groups, n, p). One with a NaN component is absent.
+    """Normal vectors with an unknown covariance. The parameter is the mean.
 
-    The parameter is the mean, and the conjugate prior is `NormalWishart`.
+    The conjugate prior is `NormalWishart`.
+
+    Args:
+        observations: of shape (*groups, n, p). One with a NaN component is absent.
+
+    Example:
+        >>> data = likelihoods.NormalSample([[1, 2], [3, 2], [4, 8]])
+        >>> jb.posterior(data, dist.NormalWishart([0, 0], weight=1, df=4, scale=np.eye(2))).mean.round(3)
+        array([2., 3.])
     """
 
     observations: jax.Array = events(2)

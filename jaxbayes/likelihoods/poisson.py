@@ -13,7 +13,16 @@ from jaxbayes.numerics.special import gamma_poisson, log_negative_binomial, log_
 
 @uses_xp
 class Poisson(NegativeBinomialMarginal):
-    """count ~ Poisson(exposure * rate). The parameter is the rate."""
+    """count ~ Poisson(exposure * rate). The parameter is the rate.
+
+    Args:
+        count: of events, or NaN if unknown.
+        exposure: such as the years at risk. A row with none carries no information.
+
+    Example:
+        >>> jb.posterior(likelihoods.Poisson([0, 9], exposure=[1, 4]), dist.Gamma(1, 1)).mean
+        array([0.5, 2. ])
+    """
 
     count: jax.Array
     exposure: jax.Array

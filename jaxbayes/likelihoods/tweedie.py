@@ -16,7 +16,17 @@ POWERS = 1.02, 1.98
 class Tweedie(Likelihood):
     """An average with the variance dispersion · mean^power / weight, for `fit` with a formula.
 
-    The dispersion is fitted, and so is the power unless it is given.
+    Args:
+        average: such as a policy's cost per year. It may be zero.
+        weight: such as its years at risk.
+        power: between 1 and 2. By default it is fitted, as the dispersion always is.
+
+    Example:
+        >>> costs = likelihoods.Tweedie([0, 1, 2, 1, 9, 6, 8, 9], power=1.5)
+        >>> regions = {"region": ["north"] * 4 + ["south"] * 4}
+        >>> fitted = jb.fit(costs, dist.Normal, formula="(1 | region)", covariates=regions, method="laplace")
+        >>> fitted.effects["region"].ravel().round(1)
+        array([-0.9,  0.9])
     """
 
     average: jax.Array

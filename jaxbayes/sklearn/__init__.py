@@ -8,3 +8,7 @@ except ModuleNotFoundError as error:
     raise
 
 __all__ = ["ShrinkageEncoder"]
+
+
+def __dir__() -> list[str]:
+    return __all__

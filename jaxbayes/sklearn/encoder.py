@@ -37,6 +37,7 @@ class ShrinkageEncoder(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  
         classes_: in order, or None for a continuous target.
 
     Example:
+        >>> from jaxbayes.sklearn import ShrinkageEncoder
         >>> shops = [["a"], ["a"], ["b"], ["b"], ["c"], ["c"]]
         >>> encoder = ShrinkageEncoder().fit(shops, [0.5, 2.5, 4.5, 6.5, 8.5, 10.5])
         >>> encoder.transform([["a"], ["c"], ["new"]]).ravel().round(2)

@@ -59,16 +59,28 @@ FAST_PAIRS = (
 def posterior(data: Likelihood, prior: Distribution) -> Posterior:
     """The posterior of each row's parameter under a known prior. Rows are independent.
 
+    Args:
+        data: the rows, with their sampling model.
+        prior: a distribution, whose batch broadcasts against the rows.
+
     Example:
-        >>> from jaxbayes import distributions, likelihoods
-        >>> posterior(likelihoods.Binomial([0, 7], [8, 8]), distributions.Beta(1, 1)).mean
+        >>> jb.posterior(likelihoods.Binomial([0, 7], [8, 8]), dist.Beta(1, 1)).mean
         array([0.1, 0.8])
     """
     return posterior_after_fit(data, prior, _OK)
 
 
 def log_marginal(data: Likelihood, prior: Distribution) -> jax.Array:
-    """The log density of each row's data, with its parameter integrated out over the prior."""
+    """The log density of each row's data, with its parameter integrated out over the prior.
+
+    Args:
+        data: the rows, with their sampling model.
+        prior: a distribution, whose batch broadcasts against the rows.
+
+    Example:
+        >>> np.exp(jb.log_marginal(likelihoods.Binomial([0, 1, 4], 4), dist.Beta(1, 1))).round(3)
+        array([0.2, 0.2, 0.2])
+    """
     values, status = uncomputed_posterior(data, prior).marginal_alone()
     warn_if_unreliable(status)
     return values

@@ -27,6 +27,17 @@ class Posterior(Distribution):
 
     Summaries are computed when they are first asked for. A posterior can serve as a prior. It has a
     `len`, and takes NumPy's indices on the axes of its rows.
+
+    Attributes:
+        data: the rows.
+        prior: what they updated.
+
+    Example:
+        >>> post = jb.posterior(likelihoods.Normal([-2, 0, 4], se=1), dist.Normal())
+        >>> post.mean, post.exceeds(0).round(2)
+        (array([-1.,  0.,  2.]), array([0.08, 0.5 , 1.  ]))
+        >>> post[2].interval(0.9)[0].round(2).item()
+        0.84
     """
 
     data: Likelihood

@@ -80,10 +80,9 @@ def robust_filter(
         design: of shape (states,), or (sensors, states) if `y` has an axis for sensors.
 
     Example:
-        >>> from jaxbayes import distributions
-        >>> start = MultivariateNormal([0], [[1]])
+        >>> start = dist.MultivariateNormal([0], [[1]])
         >>> level = dict(transition=[[1]], process_covariance=[[0.1]], design=[1])
-        >>> track = robust_filter([2.0, 900.0, 2.0], distributions.StudentT(3), start, **level)
+        >>> track = jb.robust_filter([2.0, 900.0, 2.0], dist.StudentT(3), start, **level)
         >>> track.mean[:, 0].round(1)
         array([0.9, 0.9, 1.4])
     """

@@ -35,6 +35,14 @@ def laplace_approximation(data: Likelihood, prior: Distribution) -> Approximatio
 
     It needs smooth densities and one dominant mode, and can be wrong by several sd otherwise. Under
     a `Transformed` prior the moments are those of the log or the logit.
+
+    Args:
+        data: rows with a scalar parameter.
+        prior: one with a smooth density.
+
+    Example:
+        >>> jb.laplace_approximation(likelihoods.Normal([2, 4], se=1), dist.Normal()).mean.round(3)
+        array([1., 2.])
     """
     require_likelihood(data)
     require_quadrature(data, prior)

@@ -141,9 +141,13 @@ def _mixture_rules(prior: LocationScale) -> list[Rule]:
 def polson(data: likelihoods.Location | likelihoods.Normal, prior: LocationScale) -> Polson:
     """Polson's (1991) representation, for location data and a symmetric prior.
 
+    Args:
+        data: `Location` data.
+        prior: a symmetric `LocationScale`.
+
     Example:
-        >>> cauchy = likelihoods.Location([3.0], distributions.Cauchy())
-        >>> print(f"{polson(cauchy, distributions.Cauchy()).mean:.6f}")
+        >>> cauchy = likelihoods.Location([3.0], dist.Cauchy())
+        >>> print(f"{jb.polson(cauchy, dist.Cauchy()).mean:.6f}")
         1.500000
     """
     if isinstance(data, likelihoods.Normal):

@@ -42,9 +42,13 @@ def score(data: Likelihood, prior: Distribution) -> jax.Array:
     it is estimate + v h′, for any prior (Tweedie, X2). For counts under a `Transformed` prior, the
     opposite shift of the prior takes the place of a shift of the data.
 
+    Args:
+        data: the rows, with their sampling model.
+        prior: a distribution, whose batch broadcasts against the rows.
+
     Example:
-        >>> score(likelihoods.Normal(3, se=1), distributions.Normal(0, 1))
-        np.float64(-1.5)
+        >>> print(jb.score(likelihoods.Normal(3, se=1), dist.Normal(0, 1)))
+        -1.5
     """
     return marginal_and_score(data, prior)[1]
 
@@ -68,6 +72,10 @@ def masreliez(data: Likelihood, prior: Distribution, design: ArrayLike | None = 
         prior: `Normal`, `MultivariateNormal`, or a `Transformed` normal, for which the moments are
             those of the log or the logit.
         design: H, if the data measure H θ: a vector for scalar data, or a matrix for vector data.
+
+    Example:
+        >>> print(*jb.masreliez(likelihoods.Normal(3, se=1), dist.Normal(0, 1)))
+        1.5 0.5
     """
     require_likelihood(data)
     if design is not None:
@@ -135,9 +143,13 @@ def influence(data: Likelihood, prior: Distribution) -> jax.Array:
 
     It has the shape of the observations, and is near zero for one that was discounted as an outlier.
 
+    Args:
+        data: normal or location data.
+        prior: any prior for them.
+
     Example:
-        >>> noisy = likelihoods.Location([0.1, -0.3, 40.0], distributions.StudentT(3))
-        >>> influence(noisy, distributions.Normal(0, 10)).round(1)
+        >>> noisy = likelihoods.Location([0.1, -0.3, 40.0], dist.StudentT(3))
+        >>> jb.influence(noisy, dist.Normal(0, 10)).round(1)
         array([ 0.5,  0.5, -0. ])
     """
     require_likelihood(data)

@@ -176,7 +176,20 @@ class SavedTableFit:
 
 
 def save(fit: Any, path: str | os.PathLike[str]) -> None:
-    """Write what `fit`, `shrink` or `load` returned to a JSON file, which holds none of the rows."""
+    """Write what `fit`, `shrink` or `load` returned to a JSON file, which holds none of the rows.
+
+    Args:
+        fit: any of those, or a fit's `predictor`.
+        path: of the file, which is replaced if it exists.
+
+    Example:
+        >>> import os, tempfile
+        >>> fitted = jb.fit(likelihoods.Normal([-3, 0, 3], 1), dist.Normal, method="ml")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jb.save(fitted, f"{folder}/fit.json")
+        ...     os.listdir(folder)
+        ['fit.json']
+    """
     if isinstance(fit, Predictor):
         digest = (predictor := fit.predictor).digest
         fitted = fit_document(predictor) | {"digest": None if digest is None else digest.tolist()}
@@ -202,7 +215,20 @@ def write(document: dict[str, Any], path: Path) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> Predictor | MixedPredictor | SavedTableFit:
-    """Read a saved fit. Its `apply` takes what the original took: a likelihood, or a table."""
+    """Read a saved fit. Its `apply` takes what the original took: a likelihood, or a table.
+
+    Args:
+        path: of a file that `save` or `jaxbayes fit --save` wrote.
+
+    Example:
+        >>> import tempfile
+        >>> fitted = jb.fit(likelihoods.Normal([-3, 0, 3], 1), dist.Normal, method="ml")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jb.save(fitted, f"{folder}/fit.json")
+        ...     saved = jb.load(f"{folder}/fit.json")
+        >>> saved.apply(likelihoods.Normal([6], 1)).mean.round(3)
+        array([5.])
+    """
     content = Path(path).read_bytes()
     try:
         document = json.loads(content)

@@ -86,10 +86,14 @@ def shrink(table: Any, model: str, **settings: Any) -> Shrunk:
     The arguments are those of `jaxbayes fit`. `columns` maps a role to a column's name, or to a
     number for all rows. `hyperprior` may also be anything that `fit` takes.
 
+    Args:
+        table: a row for each group, or several.
+        model: the sampling model, such as `normal`, `binomial`, `poisson` or `credibility`.
+
     Example:
         >>> import polars as pl
         >>> hits = pl.DataFrame({"group": ["a", "b", "c"], "successes": [1, 30, 9], "trials": 40})
-        >>> shrink(hits, "binomial", method="ml").table["posterior_mean"].round(3).to_list()
+        >>> jb.shrink(hits, "binomial", method="ml").table["posterior_mean"].round(3).to_list()
         [0.039, 0.731, 0.23]
     """
     with errors_in_keywords():

@@ -63,6 +63,12 @@ def plot(
         components: for vectors, the categories, outcomes or terms to draw, each in a row of panels;
             with `by`, the slices. The default is the first four.
         figure: an empty figure to draw on, in place of a new one from pyplot.
+
+    Example:
+        >>> from matplotlib.figure import Figure
+        >>> fitted = jb.fit(likelihoods.Normal([-3, 0, 3], 1), dist.Normal, method="ml")
+        >>> len(jb.plot(fitted, panels=["shrinkage", "intervals"], figure=Figure()).axes)
+        2
     """
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, but got {level}")
