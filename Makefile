@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CORE := $(addprefix tests/test_,$(addsuffix .py,special laws fit_cases location_cases learned_cases bayes credibility))
 
-.PHONY: demo test test-all test-end-to-end test-forms test-core test-install lint bench coverage device
+.PHONY: demo test test-all test-end-to-end test-forms test-core test-install lint docs bench coverage device
 
 demo: $(VENV)/.base
 	$(BIN)/jaxbayes fit --config configs/poisson.toml
@@ -35,6 +35,10 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# Any warning fails it, as a broken link does.
+docs: $(VENV)/.docs
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --doctree-dir build/doctrees docs build/site
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m bench $(ONLY)
