@@ -33,6 +33,11 @@ RETURNED = [
     "jaxbayes.inference.representations.scores:Masreliez",
 ]
 """Classes that public functions return, but that have no public name."""
+_MEMBERS = {
+    "ExponentialFamily": ["from_log_c", "mean", "natural", "observe", "variance"],
+    "SavedTableFit": ["apply"],
+}
+"""For classes that have internal methods, and no `documented` to leave them out."""
 
 
 def exported(module: str) -> dict[str, Any]:
@@ -59,8 +64,8 @@ def members(kind: type) -> list[str]:
     own = [x for x in kind.__mro__ if x.__module__.startswith("jaxbayes.") and not issubclass(base, x)]
     if getattr(kind, "documented", ""):
         return sorted({name for x in own for name in vars(x).get("documented", "").split()})
-    if kind.__name__ == "ExponentialFamily":
-        return ["from_log_c", "mean", "natural", "observe", "variance"]
+    if kind.__name__ in _MEMBERS:
+        return _MEMBERS[kind.__name__]
     if hasattr(kind, "documented") and not is_result(kind):  # options for a fit, which are its arguments
         return []
     names = *annotationlib.get_annotations(kind, format=annotationlib.Format.STRING), *vars(kind)
@@ -90,9 +95,7 @@ def _entry(name: str, item: Any) -> str:
     if not inspect.isclass(item):
         return f".. autofunction:: {name}"
     described = f"{item.__doc__}\n".replace(",", ":")  # in its `Args` or `Attributes`
-    listed = [
-        x for x in members(item) if f" {x}:" not in described or inspect.isroutine(getattr(item, x, None))
-    ]
+    listed = [x for x in members(item) if f" {x}:" not in described]
     lines = [f".. autoclass:: {name}"]
     if listed:
         lines += [f":members: {', '.join(listed)}", ":undoc-members:"]

@@ -23,7 +23,6 @@ toc_object_entries_show_parents = "hide"
 python_use_unqualified_type_names = True
 maximum_signature_line_length = 100
 napoleon_use_param = napoleon_use_keyword = False
-napoleon_use_ivar = True
 
 
 def setup(app):

@@ -43,7 +43,9 @@ class Centred(Distribution):
     """
 
     centre: jax.Array
+    """The value that data are shrunk towards."""
     dispersion: jax.Array
+    """The reciprocal of the weight that the prior has against data. Zero gives a point mass."""
 
     centre_names: ClassVar[Names] = ("centre", "mean")
     dispersion_names: ClassVar[Names] = ("dispersion",)

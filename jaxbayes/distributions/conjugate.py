@@ -45,7 +45,7 @@ class Conjugate(Distribution):
     it has a `family`, as the result of `fit` does.
 
     Args:
-        mean: m₀, the mean of the prior's imaginary observations.
+        mean: the mean of the prior's imaginary observations.
         dispersion: 1 / n₀, where n₀ is their number.
         family: the exponential family. By default it is that of the data.
 
