@@ -36,7 +36,15 @@ class Drawn(Node):
             normals = xp.take(normal_draws(len(knots)), places_of(knots[:, knots.shape[1] // 2]), axis=0)
         else:
             normals = xp.take(strata(), places_of(joint))
-        return cls(_chances(value_at(knots, normals.astype(knots.dtype))))
+        return cls.of_draws(value_at(knots, normals.astype(knots.dtype)))
+
+    @classmethod
+    def of_draws(cls, draws: Any) -> Drawn:
+        """Those have the shape (rows, DRAWS)."""
+        count = len(draws)
+        cells = (xp.argsort(-draws.T, axis=1) * count + np.arange(count)).ravel()
+        shares = xp.full_like(cells, 1 / DRAWS, draws.dtype)
+        return cls(_totals(cells, shares, count**2).reshape(count, count))
 
     @property
     def mean(self) -> jax.Array:
@@ -167,13 +175,6 @@ def _interpolated(value: Any, rising: jax.Array, *tables: jax.Array) -> list[jax
     before, *starts = (xp.take(x, index - 1) for x in (rising, *tables))
     part = xp.clip(ratio(value - before, xp.take(rising, index) - before, 0), 0, 1)
     return [start + part * (xp.take(x, index) - start) for x, start in zip(tables, starts, strict=True)]
-
-
-def _chances(draws: jax.Array) -> jax.Array:
-    """From (rows, draws) to (rows, ranks)."""
-    count = len(draws)
-    cells = (xp.argsort(-draws.T, axis=1) * count + np.arange(count)).ravel()
-    return _totals(cells, xp.full_like(cells, 1 / DRAWS, draws.dtype), count**2).reshape(count, count)
 
 
 _totals: Callable[[Any, Any, int], jax.Array] = xp.either(

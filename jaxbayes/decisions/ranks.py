@@ -59,6 +59,11 @@ class Ranks(Node):
 
         return public(build)(marginals)
 
+    @classmethod
+    def of_draws(cls, draws: Any) -> Self:
+        """From joint draws of shape (components, rows, DRAWS)."""
+        return cls(tuple(map(Drawn.of_draws, draws)), 0 * draws[:, 0, 0], draws.shape[1:2])
+
     @property
     def mean(self) -> jax.Array:
         """1 + Σⱼ P(θⱼ > θᵢ), over the other rows j."""

@@ -18,6 +18,8 @@ from jaxbayes.inference.checks.replicates import Random, raw_estimates, replicat
 from jaxbayes.inference.marginal.conjugate import SCALAR_MODELS
 from jaxbayes.inference.result import Fit, require_single_fit
 from jaxbayes.numerics.tails import ndtr, ndtri
+lazy from jaxbayes.inference.checks.levels import level_scores
+lazy from jaxbayes.inference.mixed.result import MixedFit
 
 _LEAST_DRAWS = 64  # for each row
 _MOST_CELLS = 2**13  # rows times their components or values
@@ -56,12 +58,12 @@ class Check(NamedTuple):
         return ndtr(self.scores)
 
 
-def check(fit: Fit, draws: int = 2**17) -> Check:
+def check(fit: Fit | MixedFit, draws: int = 2**17, *, factor: str | None = None) -> Check:
     """Leave each row out, and find the quantile of its raw estimate in what the other rows predict.
 
     The quantiles are ranks among seeded simulations, for a seeded sample if the rows are many. The rows
     share the `draws`, and those in the tails get as many again. Neyman's smooth test looks for a wrong
-    shape, and Simes' test for outliers.
+    shape, and Simes' test for outliers. For a mixed model, the rows are the levels of a `factor`.
 
     Example:
         >>> from jaxbayes import distributions, fit, likelihoods
@@ -69,14 +71,29 @@ def check(fit: Fit, draws: int = 2**17) -> Check:
         >>> check(fit(likelihoods.Normal(estimates, 0.2), distributions.Normal)).findings[0]
         '1 of 12 estimates lies farther out than it allows'
     """
-    require_single_fit(fit, "check")
-    if reason := why_unchecked(fit):
+    if isinstance(fit, Fit) or not isinstance(fit, MixedFit):
+        require_single_fit(fit, "check")
+        if factor is not None:
+            raise ValueError("factor is for a mixed model")
+        run: Any = functools.partial(_check, draws=draws)
+    else:
+        fit, run = fit.concrete(), functools.partial(_check_levels, factor=fit.place_of(factor))
+    if reason := why_unchecked(fit, factor):
         raise ValueError(f"this fit cannot be checked, as {reason}")
-    return public(functools.partial(_check, draws=draws))(jax.device_get(fit))
+    return public(run)(jax.device_get(fit))
 
 
-def why_unchecked(fit: Fit) -> str:
+def why_unchecked(fit: Fit | MixedFit, factor: str | None = None) -> str:
     """What rules out a check, if anything."""
+    if not isinstance(fit, Fit):
+        if fit.response:
+            return "it is a mixed model whose rows are not normal"
+        if (k := fit.place_of(factor)) == len(fit.layout.factors):
+            return "the effects of a drift are not independent"
+        known = np.isfinite(public(lambda x: level_scores(x, k))(fit.concrete())[0]).sum(axis=0).max()
+        return (
+            "" if known >= _FEWEST_GROUPS else f"fewer than {_FEWEST_GROUPS} levels have data and a variance"
+        )
     if not isinstance(fit.data, _MODELS):
         return f"{type(fit.data).__name__} data cannot be simulated"
     data, counts = flat_rows(fit)
@@ -110,6 +127,15 @@ def _check(fit: Fit, draws: int) -> Check:
     weights = np.broadcast_to(raw_estimates(data)[1], scores.shape)
     findings = (*_outliers(scores, len(rows) < flat_rows(fit)[1].sum() - 1), *_patterns(quantiles, weights))
     return Check(rows, scores.reshape(len(rows), *fit.data.event_shape), findings)
+
+
+def _check_levels(fit: MixedFit, factor: int) -> Check:
+    """A large factor's patterns are those of a sample, as the rows' are."""
+    scores, weights = level_scores(fit, factor)
+    rows = np.flatnonzero(np.isfinite(scores).any(axis=1))
+    some = np.random.default_rng(0).permutation(rows)[:MANY_ROWS]
+    findings = *_outliers(scores, False), *_patterns(ndtr(scores[some]), weights[some].round(6))
+    return Check(rows, scores[rows], findings)
 
 
 def _rank(data: Any, priors: MixtureBlock, budget: int, random: Random) -> tuple[Any, Any]:

@@ -27,6 +27,7 @@ from jaxbayes.inference.mixed.search import needs_more_draws
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import safe_sqrt
 from jaxbayes.numerics.linear import diagonal, matvec
+lazy from jaxbayes.inference.mixed.effects import EffectsPosterior
 
 _DRAWS = 20_000
 _STRICTER = 3  # a sum of effects is more sensitive to the draws than each is
@@ -84,6 +85,8 @@ class MixedFit(Node):
     moments: Moments
     node_covariances: Effects
     """With a drift, its correlation comes last."""
+    node_priors: Effects
+    """The same in working coordinates."""
     node_noise: jax.Array
     maximum: Maximum
     working: Working | None
@@ -135,6 +138,7 @@ class MixedFit(Node):
             random=random,
             moments=mean,
             node_covariances=covariances,
+            node_priors=nodes.priors,
             node_noise=nodes.noise,
             maximum=maximum,
             working=working,
@@ -229,32 +233,31 @@ class MixedFit(Node):
         """That of a batch of fits."""
         return np.shape(self.status)
 
-    def posterior(self, factor: str | None = None) -> distributions.Distribution:
-        """Each of a factor's effects', with the shape (levels, terms). A sole factor needs no name."""
-        known = self._by_factor(self.random)
+    def posterior(self, factor: str | None = None) -> EffectsPosterior:
+        """That of a factor's effects, with the shape (levels, terms). A sole factor needs no name."""
+        k = self.place_of(factor)
+        return EffectsPosterior(self.distribution_of(self.random[k], 2), self, k)
+
+    def place_of(self, factor: str | None) -> int:
+        """In the layout."""
+        known = self._by_factor(list(range(len(self.random))))
         if factor not in known and (factor is not None or len(known) > 1):
             raise ValueError(f"name one of the factors {', '.join(known)}; got {factor!r}")
-        return self._distribution(known[factor] if factor else self.random[0], 2)
+        return known[factor] if factor else 0
 
     @property
     def coefficient_posterior(self) -> distributions.Distribution:
         """Their marginal posteriors, which give intervals."""
-        return self._distribution(self.fixed, 1)
+        return self.distribution_of(self.fixed, 1)
 
     @functools.cached_property
     def predictor(self) -> MixedPredictor:
         """What new rows need, and exactly what is saved."""
-        if is_traced(self) or self.batch_shape:
-            raise ValueError("this needs one concrete fit; take it from a batch with jax.tree.map")
         found = []  # a predictor is no tree of arrays, so it cannot be returned through the boundary
 
         @public
         def solve_again(fit: MixedFit) -> None:
-            if fit.working:
-                problem = Problem.of(fit.pattern, *fit.working[:2], fit.method == "bayes", False)
-                problem = dataclasses.replace(problem, units=fit.maximum.units)
-            else:
-                problem = Problem.of_normal(fit.pattern, fit.data, fit.method != "ml", fit.fit_noise)
+            problem = fit.problem()
             while needs_more_draws(problem, solution := solve(problem, fit.maximum.covariances), _STRICTER):
                 pass
             predictor, design = MixedPredictor.of(fit, solution), fit.pattern.design
@@ -262,8 +265,21 @@ class MixedFit(Node):
                 predictor = predictor.balanced(design, outcomes_of(fit.data, fit.response, design.complete))
             found.append(predictor)
 
-        solve_again(jax.tree.map(np.asarray, self))
+        solve_again(self.concrete())
         return found[0]
+
+    def concrete(self) -> MixedFit:
+        """The same on the host, for what solves its equations again."""
+        if is_traced(self) or self.batch_shape:
+            raise ValueError("this needs one concrete fit; take it from a batch with jax.tree.map")
+        return jax.tree.map(np.asarray, self)
+
+    def problem(self) -> Problem:
+        """That of the rows, or of their sites."""
+        if not self.working:
+            return Problem.of_normal(self.pattern, self.data, self.method != "ml", self.fit_noise)
+        problem = Problem.of(self.pattern, *self.working[:2], self.method == "bayes", False)
+        return dataclasses.replace(problem, units=self.maximum.units)
 
     def predict(self, covariates: Any) -> Any:
         """The expected response of rows with these columns. An unseen level gets its factor's prior."""
@@ -271,7 +287,7 @@ class MixedFit(Node):
 
     def own_estimates(self, factor: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The `raw`, `weight` and `credibility` of a factor's effects."""
-        k = [x.name for x in self.layout.random].index(factor)
+        k = self.place_of(factor)
         return self.maximum.own_estimates(k, self.layout.random[k].basis.transform)
 
     def variance_draws(self) -> tuple[np.ndarray, dict[str, np.ndarray], np.ndarray, np.ndarray]:
@@ -309,7 +325,8 @@ class MixedFit(Node):
         names = [*(block.name for block in self.layout.formula.blocks), *found]
         return {name: found[name] for name in names if name in found}
 
-    def _distribution(self, marginals: Marginals, ndim: int) -> distributions.Distribution:
+    def distribution_of(self, marginals: Marginals, ndim: int) -> distributions.Distribution:
+        """A normal, or a mixture of one for each node, of quantities with this many axes."""
         if self.method != "bayes":
             return distributions.Normal.unchecked(loc=marginals.mean, scale=marginals.sd)
         components = distributions.Normal.unchecked(loc=marginals.node_means, scale=marginals.node_sds)

@@ -79,28 +79,45 @@ def totals(
     parts = []
     for name in settings.total:
         weights = _weights(name, table, columns, settings).cast(pl.Float64).to_numpy()
-        own = total(unit * weights.reshape(shape))
-        found = {"posterior_mean": own.mean, "posterior_sd": own.sd}
-        found["lower"], found["upper"] = own.interval(settings.level)
-        if (value := threshold(settings)) is not None:
-            found["exceeds"] = own.exceeds(value)
-        numbers = pl.DataFrame({key: np.ravel(x) for key, x in found.items()}, nan_to_null=True)
+        numbers = of_total(total(unit * weights.reshape(shape)), settings)
         labels = [components.head(numbers.height)] if len(shape) > 1 else []
         parts.append(numbers.select(pl.lit(name).alias("total"), *labels, pl.all()))
     return pl.concat(parts)
 
 
-def _weights(name: str, table: pl.DataFrame, columns: Columns, settings: Settings) -> pl.Series:
-    """One for each row of the table."""
+def of_total(total: decisions.Total, settings: Settings) -> pl.DataFrame:
+    """A row for each component."""
+    found = {"posterior_mean": total.mean, "posterior_sd": total.sd}
+    found["lower"], found["upper"] = total.interval(settings.level)
+    if (value := threshold(settings)) is not None:
+        found["exceeds"] = total.exceeds(value)
+    return pl.DataFrame({key: np.ravel(x) for key, x in found.items()}, nan_to_null=True)
+
+
+def chosen(name: str, table: pl.DataFrame, settings: Settings) -> pl.Series:
+    """Which of the table's rows the total `all` or `hits` has."""
     if name == "all":
-        return pl.repeat(1.0, table.height, eager=True)
-    if name == "hits":
-        return with_s_values(table).select(is_hit(settings)).to_series().fill_null(False)
+        return pl.repeat(True, table.height, eager=True)
+    return with_s_values(table).select(is_hit(settings)).to_series().fill_null(False)
+
+
+def summand(name: str, columns: Columns, settings: Settings) -> tuple[str, Columns] | None:
+    """The role of a column of weights, and the columns with those as numbers. None if groups sum it."""
     role = numbered("summand", settings.summands)[settings.summands.index(name)]
     if columns.names[role] in map(columns.names.get, _SUMMED):
-        return table["weight"]
+        return None
     columns = columns._replace(frame=columns.frame.with_columns(cells.parse(columns, role, ".", "")))
     columns.refuse(role, ~pl.col(role).is_finite(), "a weight in a total must be a finite number")
+    return role, columns
+
+
+def _weights(name: str, table: pl.DataFrame, columns: Columns, settings: Settings) -> pl.Series:
+    """One for each row of the table."""
+    if name not in settings.summands:
+        return chosen(name, table, settings)
+    if not (found := summand(name, columns, settings)):
+        return table["weight"]
+    role, columns = found
     columns.require_constant(role)
     keys = group_keys(table)
     weights = columns.frame.select(*keys, role).unique(keys, keep="first")

@@ -1,7 +1,7 @@
 """Mixed models: a fit gives a row for each effect, and a saved fit one for each row of the input."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from jaxbayes.inference.mixed.predictor import MixedPredictor
 from jaxbayes.inference.mixed.result import MixedFit
 from jaxbayes.saving.fields import require
 from jaxbayes.saving.mixed import mixed_document, read_mixed
+from jaxbayes.tables.estimators import decisions
 from jaxbayes.tables.estimators.mixed_description import describe, uncertainty
 from jaxbayes.tables.estimators.result import Analysis, Scored, Scorer, tabulate
 from jaxbayes.tables.input.columns import ROW, Columns, numbered
@@ -50,8 +51,11 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
         for name, labels in _saved_labels(fit.layout).items()
         for word in sorted({"NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL"}.intersection(labels))
     ]
-    effects = pl.concat(_of_effects(fit, name, settings) for name in fit.terms)
-    scored = Scored(effects, missing, notes, rows=rows)
+    if settings.ranks and fit.layout.drift:
+        notes.append("A drift's effects belong to different periods, and so have no ranks.")
+    effects = pl.concat((_of_effects(fit, name, columns, settings) for name in fit.terms), how="diagonal")
+    totals = [x for name in settings.total for x in _totals(fit, name, effects, columns, settings)]
+    scored = Scored(effects, missing, notes, rows, pl.concat(totals) if totals else None)
     return Analysis(scored, fit, lambda: describe(fit, settings), lambda: mixed_document(fit.predictor))
 
 
@@ -131,11 +135,12 @@ def _effect_labels(fit: MixedFit, name: str) -> pl.DataFrame:
     )
 
 
-def _of_effects(fit: MixedFit, name: str, settings: Settings) -> pl.DataFrame:
+def _of_effects(fit: MixedFit, name: str, columns: Columns, settings: Settings) -> pl.DataFrame:
     labels = _effect_labels(fit, name)
     raw, weight, credibility = fit.own_estimates(name)
     has_data, histories = weight.any(axis=1), fit.pattern.histories
-    if histories and name == getattr(fit.layout.drift, "name", None):  # a forecast has its group's
+    is_drift, posterior = fit.place_of(name) == len(fit.layout.factors), fit.posterior(name)
+    if histories and is_drift:  # a forecast has its group's
         groups = histories.groups[histories.in_order]
         has_data = np.bincount(groups, has_data)[groups] > 0
     status = fit.status | np.where(has_data[:, None], 0, Status.NO_DATA)
@@ -146,8 +151,43 @@ def _of_effects(fit: MixedFit, name: str, settings: Settings) -> pl.DataFrame:
         "credibility": credibility,
         "status": status,
     }
-    cells |= _summaries(fit.posterior(name), settings)
+    cells |= _summaries(posterior.distribution, settings)
+    cells |= decisions.of_rows(posterior.distribution, decisions.reference(settings, lambda: 0.0), settings)
+    if not is_drift:
+        cells |= decisions.of_ranks(lambda: posterior.ranks, columns, settings)
     return tabulate(labels.select(pl.lit(name).alias("factor"), pl.all()), raw.shape, cells)
+
+
+def _totals(
+    fit: MixedFit, name: str, effects: pl.DataFrame, columns: Columns, settings: Settings
+) -> Iterator[pl.DataFrame]:
+    """For each factor that has these weights, a row for each term."""
+    if name in settings.summands:
+        weights = _level_weights(fit, name, columns, settings)
+    else:
+        chosen = decisions.chosen(name, effects, settings)
+        weights = {x: chosen.filter(effects["factor"] == x).to_numpy() for x in fit.terms}
+    for factor, own in weights.items():
+        total = fit.posterior(factor).total(own.reshape(len(fit.effects[factor]), -1))
+        labels = pl.DataFrame({"total": name, "factor": factor, "term": fit.terms[factor]})
+        yield labels.hstack(decisions.of_total(total, settings))
+
+
+def _level_weights(fit: MixedFit, name: str, columns: Columns, settings: Settings) -> dict[str, np.ndarray]:
+    """A column's value in each level, for the factors whose levels each have only one."""
+    if not (found := decisions.summand(name, columns, settings)):
+        raise ValueError(f"with a formula, --total sums effects and not rows, so it cannot take {name!r}")
+    values, weights = found[1].frame[found[0]].to_numpy(), {}
+    for factor, codes in zip(fit.layout.factors, fit.pattern.design.codes, strict=True):
+        own = np.zeros(factor.shape[0])
+        own[codes] = values
+        if np.array_equal(own[codes], values):
+            weights[factor.name] = own
+    if not weights:
+        raise ValueError(
+            f"--total needs one weight for each level of a factor, but {name!r} varies within all"
+        )
+    return {factor: weights[factor] for factor in fit.terms if factor in weights}
 
 
 def _of_rows(fit: MixedPredictor, design: Design, labels: pl.DataFrame, settings: Settings) -> pl.DataFrame:

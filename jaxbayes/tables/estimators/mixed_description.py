@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxbayes.core.status import Status
+from jaxbayes.inference.checks.check import check, why_unchecked
 from jaxbayes.inference.mixed.result import MixedFit
 from jaxbayes.tables.estimators.result import Description, on_uncertainty
 from jaxbayes.tables.options.schema import Settings
@@ -45,6 +46,7 @@ def describe(fit: MixedFit, settings: Settings) -> Description:
         *_criteria(fit),
         ("Status", f"{Status(int(fit.status)).words} ({_solver(fit)})"),
         uncertainty(settings),
+        *(() if settings.by else _check(fit)),
     ]
     dropped = ", ".join(fit.layout.dropped)
     notes = (
@@ -57,6 +59,12 @@ def describe(fit: MixedFit, settings: Settings) -> Description:
         f"{name}: sd {numbers(np.sqrt(x.diagonal()).squeeze())}" for name, x in fit.covariances.items()
     )
     return Description(lines, int(fit.status), notes, sds, at_boundary=" ".join(_boundaries(fit)))
+
+
+def _check(fit: MixedFit) -> Lines:
+    for name in fit.terms:
+        if not why_unchecked(fit, name) and (findings := check(fit, factor=name).findings):
+            yield "Check", f"a normal prior does not suit {name}: {'; '.join(findings)}"
 
 
 def _rule(fit: MixedFit) -> str:

@@ -49,8 +49,7 @@ def checked_settings(values: Mapping[str, Any], place: str | None = None) -> Set
     own = {} if isinstance(values.get("hyperprior", ""), str) else {"hyperprior": values.pop("hyperprior")}
     settings = Settings(**checked(options(Settings), values, place), **own)
     model = model_of(settings)
-    decisions = () if settings.formula else DECISION_OPTIONS
-    if foreign := settings.given.keys() - {*_COMMON, *decisions, *model.options}:
+    if foreign := settings.given.keys() - {*_COMMON, *DECISION_OPTIONS, *model.options}:
         form = " with a formula" * ("formula" in model.options)
         raise ValueError(f"the {settings.model} model{form} takes no {_flag(min(foreign))}")
     settings = _with_prior_and_method(model, model.complete(_with_covariates(model, settings)))
@@ -90,6 +89,10 @@ def _with_prior_and_method(model: Model, settings: Settings) -> Settings:
 
 def _with_decisions(settings: Settings) -> Settings:
     has_hits, ranks = settings.hits is not None, settings.ranks or settings.top is not None
+    if settings.formula and settings.per_row and (has_hits or ranks or settings.loss):
+        raise ValueError(
+            "with a formula, --hits, --loss and --ranks are for a fit's effects, not for --per-row or apply"
+        )
     if has_hits and settings.per_row:
         raise ValueError("--hits lists groups, and --per-row all the input's rows; give one of them")
     if settings.against_mean and not (has_hits or settings.loss):

@@ -169,7 +169,10 @@ def _views(rows: pl.DataFrame, fit: Any, components: Sequence[Any] | None) -> tu
     views = {}
     for name in chosen:
         own = rows.filter(key == name)
-        views[_prefix(key.name, name)] = View.of(own, own.select(labels[:-1]), fit, known.index(name))
+        view = View.of(own, own.select(labels[:-1]), fit, known.index(name))
+        if isinstance(fit, MixedFit) and (term := own["term"][0]) in fit.terms[factor := own["factor"][0]]:
+            view = view._replace(factor=factor, component=fit.terms[factor].index(term))
+        views[_prefix(key.name, name)] = view
     return views, heading
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from jaxbayes.distributions import Beta
-from jaxbayes.inference.checks.check import COUNTS, check
+from jaxbayes.inference.checks.check import COUNTS, check, why_unchecked
 from jaxbayes.numerics.tails import ndtri
 from jaxbayes.tables.plots import curves
 from jaxbayes.tables.plots.forest import draw_forest, forest_height
@@ -115,7 +115,7 @@ def _marginal(axes: Any, view: View, fine: np.ndarray) -> None:
 
 def _check(axes: Any, view: View) -> None:
     """A QQ plot. The k-th of n uniform quantiles is Beta(k, n + 1 - k), which gives the band."""
-    found = check(view.fit, _CHECK_DRAWS)
+    found = check(view.fit, _CHECK_DRAWS, factor=view.factor)
     scores = found.scores.reshape(len(found.rows), -1)[:, view.component]
     order = np.argsort(scores)[: np.sum(~np.isnan(scores))]
     scores, ranks = scores[order], np.arange(1, len(order) + 1)
@@ -138,6 +138,15 @@ def _check(axes: Any, view: View) -> None:
     far = np.flatnonzero(np.cumprod(scores < low) + np.cumprod((scores > high)[::-1])[::-1])
     far = far[np.argsort(-abs(scores[far]))[:MOST_LABELS]]
     name_points(axes, expected[far], scores[far], view.names_in_fit(found.rows[order[far]]))
+
+
+def _has_check(view: View) -> bool:
+    """A term without variance has no scores."""
+    if view.factor is None:
+        return curves.has_check(view.fit)
+    return (
+        not why_unchecked(view.fit, view.factor) and view.fit.effect_sds[view.factor][:, view.component].any()
+    )
 
 
 def _influence(axes: Any, view: View) -> None:
@@ -177,7 +186,7 @@ PANELS = {
     "shrinkage": Panel("Raw against shrunk", _shrinkage, "upper left"),
     "intervals": Panel("Ranked intervals", draw_intervals, "best"),
     "prior": Panel("The fit over the data", _prior, "upper right", _of_fit(curves.has_one_prior)),
-    "check": Panel("Leave-one-out check", _check, "upper left", _of_fit(curves.has_check)),
+    "check": Panel("Leave-one-out check", _check, "upper left", _has_check),
     "influence": Panel("Influence", _influence, "upper left", _of_fit(curves.has_influence)),
     "forest": Panel(
         "Forest plot", draw_forest, None, _of_fit(curves.has_forest), lambda view: (7.5, forest_height(view))

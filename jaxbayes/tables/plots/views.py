@@ -25,6 +25,8 @@ class View(NamedTuple):
     scale: str
     level: float = 0.95
     label_width: int = 24
+    factor: str | None = None
+    """That of a mixed model, whose term is the component."""
 
     @classmethod
     def of(cls, rows: pl.DataFrame, labels: pl.DataFrame, fit: Any, component: int) -> View:
@@ -70,10 +72,9 @@ class View(NamedTuple):
         """The labels of the fit's rows; or none, if the table no longer holds these rows in their places."""
         if not positions.size or positions.max() >= self.rows.height:
             return []
-        raw = self.axis.from_fit(curves.raw_and_weight(self.fit)[0][positions, self.component])
-        return (
-            self.names(positions) if np.allclose(raw, self.rows["raw"].to_numpy()[positions], atol=0) else []
-        )
+        own = self.fit.own_estimates(self.factor) if self.factor else curves.raw_and_weight(self.fit)
+        raw, shown = self.axis.from_fit(own[0][positions, self.component]), self.rows["raw"].to_numpy()
+        return self.names(positions) if np.allclose(raw, shown[positions], atol=0, equal_nan=True) else []
 
     def edges(self, bins: int) -> np.ndarray:
         return (
