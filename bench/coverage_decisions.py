@@ -49,6 +49,24 @@ def panel(rng, groups=50):
     return truth, premiums.raw, premiums, 0, 0.5
 
 
+def crossed(has_counts):
+    """The effects of 30 levels, which 6 others cross unevenly."""
+
+    def simulate(rng, rows=150):
+        truth, a = rng.normal(0, 0.6, 30), np.arange(rows) % 30
+        columns = {"a": a, "b": (a // 5 + rng.integers(0, 3, rows)) % 6, "x": rng.normal(size=rows)}
+        eta = truth[a] + rng.normal(0, 0.6, 6)[columns["b"]] + 0.3 * columns["x"]
+        y = rng.poisson(np.exp(eta)) if has_counts else rng.normal(eta)
+        data, formula = (
+            likelihoods.Poisson(y) if has_counts else likelihoods.Normal(y, 1),
+            "x + (1|a) + (1|b)",
+        )
+        fit = jb.fit(data, dist.Normal, formula=formula, covariates=columns, fit_noise=not has_counts)
+        return truth, fit.own_estimates("a")[0][:, 0], fit.posterior("a"), 0, 0.3
+
+    return simulate
+
+
 CASES = {
     "normal-20": estimates("normal", dist.Normal, 20),
     "normal-100": estimates("normal", dist.Normal, 100),
@@ -60,10 +78,13 @@ CASES = {
     "sparse-200-point-normal": estimates("sparse", dist.PointNormal, 200),
     "poisson-50": rates,
     "credibility-50": panel,
+    "mixed-normal-30": crossed(False),
+    "mixed-poisson-30": crossed(True),
 }
 
 
 def _wrong_share(listed, gaps):
+    listed = listed.ravel()
     return np.sum(listed * gaps <= 0, where=listed != 0) / max(np.count_nonzero(listed), 1)
 
 
@@ -74,11 +95,11 @@ def _trial(simulate, seed):
     low, high = post.total(winners).interval()
     ranks_cover = np.nan
     if seed % RANKED == 0:
-        first, last = post.ranks.interval()
+        first, last = map(np.ravel, post.ranks.interval())
         rank = 1 + np.argsort(np.lexsort([rng.random(len(truth)), -truth]))
         ranks_cover = np.mean((first <= rank) & (rank <= last))
     return (
-        low <= truth[winners].sum() <= high,
+        bool(low <= truth[winners].sum() <= high),
         ranks_cover,
         _wrong_share(post.hits().at(RATE), truth - mean),
         _wrong_share(post.hits(threshold, "above").at(RATE), truth - threshold),

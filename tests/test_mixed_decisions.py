@@ -150,6 +150,8 @@ def test_scores_are_those_of_a_fixed_shift_for_each_level():
     checked = jb.check(found, factor="a")
     np.testing.assert_allclose(checked.scores[:, 0], expected, atol=1e-6)
     assert checked.findings == ()
+    with pytest.raises(TypeError, match="only the normal prior"):
+        jb.compare(found, [dist.Normal, dist.StudentT])
 
 
 def test_an_outlying_level_is_in_the_summary_and_named_in_the_plot():

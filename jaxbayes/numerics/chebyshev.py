@@ -10,6 +10,7 @@ Function = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 _PIECE, _PIECE_NODES = 0.5, 10
 _BLOCK = 2**12  # points that are evaluated together
+_UNTHREADED = 2**18  # products: more would wake OpenBLAS's threads, which is slow on a busy machine
 _POINTS_PER_NODE = 4  # it takes about this many to repay a fit
 
 
@@ -79,4 +80,6 @@ def _evaluate(
         chebyshev.chebvander((v - low) * (2 / (high - low or 1)) - 1, count - 1).T
         for v, (low, high), count in zip((x, y), boxes, coefficients.shape[1:], strict=True)
     )
-    return np.einsum("ojp,jp->op", coefficients.mT @ x_basis, y_basis)
+    step = max(_UNTHREADED // coefficients[0].size, 1)
+    pieces = (np.s_[:, i : i + step] for i in range(0, len(x), step))
+    return np.hstack([np.einsum("ojp,jp->op", coefficients.mT @ x_basis[i], y_basis[i]) for i in pieces])

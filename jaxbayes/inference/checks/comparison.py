@@ -79,6 +79,8 @@ def compare(
         if data.basis is not None and "covariates" not in options:
             raise ValueError("this fit has covariates; pass them again, or covariates=None to do without")
         return compare(data.data, priors, weights=data.weights if weights is None else weights, **options)
+    if hasattr(data, "layout"):
+        raise TypeError("a mixed model has only the normal prior, so there is none to compare it with")
     require_likelihood(data)
     if is_traced((data, weights)):
         raise TypeError("compare needs concrete data, so call it outside jit, vmap and grad")

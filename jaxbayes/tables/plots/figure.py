@@ -69,7 +69,7 @@ def plot(
     if isinstance(table, Shrunk | Fit):
         panels = panels or fit
     elif fit is None:
-        raise TypeError("plot takes a fit, or what shrink returned, or its table and its fit")
+        raise TypeError("plot takes a fit of one prior, or what shrink returned, or its table and its fit")
     asked = [panels] if isinstance(panels, str) else panels or []
     if isinstance(table, Shrunk):
         table, fit = table.groups, table.fit

@@ -30,6 +30,8 @@ def draw_funnel(axes: Any, view: View) -> None:
         axes.set(yscale="log", ylim=heights[[0, -1]], ylabel=model.numbers[1])
     tails = (1 + np.array([-_OUTER, -view.level, view.level, _OUTER])) / 2
     centre, limits, noise = curves.funnel(view.fit, weights, tails)
+    if not isinstance(view.fit.data, likelihoods.Normal):
+        limits, noise = _smoothed(limits), _smoothed(noise)
     _draw_limits(axes, view, heights, axis.from_fit(limits), axis.from_fit(noise))
     axes.axvline(axis.from_fit(centre), color=ORANGE, linewidth=1, zorder=3)
 
@@ -45,6 +47,12 @@ def draw_funnel(axes: Any, view: View) -> None:
     outliers = np.flatnonzero(excess > 1)
     outliers = outliers[np.argsort(-excess[outliers])[:MOST_LABELS]]
     name_points(axes, raw[outliers], height[outliers], view.names(known[outliers]))
+
+
+def _smoothed(lines: Any) -> Any:
+    """The draws of counts differ from height to height. This keeps each line's ends, and its trend."""
+    padded = np.pad(lines, ((0, 0), (3, 3)), "reflect", reflect_type="odd")
+    return np.array([np.convolve(x, np.array([1, 2, 3, 4, 3, 2, 1]) / 16, "valid") for x in padded])
 
 
 def _draw_limits(axes: Any, view: View, heights: Any, limits: Any, noise: Any) -> None:
