@@ -134,6 +134,7 @@ def _fit_generalised(
     model, solution, point = sweep.model, sweep.solution, sweep.state.point
     if method == "bayes":
         weights, moments, hessian = generalised.integrate(sweep)
+        converged = converged & ((weights > 1e-18).mean() > 0.5)  # a node that did not settle has no weight
     else:
         (weights, moments), hessian = _one_node(generalised.moments(sweep)), point[:0]
     is_at_bound = (point <= model.box.lower) | (point >= model.box.upper)
@@ -142,7 +143,12 @@ def _fit_generalised(
     is_singular = is_singular | (separated > 0) | is_at_limit
     status = _status(solution, is_singular, converged, is_at_bound[: chart.size].any())
     working = Working(
-        *solution.given.rows[:2], model.rows.unit, separated, is_at_limit, sweep.overdispersion()
+        *solution.given.rows[:2],
+        model.rows.unit,
+        separated,
+        is_at_limit,
+        sweep.overdispersion(),
+        sweep.update.skewness,
     )
     maximum = Maximum.of(solution, model.chart.axes, point, hessian)
     return MixedFit.of(
