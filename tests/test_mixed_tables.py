@@ -109,7 +109,7 @@ def test_a_fit_of_arrays_can_be_saved_and_a_result_pickled(tmp_path):
     np.testing.assert_allclose(
         jb.load(tmp_path / "fit.json").predict(TABLE).sd, result.apply(TABLE)["posterior_sd"]
     )
-    assert len(jb.plot(result).axes) == 6
+    assert len(jb.plot(result).axes) == 9
 
 
 def test_a_file_of_format_1_keeps_its_numbers():
@@ -153,7 +153,7 @@ def test_each_slice_gets_its_own_fit():
     rows = result.apply(table)
     assert_frame_equal(shrunk(table, by="part", per_row=True).table, rows)
     np.testing.assert_allclose(rows["expected"][240:], -alone.apply(TABLE)["expected"])
-    assert len(jb.plot(result).axes) == 4
+    assert len(jb.plot(result).axes) == 6
 
 
 def test_an_empty_cell_costs_an_interaction_one_column():
