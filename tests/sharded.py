@@ -72,8 +72,16 @@ def mixed(y, se):
     return fit.log_likelihood, fit.effects["a"][0, 0], fit.effect_sds["b"][0, 0], fit.status
 
 
+def mixed_counts(y, se):
+    columns = {"a": np.arange(SOME) % 40, "b": np.arange(SOME) % 7}
+    data = counts(y + np.sin(columns["a"]) + np.sin(columns["b"]), se)
+    fit = jb.fit(data, dist.Normal, formula="(1 | a) + (1 | b)", covariates=columns, method="ml")
+    return fit.log_likelihood, fit.effects["a"][0, 0], fit.effect_sds["b"][0, 0], fit.status
+
+
 CASES = {
     "mixed": (SOME, mixed),
+    "mixed_counts": (SOME, mixed_counts),
     "conjugate": (SOME, interval),
     "quadrature": (SOME, known(dist.StudentT(3.0, 0.0, 1.0))),
     "mixture": (SOME, known(dist.Mixture([0.5, 0.5], dist.Normal([0.0, 1.0], [0.1, 2.0])))),

@@ -342,3 +342,21 @@ def test_a_prior_that_needs_quadrature():
 def test_mistakes_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         jb.fit(likelihoods.Normal(Y, SE), **({"prior": dist.Normal, "method": "bayes"} | arguments))
+
+
+@pytest.mark.end_to_end
+def test_five_groups_that_differ_widely_cover_their_mean_their_spread_and_a_new_group(x64):
+    y, new = np.random.default_rng(0).normal(0, 6, (2, 4000, 5))
+    y = y + np.random.default_rng(1).normal(size=y.shape)
+
+    def shares(y, new):
+        fit = jb.fit(likelihoods.Normal(y, 1.0), dist.Normal)
+        found = fit.hyperposterior
+        means = dist.Normal(found.params["loc"], ((found.params["scale"] ** 2 + 1) / 5) ** 0.5)
+        return jnp.stack([found.weights @ means.cdf(0.0), found.spread.cdf(6.0), fit.prior.cdf(new)])
+
+    held = (
+        abs(jax.jit(lambda *x: jax.lax.map(lambda z: shares(*z), x, batch_size=200))(y, new[:, 0]) - 0.5)
+        < 0.475
+    )
+    assert held.mean(axis=0).min() > 0.92

@@ -1,6 +1,7 @@
 """The term ar1(period | group)."""
 
 import json
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -113,3 +114,13 @@ def test_gradients_pass_through_the_fit(x64):
 
     expected = central_difference(lambda x: memory(y + x * direction), 0, 0.01)
     assert jax.jit(jax.grad(memory))(y) @ direction == pytest.approx(expected, rel=0.01)
+
+
+def test_a_saved_file_of_counts_keeps_its_numbers():
+    """This file must never be written anew."""
+    rows, saved = (
+        TABLE.filter(pl.col("g") < 12),
+        jb.load(Path(__file__).parent / "saved" / "mixed" / "drift.json"),
+    )
+    fresh = jb.shrink(rows, "negative-binomial", formula="k" + FORMULA[1:], method="ml", shape=5)
+    assert_frame_equal(saved.apply(TABLE), fresh.apply(TABLE), rel_tol=5e-3)

@@ -36,18 +36,7 @@ def example(docstring):
     return code
 
 
-INCOMPLETE = {f"jaxbayes.{name}" for name in ("Fit", "MixedFit", "check", "compare", "meta_analysis")}
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(
-            x, marks=pytest.mark.xfail(x in INCOMPLETE, reason="its docstring is incomplete", strict=True)
-        )
-        for x in DEFINED
-    ],
-)
+@pytest.mark.parametrize("name", DEFINED)
 def test_a_public_name_has_its_arguments_and_an_example(name):
     item = DEFINED[name]
     docstring = inspect.cleandoc(item.__doc__ or "")

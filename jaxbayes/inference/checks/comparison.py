@@ -70,15 +70,16 @@ def compare(
         options: for every call of `fit`, such as `method`.
 
     Example:
-        >>> from jaxbayes import distributions, likelihoods
         >>> data = likelihoods.Poisson([0, 0, 1, 1, 2, 0, 40, 38, 45, 1, 41, 36, 0, 2, 39, 44, 1, 42])
-        >>> compare(data, [distributions.Gamma, distributions.Nonparametric]).best
+        >>> jb.compare(data, [dist.Gamma, dist.Nonparametric]).best
         1
     """
     if isinstance(data, Fit):
         if data.basis is not None and "covariates" not in options:
             raise ValueError("this fit has covariates; pass them again, or covariates=None to do without")
         return compare(data.data, priors, weights=data.weights if weights is None else weights, **options)
+    if hasattr(data, "layout"):
+        raise TypeError("a mixed model has only the normal prior, so there is none to compare it with")
     require_likelihood(data)
     if is_traced((data, weights)):
         raise TypeError("compare needs concrete data, so call it outside jit, vmap and grad")
