@@ -22,6 +22,7 @@ import jaxbayes as jb
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
 from jaxbayes.core.devices import spread
+from jaxbayes.inference.mixed import generalised
 
 MANY, SOME = 4 * 17_011, 4 * 1_031  # past the shortcuts; no other array has such a length
 
@@ -73,6 +74,9 @@ def mixed(y, se):
 
 
 def mixed_counts(y, se):
+    generalised._SAMPLED_ROWS = (
+        256  # the sample is gathered, and by default it would be all of these few rows
+    )
     columns = {"a": np.arange(SOME) % 40, "b": np.arange(SOME) % 7}
     data = counts(y + np.sin(columns["a"]) + np.sin(columns["b"]), se)
     fit = jb.fit(data, dist.Normal, formula="(1 | a) + (1 | b)", covariates=columns, method="ml")
@@ -153,7 +157,7 @@ def check(name, sharding, call, dumps):
     programs = [path for path in set(dumps.iterdir()) - seen if path.name.endswith("after_optimizations.txt")]
     assert programs
     for path in programs:
-        assert not (whole := list(gathered(path.read_text(), rows, constants=name == "mixed"))), (
+        assert not (whole := list(gathered(path.read_text(), rows, constants="mixed" in name))), (
             f"{path.name}: {whole[0][:600]}"
         )
     if call == "compile":

@@ -88,7 +88,7 @@ class Expected:
     def __repr__(self) -> str:
         return describe("Expected", {"mean": self.mean, "sd": self.sd})
 
-    def _skew_normal(self, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _skew_normal(self, variance: np.ndarray) -> tuple[Any, Any]:
         """ω and ωδ of the skew normal with these cumulants. Its mean is ωδ√(2/π) above its origin."""
         most = _MOST_SKEWNESS * variance * np.sqrt(variance)
         rise = np.cbrt(2 * np.clip(self.third_cumulant, -most, most) / (4 - np.pi))

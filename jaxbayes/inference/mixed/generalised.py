@@ -28,6 +28,7 @@ _MOST_SWEEPS, _SWEEPS_PER_TURN, _SWEEPS_PER_NODE = 200, 20, 20
 _NEAR, _ROUGH, _AT_A_NODE = 0.7, 0.3, 0.1  # sizes of a step
 _DAMPING = 1.0  # a curvature that keeps steps short along a ridge
 _NEGLIGIBLE = 0.01  # an sd, over the error of an average level's own estimate
+_LARGEST_UNIT = 0.08  # of the prior's sd. A larger one inflates small variances, which lowers the intercept
 _UNSOUND = 50  # how far below the mode a node counts, if it is out of bounds or its sites do not settle
 _SAMPLED_ROWS = 2**14  # that guide the acceleration
 _TRACED_SD = 3.0  # that the quadrature is ready for, where it cannot look
@@ -50,7 +51,7 @@ def maximise(data: Any, response: Response, pattern: Pattern, chart: Cholesky, m
     problem = Problem.of(pattern, rows.is_used * (working - offset), weights, method == "bayes", False)
     # Where levels say almost nothing, their errors are no scale for a prior.
     problem = dataclasses.replace(
-        problem, units=[xp.minimum(x, response.prior_sd / 5) for x in problem.units]
+        problem, units=[xp.minimum(x, _LARGEST_UNIT * response.prior_sd) for x in problem.units]
     )
     chart = chart.along([x.astype(fixed.dtype) for x in chart.axes])
     model = Approximation(problem, chart, response, rows, offset)

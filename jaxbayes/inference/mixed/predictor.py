@@ -94,7 +94,7 @@ class MixedPredictor:
             {name: float(x) for name, x in fit.parameters.items()},
         )
 
-    def skewed(self, pattern: Pattern, skewness: np.ndarray, is_used: np.ndarray) -> MixedPredictor:
+    def skewed(self, pattern: Pattern, skewness: np.ndarray, is_used: Any) -> MixedPredictor:
         """A row lends an effect the skewness of its η, times the cube of their correlation.
 
         These add up over a level's rows, except that under exact quadrature each row has the whole.
@@ -106,8 +106,8 @@ class MixedPredictor:
                 own, is_told = np.sqrt(factor.covariances.ravel()), is_used & (sds > 0)
                 lent = (skewness * ratio(z[0] * own[codes], sds, 0) ** 3)[is_told]
                 total, count = (np.bincount(codes[is_told], x, len(own)) for x in (lent, None))
-                total = total / np.maximum(count, 1) if pattern.has_one_effect else total
-                effects[k] = factor._replace(third_cumulants=total * own**3)
+                repeats = np.maximum(count, 1) if pattern.has_one_effect else 1
+                effects[k] = factor._replace(third_cumulants=total / repeats * own**3)
         return dataclasses.replace(self, effects=effects)
 
     def balanced(self, design: Design, rows: Outcomes) -> MixedPredictor:
