@@ -134,7 +134,7 @@ def _fit_generalised(
     model, solution, point = sweep.model, sweep.solution, sweep.state.point
     if method == "bayes":
         weights, moments, hessian = generalised.integrate(sweep)
-        converged = converged & ((weights > 1e-18).mean() > 0.5)  # a node that did not settle has no weight
+        converged = converged & ((weights > 1e-18).mean() > 0.25)  # a node that did not settle has no weight
     else:
         (weights, moments), hessian = _one_node(generalised.moments(sweep)), point[:0]
     is_at_bound = (point <= model.box.lower) | (point >= model.box.upper)
