@@ -28,7 +28,7 @@ FAMILIES = {
     "normal": dist.Normal,
     "t3": dist.StudentT,
     "Laplace": dist.Laplace,
-    "80% null": dist.PointNormal,
+    "80% null": dist.PointNormal(fit_mode=True),  # as the others are not told the centre either
     "two clusters": dist.Nonparametric,
 }
 
@@ -73,14 +73,15 @@ def alarms(count, kinds):
 
 
 def choices(count, kinds):
-    print("| Effects | Groups | Their family is best | Or within two se |\n|---|--:|--:|--:|")
-    for size in 50, 1000:
+    print("| Effects | Groups | Their family is best | Within two se | `close` |\n|---|--:|--:|--:|--:|")
+    for size, sets in (50, count), (1000, count // 2):
         for place, kind in (pair for pair in enumerate(FAMILIES) if not kinds or pair[1] in kinds):
             random = np.random.default_rng(2)
-            found = [jb.compare(simulate(kind, random, size), [*FAMILIES.values()]) for _ in range(count)]
+            found = [jb.compare(simulate(kind, random, size), [*FAMILIES.values()]) for _ in range(sets)]
             best = np.mean([x.best == place for x in found])
-            close = np.mean([x.difference[place] >= -2 * x.se[place] for x in found])
-            print(f"| {kind} | {size:,} | {best:.0%} | {close:.0%} |", flush=True)
+            within = np.mean([x.difference[place] >= -2 * x.se[place] for x in found])
+            close = np.mean([x.close[place] for x in found])
+            print(f"| {kind} | {size:,} | {best:.0%} | {within:.0%} | {close:.0%} |", flush=True)
 
 
 @benchmark

@@ -11,6 +11,7 @@ import jaxbayes as jb
 from jaxbayes import cli, likelihoods
 from jaxbayes import distributions as dist
 from jaxbayes.core.layout import flatten
+from jaxbayes.inference.checks.comparison import Comparison
 from jaxbayes.inference.checks.leave_one_out import as_block
 from jaxbayes.inference.checks.replicates import replicate, scalar_rows
 
@@ -170,6 +171,11 @@ def test_the_npmle_wins_the_likelihood_but_not_the_comparison_in_any_order():
     assert (npmle > normal, found.best, found.held_out) == (True, 0, ("each row", "3 folds"))
     backwards = likelihoods.Normal(data.estimate[::-1], data.se[::-1])
     np.testing.assert_allclose(jb.compare(backwards, priors, method="ml").score, found.score, rtol=1e-6)
+
+
+def test_a_gap_is_close_if_it_is_small_or_within_its_error():
+    gaps, errors = np.array([0, -1, -9, -9, -np.inf]), np.array([0, 0.1, 5, 4, np.nan])
+    assert Comparison(tuple("abcde"), gaps, gaps, errors, ()).close.tolist() == [1, 1, 1, 0, 0]
 
 
 def test_folds_split_the_copies_of_a_row():

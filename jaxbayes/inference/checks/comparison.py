@@ -21,6 +21,7 @@ from jaxbayes.likelihoods import Likelihood
 
 _FOLDS, _REFITS = 3, 2
 _STRONG_PULL = 2.0  # what a row adds to its own log density by being in the fit
+CLEAR_ERRORS, CLEAR_GAP = 2, 4
 _FEWEST_GROUPS = 2 * _FOLDS
 
 
@@ -41,6 +42,14 @@ class Comparison(NamedTuple):
     def best(self) -> int:
         """The position of the prior with the highest score."""
         return int(np.argmax(self.score))
+
+    @property
+    def close(self) -> Any:
+        """Which priors are within two standard errors of the best, or within 4 of it.
+
+        Priors that predict alike differ by about 1 for each parameter, with an se that may be near zero.
+        """
+        return self.difference >= -np.fmax(CLEAR_ERRORS * self.se, CLEAR_GAP)
 
     def __repr__(self) -> str:
         width = max(map(len, ("prior", *self.names)))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxbayes.inference.checks.comparison import Comparison, compare
+from jaxbayes.inference.checks.comparison import CLEAR_ERRORS, CLEAR_GAP, Comparison, compare
 from jaxbayes.tables.estimators import covariates
 from jaxbayes.tables.estimators.groups import pool
 from jaxbayes.tables.estimators.posteriors import with_fitted_noise
@@ -13,8 +13,6 @@ from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.options.schema import Settings
 from jaxbayes.tables.roles.assign import assign_roles
 from jaxbayes.tables.wording import counted
-
-_CLEAR = 2  # standard errors
 
 
 def report(table: Table, candidates: Sequence[Settings]) -> list[str]:
@@ -32,7 +30,7 @@ def report(table: Table, candidates: Sequence[Settings]) -> list[str]:
 
 def _verdict(found: Comparison) -> str:
     best = found.names[found.best]
-    gaps = zip(found.names, found.difference, found.se, strict=True)
-    if close := [name for name, gap, se in gaps if name != best and gap >= -_CLEAR * se]:
-        return f"The {best} prior predicts best. Within {_CLEAR} standard errors of it: {', '.join(close)}."
-    return f"The {best} prior predicts best, by more than {_CLEAR} standard errors."
+    errors = f"{CLEAR_ERRORS} standard errors"
+    if close := [name for name, x in zip(found.names, found.close, strict=True) if x and name != best]:
+        return f"The {best} prior predicts best. Within {errors} of it, or {CLEAR_GAP}: {', '.join(close)}."
+    return f"The {best} prior predicts best, by more than {errors}."
