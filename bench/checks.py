@@ -47,7 +47,7 @@ def simulate(kind, random, size):
 
 
 def alarms(count, kinds):
-    """The first cases fit the prior that made the data, and the last three a wrong one."""
+    """The first cases fit a prior that suits the data, and the last three a wrong one."""
     cases = [
         ("normal", dist.Normal, "bayes"),
         ("normal", dist.Normal, "reml"),
