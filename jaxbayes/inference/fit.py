@@ -81,9 +81,9 @@ def fit(
             from `params` to a distribution.
         method: `bayes` integrates the hyperparameters out, and is the default for a built-in prior. `ml`
             maximises the marginal likelihood. `reml` is for normal data, and `moments` for variances.
-        hyperprior: for `bayes`. On the prior's spread: `uniform-shrinkage` (the default), `flat`, or the
-            positive part of any distribution. Or a function of the prior that gives the log density of
-            its free parameters.
+        hyperprior: for `bayes`. On the prior's spread: `strawderman` (the default for a normal prior on
+            normal data), `uniform-shrinkage` (the default for the others), `flat`, or the positive part of
+            any distribution. Or a function of the prior that gives the log density of its free parameters.
         covariates: an array with a row for each row of data, or a mapping from names to columns, where
             strings are categories. An intercept is added.
         trend: the covariates whose effect is a smooth curve: a natural spline of up to four knots.
@@ -93,14 +93,14 @@ def fit(
         params: the start for a function's unconstrained parameters, in any pytree.
         optimizer: an optax transformation to use in place of Newton's method.
         fit_noise: estimate the scale of `Location` noise too, from the scatter within rows. With a
-            formula, the se is known only up to a factor, which is estimated.
-        formula: a mixed model in lme4's notation, such as `x + (1 | school)`, for `Normal` data and the
-            prior `Normal`. Its columns are the `covariates`, and the result is a `MixedFit`.
+            formula, the se, shape or size is known only up to a factor, which is estimated.
+        formula: a mixed model in lme4's notation, such as `x + (1 | school)`, with the prior `Normal`. Its
+            columns are the `covariates`, and the result is a `MixedFit`. For data that are not normal,
+            the method `laplace` takes the place of `reml`.
         solver: for a formula, `exact` or `iterative`. By default it is chosen from the design.
 
     Example:
-        >>> from jaxbayes import distributions, likelihoods
-        >>> fitted = fit(likelihoods.Normal([-3, 0, 3], 1), distributions.Normal, method="ml")
+        >>> fitted = jb.fit(likelihoods.Normal([-3, 0, 3], 1), dist.Normal, method="ml")
         >>> print(f"{fitted.prior.scale**2:.3f}", fitted.posterior().mean.round(2))
         5.000 [-2.5  0.   2.5]
     """

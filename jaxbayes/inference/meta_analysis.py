@@ -109,11 +109,16 @@ def meta_analysis(fit: Fit, level: float = 0.95, *, knapp_hartung: bool = False)
     """The pooled effect, the heterogeneity and a prediction interval, for a `Normal` prior on `Normal` data.
 
     Under `bayes` the intervals are the posterior's, and τ is its median. Otherwise they are Wald's, and
-    the Q-profile for τ. `knapp_hartung` scales their variance by Q(τ) / df, and takes Student's t.
+    the Q-profile for τ.
+
+    Args:
+        fit: of the studies.
+        level: the probability that each interval holds.
+        knapp_hartung: scale the variance of Wald's intervals by Q(τ) / df, and take Student's t.
 
     Example:
         >>> data = likelihoods.Normal([-3, 0, 3], 1)
-        >>> report = meta_analysis(fit_prior(data, dist.Normal, method="reml"))
+        >>> report = jb.meta_analysis(jb.fit(data, dist.Normal, method="reml"))
         >>> print(f"{report.tau.value**2:.2f} {report.i_squared.value:.3f} {report.q:.1f}")
         8.00 0.889 18.0
     """

@@ -35,7 +35,18 @@ def per_fit[T](function: Callable[[Any], T]) -> derived[T]:
 
 
 class Fit(Predictor):
-    """What `fit` returns. Summaries that cost a pass over the data are computed on first use."""
+    """What `fit` returns. Summaries that cost a pass over the data are computed on first use.
+
+    Attributes:
+        data: the rows that were fitted.
+        weights: how many identical rows each stands for, if that was given.
+        method: how the prior was fitted.
+
+    Example:
+        >>> fitted = jb.fit(likelihoods.Normal([-3, 0, 3], 1), dist.Normal, method="ml")
+        >>> fitted.apply(likelihoods.Normal([6], 1)).mean.round(3)
+        array([5.])
+    """
 
     prior: Distribution
     data: likelihoods.Likelihood

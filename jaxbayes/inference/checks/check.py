@@ -63,12 +63,16 @@ def check(fit: Fit | MixedFit, draws: int = 2**17, *, factor: str | None = None)
 
     The quantiles are ranks among seeded simulations, for a seeded sample if the rows are many. The rows
     share the `draws`, and those in the tails get as many again. Neyman's smooth test looks for a wrong
-    shape, and Simes' test for outliers. For a mixed model, the rows are the levels of a `factor`.
+    shape, and Simes' test for outliers.
+
+    Args:
+        fit: one concrete fit, with its rows.
+        draws: how many simulations the rows share.
+        factor: for a mixed model, the one whose levels are the rows.
 
     Example:
-        >>> from jaxbayes import distributions, fit, likelihoods
         >>> estimates = [0.1, -0.2, 0.3, 0.0, -0.1, 0.2, -0.3, 0.1, 0.0, -0.2, 0.2, 5.0]
-        >>> check(fit(likelihoods.Normal(estimates, 0.2), distributions.Normal)).findings[0]
+        >>> jb.check(jb.fit(likelihoods.Normal(estimates, 0.2), dist.Normal)).findings[0]
         '1 of 12 estimates lies farther out than it allows'
     """
     if isinstance(fit, Fit) or not isinstance(fit, MixedFit):

@@ -79,9 +79,8 @@ def compare(
         options: for every call of `fit`, such as `method`.
 
     Example:
-        >>> from jaxbayes import distributions, likelihoods
         >>> data = likelihoods.Poisson([0, 0, 1, 1, 2, 0, 40, 38, 45, 1, 41, 36, 0, 2, 39, 44, 1, 42])
-        >>> compare(data, [distributions.Gamma, distributions.Nonparametric]).best
+        >>> jb.compare(data, [dist.Gamma, dist.Nonparametric]).best
         1
     """
     if isinstance(data, Fit):

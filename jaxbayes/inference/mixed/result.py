@@ -72,7 +72,19 @@ class Working(NamedTuple):
 
 
 class MixedFit(Node):
-    """What `fit` returns for a formula. Dicts are by factor."""
+    """What `fit` returns for a formula. Dicts are by factor.
+
+    Attributes:
+        data: the rows that were fitted.
+        method: how they were fitted.
+        status: the fit's `Status` flags.
+
+    Example:
+        >>> data, shops = likelihoods.Normal([1, 3, 5, 7, 9, 11], 1), {"shop": list("aabbcc")}
+        >>> fitted = jb.fit(data, dist.Normal, formula="(1 | shop)", covariates=shops, method="reml")
+        >>> (fitted.coefficients + fitted.effects["shop"].ravel()).round(1)
+        array([2.1, 6. , 9.9])
+    """
 
     data: Any
     status: jax.Array = integers()
