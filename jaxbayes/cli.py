@@ -187,7 +187,8 @@ def _fit(flags: dict[str, Any]) -> None:
     job = _job(flags)
     settings = checked_settings(job.settings | ({"ranks": True} if "ranks" in job.panels else {}))
     if job.plot is not None:
-        from jaxbayes.tables.plots import figure  # fails now, and not after the fit, if matplotlib is absent
+        # If matplotlib is absent, this fails now and not after the fit.
+        from jaxbayes.tables.plots import canvas, figure  # noqa: F401
     with writing.staged(job.files, job.inputs) as scratch, contextlib.ExitStack() as stack:
         table = files.read(job)
         stack.enter_context(running_jax())

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 import polars as pl
-lazy from matplotlib import pyplot
 
 from jaxbayes.core.layout import per_event
 from jaxbayes.credibility import RegressionFit
@@ -19,28 +18,15 @@ from jaxbayes.tables.output.summary import short_label
 from jaxbayes.tables.pipeline.frames import columns_of
 from jaxbayes.tables.pipeline.shrink import Shrunk
 from jaxbayes.tables.plots import curves
-from jaxbayes.tables.plots.panels import DEFAULT_PANELS, PANELS, Panel
+from jaxbayes.tables.plots.panels import DEFAULT_PANELS, PANELS
 from jaxbayes.tables.plots.views import View, plain
 from jaxbayes.tables.wording import choose
-
-try:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import LogFormatter, LogLocator
-    from matplotlib.transforms import offset_copy
-except ModuleNotFoundError:
-    raise ModuleNotFoundError("plots need matplotlib: pip install matplotlib") from None
+lazy from jaxbayes.tables.plots import canvas
 
 MAX_COMPONENTS = 12
 _DEFAULT_COMPONENTS = 4
 _RANKS = ("rank", "rank_lower", "rank_upper")
 _DRAWN = ("raw", "weight", "prior_mean", "posterior_mean", "lower", "upper")
-
-
-class _PlainNumbers(LogFormatter):  # type: ignore[misc, unused-ignore]
-    """Ratios span a decade or so, where labels such as 3×10⁰ run into each other."""
-
-    def __call__(self, x: float, pos: int | None = None) -> str:
-        return super().__call__(x, pos) and f"{x:g}"
 
 
 def plot(
@@ -90,14 +76,14 @@ def plot(
     chosen = [PANELS[choose(name, available, "panel for this result")] for name in names]
 
     if figure is None:
-        figure = pyplot.figure()
+        figure = canvas.new_figure(may_be_shown=True)
     shape = (len(chosen) // 2, 2) if len(views) == 1 and not len(chosen) % 2 else (len(views), len(chosen))
     size = np.max([panel.size(view) for panel in chosen for view in views.values()], axis=0)
     figure.set(layout_engine="constrained", size_inches=size * shape[::-1])
     grid = iter(figure.subplots(*shape, squeeze=False).flat)
     for prefix, view in views.items():
         for panel in chosen:
-            _draw(next(grid), panel, view._replace(level=level), prefix)
+            canvas.draw(next(grid), panel, view._replace(level=level), prefix)
     if heading:
         figure.suptitle(plain(heading))
     return figure
@@ -105,23 +91,9 @@ def plot(
 
 def save(result: Shrunk, path: Path, panels: Sequence[str], level: float) -> None:
     """Draw into a file, without a window."""
-    plot(result, panels=panels, level=level, figure=Figure()).savefig(path, dpi=160)
-
-
-def _draw(axes: Any, panel: Panel, view: View, prefix: str) -> None:
-    panel.draw(axes, view)
-    for axis in (axes.xaxis, axes.yaxis):
-        if axis.get_scale() == "log":
-            axis.set(major_formatter="{x:,.7g}", minor_formatter=_PlainNumbers())
-            if 10 < max(limits := axis.get_view_interval()) / min(limits) < 1000:
-                axis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter="")
-    axes.set_title(plain(prefix) + panel.title, loc="left", fontsize="medium", fontweight="bold")
-    axes.spines[["top", "right"]].set_visible(False)
-    place: dict[str, Any] = {"loc": panel.legend}
-    if panel.legend is None:
-        below = offset_copy(axes.transAxes, axes.figure, y=-34, units="points")
-        place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below, "ncols": 3}
-    axes.legend(**place, fontsize="small", edgecolor="none", framealpha=0.7)
+    plot(result, panels=panels, level=level, figure=canvas.new_figure(may_be_shown=False)).savefig(
+        path, dpi=160
+    )
 
 
 def _table_of(fit: Fit, level: float, with_ranks: bool) -> pl.DataFrame:
