@@ -4,9 +4,11 @@ import numpy as np
 from scipy import special, stats
 
 
-def log_strawderman(log_odds):
-    """The density of the log odds of a Z that is Beta(1, ¼)."""
-    return stats.genlogistic.logpdf(-log_odds, 0.25)
+def log_strawderman(log_odds, events=1e200):
+    """That of the lesser of two log odds, whose Zs are Beta(1, ¼) and Beta(1, ¾), the second shifted."""
+    first, second = stats.genlogistic(0.25), stats.genlogistic(0.75, -np.log1p(events))
+    pairs = (first, second), (second, first)
+    return np.logaddexp(*(a.logpdf(-log_odds) + b.logcdf(-log_odds) for a, b in pairs))
 
 
 def normal(y, se, log_hyperprior=None, design=None, t=None, repeats=1):
@@ -40,7 +42,7 @@ def counts(model, events, size, line=(-40, 12), t=(-22, 30), nodes=301, repeats=
     typical = np.average(size**-0.5, weights=repeats * np.ones_like(size)) ** -2
     weight = typical * np.exp(-t)
     variance = np.exp(line) if model == "poisson" else special.expit(line) * special.expit(-line)
-    logs = stats.logistic.logpdf(np.log(np.hypot(typical, 0.1 / variance) / weight))[:, 0]
+    logs = log_strawderman(np.log(np.hypot(typical, 0.1 / variance) / weight), typical * variance)[:, 0]
     if model == "poisson":
         mean, largest = np.exp(line), 2 * np.max((events + 1) / size)
         logs += (stats.gamma.logpdf(mean, 0.5, scale=2 * largest) + line)[:, 0]

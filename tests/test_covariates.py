@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import statsmodels.api as sm
+from bayes_reference import log_strawderman
 from reference import central_difference, load
 from scipy import optimize, special, stats
 
@@ -112,8 +113,8 @@ def test_the_laplace_step_is_close_to_importance_sampling():
     leverages = np.diag(DESIGN @ np.linalg.pinv(DESIGN))
     logs = stats.nbinom.logpmf(COUNTS, shape, rate / (rate + SIZE)).sum(axis=1) - proposal.logpdf(draws)
     logs += (line / 2 - np.exp(line) / (4 * np.max((COUNTS + 1) / SIZE))) @ leverages
-    typical = np.hypot(np.mean(SIZE**-0.5) ** -2 * np.exp(line.mean(axis=1)), 0.1)
-    weights = special.softmax(logs + stats.logistic.logpdf(np.log(typical / shape[:, 0])))
+    events = np.mean(SIZE**-0.5) ** -2 * np.exp(line.mean(axis=1))
+    weights = special.softmax(logs + log_strawderman(np.log(np.hypot(events, 0.1) / shape[:, 0]), events))
     means = (shape + COUNTS) / (rate + SIZE)
     mean = weights @ means
     sd = np.sqrt(weights @ (means / (rate + SIZE) + (means - mean) ** 2))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import statsmodels.api as sm
+from bayes_reference import log_strawderman
 from scipy import optimize, special, stats
 
 import jaxbayes as jb
@@ -45,7 +46,9 @@ def test_bayes_is_close_to_importance_sampling():
     line, beta = draws[:, :3] @ DESIGN.T, np.exp(-draws[:, 3:])
     logs = marginal(line, 1 / beta).logpmf(COUNTS).sum(axis=1) - proposal.logpdf(draws)
     logs += special.log_expit(line) / 2 @ np.diag(DESIGN @ np.linalg.pinv(DESIGN))
-    weights = special.softmax(logs + stats.logistic.logpdf(draws[:, 3] - 2 * np.log(np.mean(SIZE**-0.5))))
+    typical, pooled = np.mean(SIZE**-0.5) ** -2, COUNTS.sum() / SIZE.sum()
+    events = typical * pooled * (1 + pooled)
+    weights = special.softmax(logs + log_strawderman(draws[:, 3] + np.log(typical), events))
     means, variances = stats.betaprime(np.exp(line) * beta + COUNTS, beta + SIZE).stats()
     mean = weights @ means
     sd = np.sqrt(weights @ (variances + (means - mean) ** 2))

@@ -296,9 +296,7 @@ def test_a_file_that_has_grown_counts_its_fitted_rows_once(command, tmp_path, mo
     assert grown["group"].to_list() == [*"abcdez"]
     np.testing.assert_allclose(grown["posterior_mean"][:4], brute.normal(y, se)[1][:4], rtol=1e-6)
     # The hyperprior stays that of the fitted rows, whose se are all 1.
-    pooled = brute.normal(
-        np.append(y[:4], 2.5), np.append(se[:4], 0.5**0.5), lambda t: t - 2 * np.logaddexp(0, t)
-    )[1][4]
+    pooled = brute.normal(np.append(y[:4], 2.5), np.append(se[:4], 0.5**0.5), brute.log_strawderman)[1][4]
     flags = "--history", tmp_path / "grown.csv"
     renewed = command("apply", tmp_path / "fit.json", tmp_path / "renewal.csv", *flags)[0]
     np.testing.assert_allclose([grown["posterior_mean"][4], *renewed["posterior_mean"]], pooled, rtol=1e-6)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import polars as pl
 import pytest
+from bayes_reference import log_strawderman
 from scipy import special, stats
 
 import jaxbayes as jb
@@ -103,7 +104,7 @@ def test_variances_agree_with_brute_force(groups):
     t = np.linspace(-4 * reach, 1.5 * reach, 101)[:, None] - 1.6  # the log of 1 / shape
     shape, weight = np.exp(-t), np.mean((df / 2) ** -0.5) ** -2
     logs = stats.f.logpdf(variance, df, 2 * shape, scale=centres).sum(axis=-1, keepdims=True)
-    weights = special.softmax(logs + stats.logistic.logpdf(t + np.log(weight)))
+    weights = special.softmax(logs + log_strawderman(t + np.log(weight)))
     a, b = shape + df / 2, shape * centres + df * variance / 2
 
     def average(values):

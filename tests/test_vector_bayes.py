@@ -68,7 +68,9 @@ def test_outcomes_against_brute_force():
 
 def test_one_outcome_is_the_scalar_model():
     vector = fit(likelihoods.MultivariateNormal(ESTIMATE[:, :1], NOISE[:, :1, :1]))
-    scalar = jb.fit(likelihoods.Normal(ESTIMATE[:, 0], NOISE[:, 0, 0] ** 0.5), dist.Normal)
+    scalar = jb.fit(
+        likelihoods.Normal(ESTIMATE[:, 0], NOISE[:, 0, 0] ** 0.5), dist.Normal, hyperprior="uniform-shrinkage"
+    )
     found, expected = (
         np.ravel([x.mean, x.sd, *x.interval()]) for x in (vector.posterior(), scalar.posterior())
     )

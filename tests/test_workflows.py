@@ -84,7 +84,7 @@ def test_the_genomics_statistician(follow):
     # The posterior of the prior's df and scale, on a grid about their maximum.
     dfs, scales = df * np.geomspace(0.4, 3, 21)[:, None, None], scale * np.geomspace(0.8, 1.25, 21)[:, None]
     logs = stats.f.logpdf(squares, 4, dfs, scale=scales).sum(axis=-1, keepdims=True)
-    weights = special.softmax(logs + stats.logistic.logpdf(np.log(4 / dfs)))
+    weights = special.softmax(logs + bayes_reference.log_strawderman(np.log(4 / dfs)))
     moderated = (weights * (dfs + 4) / (dfs * scales + 4 * squares)).sum(axis=(0, 1)) ** -0.5
     np.testing.assert_allclose(pl.read_csv("moderated.csv")["moderated_se"], moderated, rtol=1e-3)
 

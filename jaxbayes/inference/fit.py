@@ -81,9 +81,9 @@ def fit(
             from `params` to a distribution.
         method: `bayes` integrates the hyperparameters out, and is the default for a built-in prior. `ml`
             maximises the marginal likelihood. `reml` is for normal data, and `moments` for variances.
-        hyperprior: for `bayes`. On the prior's spread: `strawderman` (the default for a normal prior on
-            normal data), `uniform-shrinkage` (the default for the others), `flat`, or the positive part of
-            any distribution. Or a function of the prior that gives the log density of its free parameters.
+        hyperprior: for `bayes`. On the prior's spread: `strawderman` (the default for a built-in scalar
+            conjugate prior), `uniform-shrinkage` (that of the others), `flat`, or the positive part of any
+            distribution. Or a function of the prior that gives the log density of its free parameters.
         covariates: an array with a row for each row of data, or a mapping from names to columns, where
             strings are categories. An intercept is added.
         trend: the covariates whose effect is a smooth curve: a natural spline of up to four knots.

@@ -17,7 +17,6 @@ from jaxbayes.distributions import (
     LocationScale,
     Mixture,
     MultivariateNormal,
-    Normal,
     Transformed,
 )
 from jaxbayes.distributions.layouts import Layout
@@ -187,9 +186,9 @@ def _has_hyperprior(data: Likelihood, kind: Any, fixed: tuple[str, ...], fit_noi
 
 
 def _default_hyperprior(data: Likelihood, kind: Any) -> str:
-    """A heavy tail lets the mean's interval cover where a few groups differ widely."""
-    is_normal = isinstance(data, likelihoods.Normal) and kind in (Normal, Conjugate)
-    return "strawderman" if is_normal else "uniform-shrinkage"
+    """The heavier tail is for the scalar models whose grids follow it."""
+    is_conjugate = isinstance(data, SCALAR_MODELS) and kind in (data.form, Conjugate)
+    return "strawderman" if is_conjugate else "uniform-shrinkage"
 
 
 def _checked_hyperprior(hyperprior: HyperpriorLike) -> Hyperprior:

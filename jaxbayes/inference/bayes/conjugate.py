@@ -16,7 +16,13 @@ from jaxbayes.core.loops import branch
 from jaxbayes.core.precision import epsilon
 from jaxbayes.core.records import Node, events, map_numbers, on_host
 from jaxbayes.distributions import Distribution
-from jaxbayes.inference.bayes.hierarchy import Hierarchy, Hyperprior, log_standard_normal, log_volume
+from jaxbayes.inference.bayes.hierarchy import (
+    LOG_MANY_EVENTS,
+    Hierarchy,
+    Hyperprior,
+    log_standard_normal,
+    log_volume,
+)
 from jaxbayes.inference.marginal.conjugate import LINEAR_MODELS, SCALAR_MODELS, ConjugateParametrisation
 from jaxbayes.inference.marginal.objective import Objective
 from jaxbayes.inference.marginal.terms import PseudoData, log_information
@@ -168,22 +174,26 @@ class ConjugateHierarchy(Hierarchy):
 
         return branch(self.is_void, void, joint)
 
-    def log_typical_odds(self, inner: jax.Array, t: jax.Array) -> jax.Array:
-        """Of the Z that is uniform by default. For counts, its row expects at least a tenth of an event.
-
-        The prior's median shape is that row's expected count, and a far smaller shape would put nearly
-        every group's rate at zero.
-        """
-        model, log_odds = self.parametrisation, self.log_dispersion(inner, t) + self.log_weight
-        if not isinstance(data := model.example, likelihoods.Binomial | likelihoods.Poisson):
-            return log_odds
-        if inner.shape[-1]:
+    def log_typical_events(self, inner: jax.Array) -> Any:
+        """Of the number that a typical row expects, or for a proportion its variance."""
+        model, data = self.parametrisation, self.parametrisation.example
+        if not isinstance(data, likelihoods.Binomial | likelihoods.Poisson | likelihoods.NegativeBinomial):
+            return LOG_MANY_EVENTS
+        if inner.shape[-1] and isinstance(data, LINEAR_MODELS):
             log_unit_variance = log_information(data, model.coefficients(inner)[..., 0])
         else:
             variance = data.unit_variance(model.chart.origin)
             log_unit_variance = xp.log(xp.where(variance > 0, variance, 1))
-        shortfall = xp.log(_LEAST_EVENTS * model.chart.unit) - log_unit_variance - self.log_weight
-        return log_odds + softplus(2 * shortfall) / 2
+        return log_unit_variance + self.log_weight - xp.log(model.chart.unit)
+
+    def log_typical_odds(self, inner: jax.Array, t: jax.Array) -> jax.Array:
+        """Of the Z that the default hyperprior is on. Its row expects at least a tenth of an event.
+
+        The prior's median shape is then about that row's expected count, and a far smaller shape would put
+        nearly every group's rate at zero.
+        """
+        shortfall = math.log(_LEAST_EVENTS) - self.log_typical_events(inner) + xp.zeros_like(t)
+        return self.log_dispersion(inner, t) + self.log_weight + softplus(2 * shortfall) / 2
 
     def laplace_error(self, rows: Objective, inner: jax.Array, t: jax.Array, covariance: jax.Array) -> Any:
         """What taking the coefficients as normal, with these typical moments, may cost a row in sds."""
@@ -214,11 +224,8 @@ class ConjugateHierarchy(Hierarchy):
         idle = 0 if self.has_spread else -(t * t + LOG_2PI) / 2
         if self.hyperprior.function is not None:
             return _log_own_density(_Nodes(centre, t), model=self.replace(likelihood=None)) + slopes + idle
-        spread = (
-            self.hyperprior.log_density(self.spread(t), self.log_typical_odds(centre, t))
-            if self.has_spread
-            else idle
-        )
+        typical = self.log_typical_odds(centre, t), self.log_typical_events(centre)
+        spread = self.hyperprior.log_density(self.spread(t), *typical) if self.has_spread else idle
         return xp.asarray(spread) + slopes + (self._log_centre_density(centre) if centre.shape[-1] else 0)
 
     def _log_centre_density(self, centre: jax.Array) -> jax.Array:

@@ -3,7 +3,6 @@
 The last coordinate t is the log of a squared spread, where the prior has one. The others are inner.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -20,6 +19,7 @@ from jaxbayes.numerics.elementary import softplus
 
 type HyperpriorLike = str | Distribution | Callable[[Any], jax.Array] | None
 NAMED_HYPERPRIORS = ("uniform-shrinkage", "strawderman", "flat")
+LOG_MANY_EVENTS = 500.0
 
 
 class Hyperprior(Node):
@@ -38,14 +38,29 @@ class Hyperprior(Node):
             return self
         return self.replace(log_positive_mass=xp.log(1 - prior.cdf(0.0)))
 
-    def log_density(self, spread: jax.Array, log_odds: jax.Array) -> jax.Array:
-        """That of the log of spread². `log_odds` is that of a typical row's Z."""
+    def log_density(
+        self, spread: jax.Array, log_odds: jax.Array, log_events: Any = LOG_MANY_EVENTS
+    ) -> jax.Array:
+        """That of the log of spread². The other arguments describe a typical row: its Z, and its count.
+
+        Under `strawderman` the odds exceed x with the probability (1 + x)^-¼ (1 + x / (1 + events))^-¾. The
+        first factor lets the intervals of the mean and of a new group cover where a few groups differ widely.
+        The second ends that tail before it puts nearly every group's rate at zero.
+        """
         if (prior := self.on_spread) is not None:
             return prior.log_prob(spread) - self.log_positive_mass + xp.log(spread / 2)
         if self.name == "flat":
             return xp.log(spread / 2)
-        power = 0.25 if self.name == "strawderman" else 1  # 1 - Z is Beta(power, 1)
-        return math.log(power) + log_odds - (1 + power) * softplus(log_odds)
+        if self.name == "uniform-shrinkage":
+            return log_odds - 2 * softplus(log_odds)
+        lowered = log_odds - softplus(log_events + xp.zeros_like(log_odds))
+        near, far = softplus(log_odds), softplus(lowered)
+        return (
+            log_odds
+            - near
+            + xp.log(0.25 + 0.75 * xp.exp(lowered - far - log_odds + near))
+            - (near + 3 * far) / 4
+        )
 
 
 class Hierarchy(Node):
