@@ -129,7 +129,8 @@ class LogScales(Cholesky):
         """A block of q terms has the prior |I + Γ|^-a.
 
         Jeffreys' a = (q + 1) / 2 gives a balanced design the classical t intervals. Under q + 3 levels, a
-        rises so that the effects keep a variance. A drift's correlation is uniform.
+        rises so that the effects keep a variance. A drift's correlation is uniform, and its Γ adds to
+        the I of the other terms, for which it is noise.
         """
         super().__init__(layout)
         pairs = zip(layout.random, self.block_sizes, strict=True)
@@ -141,9 +142,11 @@ class LogScales(Cholesky):
         """With the Jacobian, which is |Γ|^((q + 1) / 2) times the cosh of each z."""
         exponents = np.where(self.is_correlation, -2, self.terms < 0).astype(point.dtype)
         total = (exponents * xp.log(xp.cosh(point))).sum(axis=-1)
-        for matrix, sizes, powers in zip(self._matrices(point), self.block_sizes, self.powers, strict=True):
-            root = self._root(matrix)
-            shrinkages = diagonal(inverse_root(cov.identity_like(root) + cov.product(root, root.mT))) ** 2
+        roots = list(map(self._root, self._matrices(point)))
+        for root, sizes, powers in zip(roots, self.block_sizes, self.powers, strict=True):
+            noise = 1 + (roots[-1] ** 2 if self.drifts and root is not roots[-1] else 0)
+            covariance = noise * cov.identity_like(root) + cov.product(root, root.mT)
+            shrinkages = diagonal(inverse_root(covariance)) ** 2
             logs = (sizes + 1) * xp.log(diagonal(root)) + powers * xp.log(shrinkages)
             total = total + logs.sum(axis=-1).astype(point.dtype)
         return total
