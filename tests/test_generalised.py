@@ -193,8 +193,8 @@ def test_the_default_agrees_with_nuts(x64, model):
 @pytest.mark.end_to_end
 def test_propagation_finds_the_variance_that_laplace_misses():
     rng = np.random.default_rng(1)
-    a, b = (rng.permutation(25_000) % 5000 for _ in "ab")
-    y = rng.binomial(1, special.expit(rng.normal(size=5000)[a] + rng.normal(size=5000)[b]))
+    a, b = (rng.permutation(100_000) % 20_000 for _ in "ab")
+    y = rng.binomial(1, special.expit(rng.normal(size=20_000)[a] + rng.normal(size=20_000)[b]))
     laplace, propagated = (
         np.mean(
             [

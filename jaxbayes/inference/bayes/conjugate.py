@@ -73,6 +73,11 @@ class ConjugateHierarchy(Hierarchy):
         return self.parametrisation.box.max_step[: 0 if self.parametrisation.options.fixed_centre else -1]
 
     @property
+    def reach(self) -> float:
+        is_log = self.parametrisation.example.support != REAL
+        return 0.4 * math.log(np.finfo(self.log_weight.dtype).max) if is_log else math.inf
+
+    @property
     def laplace(self) -> bool:
         model = self.parametrisation
         is_quadratic = model.is_normal and self.hyperprior.function is None and not model.options.fixed_centre

@@ -159,10 +159,12 @@ def _inner_grids(
     x = np.array(list(itertools.product(spacing * (np.arange(count) - count // 2), repeat=size))) / _KNEE
     roots = square_root(covariances)
     inner = modes[:, None] + matmul((_KNEE * np.sinh(x)).astype(t.dtype), roots.mT)
+    is_reached = (abs(inner) <= model.reach).all(axis=-1)
+    inner = xp.where(is_reached[..., None], inner, modes[:, None])
     log_steps = np.log(spacing * np.cosh(x)).sum(axis=1).astype(t.dtype)
     log_joint = model.log_joint(inner, xp.broadcast_to(t[:, None], inner.shape[:2]))
     log_joint = log_joint + log_steps[None] + xp.log(diagonal(roots)).sum(axis=1, keepdims=True)
-    usable = xp.isfinite(log_joint)
+    usable = is_reached & xp.isfinite(log_joint)
     return xp.where(usable[..., None], inner, modes[:, None]), xp.where(usable, log_joint, -np.inf)
 
 

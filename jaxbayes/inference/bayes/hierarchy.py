@@ -3,6 +3,7 @@
 The last coordinate t is the log of a squared spread, where the prior has one. The others are inner.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -54,13 +55,8 @@ class Hyperprior(Node):
         if self.name == "uniform-shrinkage":
             return log_odds - 2 * softplus(log_odds)
         lowered = log_odds - softplus(log_events + xp.zeros_like(log_odds))
-        near, far = softplus(log_odds), softplus(lowered)
-        return (
-            log_odds
-            - near
-            + xp.log(0.25 + 0.75 * xp.exp(lowered - far - log_odds + near))
-            - (near + 3 * far) / 4
-        )
+        hazard = xp.logaddexp(math.log(0.25) - softplus(-log_odds), math.log(0.75) - softplus(-lowered))
+        return hazard - 0.25 * softplus(log_odds) - 0.75 * softplus(lowered)
 
 
 class Hierarchy(Node):
@@ -80,6 +76,11 @@ class Hierarchy(Node):
     def max_step(self) -> jax.Array:
         """The longest sensible step in each inner coordinate."""
         raise NotImplementedError
+
+    @property
+    def reach(self) -> float:
+        """How far from zero the inner coordinates can go before derivatives overflow."""
+        return math.inf
 
     @property
     def laplace(self) -> bool:
