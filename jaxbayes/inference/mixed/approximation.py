@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxbayes.core import xp
+from jaxbayes.core.loops import update_where
 from jaxbayes.core.precision import epsilon
 from jaxbayes.inference.mixed import sites as rules
 from jaxbayes.inference.mixed.charts import Cholesky
@@ -64,7 +65,13 @@ class Approximation:
 
     def constants(self, coordinates: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
         """The sum of the log likelihoods' parts that are free of η, and each row's scores."""
-        values, scores = rules.constants(self.rows, response=self.response, coordinates=coordinates)
+        zeros = xp.zeros_like(self.rows.total)
+        values, scores = update_where(
+            (self.rows.total != 0) | (self.response.name is None),  # a built-in model's is 0 at a total of 0
+            lambda _, rows: rules.constants(rows, response=self.response, coordinates=coordinates),
+            (zeros, (zeros,) * len(coordinates)),
+            Outcomes(*xp.broadcast_arrays(*self.rows)),
+        )
         return values.sum(), scores
 
     def tail(self) -> list[Any]:
