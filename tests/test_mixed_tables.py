@@ -252,6 +252,7 @@ def test_a_label_that_may_mean_missing_is_pointed_out():
         in shrunk(TABLE.with_columns(pl.col("f").replace("q", "NA"))).summary
     )
     assert "counts as a label" not in shrunk().summary
+    assert "'P ' and 'p' look alike" in shrunk(TABLE.with_columns(pl.col("f").replace("q", "P "))).summary
 
 
 def test_effects_that_stand_in_for_the_intercept_converge():

@@ -23,7 +23,7 @@ from jaxbayes.tables.estimators.mixed_description import describe, uncertainty
 from jaxbayes.tables.estimators.result import Analysis, Scored, Scorer, tabulate
 from jaxbayes.tables.input.columns import ROW, Columns, numbered
 from jaxbayes.tables.input.labels import index_labels
-from jaxbayes.tables.input.spelling import as_saved, spelt
+from jaxbayes.tables.input.spelling import as_saved, on_lookalikes, spelt
 from jaxbayes.tables.models.mixed import observations
 from jaxbayes.tables.models.predictive import NOISE
 from jaxbayes.tables.options.schema import Settings
@@ -46,11 +46,7 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
         np.sum(functools.reduce(np.logical_or, map(np.isnan, jax.tree.leaves(data)), ~design.complete))
     )
     rows = _of_rows(fit.predictor, design, columns.frame.select(ROW), settings) if settings.per_row else None
-    notes = [
-        f"In column {name!r}, {word} counts as a label; if it marks a missing one, remove those rows."
-        for name, labels in _saved_labels(fit.layout).items()
-        for word in sorted({"NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL"}.intersection(labels))
-    ]
+    notes = list(_notes_on_labels(fit.layout))
     if settings.ranks and fit.layout.drift:
         notes.append("A drift's effects belong to different periods, and so have no ranks.")
     effects = pl.concat((_of_effects(fit, name, columns, settings) for name in fit.terms), how="diagonal")
@@ -116,6 +112,15 @@ def _saved_labels(layout: Layout) -> dict[str, list[str]]:
     known = [(x.column, layout.categories.get(str(x), ())) for x in layout.formula.variables]
     known += [pair for x in layout.random for pair in zip(x.blocks[0].factor, x.levels, strict=True)]
     return {name: list({x for other, labels in known if other == name for x in labels}) for name, _ in known}
+
+
+def _notes_on_labels(layout: Layout) -> Iterator[str]:
+    for name, labels in _saved_labels(layout).items():
+        for word in sorted({"NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL"}.intersection(labels)):
+            yield (
+                f"In column {name!r}, {word} counts as a label; if it marks a missing one, remove those rows."
+            )
+        yield from on_lookalikes(pl.Series(labels, dtype=pl.String).sort())
 
 
 def _effect_labels(fit: MixedFit, name: str) -> pl.DataFrame:

@@ -3,12 +3,13 @@
 A number, a date or a truth value matches its usual spellings. Leading zeros make a code, so 007 is not 7.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import polars as pl
 
 from jaxbayes.tables.input.cells import is_text
 
+_COMPARED_LABELS = 2**17
 _DATE = r"\d{4}-\d\d-\d\d"
 _INSTANT = "%Y-%m-%d %H:%M:%S%.f"
 _WHOLE = r"-?(?:0|[1-9]\d*)"
@@ -78,3 +79,12 @@ def unlike_dates(labels: pl.Series, other: pl.DataType) -> bool:
     """Whether text meets dates, and holds none that could match them."""
     is_date = other == pl.Date or other == pl.Datetime
     return is_date and is_text(labels.dtype) and not labels.cast(pl.String).str.contains(f"^{_DATE}").any()
+
+
+def on_lookalikes(labels: pl.Series) -> Iterator[str]:
+    """A note on the first labels that differ only in case, spaces, a full stop or their Unicode form."""
+    distinct = labels.head(_COMPARED_LABELS).unique(maintain_order=True)
+    looks = distinct.str.normalize("NFKC").str.to_lowercase().str.strip_chars().str.strip_chars_end(".")
+    if (twins := looks.is_duplicated()).any():
+        first, second = distinct.filter(looks == looks.filter(twins)[0])[:2]
+        yield f"The labels {first!r} and {second!r} look alike, but count as two."

@@ -10,12 +10,12 @@ import polars as pl
 from jaxbayes.core.status import Status
 from jaxbayes.tables.estimators.result import Description, Scored
 from jaxbayes.tables.input.columns import ROW_NAME, group_keys
+from jaxbayes.tables.input.spelling import on_lookalikes
 from jaxbayes.tables.models.record import Model
 
 _SHOWN_ROWS, _SHORT_TABLE = 10, 20
 _SHOWN_NOTES = 8
 _LABEL_WIDTH = 24
-_COMPARED_LABELS = 2**17
 _ROW_NOTES = {
     Status.NO_DATA: "carried no information and got the prior",
     Status.EXACT: "had se 0 and kept their estimate",
@@ -91,11 +91,7 @@ def _notes_on_labels(table: pl.DataFrame, names: Mapping[str, str]) -> Iterator[
         labelled = "keep the names in the first column" if ROW_NAME in names else "are numbered"
         yield f"There is no group column, so the rows {labelled}; name one with --column group=NAME."
     for labels in table[:, : table.get_column_index("raw")].select(pl.col(pl.String)):
-        distinct = labels.head(_COMPARED_LABELS).unique(maintain_order=True)
-        looks = distinct.str.normalize("NFKC").str.to_lowercase().str.strip_chars().str.strip_chars_end(".")
-        if (twins := looks.is_duplicated()).any():
-            first, second = distinct.filter(looks == looks.filter(twins)[0])[:2]
-            yield f"The labels {first!r} and {second!r} look alike, but count as two."
+        yield from on_lookalikes(labels)
 
 
 def preview(head: pl.DataFrame, rows: int) -> str:
