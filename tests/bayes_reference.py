@@ -42,7 +42,10 @@ def counts(model, events, size, line=(-40, 12), t=(-22, 30), nodes=301, repeats=
     typical = np.average(size**-0.5, weights=repeats * np.ones_like(size)) ** -2
     weight = typical * np.exp(-t)
     variance = np.exp(line) if model == "poisson" else special.expit(line) * special.expit(-line)
-    logs = log_strawderman(np.log(np.hypot(typical, 0.1 / variance) / weight), typical * variance)[:, 0]
+    total = np.sum(repeats * size)
+    pooled = np.sum(repeats * events) / total
+    expected = typical * pooled * (1 if model == "poisson" else 1 - pooled)
+    logs = log_strawderman(np.log(np.hypot(typical, 0.1 / variance) / weight), expected)[:, 0]
     if model == "poisson":
         mean, largest = np.exp(line), 2 * np.max((events + 1) / size)
         logs += (stats.gamma.logpdf(mean, 0.5, scale=2 * largest) + line)[:, 0]

@@ -113,8 +113,9 @@ def test_the_laplace_step_is_close_to_importance_sampling():
     leverages = np.diag(DESIGN @ np.linalg.pinv(DESIGN))
     logs = stats.nbinom.logpmf(COUNTS, shape, rate / (rate + SIZE)).sum(axis=1) - proposal.logpdf(draws)
     logs += (line / 2 - np.exp(line) / (4 * np.max((COUNTS + 1) / SIZE))) @ leverages
-    events = np.mean(SIZE**-0.5) ** -2 * np.exp(line.mean(axis=1))
-    weights = special.softmax(logs + log_strawderman(np.log(np.hypot(events, 0.1) / shape[:, 0]), events))
+    typical = np.mean(SIZE**-0.5) ** -2
+    events, pooled = typical * np.exp(line.mean(axis=1)), typical * COUNTS.sum() / SIZE.sum()
+    weights = special.softmax(logs + log_strawderman(np.log(np.hypot(events, 0.1) / shape[:, 0]), pooled))
     means = (shape + COUNTS) / (rate + SIZE)
     mean = weights @ means
     sd = np.sqrt(weights @ (means / (rate + SIZE) + (means - mean) ** 2))

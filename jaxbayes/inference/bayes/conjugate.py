@@ -17,7 +17,7 @@ from jaxbayes.core.precision import epsilon
 from jaxbayes.core.records import Node, events, map_numbers, on_host
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.bayes.hierarchy import (
-    LOG_MANY_EVENTS,
+    MANY_EVENTS,
     Hierarchy,
     Hyperprior,
     log_standard_normal,
@@ -34,6 +34,7 @@ from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.support import REAL, UNIT
 
 _LEAST_EVENTS = 0.1
+_COUNTS = likelihoods.Binomial, likelihoods.Poisson, likelihoods.NegativeBinomial
 _SPREAD_SD = 1.5  # of the change in the log of the squared spread, over one sd of a covariate
 
 
@@ -179,26 +180,31 @@ class ConjugateHierarchy(Hierarchy):
 
         return branch(self.is_void, void, joint)
 
-    def log_typical_events(self, inner: jax.Array) -> Any:
-        """Of the number that a typical row expects, or for a proportion its variance."""
-        model, data = self.parametrisation, self.parametrisation.example
-        if not isinstance(data, likelihoods.Binomial | likelihoods.Poisson | likelihoods.NegativeBinomial):
-            return LOG_MANY_EVENTS
-        if inner.shape[-1] and isinstance(data, LINEAR_MODELS):
-            log_unit_variance = log_information(data, model.coefficients(inner)[..., 0])
-        else:
-            variance = data.unit_variance(model.chart.origin)
-            log_unit_variance = xp.log(xp.where(variance > 0, variance, 1))
-        return log_unit_variance + self.log_weight - xp.log(model.chart.unit)
+    @property
+    def typical_events(self) -> Any:
+        """What a typical row expects at the pooled mean. A node's mean could leave a line without a mode."""
+        model = self.parametrisation
+        if not isinstance(model.example, _COUNTS):
+            return MANY_EVENTS
+        variance = model.example.unit_variance(model.scales.pooled_mean)
+        return xp.maximum(variance, 0) * xp.exp(self.log_weight) / model.chart.unit
 
     def log_typical_odds(self, inner: jax.Array, t: jax.Array) -> jax.Array:
         """Of the Z that the default hyperprior is on. Its row expects at least a tenth of an event.
 
-        The prior's median shape is then about that row's expected count, and a far smaller shape would put
-        nearly every group's rate at zero.
+        The prior's median shape is about that row's expected count, and a far smaller shape would put nearly
+        every group's rate at zero.
         """
-        shortfall = math.log(_LEAST_EVENTS) - self.log_typical_events(inner) + xp.zeros_like(t)
-        return self.log_dispersion(inner, t) + self.log_weight + softplus(2 * shortfall) / 2
+        model, log_odds = self.parametrisation, self.log_dispersion(inner, t) + self.log_weight
+        if not isinstance(data := model.example, likelihoods.Binomial | likelihoods.Poisson):
+            return log_odds
+        if inner.shape[-1]:
+            log_unit_variance = log_information(data, model.coefficients(inner)[..., 0])
+        else:
+            variance = data.unit_variance(model.chart.origin)
+            log_unit_variance = xp.log(xp.where(variance > 0, variance, 1))
+        shortfall = xp.log(_LEAST_EVENTS * model.chart.unit) - log_unit_variance - self.log_weight
+        return log_odds + softplus(2 * shortfall) / 2
 
     def laplace_error(self, rows: Objective, inner: jax.Array, t: jax.Array, covariance: jax.Array) -> Any:
         """What taking the coefficients as normal, with these typical moments, may cost a row in sds."""
@@ -229,7 +235,7 @@ class ConjugateHierarchy(Hierarchy):
         idle = 0 if self.has_spread else -(t * t + LOG_2PI) / 2
         if self.hyperprior.function is not None:
             return _log_own_density(_Nodes(centre, t), model=self.replace(likelihood=None)) + slopes + idle
-        typical = self.log_typical_odds(centre, t), self.log_typical_events(centre)
+        typical = self.log_typical_odds(centre, t), self.typical_events
         spread = self.hyperprior.log_density(self.spread(t), *typical) if self.has_spread else idle
         return xp.asarray(spread) + slopes + (self._log_centre_density(centre) if centre.shape[-1] else 0)
 

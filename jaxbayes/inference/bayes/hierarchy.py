@@ -20,7 +20,7 @@ from jaxbayes.numerics.elementary import softplus
 
 type HyperpriorLike = str | Distribution | Callable[[Any], jax.Array] | None
 NAMED_HYPERPRIORS = ("uniform-shrinkage", "strawderman", "flat")
-LOG_MANY_EVENTS = 500.0
+MANY_EVENTS = 1e35
 
 
 class Hyperprior(Node):
@@ -39,9 +39,7 @@ class Hyperprior(Node):
             return self
         return self.replace(log_positive_mass=xp.log(1 - prior.cdf(0.0)))
 
-    def log_density(
-        self, spread: jax.Array, log_odds: jax.Array, log_events: Any = LOG_MANY_EVENTS
-    ) -> jax.Array:
+    def log_density(self, spread: jax.Array, log_odds: jax.Array, events: Any = MANY_EVENTS) -> jax.Array:
         """That of the log of spread². The other arguments describe a typical row: its Z, and its count.
 
         Under `strawderman` the odds exceed x with the probability (1 + x)^-¼ (1 + x / (1 + events))^-¾. The
@@ -54,7 +52,7 @@ class Hyperprior(Node):
             return xp.log(spread / 2)
         if self.name == "uniform-shrinkage":
             return log_odds - 2 * softplus(log_odds)
-        lowered = log_odds - softplus(log_events + xp.zeros_like(log_odds))
+        lowered = log_odds - xp.log1p(events + xp.zeros_like(log_odds))
         hazard = xp.logaddexp(math.log(0.25) - softplus(-log_odds), math.log(0.75) - softplus(-lowered))
         return hazard - 0.25 * softplus(log_odds) - 0.75 * softplus(lowered)
 

@@ -55,6 +55,8 @@ class Scales(NamedTuple):
     """The mean of 1 / √weight, or 1 if there are no rows."""
     largest_rate: jax.Array
     """The largest (total + 1) / weight."""
+    pooled_mean: jax.Array
+    """Unlike the chart's origin, it has a gradient."""
 
 
 class ConjugateParametrisation(Parametrisation):

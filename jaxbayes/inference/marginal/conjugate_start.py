@@ -52,7 +52,8 @@ def conjugate_objective(
     options = Options(restricted, as_conjugate, fixed_centre=origin is not None)
     example = to_host(jax.tree.map(lambda x: x[:1], xp.stop_gradient(rows.columns.data)))
 
-    (exposure, total, informative), errors = rows.sum(_totals)
+    sums, errors = rows.sum(_totals)
+    exposure, total, informative = xp.stop_gradient(sums)
     if origin is None:
         own_total, own_weight = example.statistics()  # which are harmless values if no row counts
         fallback = own_total[0] / own_weight[0] if data.event_shape else data.support.middle
@@ -79,7 +80,7 @@ def conjugate_objective(
         per_row=False,
         example=example,
         chart=Chart(origin, unit),
-        scales=Scales(exposure, ratio(errors, size, 1), largest_rate),
+        scales=Scales(exposure, ratio(errors, size, 1), largest_rate, ratio(sums[1], sums[0], 0)),
         centres=near_host(centres),
         fixed_dispersion=dispersion,
         basis=None,
@@ -157,11 +158,11 @@ def _bounds(reach: jax.Array, max_step: jax.Array, largest: jax.Array, top: jax.
 
 
 def _totals(columns: Columns, counts: jax.Array) -> tuple[list[jax.Array], jax.Array]:
-    """What places the chart, without a gradient, and the sum of the errors, which a hyperprior needs."""
+    """What places the chart, and the sum of the errors, which a hyperprior needs."""
     data = columns.data
     total, weight = data.statistics()
     parts = counts * weight, data.per_event(counts) * total, counts * data.informs_dispersion
-    return [xp.stop_gradient(x).sum(axis=0) for x in parts], (counts * xp.rsqrt(weight)).sum()
+    return [x.sum(axis=0) for x in parts], (counts * xp.rsqrt(weight)).sum()
 
 
 def _extremes(columns: Columns, counts: jax.Array, origin: jax.Array) -> tuple[list[jax.Array], jax.Array]:
