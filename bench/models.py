@@ -1,84 +1,103 @@
-"""Every model through Python, `shrink` and the command line, cold and warm, with intervals.
+"""Every model by its default method, with intervals: through each interface, at each size, on hard data too.
 
-`python -m bench.models [WORD ...]` prints a Markdown table. A word chooses models, sizes or interfaces.
-Each cell is a new process that starts with no compiled code.
+`python -m bench.models [WORD ...]` prints a Markdown table. A word chooses a model, a size, an interface, a
+kind of data, or `warm`. Each cell is a whole process that starts with no compiled code, with its peak memory.
+`warm` adds a second call in that process, or a second run of the command line.
 """
 
-import os
+import inspect
+import itertools
 import subprocess
 import sys
 import tempfile
-import time
 
 import numpy as np
 import polars as pl
 
-import jaxbayes as jb
 from bench.cases import CASES
-from bench.harness import duration, median_time, timed
+from bench.processes import once, with_cache
 
-SIZES = {"10": 10, "1e4": 10**4, "1e6": 10**6}
+SIZES = {"30": 30, "1e3": 10**3, "1e4": 10**4, "1e5": 10**5, "1e6": 10**6}
 INTERFACES = ("python", "shrink", "cli")
-PATIENCE = 300
+DATA = ("ordinary", "null", "rare", "outlier")
+DEFAULTS = CASES, ("1e4",), ("python",), ("ordinary",)
+CALLS = {
+    "python": "columns = dict(np.load(path)); call = lambda: CASES[name].in_python(columns)",
+    "shrink": "import polars as pl; table = pl.read_parquet(path)\n"
+    "call = lambda: jb.shrink(table, **CASES[name].settings)",
+}
+SCRIPT = """
+import sys, time, numpy as np, jaxbayes as jb
+from bench.cases import CASES
+name, path, warm = sys.argv[1:]
+{}
+call()
+if warm:
+    start = time.perf_counter()
+    call()
+    print(time.perf_counter() - start)
+"""
 
 
-def columns_of(case, size):
-    return case.draw(np.random.default_rng(7), SIZES[size])
+def columns_of(case, size, data):
+    """None if the model has no such data. Rare events are a thousandth as common as ordinary ones."""
+    rng, options = np.random.default_rng(11), {"null": {"spread": 0}, "rare": {"rate": 1e-3}}.get(data, {})
+    if not set(options) <= set(inspect.signature(case.draw).parameters):
+        return None
+    columns = case.draw(rng, size, **options)
+    if data == "outlier":
+        values = next(iter(columns.values()))
+        values.flat[0] = columns["trials"][0] if "trials" in columns else 30 * values.max()
+    return columns
 
 
-def as_table(columns):
+def as_table(columns, case):
+    if "formula" in case.settings:
+        return pl.DataFrame(columns)
     shape = next(iter(columns.values())).shape
     group = "g" + pl.Series(np.indices(shape)[0].ravel()).cast(pl.String)
     return pl.DataFrame({"group": group} | {name: x.ravel() for name, x in columns.items()})
 
 
-def print_times(name, size, interface):
-    """The first call in this process, and the second, or the median of several if they are short."""
-    case = CASES[name]
-    columns = columns_of(case, size)
-    table = as_table(columns)
-    run = {
-        "python": lambda: case.in_python(columns),
-        "shrink": lambda: jb.shrink(table, case.draw.__name__, prior=case.prior),
-    }[interface]
-    first, second = timed(run)[0], timed(run)[0]
-    print(first, median_time(run) if second < 0.5 else second)
-
-
-def cold_and_warm(name, size, interface, folder):
-    def run(*arguments, **environment):
-        start, command = time.perf_counter(), [sys.executable, *arguments]
-        output = subprocess.check_output(command, env=os.environ | environment, timeout=PATIENCE)
-        return time.perf_counter() - start, output
-
-    if interface != "cli":
-        code = f"from bench.models import print_times; print_times{name, size, interface}"
-        return map(float, run("-c", code)[1].split())
-    case = CASES[name]
-    as_table(columns_of(case, size)).write_csv(data := f"{folder}/data.csv")
-    flags = "--model", case.draw.__name__, "--prior", case.prior, "--out", f"{folder}/result.csv"
-    return [run("-m", "jaxbayes", "fit", data, *flags, JAX_COMPILATION_CACHE_DIR=folder)[0] for _ in range(2)]
-
-
-def cell(name, size, interface):
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            cold, warm = cold_and_warm(name, size, interface, folder)
-        except subprocess.TimeoutExpired:
-            return f"over {PATIENCE} s"
-    return f"{cold:.1f} s / {duration(warm)}"
+def cell(name, size, interface, data, warm, folder):
+    if (columns := columns_of(case := CASES[name], SIZES[size], data)) is None:
+        return ""
+    if interface == "cli":
+        as_table(columns, case).write_csv(path := f"{folder}/data.csv")
+        flags = [f"--{key}={value}" for key, value in case.settings.items()]
+        command, cache = (
+            ["-m", "jaxbayes", "fit", path, *flags, f"--out={folder}/out.csv"],
+            with_cache(folder),
+        )
+        return f"{once(*command, **cache)}" + (f"; {once(*command, **cache).seconds:.2f} s" if warm else "")
+    if interface == "python":
+        np.savez(path := f"{folder}/data.npz", **columns)
+    else:
+        as_table(columns, case).write_parquet(path := f"{folder}/data.parquet")
+    cost = once("-c", SCRIPT.format(CALLS[interface]), name, path, "yes" * warm)
+    again = float(cost.output or 0)
+    return f"{cost._replace(seconds=cost.seconds - again)}" + (f"; {again:.2g} s" if warm else "")
 
 
 def main(words):
-    if unknown := set(words) - {*CASES, *SIZES, *INTERFACES}:
-        sys.exit(f"unknown: {', '.join(unknown)}; choose from {', '.join([*CASES, *SIZES, *INTERFACES])}")
-    names, sizes, interfaces = (
-        [word for word in known if word in words] or known for known in (CASES, SIZES, INTERFACES)
+    choices = CASES, SIZES, INTERFACES, DATA
+    if unknown := set(words) - set(known := [*itertools.chain(*choices), "warm"]):
+        sys.exit(f"unknown: {', '.join(unknown)}; choose from {', '.join(known)}")
+    names, *axes = (
+        [word for word in offered if word in words] or default
+        for offered, default in zip(choices, DEFAULTS, strict=True)
     )
-    print(f"| Model or prior | Groups | {' | '.join(interfaces)} |\n|---|--:|{'--:|' * len(interfaces)}")
+    columns = list(itertools.product(*axes))
+    print(f"| Model or prior | {' | '.join(map(', '.join, columns))} |\n|---|{'--:|' * len(columns)}")
     for name in names:
-        for size in sizes:
-            print(f"| {name} | {size} | {' | '.join(cell(name, size, x) for x in interfaces)} |", flush=True)
+        cells = []
+        for column in columns:
+            with tempfile.TemporaryDirectory() as folder:
+                try:
+                    cells.append(cell(name, *column, "warm" in words, folder))
+                except subprocess.CalledProcessError:
+                    cells.append("failed")
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -19,12 +19,13 @@ from jaxbayes.core.records import map_numbers, on_host
 from jaxbayes.core.summaries import by_rows
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.distributions.centred import Centred
+from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.roots import implicit_root, locate_root
 from jaxbayes.numerics.support import REAL, Support
 from jaxbayes.numerics.tails import Sides, log_sum, ndtri
 
 _Outline = tuple[jax.Array, jax.Array, jax.Array]
-"""A mixture's mean and variance, and the least positive variance of a component."""
+"""A mixture's mean and variance, and the squared length over which its cdf is about quadratic."""
 
 
 class MixtureBlock(NamedTuple):
@@ -121,12 +122,14 @@ class MixtureBlock(NamedTuple):
         whole = self._replace(parts=tuple(part._marginals() for part in self.parts))
         places, variances = whole.several(_moments)
         mean, variance = whole._combined(places, variances)
-        live = per_event(self.weights > 0, variances.ndim - 2) & (variances > 0)
-        outline = xp.stop_gradient((mean, variance, xp.where(live, variances, np.inf).min(axis=0)))
+        # After a step h, a component of weight w and sd s leaves an error of about w (h / s)³.
+        weights = per_event(self.weights, variances.ndim - 2)
+        squares = xp.where(variances > 0, ratio(variances, xp.cbrt(weights) ** 2, np.inf), np.inf)
+        outline = xp.stop_gradient((mean, variance, squares.min(axis=0)))
         if not atoms:
             return xp.where(variance == 0, mean, whole._solve(probability, outline, variance == 0, None))
         is_atom = variances == 0
-        masses = xp.where(is_atom, per_event(self.weights, places.ndim - 2), 0)
+        masses = xp.where(is_atom, weights, 0)
         above, reached = xp.stop_gradient(_first_atom(whole.cdf, places, masses, probability))
         at_above = xp.where(places == above, masses, 0)
         hit = (reached - at_above.sum(axis=0) < probability) | (variance == 0)

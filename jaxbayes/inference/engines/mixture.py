@@ -2,13 +2,13 @@
 
 import functools
 import math
-from typing import Any, cast
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxbayes.core import xp
-from jaxbayes.core.layout import flatten, per_event
+from jaxbayes.core.layout import per_event
 from jaxbayes.core.precision import ArrayLike
 from jaxbayes.core.records import Node, static
 from jaxbayes.core.status import Status, flag
@@ -17,9 +17,8 @@ from jaxbayes.distributions import Distribution, InverseGamma
 from jaxbayes.distributions.abstract_mixture import AbstractMixture, Capacity
 from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.mixture_block import MixtureBlock
-from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.engines.posterior import Posterior, inverse_gamma
-from jaxbayes.inference.engines.shared_quantiles import FROM_STATISTICS, interpolated_quantiles
+from jaxbayes.inference.engines.shared_quantiles import interpolated_quantiles
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.linear import diagonal, matvec, restrict, solve_consistent
 
@@ -99,19 +98,7 @@ class MixturePosterior(AbstractMixture, Posterior):
         return self._for_valid_rows(xp.where(self.data.absent, 0, total)), flags
 
     def _shared_quantiles(self, probabilities: np.ndarray) -> Any:
-        if (
-            type(data := self.data) not in FROM_STATISTICS
-            or self.has_atoms
-            or math.prod(self.prior.batch_shape) > 1
-        ):
-            return None
-        prior = flatten(self.prior, self.prior.batch_shape, keep_shared=True)
-        bare, levels = self.replace(prior=prior)._inputs(), xp.asarray(probabilities)[:, None]
-        return interpolated_quantiles(
-            cast(ExponentialLikelihood, data),
-            lambda rows: bare.replace(data=rows)._quantile(levels),
-            len(levels),
-        )
+        return None if self.has_atoms else interpolated_quantiles(self, probabilities)
 
     def updates(self) -> tuple[MixtureBlock, MixtureBlock]:
         """For flat rows, the components' posteriors with their new weights, and the prior."""

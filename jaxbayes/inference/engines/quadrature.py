@@ -21,6 +21,7 @@ from jaxbayes.core.summaries import all_use_xp, uses_xp
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.inference.engines.posterior import Posterior
+from jaxbayes.inference.engines.shared_quantiles import interpolated_quantiles
 from jaxbayes.numerics.quadrature import summaries
 from jaxbayes.numerics.quadrature.driver import SWEEP_ONLY
 from jaxbayes.numerics.quadrature.integrand import Factor, Integrand
@@ -189,6 +190,9 @@ class QuadraturePosterior(Posterior):
 
     def _quantiles(self, probabilities: jax.Array) -> jax.Array:
         return xp.stack(_several_quantiles(self._inputs(), *probabilities))
+
+    def _shared_quantiles(self, probabilities: np.ndarray) -> Any:
+        return interpolated_quantiles(self, probabilities) if self.support == REAL else None
 
 
 class SpecialPairPosterior(QuadraturePosterior):

@@ -1,43 +1,85 @@
-"""Quantiles of many rows under one prior, which are smooth in a row's rate and its log weight."""
+"""Quantiles of many host rows under one prior without atoms, which are smooth in a row's two statistics."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from jaxbayes.families.likelihood import ExponentialLikelihood
-from jaxbayes.likelihoods import Binomial, Gamma, NegativeBinomial, Poisson, Variance
+from jaxbayes.core.layout import flatten, select_rows
+from jaxbayes.likelihoods import Binomial, Gamma, NegativeBinomial, Normal, Poisson, Variance
 from jaxbayes.numerics.chebyshev import interpolate
 
-FROM_STATISTICS: dict[type, Any] = {kind: kind for kind in (Binomial, Poisson, NegativeBinomial, Gamma)}
+type _Fill = Callable[[np.ndarray], np.ndarray]
+"""From some rows' places to their quantiles, of shape (probabilities, rows)."""
+
+_FROM_STATISTICS: dict[type, Any] = {kind: kind for kind in (Binomial, Poisson, NegativeBinomial, Gamma)}
 """For each likelihood that suits, the one with the same posterior that takes a total and a weight."""
-FROM_STATISTICS[Variance] = Gamma
+_FROM_STATISTICS[Variance] = Gamma
 
 _NODES = 20
-_TOLERANCE = 1e-9  # in the log or the logit
+_TOLERANCE = 1e-9  # in the log or the logit, or in sds
 _END = 800.0  # a finite log or logit that gives an end of the support
 
 
-def interpolated_quantiles(
-    data: ExponentialLikelihood, quantiles: Callable[[Any], Any], levels: int
-) -> np.ndarray:
-    """`quantiles(data)`, for a costly function from flat host rows to an array of shape (levels, rows)."""
-    shape, support, build = data.batch_shape, data.support, FROM_STATISTICS[type(data)]
-    total, weight, usable = (np.broadcast_to(x, shape).ravel() for x in (*data.statistics(), data.usable))
+def interpolated_quantiles(posterior: Any, probabilities: np.ndarray) -> np.ndarray | None:
+    """With the probabilities on a new first axis. None if the rows differ in more than two numbers."""
+    data, prior, shape = posterior.data, posterior.prior, posterior.batch_shape
+    if type(data) not in (Normal, *_FROM_STATISTICS) or math.prod(prior.batch_shape) > 1:
+        return None
+    bare = posterior.replace(prior=flatten(prior, prior.batch_shape, keep_shared=True))._inputs()
+    data = flatten(data, shape)
 
-    def on_line(log_weight: np.ndarray, rate: np.ndarray) -> Any:
-        rows = build(rate * np.exp(log_weight), np.exp(log_weight))
-        return np.clip(support.to_line(quantiles(rows)), -_END, _END)
+    def quantiles(rows: Any) -> np.ndarray:
+        return bare.replace(data=rows)._quantiles(probabilities[:, None] + np.zeros(rows.batch_shape))
 
-    results = np.empty((levels, len(total)))
+    if isinstance(data, Normal):
+        kinds, fill = _of_estimates(data, posterior, bare, quantiles)
+    else:
+        kinds, fill = _of_totals(data, quantiles)
+    results = np.empty((len(probabilities), math.prod(shape)))
+    for rows in map(np.flatnonzero, kinds):
+        if rows.size:
+            results[:, rows] = fill(rows)
+    left = ~np.any(kinds, axis=0)
+    if (rows := np.flatnonzero(left & ~data.absent)).size:
+        results[:, rows] = quantiles(select_rows(data, rows))
+    if (rows := np.flatnonzero(data.absent)).size:
+        results[:, rows] = quantiles(select_rows(data, rows[:1]))
+    return results.reshape(len(probabilities), *shape)
+
+
+def _of_estimates(data: Any, posterior: Any, bare: Any, quantiles: Callable[[Any], Any]) -> tuple[Any, _Fill]:
+    """In sds from the posterior mean, as a function of the log se and of about the log of the z-score."""
+    mean, sd = posterior.mean.ravel(), posterior.sd.ravel()
+
+    def fill(rows: np.ndarray) -> np.ndarray:
+        estimate, se = data.estimate[rows], data.se[rows]
+        centre = np.median(estimate)
+
+        def standardised(log_se: np.ndarray, distance: np.ndarray) -> np.ndarray:
+            nodes = Normal(centre + np.exp(log_se) * np.sinh(distance), np.exp(log_se))
+            moments = bare.replace(data=nodes).completed()
+            return (quantiles(nodes) - moments.mean) / moments.sd
+
+        distances = np.arcsinh((estimate - centre) / se)
+        return mean[rows] + sd[rows] * interpolate(standardised, np.log(se), distances, _NODES, _TOLERANCE)
+
+    return [data.fittable & (sd > 0) & (sd < np.inf)], fill
+
+
+def _of_totals(data: Any, quantiles: Callable[[Any], Any]) -> tuple[Any, _Fill]:
+    """On the log or logit scale, as a function of the log weight and the rate."""
+    (total, weight), support, build = data.statistics(), data.support, _FROM_STATISTICS[type(data)]
+
+    def on_line(log_weight: np.ndarray, rate: np.ndarray) -> np.ndarray:
+        nodes = build(rate * np.exp(log_weight), np.exp(log_weight))
+        return np.clip(support.to_line(quantiles(nodes)), -_END, _END)
+
+    def fill(rows: np.ndarray) -> np.ndarray:
+        rates = total[rows] / weight[rows]
+        return support.from_line(interpolate(on_line, np.log(weight[rows]), rates, _NODES, _TOLERANCE))
+
     # Where events are rare, nearly all rows have none, and the others' quantiles are far from theirs.
     is_lowest, is_highest = total == 0, total == support.high * weight
-    for kind in is_lowest, is_highest, ~is_lowest & ~is_highest:
-        if (rows := np.flatnonzero(usable & kind)).size:
-            found: Any = interpolate(
-                on_line, np.log(weight[rows]), total[rows] / weight[rows], _NODES, _TOLERANCE
-            )
-            results[:, rows] = support.from_line(found)
-    if not usable.all():
-        results[:, ~usable] = quantiles(build(np.zeros(1), np.zeros(1)))
-    return results.reshape(levels, *shape)
+    return [data.usable & kind for kind in (is_lowest, is_highest, ~is_lowest & ~is_highest)], fill
