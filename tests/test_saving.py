@@ -5,6 +5,7 @@ import functools
 import json
 import operator
 import sys
+import tomllib
 from pathlib import Path
 
 import bayes_reference as brute
@@ -22,6 +23,7 @@ from jaxbayes.tables.input import files
 from jaxbayes.tables.pipeline.saved import SavedTableFit
 
 SAVED = Path(__file__).parent / "saved"
+RESULTS = tomllib.loads((SAVED / "0.2/results.toml").read_text())
 BCG = pl.read_csv(CASES / "normal_bcg_latitude/data.csv")
 TRIALS = likelihoods.Normal(BCG["estimate"], BCG["se"])
 
@@ -46,6 +48,19 @@ def test_a_two_stage_file_of_format_1_gives_a_new_row_its_posterior():
     found = jb.load(path).apply(row)["posterior_mean", "posterior_sd"]
     # From the version that wrote the file, whose default hyperprior was another.
     np.testing.assert_allclose(found, [[-0.6850625819007, 0.2513521887419]], rtol=1e-9)
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_a_file_from_version_0_2_gives_the_numbers_that_it_gave_then(name):
+    rows, expected = (pl.read_csv(RESULTS[name][part].encode()) for part in ("rows", "result"))
+    found = jb.load(SAVED / f"0.2/{name}.json").apply(rows)
+    np.testing.assert_allclose(found[expected.columns], expected, rtol=1e-6)
+
+
+def test_a_fit_of_arrays_from_version_0_2_knows_its_own_rows():
+    y, se = np.array([0, 0.5, -0.5, 0.2, 4]), np.ones(5)
+    found = jb.load(SAVED / "0.2/arrays.json").apply(likelihoods.Normal(y, se))
+    np.testing.assert_allclose(found.mean, brute.normal(y, se)[1], rtol=1e-6)
 
 
 def test_a_hierarchy_keeps_its_parents_premiums():
