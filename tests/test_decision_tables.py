@@ -1,6 +1,7 @@
 """Hits, losses, ranks and totals in `shrink` and on the command line."""
 
 import pickle
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -122,3 +123,10 @@ def test_many_slices_list_the_same_hits_together_as_in_turn():
 def test_mistakes(options, message):
     with pytest.raises(ValueError, match=message):
         jb.shrink(TESTS, "normal", method="ml", **options)
+
+
+@pytest.mark.parametrize("weights", [[True, False, False], [Decimal(1), Decimal(0), Decimal(0)]])
+def test_a_totals_weights_may_be_python_objects(weights):
+    rows = pd.DataFrame({"estimate": [3.0, 0, -3], "se": 1.0, "shipped": pd.Series(weights, dtype=object)})
+    totals = jb.shrink(rows, "normal", method="ml", total="shipped").totals
+    assert totals["posterior_mean"].item() == pytest.approx(3 * 5 / 6)

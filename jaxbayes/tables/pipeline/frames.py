@@ -120,6 +120,7 @@ def _may_be_used(name: str, settings: Settings) -> bool:
         *settings.factors,
         *settings.covariates,
         *settings.keep,
+        *settings.summands,
     ]
     wanted = {folded(str(x)) for x in ("", *model.roles, *model.stand_in_roles, *named) if x is not None}
     return folded(name) in wanted or model.wildcard_covers(folded(name))
