@@ -31,18 +31,8 @@ _MISTAKE = 2
 _SIGNALLED = 128
 _OPTIONS = options(Settings) | options(Job)
 _COMPARING = {
-    *(
-        "data",
-        "model",
-        "method",
-        "columns",
-        "log",
-        "interval_level",
-        "effect",
-        "noise",
-        "noise_df",
-        "noise_scale",
-    ),
+    *("data", "model", "method", "columns", "log", "interval_level", "effect"),
+    *("noise", "noise_df", "noise_scale"),
     *(name for name, option in _OPTIONS.items() if option.about.section == READING),
 }
 """The settings that say what the data are. A config's others are for `fit` alone."""

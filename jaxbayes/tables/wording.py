@@ -39,6 +39,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def percent(share: float) -> str:
+    """Such as `95%` or `99.8%`."""
+    return f"{100 * share:g}%"
+
+
 def numbers(values: Any) -> str:
     """A number, a vector or a matrix on one short line."""
     if np.ndim(values) == 0:

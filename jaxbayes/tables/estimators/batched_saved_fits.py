@@ -10,6 +10,8 @@ import polars as pl
 from jaxbayes.core.precision import public
 from jaxbayes.core.programs import jit, static_in
 from jaxbayes.core.records import map_numbers
+from jaxbayes.inference.predictor import Predictor
+from jaxbayes.likelihoods import Likelihood
 from jaxbayes.saving.fits import read_fit
 from jaxbayes.tables.estimators import covariates, posteriors
 from jaxbayes.tables.estimators.groups import is_summable, pool_slices
@@ -18,7 +20,7 @@ from jaxbayes.tables.input.columns import Columns
 from jaxbayes.tables.input.spelling import as_saved
 from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.options.schema import Settings
-from jaxbayes.tables.roles.recognition import COUNTED
+from jaxbayes.tables.roles.fitted_rows import COUNTED
 
 _FEWEST_SLICES, _WIDEST, _ROWS_PER_CALL = 32, 64, 256
 
@@ -70,7 +72,7 @@ def _suits(settings: Settings) -> bool:
 
 @public
 @static_in(jit, "settings")
-def _summaries(fits: Any, data: Any, settings: Settings) -> dict[str, Any]:
+def _summaries(fits: Predictor, data: Likelihood, settings: Settings) -> dict[str, Any]:
     return jax.vmap(lambda fit, row: posteriors.saved_summaries(fit, fit.apply(row), None, settings))(
         fits, data
     )

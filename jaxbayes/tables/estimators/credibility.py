@@ -9,6 +9,8 @@ from jaxbayes import credibility
 from jaxbayes.core.layout import per_event
 from jaxbayes.core.rules import amount, enforce, finite, measurement
 from jaxbayes.core.status import Status
+from jaxbayes.credibility import CredibilityFit, Premiums, RegressionFit
+from jaxbayes.credibility.premiums import VectorPremiums
 from jaxbayes.saving import credibility as saved
 from jaxbayes.tables.estimators import decisions
 from jaxbayes.tables.estimators.credibility_description import (
@@ -21,6 +23,7 @@ from jaxbayes.tables.estimators.result import (
     Scored,
     Scorer,
     require_information,
+    summaries,
     tabulate,
 )
 from jaxbayes.tables.input.columns import ROW, Columns, numbered
@@ -168,7 +171,11 @@ def _portfolio(columns: Columns, settings: Settings) -> _Portfolio:
 
 
 def _tabulate_premiums(
-    portfolio: _Portfolio, fit: Any, own: Any, levels: list[tuple[Any, Any]], settings: Settings
+    portfolio: _Portfolio,
+    fit: CredibilityFit,
+    own: Premiums,
+    levels: list[tuple[Any, Any]],
+    settings: Settings,
 ) -> Scored:
     cells = _cells(own, own.credibility, settings) | _ranks(own, portfolio, settings)
     cells = _estimates(cells, own) | _noise(fit, settings)
@@ -177,7 +184,9 @@ def _tabulate_premiums(
     return Scored(tabulate(portfolio.labels, (portfolio.size,), cells), portfolio.missing_rows)
 
 
-def _tabulate_lines(portfolio: _Portfolio, fit: Any, own: Any, settings: Settings) -> Scored:
+def _tabulate_lines(
+    portfolio: _Portfolio, fit: RegressionFit, own: VectorPremiums, settings: Settings
+) -> Scored:
     terms = ["intercept", *settings.covariates]
     cells = _cells(own, own.credibility.diagonal(0, 1, 2), settings) | _ranks(own, portfolio, settings)
     if settings.at:
@@ -193,7 +202,9 @@ def _tabulate_lines(portfolio: _Portfolio, fit: Any, own: Any, settings: Setting
     )
 
 
-def _lines_at_rows(portfolio: _Portfolio, fit: Any, own: Any, settings: Settings) -> pl.DataFrame:
+def _lines_at_rows(
+    portfolio: _Portfolio, fit: RegressionFit, own: VectorPremiums, settings: Settings
+) -> pl.DataFrame:
     """Each row's group's line, at that row's covariates."""
     line = fit.predict(portfolio.with_covariates(settings)["covariates"], own, group=portfolio.group)
     cells = _cells(line, np.full_like(line.mean, np.nan), settings)
@@ -201,19 +212,17 @@ def _lines_at_rows(portfolio: _Portfolio, fit: Any, own: Any, settings: Settings
     return tabulate(portfolio.columns.frame.select(ROW), line.mean.shape, estimates)
 
 
-def _noise(fit: Any, settings: Settings) -> dict[str, np.ndarray]:
+def _noise(fit: CredibilityFit | RegressionFit, settings: Settings) -> dict[str, np.ndarray]:
     """For `--per-row`: how far a value of weight 1 may lie from its group's mean, and a bound on it."""
     if not settings.per_row:
         return {}
-    df = pl.DataFrame({"df": [float(fit.adjusted.within_df)]})
-    reach = critical_value(np.array([1 - settings.level]), df) * np.sqrt(fit.within)
-    return {NOISE: reach, FLOOR: np.array([0 if fit.adjusted.nonnegative else -np.inf])}
+    half_width = critical_value(1 - settings.level, fit.adjusted.within_df) * np.sqrt(fit.within)
+    return {NOISE: np.ravel(half_width), FLOOR: np.array([0 if fit.adjusted.nonnegative else -np.inf])}
 
 
 def _cells(own: Any, shares: Any, settings: Settings) -> dict[str, Any]:
     cells = {"raw": own.raw, "prior_mean": own.prior_mean, "credibility": shares, "plugin_sd": own.plugin_sd}
-    cells |= {"posterior_mean": own.mean, "posterior_sd": own.sd}
-    cells["lower"], cells["upper"] = own.interval(settings.level)
+    cells |= summaries(own, settings.level)
     if settings.threshold is not None:
         cells["exceeds"] = 1 - own.distribution.cdf(settings.threshold)
     return cells | decisions.of_rows(

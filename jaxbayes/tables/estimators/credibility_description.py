@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxbayes.core.status import Status
+from jaxbayes.credibility import CredibilityFit, RegressionFit
 from jaxbayes.tables.estimators.result import Description, on_uncertainty
 from jaxbayes.tables.input.columns import Columns
 from jaxbayes.tables.options.schema import Settings
@@ -16,7 +17,7 @@ _METHODS = {
 }
 
 
-def describe_hierarchy(fit: Any, columns: Columns, groups: int, settings: Settings) -> Description:
+def describe_hierarchy(fit: CredibilityFit, columns: Columns, groups: int, settings: Settings) -> Description:
     """The collective mean, and each level's variance."""
     names, mean = [*settings.nest, columns.names["group"]], numbers(fit.collective_mean)
     if fit.tariff is None:
@@ -33,7 +34,7 @@ def describe_hierarchy(fit: Any, columns: Columns, groups: int, settings: Settin
     )
 
 
-def describe_regression(fit: Any, columns: Columns, groups: int, settings: Settings) -> Description:
+def describe_regression(fit: RegressionFit, columns: Columns, groups: int, settings: Settings) -> Description:
     """The collective line, and the covariance around it."""
     place = f"barycentre {numbers(fit.barycentre)}" if settings.intercept == "barycentre" else "origin"
     lines = [
@@ -61,7 +62,11 @@ def uncertainty(settings: Settings, documents: Iterable[dict[str, Any]] = ()) ->
 
 
 def _describe(
-    fit: Any, columns: Columns, settings: Settings, title: str, own: list[tuple[str, str]]
+    fit: CredibilityFit | RegressionFit,
+    columns: Columns,
+    settings: Settings,
+    title: str,
+    own: list[tuple[str, str]],
 ) -> Description:
     lines = [
         ("Model", f"credibility {title}"),

@@ -11,9 +11,9 @@ import numpy as np
 import polars as pl
 
 from jaxbayes.distributions import Distribution
-from jaxbayes.tables.estimators.result import is_hit, with_s_values
+from jaxbayes.tables.estimators.result import is_hit, summaries, with_s_values
 from jaxbayes.tables.input import cells
-from jaxbayes.tables.input.columns import Columns, group_keys, numbered
+from jaxbayes.tables.input.columns import Columns, numbered
 from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.options.schema import Settings
 lazy from jaxbayes import decisions
@@ -87,10 +87,7 @@ def totals(
 
 def of_total(total: decisions.Total, settings: Settings) -> pl.DataFrame:
     """A row for each component."""
-    found = {"posterior_mean": total.mean, "posterior_sd": total.sd}
-    found["lower"], found["upper"] = total.interval(settings.level)
-    if (value := threshold(settings)) is not None:
-        found["exceeds"] = total.exceeds(value)
+    found = summaries(total, settings.level, threshold(settings))
     return pl.DataFrame({key: np.ravel(x) for key, x in found.items()}, nan_to_null=True)
 
 
@@ -119,9 +116,7 @@ def _weights(name: str, table: pl.DataFrame, columns: Columns, settings: Setting
         return table["weight"]
     role, columns = found
     columns.require_constant(role)
-    keys = group_keys(table)
-    weights = columns.frame.select(*keys, role).unique(keys, keep="first")
-    return table.select(keys).join(weights, keys, "left", maintain_order="left")[role]
+    return columns.of_groups(table, role)[role]
 
 
 def _refuse_frequencies(columns: Columns, flag: str) -> None:

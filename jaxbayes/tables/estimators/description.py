@@ -12,14 +12,14 @@ from jaxbayes.distributions.centred import Centred
 from jaxbayes.inference.bayes.line_predictive import LinePredictive
 from jaxbayes.inference.checks.check import check, why_unchecked
 from jaxbayes.inference.meta_analysis import credible_coefficients
+from jaxbayes.inference.result import Fit
 from jaxbayes.tables.estimators import meta_report
-from jaxbayes.tables.estimators.result import Description, normal_reach
+from jaxbayes.tables.estimators.result import Description, Lines
 from jaxbayes.tables.models.catalogue import model_of
+from jaxbayes.tables.models.predictive import critical_value
 from jaxbayes.tables.models.priors import in_words
 from jaxbayes.tables.options.schema import LEARNED, NOISES, Settings
-from jaxbayes.tables.wording import counted, numbers
-
-Lines = Iterator[tuple[str, str]]
+from jaxbayes.tables.wording import counted, numbers, percent
 
 _METHODS = {
     "bayes": "the posterior mean of the weights (bayes)",
@@ -34,7 +34,7 @@ _EXPLAINED = "The covariates and the noise explain all the differences, so each 
 
 
 def describe(
-    fit: Any, data: likelihoods.Likelihood, settings: Settings, uncertainty: tuple[str, str]
+    fit: Fit, data: likelihoods.Likelihood, settings: Settings, uncertainty: tuple[str, str]
 ) -> Description:
     """The prior, how it was found, and what the sd includes."""
     lines = [
@@ -51,7 +51,7 @@ def describe(
     return description._replace(at_boundary=_SINGULAR) if _is_singular(fit) else description
 
 
-def _check(fit: Any, settings: Settings) -> Lines:
+def _check(fit: Fit, settings: Settings) -> Lines:
     """The summary of many slices has no room for it."""
     if settings.by is None and not why_unchecked(fit) and (findings := check(fit).findings):
         yield "Check", f"the model does not suit these data: {'; '.join(findings)}"
@@ -59,8 +59,8 @@ def _check(fit: Any, settings: Settings) -> Lines:
             yield "", "another prior may do better: see jaxbayes compare"
 
 
-def _notes(fit: Any) -> Iterator[str]:
-    if getattr(fit, "conservative", None):
+def _notes(fit: Fit) -> Iterator[str]:
+    if fit.conservative:
         yield "The error rates are upper bounds, as this prior may take some nulls for small effects."
     if (
         fit.noise_floor is not None
@@ -72,8 +72,8 @@ def _notes(fit: Any) -> Iterator[str]:
         yield f"Each group counts as often as its frequency says: {fit.weights.sum():,.0f} in all."
 
 
-def _learned(fit: Any, settings: Settings) -> str:
-    prior = fit.prior
+def _learned(fit: Fit, settings: Settings) -> str:
+    prior: Any = fit.prior
     used = counted(int(np.count_nonzero(prior.weights)), "component")
     if settings.prior == "nonparametric":
         return f"mean = {numbers(prior.mean)}, sd = {numbers(prior.sd)}, in {used}"
@@ -86,11 +86,11 @@ def _learned(fit: Any, settings: Settings) -> str:
     return f"{null}, and sd = {numbers(prior.sd)} overall, in {used}"
 
 
-def _is_singular(fit: Any) -> bool:
+def _is_singular(fit: Fit) -> bool:
     return bool(fit.status & Status.BOUNDARY and np.any(fit.prior.variance))
 
 
-def _plug_in(fit: Any, settings: Settings) -> Lines:
+def _plug_in(fit: Fit, settings: Settings) -> Lines:
     if settings.covariates:
         name, (spread,) = _spread(fit, settings, [x for x in fit.params.values() if not x.ndim])
         shape = f"{name} = {numbers(spread)}"
@@ -116,7 +116,7 @@ def _plug_in(fit: Any, settings: Settings) -> Lines:
     yield "Status", f"{Status(int(fit.status)).words} (gradient norm {fit.gradient_norm:.0e})"
 
 
-def _restricted(fit: Any) -> Lines:
+def _restricted(fit: Fit) -> Lines:
     """Packages differ by the term log det(X'X) / 2, which makes the figure free of the covariates' units."""
     restricted = fit.restricted_log_likelihood
     yield "Log likelihood", f"{fit.log_likelihood:.4f} at these estimates, which do not maximise it"
@@ -126,7 +126,7 @@ def _restricted(fit: Any) -> Lines:
     )
 
 
-def _two_stage(fit: Any, settings: Settings) -> Lines:
+def _two_stage(fit: Fit, settings: Settings) -> Lines:
     found, unit = fit.hyperposterior, _unit(fit, settings)
     yield "Prior", f"{settings.prior}, with its parameters integrated out (bayes)"
     hyperprior = fit.model.hyperprior.name if settings.hyperprior is None else settings.hyperprior
@@ -134,7 +134,7 @@ def _two_stage(fit: Any, settings: Settings) -> Lines:
     yield "Hyperprior", f"{hyperprior}{scale}"
     spreads = found.spread.quantile((1 + settings.level * np.array([-1, 0, 1])) / 2)
     spread, (low, middle, high) = _spread(fit, settings, spreads)
-    interval = f"{100 * settings.level:g}% interval {numbers(low)} to {numbers(high)}"
+    interval = f"{percent(settings.level)} interval {numbers(low)} to {numbers(high)}"
     yield "Posterior", f"{spread}: median {numbers(middle)}, {interval}"
     for name in ("mean", "centre", "loc", "df"):
         if name in found.mean and not _has_coefficients(fit, settings):
@@ -152,7 +152,7 @@ def _two_stage(fit: Any, settings: Settings) -> Lines:
     yield "Status", f"{Status(int(fit.status)).words} ({accuracy})"
 
 
-def _has_coefficients(fit: Any, settings: Settings) -> bool:
+def _has_coefficients(fit: Fit, settings: Settings) -> bool:
     """A normal prior's mean counts as one, since it is what a meta-analysis reports."""
     is_normal = (
         settings.prior == "normal"
@@ -162,7 +162,7 @@ def _has_coefficients(fit: Any, settings: Settings) -> bool:
     return (is_normal and settings.by is None) or bool(settings.covariates)
 
 
-def _coefficients(fit: Any, settings: Settings) -> Lines:
+def _coefficients(fit: Fit, settings: Settings) -> Lines:
     if not _has_coefficients(fit, settings):
         return
     names, key = (fit.coefficient_names, "coefficients") if settings.covariates else (["mean"], "loc")
@@ -170,13 +170,13 @@ def _coefficients(fit: Any, settings: Settings) -> Lines:
     if isinstance(fit.prior, LinePredictive):
         kind, (lows, highs) = "posterior sd", credible_coefficients(fit, settings.level)
     else:
-        reach = normal_reach(settings.level) * errors
-        kind, lows, highs = "standard error", values - reach, values + reach
+        half_width = critical_value(1 - settings.level) * errors
+        kind, lows, highs = "standard error", values - half_width, values + half_width
     shift = np.log(_unit(fit, settings)) * (np.arange(len(names)) == 0)
     values, lows, highs = values + shift, lows + shift, highs + shift
     yield (
         "Coefficients",
-        f"of the prior's {model_of(settings).link}, with {kind} and {100 * settings.level:g}% interval",
+        f"of the prior's {model_of(settings).link}, with {kind} and {percent(settings.level)} interval",
     )
     width = max(map(len, names))
     for name, *figures in zip(names, values, errors, lows, highs, strict=True):
@@ -195,11 +195,11 @@ def _coefficients(fit: Any, settings: Settings) -> Lines:
             yield "", f"{term.name} is a natural spline, with knots at {', '.join(map(numbers, term.knots))}"
 
 
-def _unit(fit: Any, settings: Settings) -> float:
+def _unit(fit: Fit, settings: Settings) -> float:
     return model_of(settings).unit(fit.noise_shape)
 
 
-def _spread(fit: Any, settings: Settings, spreads: Any) -> tuple[str, np.ndarray]:
+def _spread(fit: Fit, settings: Settings, spreads: Any) -> tuple[str, np.ndarray]:
     """The prior's spread in terms that need no formula."""
     spreads, centre = np.asarray(spreads), None
     if settings.is_two_stage and not (settings.covariates or fit.data.event_shape):
@@ -226,7 +226,7 @@ def _scale(settings: Settings) -> Lines:
         yield "Scale", "the prior and any given se are of logs, and the table gives ratios"
 
 
-def _noise(fit: Any, data: likelihoods.Likelihood, settings: Settings) -> Lines:
+def _noise(fit: Fit, data: likelihoods.Likelihood, settings: Settings) -> Lines:
     if fit.noise_shape is not None:
         yield "Noise", f"shape = {numbers(fit.noise_shape)} ({'given' if settings.shape else 'fitted'})"
     elif isinstance(data, likelihoods.Location) and model_of(settings).has_noise_scale:

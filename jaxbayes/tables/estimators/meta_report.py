@@ -1,24 +1,25 @@
 """A meta-analysis, as lines of the summary and columns of the result."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxbayes.inference.meta_analysis import Estimate, meta_analysis, why_no_meta_analysis
+from jaxbayes.inference.result import Fit
+from jaxbayes.tables.estimators.result import Lines
 from jaxbayes.tables.options.schema import Settings
-from jaxbayes.tables.wording import numbers
+from jaxbayes.tables.wording import numbers, percent
 
 _MOST_STUDIES = 10_000  # a larger table is no meta-analysis, and τ's interval takes many passes
 _LEAST_P = 1e-4
 
 
-def lines(fit: Any, settings: Settings) -> Iterator[tuple[str, str]]:
+def lines(fit: Fit, settings: Settings) -> Lines:
     """What the lines on the prior and its coefficients leave unsaid."""
     if settings.by or math.prod(fit.data.batch_shape) > _MOST_STUDIES or why_no_meta_analysis(fit):
         return
-    report, level = meta_analysis(fit, settings.level), f"{100 * settings.level:g}% interval"
+    report, level = meta_analysis(fit, settings.level), f"{percent(settings.level)} interval"
     scaled = None if fit.method == "bayes" else meta_analysis(fit, settings.level, knapp_hartung=True)
 
     def span(estimate: Estimate) -> str:
@@ -46,7 +47,7 @@ def lines(fit: Any, settings: Settings) -> Iterator[tuple[str, str]]:
             yield "", f"or by Knapp-Hartung, {span(scaled.prediction)}"
 
 
-def influence_columns(fit: Any, settings: Settings) -> dict[str, Any]:
+def influence_columns(fit: Fit, settings: Settings) -> dict[str, Any]:
     """For `--influence`."""
     columns = meta_analysis(fit).influence._asdict()
     return columns | {"pooled_without": np.exp(columns["pooled_without"])} if settings.log else columns

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 import polars as pl
 
-from jaxbayes import distributions
 from jaxbayes.core.status import Status, warn_if_unreliable
 from jaxbayes.inference.mixed.design import Design, Layout
 from jaxbayes.inference.mixed.fit import fit_mixed
@@ -20,12 +19,12 @@ from jaxbayes.saving.fields import require
 from jaxbayes.saving.mixed import mixed_document, read_mixed
 from jaxbayes.tables.estimators import decisions
 from jaxbayes.tables.estimators.mixed_description import describe, uncertainty
-from jaxbayes.tables.estimators.result import Analysis, Scored, Scorer, tabulate
+from jaxbayes.tables.estimators.result import Analysis, Scored, Scorer, summaries, tabulate
 from jaxbayes.tables.input.columns import ROW, Columns, numbered
-from jaxbayes.tables.input.labels import index_labels
+from jaxbayes.tables.input.labels import each_with, index_labels
 from jaxbayes.tables.input.spelling import as_saved, on_lookalikes, spelt
 from jaxbayes.tables.models.mixed import observations
-from jaxbayes.tables.models.predictive import NOISE
+from jaxbayes.tables.models.predictive import NOISE, POWER
 from jaxbayes.tables.options.schema import Settings
 
 __all__ = ["analyse", "scorer", "uncertainty"]
@@ -34,10 +33,8 @@ __all__ = ["analyse", "scorer", "uncertainty"]
 def analyse(columns: Columns, settings: Settings) -> Analysis:
     """Each level's effects."""
     columns.require_usable()
-    formula, (data, fit_noise, size) = (
-        parse(str(settings.formula)),
-        observations(columns, settings),
-    )
+    formula = parse(str(settings.formula))
+    data, fit_noise, size = observations(columns, settings)
     predictors = _predictors(columns, formula)
     fit = fit_mixed(data, formula, predictors, settings.method, fit_noise, settings.solver, size)
     warn_if_unreliable(fit.status)
@@ -123,31 +120,19 @@ def _notes_on_labels(layout: Layout) -> Iterator[str]:
         yield from on_lookalikes(pl.Series(labels, dtype=pl.String).sort())
 
 
-def _effect_labels(fit: MixedFit, name: str) -> pl.DataFrame:
-    """A drift's terms are its periods."""
-    factor, histories = next(x for x in fit.layout.random if x.name == name), fit.pattern.histories
-    levels = pl.Series("level", factor.labels)
-    if histories and factor is fit.layout.drift:
-        periods, codes = index_labels(pl.Series(histories.periods[histories.in_order]))
-        return pl.DataFrame(
-            {
-                "level": levels.gather(histories.groups[histories.in_order]),
-                "term": spelt(periods).gather(codes),
-            }
-        )
-    return levels.to_frame().join(
-        pl.DataFrame({"term": fit.terms[name]}), how="cross", maintain_order="left_right"
-    )
-
-
 def _of_effects(fit: MixedFit, name: str, columns: Columns, settings: Settings) -> pl.DataFrame:
-    labels = _effect_labels(fit, name)
+    """A row for each level and term. A drift's terms are its periods."""
+    factor, posterior = fit.layout.random[fit.place_of(name)], fit.posterior(name)
     raw, weight, credibility = fit.own_estimates(name)
-    has_data, histories = weight.any(axis=1), fit.pattern.histories
-    is_drift, posterior = fit.place_of(name) == len(fit.layout.factors), fit.posterior(name)
-    if histories and is_drift:  # a forecast has its group's
+    levels, has_data = pl.Series("level", factor.labels), weight.any(axis=1)
+    is_drift = factor is fit.layout.drift
+    if is_drift and (histories := fit.pattern.histories):
         groups = histories.groups[histories.in_order]
-        has_data = np.bincount(groups, has_data)[groups] > 0
+        periods, codes = index_labels(pl.Series("term", histories.periods[histories.in_order]))
+        labels = pl.DataFrame({"level": levels.gather(groups), "term": spelt(periods).gather(codes)})
+        has_data = np.bincount(groups, has_data)[groups] > 0  # a forecast has its group's
+    else:
+        labels = each_with(levels.to_frame(), pl.Series("term", fit.terms[name]))
     status = fit.status | np.where(has_data[:, None], 0, Status.NO_DATA)
     cells = {
         "raw": raw,
@@ -156,7 +141,7 @@ def _of_effects(fit: MixedFit, name: str, columns: Columns, settings: Settings) 
         "credibility": credibility,
         "status": status,
     }
-    cells |= _summaries(posterior.distribution, settings)
+    cells |= summaries(posterior.distribution, settings.level, decisions.threshold(settings))
     cells |= decisions.of_rows(posterior.distribution, decisions.reference(settings, lambda: 0.0), settings)
     if not is_drift:
         cells |= decisions.of_ranks(lambda: posterior.ranks, columns, settings)
@@ -196,18 +181,10 @@ def _level_weights(fit: MixedFit, name: str, columns: Columns, settings: Setting
 
 
 def _of_rows(fit: MixedPredictor, design: Design, labels: pl.DataFrame, settings: Settings) -> pl.DataFrame:
-    cells = _summaries(fit.expected(design), settings)
-    cells |= dict.fromkeys(("raw", "weight"), np.array([np.nan]))
+    cells = summaries(fit.expected(design), settings.level, settings.threshold)
     cells["status"] = fit.status | np.where(design.complete, 0, Status.NO_DATA)
-    noise = fit.parameters | {"sd": np.sqrt(fit.residual_variance or np.nan)}
-    return tabulate(labels, design.complete.shape, cells).with_columns(
-        pl.struct(pl.lit(x).alias(name) for name, x in noise.items()).alias(NOISE)
-    )
-
-
-def _summaries(posterior: distributions.Distribution, settings: Settings) -> dict[str, Any]:
-    cells = {"posterior_mean": posterior.mean, "posterior_sd": posterior.sd}
-    cells["lower"], cells["upper"] = posterior.interval(settings.level)
-    if settings.threshold is not None:
-        cells["exceeds"] = 1 - posterior.cdf(settings.threshold)
-    return jax.device_get(cells)
+    fitted = fit.parameters
+    noise = settings.shape or fitted.get("shape") or fitted.get("dispersion")
+    constants = {"raw": np.nan, "weight": np.nan, POWER: fitted.get("power", np.nan)}
+    constants[NOISE] = noise or np.sqrt(fit.residual_variance or np.nan)
+    return tabulate(labels, design.complete.shape, cells | {x: np.array([y]) for x, y in constants.items()})

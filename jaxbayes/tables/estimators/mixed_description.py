@@ -8,11 +8,9 @@ import numpy as np
 from jaxbayes.core.status import Status
 from jaxbayes.inference.checks.check import check, why_unchecked
 from jaxbayes.inference.mixed.result import MixedFit
-from jaxbayes.tables.estimators.result import Description, on_uncertainty
+from jaxbayes.tables.estimators.result import Description, Lines, on_uncertainty
 from jaxbayes.tables.options.schema import Settings
-from jaxbayes.tables.wording import counted, numbers
-
-type Lines = Iterator[tuple[str, str]]
+from jaxbayes.tables.wording import counted, numbers, percent
 
 _METHODS = {
     "bayes": "integrating the variances out (bayes)",
@@ -48,13 +46,10 @@ def describe(fit: MixedFit, settings: Settings) -> Description:
         uncertainty(settings),
         *(() if settings.by else _check(fit)),
     ]
-    dropped = ", ".join(fit.layout.dropped)
-    notes = (
-        [f"These columns have no data or are collinear with the others, and were left out: {dropped}."]
-        if dropped
-        else []
-    )
-    notes += _on_overdispersion(fit, settings.model)
+    notes = _on_overdispersion(fit, settings.model)
+    if dropped := ", ".join(fit.layout.dropped):
+        note = f"These columns have no data or are collinear with the others, and were left out: {dropped}."
+        notes.insert(0, note)
     sds = "; ".join(
         f"{name}: sd {numbers(np.sqrt(x.diagonal()).squeeze())}" for name, x in fit.covariances.items()
     )
@@ -84,14 +79,11 @@ def _boundaries(fit: MixedFit) -> Iterator[str]:
     if fit.working and fit.working.separated:
         yield (
             f"The fixed terms separate {counted(int(fit.working.separated), 'row')}, as a category "
-            "without events "
-            "does. Firth's adjustment of those rows keeps the coefficients finite."
+            "without events does. Firth's adjustment of those rows keeps the coefficients finite."
         )
     if fit.working and fit.working.is_at_limit:
-        yield (
-            f"The {' or the '.join(fit.parameters.keys() - {'correlation', 'dispersion'})} is at the "
-            "end of its range."
-        )
+        names = fit.parameters.keys() - {"correlation", "dispersion"}
+        yield f"The {' or the '.join(names)} is at the end of its range."
 
 
 def _noise(fit: MixedFit) -> Lines:
@@ -135,17 +127,8 @@ def _random_effects(fit: MixedFit, level: float) -> Lines:
         middle, low, high = np.sqrt(quantiles(variances))
         return [numbers(middle**2), numbers(middle), *[f"{numbers(low)} to {numbers(high)}"] * is_bayes]
 
-    table = [
-        [
-            "factor",
-            "levels",
-            "term",
-            "variance",
-            "sd",
-            *[f"{100 * level:g}% interval"] * is_bayes,
-            "correlations",
-        ]
-    ]
+    interval = [f"{percent(level)} interval"] if is_bayes else []
+    table = [["factor", "levels", "term", "variance", "sd", *interval, "correlations"]]
     sizes = {factor.name: factor.shape[0] for factor in fit.layout.random}
     for name, draws in covariances.items():
         correlations = _correlations(draws)
@@ -161,12 +144,9 @@ def _random_effects(fit: MixedFit, level: float) -> Lines:
     if histories := fit.pattern.histories:
         lives = quantiles(np.minimum(histories.half_life(memory), 1e300))
         middle, low, high = (numbers(x) if x < 1e299 else "inf" for x in lives)
-        interval = f" ({100 * level:g}% interval {low} to {high})" * is_bayes
-        yield (
-            "Drift",
-            f"correlation {quantiles(memory)[0]:.3f} over a gap of {histories.step:g}; half-life "
-            f"{middle} periods{interval}",
-        )
+        correlation = f"correlation {quantiles(memory)[0]:.3f} over a gap of {histories.step:g}"
+        doubt = f" ({percent(level)} interval {low} to {high})" if is_bayes else ""
+        yield "Drift", f"{correlation}; half-life {middle} periods{doubt}"
     if not (fit.fit_noise or fit.response):
         yield "Residual", "each row's se is known"
 
@@ -181,7 +161,7 @@ def _coefficients(fit: MixedFit, level: float) -> Lines:
     if not fit.coefficient_names:
         return
     error = "posterior sd" if fit.method == "bayes" else "standard error"
-    table = [["term", "estimate", error, "ratio", f"{100 * level:g}% interval"]]
+    table = [["term", "estimate", error, "ratio", f"{percent(level)} interval"]]
     figures = (
         fit.coefficients,
         fit.standard_errors["coefficients"],
@@ -195,10 +175,8 @@ def _coefficients(fit: MixedFit, level: float) -> Lines:
 
 
 def _criteria(fit: MixedFit) -> Lines:
-    value, count = (
-        float(fit.log_likelihood),
-        len(fit.coefficient_names) + len(fit.maximum.point) + fit.fit_noise,
-    )
+    value = float(fit.log_likelihood)
+    count = len(fit.coefficient_names) + len(fit.maximum.point) + fit.fit_noise
     remarks = {
         "ml": f"deviance {-2 * value:.1f}, AIC {2 * (count - value):.1f}",
         "reml": f"restricted; REML criterion {-2 * value:.1f}",

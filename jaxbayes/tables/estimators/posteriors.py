@@ -31,6 +31,7 @@ from jaxbayes.tables.estimators.result import (
     Scorer,
     on_uncertainty,
     require_information,
+    summaries,
     tabulate,
 )
 from jaxbayes.tables.estimators.shape import fit_shape
@@ -40,7 +41,7 @@ from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.models.pooling import Groups
 from jaxbayes.tables.models.predictive import NOISE
 from jaxbayes.tables.options.schema import LEARNED, Settings
-from jaxbayes.tables.roles.recognition import COUNTED
+from jaxbayes.tables.roles.fitted_rows import COUNTED
 lazy from jaxbayes.decisions import population_mean
 
 
@@ -50,6 +51,7 @@ def _in_float64[**P, T](function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _placed(data: likelihoods.Likelihood) -> likelihoods.Likelihood:
+    """The data, padded and spread over the devices."""
     return spread(padded(data, jax.local_device_count()))
 
 
@@ -104,12 +106,12 @@ def analyse(columns: Columns, settings: Settings) -> Analysis:
     return conclude(scored._replace(totals=totals), jax.device_get(fitted), groups.data, asked)
 
 
-def with_fitted_noise(data: Any) -> Any:
+def with_fitted_noise(data: likelihoods.Likelihood) -> likelihoods.Likelihood:
     """Location data with the scale of noise that suits a normal prior."""
     return fit(data, distributions.Normal, method="ml", fit_noise=True).data
 
 
-def fit_prior(data: Any, counts: Any, settings: Settings, **options: Any) -> Fit:
+def fit_prior(data: likelihoods.Likelihood, counts: Any, settings: Settings, **options: Any) -> Fit:
     """`fit`, as the settings ask."""
     prior, hyperprior = priors.prior(model_of(settings), settings), priors.hyperprior(settings)
     return fit(data, prior, method=settings.method, hyperprior=hyperprior, weights=counts, **options)
@@ -194,7 +196,7 @@ def scorer(document: dict[str, Any], place: str, settings: Settings) -> Scorer:
 
 def _counted_once(
     saved: Predictor,
-    data: Any,
+    data: likelihoods.Likelihood,
     known: Any,
     columns: Columns,
     settings: Settings,
@@ -214,7 +216,7 @@ def _counted_once(
     return partly_fitted_posterior(data, part(pl.col(COUNTED)), part(~pl.col(COUNTED)), prior, saved.status)
 
 
-def saved_summaries(saved: Any, posterior: Posterior, known: Any, settings: Settings) -> dict[str, Any]:
+def saved_summaries(saved: Predictor, posterior: Posterior, known: Any, settings: Settings) -> dict[str, Any]:
     """The columns that come from new rows' posteriors, given their `known` covariates."""
     cells = _summaries(posterior, settings)
     if _has_blup(posterior.data, settings) and saved.mean_covariance is not None:
@@ -240,25 +242,18 @@ def score(groups: Groups, cells: dict[str, Any], counts: np.ndarray | None, sett
 
 
 def _summaries(posterior: Posterior, settings: Settings) -> dict[str, Any]:
-    model, level = model_of(settings), settings.level
+    model = model_of(settings)
     unit = model.unit(settings.shape)
     per_group = (slice(None), *[None] * len(posterior.event_shape))
     credibility, prior_mean = posterior.linear_form()
-    cells = {
+    cells = summaries(posterior, settings.level, decisions.threshold(settings, unit)) | {
         "prior_mean": prior_mean,
         "credibility": credibility[per_group] if credibility.ndim == 1 else credibility.diagonal(0, 1, 2),
-        "posterior_mean": posterior.mean,
-        "posterior_sd": posterior.sd,
         "status": posterior.status[per_group],
     }
-    cells["lower"], cells["upper"] = posterior.interval(level)
     if unit != 1:
-        cells |= {
-            name: unit * cells[name]
-            for name in ("prior_mean", "posterior_mean", "posterior_sd", "lower", "upper")
-        }
-    if (threshold := decisions.threshold(settings, unit)) is not None:
-        cells["exceeds"] = posterior.exceeds(threshold)
+        for name in ("prior_mean", "posterior_mean", "posterior_sd", "lower", "upper"):
+            cells[name] = unit * cells[name]
     reference = decisions.reference(settings, lambda: population_mean(posterior.prior), unit)
     if model.has_error_rates(settings):
         log_lfdr, log_lfsr = posterior.log_error_rates(0.0 if settings.hits is None else reference)

@@ -1,20 +1,25 @@
 """What every model gives back: the same columns, and a description for the summary."""
 
-import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
 import polars as pl
 
 from jaxbayes.core.status import Status
 from jaxbayes.tables.input.columns import Columns
 from jaxbayes.tables.options.schema import Settings
+from jaxbayes.tables.wording import percent
 
 _ADDED = (
     *("exceeds", "expected_loss", "side", "lfsr", "lfdr", "log_lfsr"),
     *("moderated_variance", "moderated_df", "blup_se", "plugin_sd"),
 )
+
+
+type Lines = Iterator[tuple[str, str]]
+"""Lines of the summary, each with its title."""
 
 
 class Description(NamedTuple):
@@ -83,6 +88,16 @@ class Estimates(NamedTuple):
     status: Any
 
 
+def summaries(posterior: Any, level: float, threshold: float | None = None) -> dict[str, Any]:
+    """The mean, sd and interval of a distribution or a total, and its probability above any threshold."""
+    cells = {"posterior_mean": posterior.mean, "posterior_sd": posterior.sd}
+    cells["lower"], cells["upper"] = posterior.interval(level)
+    if threshold is not None:
+        has_own = hasattr(posterior, "exceeds")  # which keeps its digits in the upper tail
+        cells["exceeds"] = posterior.exceeds(threshold) if has_own else 1 - posterior.cdf(threshold)
+    return cells
+
+
 def tabulate(labels: pl.DataFrame, shape: tuple[int, ...], cells: Mapping[str, Any]) -> pl.DataFrame:
     """The labels, then the `Estimates` and whatever the model adds. Groups beyond `shape` are padding."""
     flat = {name: np.broadcast_to(values[: shape[0]], shape).ravel() for name, values in cells.items()}
@@ -95,7 +110,7 @@ def tabulate(labels: pl.DataFrame, shape: tuple[int, ...], cells: Mapping[str, A
 
 
 def s_values(table: pl.DataFrame) -> pl.DataFrame:
-    """Those and any q-values in each slice. A posterior's own would count padding, and no frequencies."""
+    """The s-values and any q-values, within each slice and with each row counted by its frequency."""
     counts = pl.col("frequency") if "frequency" in table.columns else pl.repeat(1.0, pl.len())
     columns = {}
     for name, local in (("s_value", "lfsr"), ("q_value", "lfdr"))[: 1 + ("lfdr" in table.columns)]:
@@ -122,7 +137,7 @@ def needs_s_values(table: pl.DataFrame) -> bool:
     return {"lfsr", "raw"} <= {*table.columns}
 
 
-def require_information(status: Any) -> None:
+def require_information(status: jax.Array) -> None:
     """Raise if a fit had nothing to go on."""
     if status & Status.NO_DATA:
         raise ValueError("no row carries any information to fit a prior to")
@@ -130,12 +145,7 @@ def require_information(status: Any) -> None:
 
 def on_uncertainty(settings: Settings, what: str) -> tuple[str, str]:
     """The summary's line on what the sd and the intervals do."""
-    return "Uncertainty", f"the sd and the {100 * settings.level:g}% intervals {what}"
-
-
-def normal_reach(level: float) -> float:
-    """How many sds a normal interval reaches to each side."""
-    return -statistics.NormalDist().inv_cdf((1 - level) / 2)
+    return "Uncertainty", f"the sd and the {percent(settings.level)} intervals {what}"
 
 
 def _in_words(status: np.ndarray) -> pl.Series:

@@ -25,7 +25,7 @@ from jaxbayes.tables.models.record import Model
 _LEAST, _MOST, _START = 1e-3, 1e3, 0.9
 _NODES, _SDS = 10, 4.5
 _NEGLIGIBLE = 6.0
-"""A fall in the log likelihood."""
+"""How far the log likelihood must fall from its maximum at the ends of the quadrature."""
 
 
 class _Rows(NamedTuple):
@@ -38,7 +38,11 @@ class _Rows(NamedTuple):
 
 
 def fit_shape(
-    model: Model, columns: Columns, groups: Groups, fit_prior: Callable[[Any], Fit], method: str
+    model: Model,
+    columns: Columns,
+    groups: Groups,
+    fit_prior: Callable[[likelihoods.Likelihood], Fit],
+    method: str,
 ) -> tuple[float, list[str]]:
     """The shape, and a note if it is poorly known. `fit_prior` maximises the likelihood of pooled data.
 
@@ -46,11 +50,7 @@ def fit_shape(
     error is linear in φ, so this carries the shape's uncertainty into the sd.
     """
     assert model.shape is not None
-    is_discrete, likelihood, unit = (
-        model.shape.is_discrete,
-        getattr(likelihoods, model.likelihood),
-        model.unit,
-    )
+    is_discrete = model.shape.is_discrete
     rows, repeats, wholes = _observed(model, columns, groups)
     count = rows.frequency.sum()
     rough = _moment_estimate(rows, repeats.frequency.sum() - wholes.frequency.sum(), is_discrete)
@@ -60,12 +60,12 @@ def fit_shape(
         shape = 1 / (rough * x * x)
 
         def given_groups(part: _Rows) -> Any:
-            data = likelihood(*model.from_raw(part.raw, part.weight, shape))
-            return data.log_prob(part.group_raw / unit(shape)) @ part.frequency
+            data = model.data_of(part.raw, part.weight, shape)
+            return data.log_prob(part.group_raw / model.unit(shape)) @ part.frequency
 
         # How a group's total is split among its rows does not depend on the group's value.
         splits = given_groups(repeats) - given_groups(wholes) if len(wholes.raw) else 0
-        totals = fit_prior(likelihood(*model.from_raw(groups.raw, groups.weight, shape))).log_likelihood
+        totals = fit_prior(model.data_of(groups.raw, groups.weight, shape)).log_likelihood
         return float(splits + totals) + (0 if is_discrete else count * math.log(shape))
 
     with warnings.catch_warnings(action="ignore", category=NumericalWarning):
@@ -97,12 +97,8 @@ def _observed(model: Model, columns: Columns, groups: Groups) -> tuple[_Rows, _R
 
 def _moment_estimate(rows: _Rows, df: float, is_discrete: bool) -> float:
     """From the scatter within groups, which has `df`, and as one more degree of freedom that of all rows."""
-    raw, group_raw, weight, count = (
-        rows.raw,
-        rows.group_raw,
-        rows.weight * rows.frequency,
-        rows.frequency.sum(),
-    )
+    raw, group_raw = rows.raw, rows.group_raw
+    weight, count = rows.weight * rows.frequency, rows.frequency.sum()
     if count < 2 or not (mean := np.average(raw, weights=weight)) > 0:
         raise ValueError("the shape cannot be fitted to one row, or without any event; give --shape")
     chance = is_discrete / mean

@@ -71,13 +71,6 @@ def scorer(documents: dict[str, Any], settings: Settings, estimator: Estimator) 
     return apply
 
 
-def first_rows(table: pl.DataFrame, columns: Columns) -> pl.Series:
-    """For each row of a result, the `ROW` where its group first appears."""
-    keys = group_keys(table)
-    firsts = columns.frame.group_by(keys).agg(pl.col(ROW).first())
-    return table[keys].join(firsts, keys, "left", maintain_order="left")[ROW]
-
-
 def _each(columns: Columns, frame: pl.DataFrame) -> Iterator[tuple[Any, Columns]]:
     for rows in frame.partition_by("by"):
         yield rows["by"][0], columns._replace(frame=rows)
@@ -88,14 +81,11 @@ def _names(labels: pl.Series, kept: Mapping[Any, Analysis]) -> list[str]:
 
 
 def _labelled(scored: Scored, rows: Columns) -> Scored:
-    def labelled(table: Any) -> Any:
-        return (
-            table
-            if table is None
-            else table.select(rows.frame["by"].new_from_index(0, table.height), pl.all())
-        )
+    def labelled(table: pl.DataFrame) -> pl.DataFrame:
+        return table.select(rows.frame["by"].new_from_index(0, table.height), pl.all())
 
-    return scored._replace(table=labelled(scored.table), totals=labelled(scored.totals))
+    totals = None if scored.totals is None else labelled(scored.totals)
+    return scored._replace(table=labelled(scored.table), totals=totals)
 
 
 def _failed(rows: Columns) -> Scored:
@@ -112,7 +102,7 @@ def _joined(parts: list[Scored], columns: Columns) -> Scored:
     """The slices' rows, in order of first appearance."""
     table = pl.concat(sorted((part.table for part in parts), key=lambda x: -x.width), how="diagonal_relaxed")
     notes = list(dict.fromkeys(note for part in parts for note in part.notes))
-    ordered = table.sort(first_rows(table, columns), maintain_order=True)
+    ordered = table.sort(columns.of_groups(table, ROW)[ROW], maintain_order=True)
     rows, totals = (_stacked(getattr(part, name) for part in parts) for name in ("rows", "totals"))
     return Scored(ordered, sum(part.missing_rows for part in parts), notes, rows, totals)
 

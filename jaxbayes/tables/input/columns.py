@@ -87,6 +87,12 @@ class Columns(NamedTuple):
             changes = is_read & pl.col(role).ne_missing(pl.col(role).first().over(self.keys))
             self.refuse(role, changes, "{value} differs from the value in its group's first row")
 
+    def of_groups(self, table: pl.DataFrame, *roles: str) -> pl.DataFrame:
+        """For each row of a result, these columns of its group's first row."""
+        keys = group_keys(table)
+        firsts = self.frame.select(*keys, *roles).unique(keys, keep="first")
+        return table.select(keys).join(firsts, keys, "left", maintain_order="left").select(roles)
+
     def count_incomplete(self, roles: Sequence[str]) -> int:
         """How many rows lack one of these numbers."""
         return self.frame.select(pl.any_horizontal(pl.col(roles).is_nan()).sum()).item()

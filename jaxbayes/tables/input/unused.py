@@ -1,4 +1,4 @@
-"""Stand-ins for the columns that have no role, which may be many, and of any type.
+"""Placeholders for the columns that have no role, which may be many, and of any type.
 
 Such a column can still show that a row is a total, or is not blank, so each gives what comes cheaply.
 """
@@ -15,7 +15,7 @@ from jaxbayes.tables.input.totals import to_search
 _SAMPLED_CELLS = 100
 
 
-def stand_ins(columns: dict[int, Any], doubtful: np.ndarray) -> dict[int, pl.Series]:
+def placeholders(columns: dict[int, Any], doubtful: np.ndarray) -> dict[int, pl.Series]:
     """`doubtful` are the rows that are blank in all the columns in use."""
     columns = {place: unwrapped(column) for place, column in columns.items()}
     texts = to_search([place for place, column in columns.items() if _holds_text(column)])

@@ -31,8 +31,8 @@ def _gamma_total(value: Any, weight: Any, shape: Any) -> tuple[Any, Any]:
     return shape * weight * value, shape * weight
 
 
-def _predict_gamma(rows: pl.DataFrame, settings: Settings) -> tuple[Any, Any, Any]:
-    weight = rows["weight"].to_numpy()
+def _predict_gamma(rows: pl.DataFrame, settings: Settings) -> predictive.Prediction:
+    weight = predictive.weights(rows, "weight")
     average = predictive.of_average(rows, weight * rows[predictive.NOISE].to_numpy(), settings.level)
     return predictive.times(weight, average)
 
@@ -50,7 +50,7 @@ GAMMA = Model(
     predict=_predict_gamma,
     optional=("frequency",),
     stand_ins=(stand_ins.TOTAL,),
-    options=("threshold", "shape", *TWO_STAGE_OPTIONS),
+    options=("shape", *TWO_STAGE_OPTIONS),
     advice="value is an average of so many amounts as weight says; for single amounts, use --column weight=1",
     likelihood="Gamma",
     from_raw=_gamma_total,
@@ -64,7 +64,7 @@ VARIANCE = Model(
     predict=lambda rows, settings: predictive.of_average(rows, rows["df"].to_numpy() / 2, settings.level),
     optional=("frequency",),
     stand_ins=(stand_ins.SE,),
-    options=("threshold", *TWO_STAGE_OPTIONS),
+    options=TWO_STAGE_OPTIONS,
     likelihood="Variance",
     batched={"ml": 256, "moments": 256},
     link="log of the centre",

@@ -1,5 +1,6 @@
 """Counts of successes or of events. A group's counts add up, and so do its trials or exposures."""
 
+from collections.abc import Callable
 from typing import Any
 
 lazy import numpy as np
@@ -28,19 +29,21 @@ def _pool_negative_binomial(columns: Columns, settings: Settings, _: Any) -> poo
     return groups._replace(data=likelihoods.NegativeBinomial(groups.numbers["count"], size))
 
 
-def _summed(columns: Columns, likelihood: Any, count: str, weight: str) -> pooling.Groups:
+def _summed(
+    columns: Columns, likelihood: Callable[..., likelihoods.Likelihood], count: str, weight: str
+) -> pooling.Groups:
     pooling.require_valid(columns, likelihood, count, weight)
     sums = pooling.pooled(columns, **{count: pl.sum(count), weight: pl.sum(weight)})
     counts, weights = sums.numbers.values()
     return sums.groups(likelihood(counts, weights), counts / weights, weights)
 
 
-def _predict_poisson(rows: pl.DataFrame, settings: Settings) -> tuple[Any, Any, Any]:
-    exposure = rows["exposure"].to_numpy()
+def _predict_poisson(rows: pl.DataFrame, settings: Settings) -> predictive.Prediction:
+    exposure = predictive.weights(rows, "exposure")
     return predictive.of_counts(likelihoods.Poisson, exposure, *predictive.moments(rows), settings.level)
 
 
-def _predict_negative_binomial(rows: pl.DataFrame, settings: Settings) -> tuple[Any, Any, Any]:
+def _predict_negative_binomial(rows: pl.DataFrame, settings: Settings) -> predictive.Prediction:
     shape = rows[predictive.NOISE].to_numpy()
     size, (mean, sd) = shape * rows["exposure"].to_numpy(), np.divide(predictive.moments(rows), shape)
     return predictive.of_counts(likelihoods.NegativeBinomial, size, mean, sd, settings.level)
@@ -55,7 +58,7 @@ BINOMIAL = Model(
     pool=_pool_binomial,
     predict=lambda rows, settings: predictive.of_successes(rows, "trials", settings.level),
     optional=("frequency",),
-    options=("threshold", *TWO_STAGE_OPTIONS),
+    options=TWO_STAGE_OPTIONS,
     advice="if each row is one trial, use --column trials=1",
     likelihood="Binomial",
     from_raw=lambda share, trials, _: (share * trials, trials),
@@ -69,7 +72,7 @@ POISSON = Model(
     pool=_pool_poisson,
     predict=_predict_poisson,
     optional=("frequency",),
-    options=("threshold", *TWO_STAGE_OPTIONS),
+    options=TWO_STAGE_OPTIONS,
     likelihood="Poisson",
     from_raw=lambda rate, exposure, _: (rate * exposure, exposure),
     batched=_BATCHED,
@@ -82,7 +85,7 @@ NEGATIVE_BINOMIAL = Model(
     pool=_pool_negative_binomial,
     predict=_predict_negative_binomial,
     optional=("frequency",),
-    options=("threshold", "shape", *TWO_STAGE_OPTIONS),
+    options=("shape", *TWO_STAGE_OPTIONS),
     likelihood="NegativeBinomial",
     from_raw=lambda rate, exposure, shape: (rate * exposure, shape * exposure),
     shape=Shape(is_discrete=True, unit=lambda shape: shape),

@@ -1,7 +1,5 @@
 """Values with their weights, of which only means and variances are assumed."""
 
-from typing import Any
-
 lazy import numpy as np
 lazy import polars as pl
 
@@ -18,8 +16,8 @@ def _complete(settings: Settings) -> Settings:
     return settings
 
 
-def _predict(rows: pl.DataFrame, _: Settings) -> tuple[Any, Any, Any]:
-    weight = rows["weight"].to_numpy() if "weight" in rows.columns else np.ones(rows.height)
+def _predict(rows: pl.DataFrame, _: Settings) -> predictive.Prediction:
+    weight = predictive.weights(rows, "weight")
     mean, lower, upper = predictive.with_noise(rows, rows[predictive.NOISE].to_numpy() / np.sqrt(weight))
     return predictive.times(weight, (mean, np.maximum(lower, rows[predictive.FLOOR].to_numpy()), upper))
 

@@ -66,9 +66,9 @@ def _noise(settings: Settings, scale: float) -> Any:
     return priors.NAMED[name](**shape, scale=scale)
 
 
-def _predict(rows: pl.DataFrame, settings: Settings) -> tuple[Any, Any, Any]:
-    reach = float(_noise(settings, 1.0).quantile((1 + settings.level) / 2))
-    return predictive.with_noise(rows, reach * rows[predictive.NOISE].to_numpy())
+def _predict(rows: pl.DataFrame, settings: Settings) -> predictive.Prediction:
+    half_width = float(_noise(settings, 1.0).quantile((1 + settings.level) / 2))
+    return predictive.with_noise(rows, half_width * rows[predictive.NOISE].to_numpy())
 
 
 def _complete(settings: Settings) -> Settings:
@@ -83,6 +83,6 @@ LOCATION = Model(
     pool=_pool,
     predict=_predict,
     labels=("group",),
-    options=("threshold", "noise", "noise_df", "noise_scale", *HYPERPRIOR_OPTIONS, *LAYOUT_OPTIONS),
+    options=("noise", "noise_df", "noise_scale", *HYPERPRIOR_OPTIONS, *LAYOUT_OPTIONS),
     complete=_complete,
 )

@@ -1,12 +1,12 @@
 """Rows under a formula. They are not pooled: each factor's levels get effects."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 lazy import numpy as np
 lazy import polars as pl
 
-from jaxbayes.tables.models import stand_ins
+from jaxbayes.tables.models import amounts, counts, stand_ins
 from jaxbayes.tables.models.record import METHODS, Model, Predict
 from jaxbayes.tables.options.schema import Settings
 lazy from jaxbayes import likelihoods
@@ -21,7 +21,7 @@ lazy from jaxbayes.tables.models import pooling, predictive
 class Observations(NamedTuple):
     """What `fit_mixed` needs of the rows."""
 
-    data: Any
+    data: likelihoods.Likelihood
     fit_noise: bool = False
     size: float | None = None
 
@@ -57,15 +57,11 @@ def _complete(settings: Settings) -> Settings:
     return settings.replace(covariates=tuple(formula.value_columns), columns=columns)
 
 
-def _column(rows: pl.DataFrame, role: str) -> np.ndarray:
-    return rows[role].to_numpy() if role in rows.columns else np.ones(rows.height)
-
-
 def _average(columns: Columns, settings: Settings, value: np.ndarray) -> np.ndarray:
     """The response, which in `total / weight ~` is a total."""
     if not parse(str(settings.formula)).divisor:
         return value
-    weight = _column(columns.frame, "weight")
+    weight = predictive.weights(columns.frame, "weight")
     columns.refuse(
         "value", pl.Series((weight == 0) & (abs(value) > 0)), "the total is {value} where the weight is 0"
     )
@@ -93,7 +89,7 @@ def _normal(columns: Columns, settings: Settings) -> Observations:
 
 def _amounts(columns: Columns, role: str) -> tuple[np.ndarray, np.ndarray]:
     """The response and its weight, neither of them negative."""
-    value, weight = (_column(columns.frame, x) for x in ("value", role))
+    value, weight = (predictive.weights(columns.frame, x) for x in ("value", role))
     with pooling.in_users_terms(columns):
         enforce(amount("value", value), amount(role, weight))
     return value, weight
@@ -138,47 +134,24 @@ def _tweedie(columns: Columns, settings: Settings) -> Observations:
     return Observations(likelihoods.Tweedie(_average(columns, settings, value), weight, settings.power))
 
 
-def _fitted(rows: pl.DataFrame, name: str) -> np.ndarray:
-    return rows[predictive.NOISE].struct.field(name).to_numpy()
-
-
-def _predict_normal(rows: pl.DataFrame, settings: Settings) -> tuple[Any, Any, Any]:
+def _predict_normal(rows: pl.DataFrame, settings: Settings) -> predictive.Prediction:
     """A fit to known errors has no residual sd to offer."""
-    se = (
-        rows["se"].to_numpy()
-        if "se" in rows.columns
-        else _fitted(rows, "sd") / np.sqrt(_column(rows, "weight"))
-    )
+    residual = rows[predictive.NOISE].to_numpy() / np.sqrt(predictive.weights(rows, "weight"))
+    se = rows["se"].to_numpy() if "se" in rows.columns else residual
     return predictive.of_estimate(rows, se, settings.level)
 
 
-def _predict_binomial(rows: pl.DataFrame, settings: Settings) -> tuple[Any, Any, Any]:
-    return predictive.of_successes(
-        rows.with_columns(trials=_column(rows, "trials")), "trials", settings.level
-    )
-
-
-def _predict_poisson(rows: pl.DataFrame, settings: Settings) -> tuple[Any, Any, Any]:
-    exposure = _column(rows, "exposure")
-    return predictive.of_counts(likelihoods.Poisson, exposure, *predictive.moments(rows), settings.level)
-
-
-def _predict_negative_binomial(rows: pl.DataFrame, settings: Settings) -> tuple[Any, Any, Any]:
-    size = np.broadcast_to(settings.shape or _fitted(rows, "shape"), rows.height)
-    mean, sd = np.multiply(predictive.moments(rows), _column(rows, "exposure") / size)
+def _predict_negative_binomial(rows: pl.DataFrame, settings: Settings) -> predictive.Prediction:
+    """Under a formula, the exposure scales the mean and leaves the size as it is."""
+    size = rows[predictive.NOISE].to_numpy()
+    mean, sd = np.multiply(predictive.moments(rows), predictive.weights(rows, "exposure") / size)
     return predictive.of_counts(likelihoods.NegativeBinomial, size * (mean != 0), mean, sd, settings.level)
 
 
-def _predict_gamma(rows: pl.DataFrame, settings: Settings) -> tuple[Any, Any, Any]:
-    weight = _column(rows, "weight")
-    shape = weight * (settings.shape or _fitted(rows, "shape"))
-    return predictive.times(weight, predictive.of_average(rows, shape, settings.level))
-
-
-def _predict_tweedie(rows: pl.DataFrame, settings: Settings) -> tuple[Any, Any, Any]:
-    weight = _column(rows, "weight")
-    dispersion, power = _fitted(rows, "dispersion") / weight, _fitted(rows, "power")
-    return predictive.times(weight, predictive.of_claims(rows, dispersion, power, settings.level))
+def _predict_tweedie(rows: pl.DataFrame, settings: Settings) -> predictive.Prediction:
+    weight = predictive.weights(rows, "weight")
+    dispersion, power = rows[predictive.NOISE].to_numpy() / weight, rows[predictive.POWER].to_numpy()
+    return predictive.times(weight, predictive.of_tweedie(rows, dispersion, power, settings.level))
 
 
 def _model(weight: str, predict: Predict, *options: str) -> Model:
@@ -188,7 +161,7 @@ def _model(weight: str, predict: Predict, *options: str) -> Model:
         pool=None,
         predict=predict,
         optional=(weight,),
-        options=("formula", "solver", "threshold", "covariates", "categorical", *options),
+        options=("formula", "solver", "covariates", "categorical", *options),
         complete=_complete,
     )
 
@@ -197,10 +170,10 @@ MODELS = {
     "normal": _model("weight", _predict_normal)._replace(
         priors={"normal": (*METHODS, "reml")}, optional=("se", "weight"), stand_ins=(stand_ins.VARIANCE,)
     ),
-    "binomial": _model("trials", _predict_binomial),
-    "poisson": _model("exposure", _predict_poisson),
+    "binomial": _model("trials", counts.BINOMIAL.predict),
+    "poisson": _model("exposure", counts.POISSON.predict),
     "negative-binomial": _model("exposure", _predict_negative_binomial, "shape"),
-    "gamma": _model("weight", _predict_gamma, "shape"),
+    "gamma": _model("weight", amounts.GAMMA.predict, "shape"),
     "tweedie": _model("weight", _predict_tweedie, "power"),
 }
 _OBSERVATIONS: dict[str, Callable[[Columns, Settings], Observations]] = {

@@ -36,7 +36,7 @@ MULTINOMIAL = Model(
     pool=_pool,
     predict=lambda rows, settings: predictive.of_successes(rows, predictive.GROUP_WEIGHT, settings.level),
     labels=("group", "category"),
-    options=("threshold", *HYPERPRIOR_OPTIONS),
+    options=HYPERPRIOR_OPTIONS,
     no_data=0.0,  # a missing count would blank its whole group
     has_proper_hyperprior=True,
 )

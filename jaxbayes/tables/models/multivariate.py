@@ -1,7 +1,5 @@
 """Vectors of estimates with their covariances, from one row per group and outcome."""
 
-from typing import Any
-
 lazy import numpy as np
 lazy import polars as pl
 
@@ -88,7 +86,7 @@ def _match(given: list[str], outcomes: pl.Series) -> tuple[list[str], tuple[str,
     return by_place, (f"Outcomes are numbered as they first appear: {pairs}.",)
 
 
-def _predict(rows: pl.DataFrame, settings: Settings) -> tuple[Any, Any, Any]:
+def _predict(rows: pl.DataFrame, settings: Settings) -> predictive.Prediction:
     se = rows["se"] if "se" in rows.columns else rows[predictive.GROUP_WEIGHT].replace(0, None) ** -0.5
     return predictive.of_estimate(rows, se.to_numpy(), settings.level)
 
@@ -100,6 +98,6 @@ MULTIVARIATE = Model(
     predict=_predict,
     labels=("group", "outcome"),
     optional=("se", "cov_*", "df"),
-    options=("threshold", "null_penalty", "mode", *VECTOR_LAYOUT_OPTIONS),
+    options=("null_penalty", "mode", *VECTOR_LAYOUT_OPTIONS),
     prior_names={"normal": "multivariate-normal"},
 )

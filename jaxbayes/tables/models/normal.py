@@ -92,7 +92,6 @@ NORMAL = Model(
     optional=("df", "frequency"),
     stand_ins=(stand_ins.VARIANCE, stand_ins.T, stand_ins.INTERVAL, stand_ins.P, arms.MEANS, arms.EVENTS),
     options=(
-        "threshold",
         "log",
         "interval_level",
         "effect",

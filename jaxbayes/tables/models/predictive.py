@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import ArrayLike
 
 from jaxbayes import distributions, likelihoods
 from jaxbayes.inference.engines.choose import log_marginal
 
-NOISE, FLOOR, GROUP_WEIGHT = "fitted noise", "least value", "group weight"
-"""Columns beside a row's estimates: a fit's shape or scale, a bound on values, and the group's `weight`."""
+NOISE, POWER, FLOOR = FITTED = "fitted noise", "fitted power", "least value"
+"""Columns beside a row's estimates: a fit's shape or scale, a Tweedie's power, and a bound on values."""
+GROUP_WEIGHT = "group weight"
 
 _STEPS_PER_SD, _FIRST_SDS, _LAST_SDS = 8, 6, 1000
 _STEPS_PER_FOLD = 32
@@ -27,15 +29,20 @@ def moments(rows: pl.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     return rows["posterior_mean"].to_numpy(), rows["posterior_sd"].to_numpy()
 
 
+def weights(rows: pl.DataFrame, role: str) -> np.ndarray:
+    """Each row's trials, exposure or weight, which is 1 if the table has none."""
+    return rows[role].to_numpy() if role in rows.columns else np.ones(rows.height)
+
+
 def times(weight: np.ndarray, average: Prediction) -> Prediction:
     """The same for the total, which is 0 where the weight is."""
     expected, lower, upper = (np.where(weight == 0, 0, weight * values) for values in average)
     return expected, lower, upper
 
 
-def critical_value(tails: np.ndarray, rows: pl.DataFrame) -> np.ndarray:
-    """How many errors leave this probability in the two tails. Rows that have a df get Student's t."""
-    df = rows["df"].to_numpy() if "df" in rows.columns else np.array([np.inf])
+def critical_value(tails: ArrayLike, df: ArrayLike = np.inf) -> np.ndarray:
+    """The quantile of Student's t, by default the normal, that leaves this probability in the two tails."""
+    tails, df = np.asarray(tails), np.asarray(df)
     is_known = (df > 0) & (tails > 0)
     noise = (
         distributions.Normal() if np.all(df == np.inf) else distributions.StudentT(np.where(df > 0, df, 1))
@@ -43,16 +50,21 @@ def critical_value(tails: np.ndarray, rows: pl.DataFrame) -> np.ndarray:
     return np.where(is_known, -np.asarray(noise.quantile(np.where(is_known, tails / 2, 0.25))), np.nan)
 
 
+def df_of(rows: pl.DataFrame) -> ArrayLike:
+    """The degrees of freedom of each row's se, which are infinite if the table has none."""
+    return rows["df"].to_numpy() if "df" in rows.columns else np.inf
+
+
 def of_estimate(rows: pl.DataFrame, se: np.ndarray, level: float) -> Prediction:
     """For normal or Student t noise."""
-    return with_noise(rows, se * critical_value(np.array([1 - level]), rows))
+    return with_noise(rows, se * critical_value(1 - level, df_of(rows)))
 
 
-def with_noise(rows: pl.DataFrame, reach: np.ndarray) -> Prediction:
+def with_noise(rows: pl.DataFrame, half_width: np.ndarray) -> Prediction:
     """The half-widths of the posterior's interval and the noise's add in squares, exactly so for normals."""
     mean, lower, upper = rows["posterior_mean", "lower", "upper"].to_numpy().T
     middle = np.where(np.isfinite(mean), mean, (lower + upper) / 2)
-    return mean, middle - np.hypot(middle - lower, reach), middle + np.hypot(upper - middle, reach)
+    return mean, middle - np.hypot(middle - lower, half_width), middle + np.hypot(upper - middle, half_width)
 
 
 def of_average(rows: pl.DataFrame, shape: np.ndarray, level: float) -> Prediction:
@@ -65,7 +77,7 @@ def of_average(rows: pl.DataFrame, shape: np.ndarray, level: float) -> Predictio
     return mean, lower, upper
 
 
-def of_claims(rows: pl.DataFrame, dispersion: np.ndarray, power: np.ndarray, level: float) -> Prediction:
+def of_tweedie(rows: pl.DataFrame, dispersion: np.ndarray, power: np.ndarray, level: float) -> Prediction:
     """A Tweedie amount is 0 if it has no claim. Otherwise it is taken as the gamma with its moments."""
     mean, sd = moments(rows)
     claims, spread = mean ** (2 - power) / (dispersion * (2 - power)), ((2 - power) * sd / mean) ** 2 + 1e-12
@@ -81,7 +93,7 @@ def of_claims(rows: pl.DataFrame, dispersion: np.ndarray, power: np.ndarray, lev
 
 def of_successes(rows: pl.DataFrame, trials_role: str, level: float) -> Prediction:
     """The rarer outcome is counted, so that the long tail is the upper one."""
-    trials, (mean, sd) = rows[trials_role].to_numpy(), moments(rows)
+    trials, (mean, sd) = weights(rows, trials_role), moments(rows)
     is_common = mean > 0.5
     _, lower, upper = of_counts(likelihoods.Binomial, trials, np.where(is_common, 1 - mean, mean), sd, level)
     lower, upper = np.where(is_common, [trials - upper, trials - lower], [lower, upper])

@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 lazy import polars as pl
 
 from jaxbayes.tables.options.schema import LEARNED, Settings
+lazy from jaxbayes import likelihoods
 lazy from jaxbayes.tables.input.columns import Columns
 lazy from jaxbayes.tables.models.pooling import Groups
+lazy from jaxbayes.tables.models.predictive import Prediction
 
 # An alias is not evaluated, so these import nothing.
 type Convert = Callable[[Columns, Settings], dict[str, pl.Series]]
 type Caveats = Callable[[pl.DataFrame], list[str]]
 type Pool = Callable[[Columns, Settings, list[str] | None], Groups]
 type Review = Callable[[Columns, Settings], Columns]
-type Predict = Callable[[pl.DataFrame, Settings], tuple[Any, Any, Any]]
+type Predict = Callable[[pl.DataFrame, Settings], Prediction]
 
 HYPERPRIOR_OPTIONS = ("hyperprior", "hyperprior_scale")
 TWO_STAGE_OPTIONS = (*HYPERPRIOR_OPTIONS, "covariates", "categorical", "trend", "spread", "predict", "at")
@@ -69,9 +71,9 @@ class Model(NamedTuple):
     """What else to try if a column is absent."""
 
     likelihood: str = ""
-    """If a group's rows pool into one of the same kind, the class of that."""
+    """The name of its likelihood's class, if a group's rows pool into one row of that class."""
     from_raw: Callable[[Any, Any, Any], tuple[Any, Any]] = lambda raw, weight, shape: (raw, weight)
-    """The class's arguments."""
+    """That class's arguments, from a group's raw estimate, its weight and the model's shape."""
     shape: Shape | None = None
     no_data: float = float("nan")
     """A number that adds nothing to its group."""
@@ -81,8 +83,9 @@ class Model(NamedTuple):
     """For each method, how many groups a slice may have for a vmapped call to be quicker."""
 
     link: str = "mean"
-    """What covariates move."""
+    """What covariates move, for the summary."""
     has_proper_hyperprior: bool = False
+    """Whether the default hyperprior integrates to one, so that the log evidence can be compared."""
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -109,7 +112,7 @@ class Model(NamedTuple):
         return settings.prior == next(iter(self.priors)) and not settings.covariates
 
     def has_error_rates(self, settings: Settings) -> bool:
-        """Whether the result has `lfsr` and its kin, which need a null value."""
+        """Whether the result has `lfsr` and the other error rates, which need a null value."""
         return settings.prior in LEARNED and "mode" in self.options
 
     def ways_to_give(self, role: str) -> list[tuple[str, ...]]:
@@ -141,6 +144,10 @@ class Model(NamedTuple):
     def wildcard_covers(self, role: str) -> bool:
         """Whether the role is one of a series, such as cov_2."""
         return any(role.startswith(known[:-1]) for known in self.optional if known.endswith("*"))
+
+    def data_of(self, raw: Any, weight: Any, shape: Any) -> likelihoods.Likelihood:
+        """The data of groups that have these raw estimates and weights."""
+        return getattr(likelihoods, self.likelihood)(*self.from_raw(raw, weight, shape))
 
     def unit(self, shape: Any) -> float:
         """The reported value over the likelihood's parameter."""

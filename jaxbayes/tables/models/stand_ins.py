@@ -11,7 +11,7 @@ from jaxbayes.tables.models.record import Model, StandIn
 from jaxbayes.tables.options.schema import Settings
 lazy from jaxbayes.tables.input.columns import PROBLEM, ROW, Columns
 lazy from jaxbayes.tables.input.header import folded
-lazy from jaxbayes.tables.models.predictive import critical_value
+lazy from jaxbayes.tables.models.predictive import critical_value, df_of
 
 _RATIO = r"(?<!log_)(?<!ln_)(?<![a-z])(a?or|hr|i?rr|(odds|risk|hazard|rate)_?ratio|fold_?change)(?![a-z])"
 
@@ -98,9 +98,8 @@ def _from_p(columns: Columns, _: Settings) -> dict[str, pl.Series]:
     p = columns.frame["p"]
     columns.refuse("p", (p < 0) | (p.fill_nan(0) > 1), "a p-value must lie between 0 and 1, but is {value}")
     columns.refuse("p", p == 0, "a p-value of 0 tells no se; give more digits, or use lower with upper")
-    return {
-        "se": _distance(columns) / pl.Series(critical_value(p.replace(1, math.nan).to_numpy(), columns.frame))
-    }
+    z = critical_value(p.replace(1, math.nan).to_numpy(), df_of(columns.frame))
+    return {"se": _distance(columns) / pl.Series(z)}
 
 
 def _distance(columns: Columns) -> pl.Series:
@@ -125,8 +124,8 @@ def _from_interval(columns: Columns, settings: Settings) -> dict[str, pl.Series]
         columns.refuse(role, gap.fill_nan(0) > 0, problem + remedy)
     problem = "the interval has no width, perhaps from rounding; give more digits, or an se"
     columns.refuse("upper", upper - lower == 0, problem)
-    tails = np.array([1 - (settings.interval_level or 0.95)])
-    return {"se": pl.Series((upper - lower).to_numpy() / (2 * critical_value(tails, columns.frame)))}
+    z = critical_value(1 - (settings.interval_level or 0.95), df_of(columns.frame))
+    return {"se": pl.Series((upper - lower).to_numpy() / (2 * z))}
 
 
 def _offers_interval(settings: Settings, header: Collection[str]) -> bool:

@@ -7,7 +7,7 @@ import polars as pl
 from jaxbayes.tables.estimators.result import is_hit
 from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.options.schema import Settings
-from jaxbayes.tables.wording import numbers
+from jaxbayes.tables.wording import numbers, percent
 
 _SHOWN_TOTALS = 20
 
@@ -34,7 +34,7 @@ def lines(totals: pl.DataFrame | None, settings: Settings) -> list[tuple[str, st
     found, labels = [], totals.columns[: totals.get_column_index("posterior_mean")]
     for row in totals.head(_SHOWN_TOTALS).fill_null(float("nan")).iter_rows(named=True):
         mean, sd, low, high = (numbers(row[x]) for x in ("posterior_mean", "posterior_sd", "lower", "upper"))
-        text = f"{mean}, sd {sd}, {100 * settings.level:g}% interval {low} to {high}"
+        text = f"{mean}, sd {sd}, {percent(settings.level)} interval {low} to {high}"
         if "exceeds" in row:
             text += f", above {settings.threshold:g} with probability {row['exceeds']:.3f}"
         found.append(("Total", f"{', '.join(str(row[name]) for name in labels)}: {text}"))

@@ -19,14 +19,13 @@ def require_constant(columns: Columns) -> None:
 
 
 def with_kept(table: pl.DataFrame, columns: Columns) -> pl.DataFrame:
-    """The result, followed by the kept columns of each group. Moderated errors keep their form too."""
+    """The result, then `moderated_se` if variances were given as an se, then each group's kept columns."""
     if "moderated_variance" in table.columns and "se" in columns.frame.columns:
         table = table.with_columns(moderated_se=pl.col("moderated_variance").sqrt())
     if "group" not in table.columns or not (roles := kept_roles(columns.names)):  # an effect has no row
         return table
     require_constant(columns)
-    firsts = columns.frame.select(*columns.keys, *roles).unique(columns.keys, keep="first")
-    return table.join(firsts, columns.keys, "left", maintain_order="left")
+    return table.hstack(columns.of_groups(table, *roles))
 
 
 def users_names(roles: Sequence[str], names: Mapping[str, str]) -> dict[str, str]:

@@ -13,7 +13,7 @@ from jaxbayes.tables.input.columns import CELL, ROW, Columns
 from jaxbayes.tables.input.conversion import library
 from jaxbayes.tables.input.spelling import matched
 from jaxbayes.tables.models.catalogue import model_of
-from jaxbayes.tables.models.predictive import FLOOR, GROUP_WEIGHT, NOISE
+from jaxbayes.tables.models.predictive import FITTED, GROUP_WEIGHT
 from jaxbayes.tables.options.schema import Settings
 from jaxbayes.tables.output.passthrough import unlike
 
@@ -28,9 +28,9 @@ def estimates(scored: Scored, columns: Columns, settings: Settings) -> pl.DataFr
     keys = table.columns[: table.get_column_index("raw")]
     if model.is_vector:  # a saved fit spells its components in its own way
         frame = frame.with_columns(matched(frame[keys[-1]], table[keys[-1]]))
-    shown = [name for name in table.columns if name not in (*keys, *_OF_THE_GROUP, NOISE, FLOOR)]
+    shown = [name for name in table.columns if name not in (*keys, *_OF_THE_GROUP, *FITTED)]
     table = table.with_columns(pl.col("weight").alias(GROUP_WEIGHT)).drop(_OF_THE_GROUP, strict=False)
-    absent = [pl.lit(None, pl.Float64).alias(name) for name in (NOISE, FLOOR) if name not in table.columns]
+    absent = [pl.lit(None, pl.Float64).alias(name) for name in FITTED if name not in table.columns]
     # Where the input has an interval too, it has served its purpose.
     rows = frame.drop(shown, strict=False).join(
         table.with_columns(absent), keys, "left", maintain_order="left"

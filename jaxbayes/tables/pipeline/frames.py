@@ -101,7 +101,7 @@ def _table(header: list[str], columns: Sequence[Any], settings: Settings, index:
     if settings.formula is None:  # a design is a copy already
         cells = {place: column.gather(rows) for place, column in cells.items()}
     others = {place: columns[place] for place in places if place not in cells}
-    cells |= unused.stand_ins(others, rows[blank_rows(_frame(cells)).to_numpy()] if cells else rows)
+    cells |= unused.placeholders(others, rows[blank_rows(_frame(cells)).to_numpy()] if cells else rows)
     declared = [header[place] for place in used if is_categorical(columns[place])]
     levels = {place: declared_levels(columns[place]) for place in used}
     return Table(header, _frame(cells), categorical=declared, levels=levels, is_file=False)

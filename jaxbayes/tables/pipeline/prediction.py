@@ -4,13 +4,15 @@ import math
 
 import polars as pl
 
-from jaxbayes.tables.estimators.result import normal_reach
+from jaxbayes.numerics.tails import ndtr
+from jaxbayes.tables.estimators.decisions import threshold
 from jaxbayes.tables.input.columns import ROW, ROW_NAME, Columns, numbered
 from jaxbayes.tables.models.catalogue import model_of
+from jaxbayes.tables.models.predictive import critical_value
 from jaxbayes.tables.options.schema import Settings
 from jaxbayes.tables.output.ratios import on_users_scale
 from jaxbayes.tables.pipeline.saved import SavedTableFit
-from jaxbayes.tables.wording import finite_number, numbers
+from jaxbayes.tables.wording import finite_number, numbers, percent
 
 _LABEL = "(new)"
 
@@ -27,14 +29,12 @@ def new_groups(fit: SavedTableFit, columns: Columns, settings: Settings) -> pl.D
         frame = columns.frame.select("by").unique(maintain_order=True).join(frame, how="cross")
     table = fit.scorer(fit.settings({}))(Columns(frame, {})).table
     if "blup_se" in table.columns:  # the fitted mean's error is no small part of a prediction's
-        mean, sd, reach = pl.col("posterior_mean"), pl.col("blup_se"), normal_reach(settings.level)
-        table = table.with_columns(posterior_sd=sd, lower=mean - reach * sd, upper=mean + reach * sd)
-        if (threshold := settings.threshold) is not None:
-            scores = ((math.log(threshold) if settings.log else threshold) - table["posterior_mean"]) / table[
-                "blup_se"
-            ]
+        mean, sd = table["posterior_mean"], table["blup_se"]
+        z = float(critical_value(1 - settings.level))
+        table = table.with_columns(posterior_sd=sd, lower=mean - z * sd, upper=mean + z * sd)
+        if (value := threshold(settings)) is not None:
             table = table.with_columns(
-                exceeds=pl.Series([math.erfc(x / 2**0.5) / 2 for x in scores.to_numpy()]).fill_nan(None)
+                exceeds=pl.Series(ndtr(((mean - value) / sd).to_numpy())).fill_nan(None)
             )
     return table.with_columns(pl.col("group").alias(ROW_NAME)) if ROW_NAME in columns.names else table
 
@@ -47,4 +47,4 @@ def lines(new: pl.DataFrame, settings: Settings) -> list[tuple[str, str]]:
         numbers, on_users_scale(new, settings)["posterior_mean", "lower", "upper"].to_numpy()[0]
     )
     at = "".join(f"at {name} = {value}, " for name, value in settings.at.items())
-    return [("New group", f"{at}mean {mean}, {100 * settings.level:g}% interval {low} to {high}")]
+    return [("New group", f"{at}mean {mean}, {percent(settings.level)} interval {low} to {high}")]

@@ -25,7 +25,7 @@ from jaxbayes.tables.output import writing
 from jaxbayes.tables.output.decisions import only_hits
 from jaxbayes.tables.pipeline import stages
 from jaxbayes.tables.pipeline.frames import adopt
-from jaxbayes.tables.roles import recognition
+from jaxbayes.tables.roles import fitted_rows
 from jaxbayes.tables.roles.assign import assign_roles
 from jaxbayes.tables.roles.history import past_rows, set_aside, without_departed
 from jaxbayes.tables.wording import counted
@@ -71,7 +71,7 @@ def table_document(analysis: Analysis, columns: Columns, settings: Settings) -> 
     return {
         "format": FORMAT,
         "settings": msgspec.json.decode(msgspec.json.encode(kept | {"level": settings.level})),
-        "digests": None if settings.formula else recognition.digests(columns, settings),
+        "digests": None if settings.formula else fitted_rows.digests(columns, settings),
         "fit" if settings.by is None else "fits": analysis.document(),
     }
 
@@ -93,7 +93,7 @@ class SavedTableFit:
             adopted, restore = adopt(table, settings)
             rows = assign_roles(adopted, settings, saved=True)
             counted_now = self.counted_slices([rows], settings, has_history=history is not None)
-            rows = recognition.marked(rows, counted_now)
+            rows = fitted_rows.marked(rows, counted_now)
             if history is not None:
                 rows = self._with_history(rows, history, counted_now, settings)
             result = with_s_values(stages.finished(self.scorer(settings)(rows), rows, settings))
@@ -105,8 +105,8 @@ class SavedTableFit:
         as_fitted = self.history_settings(settings)
         past = past_rows(adopt(history, as_fitted)[0], as_fitted, rows)
         counted_before = self.counted_slices([past], settings, has_history=True)
-        recognition.refuse_both(counted_now, counted_before, settings)
-        earlier = set_aside(recognition.marked(past, counted_before).frame, rows)
+        fitted_rows.refuse_both(counted_now, counted_before, settings)
+        earlier = set_aside(fitted_rows.marked(past, counted_before).frame, rows)
         frame = pl.concat([rows.frame, earlier], how="diagonal_relaxed")
         return without_departed(rows._replace(frame=frame))[0]
 
@@ -144,7 +144,7 @@ class SavedTableFit:
     ) -> dict[str, int]:
         """Where these are the fit's own rows. New rows do not move a plug-in prior, so it need not look."""
         known = self._file.digests if has_history or settings.is_two_stage else None
-        return recognition.counted_slices(known or {}, batches, settings)
+        return fitted_rows.counted_slices(known or {}, batches, settings)
 
     def scorer(self, settings: Settings) -> Scorer:
         """The function from columns to estimates."""

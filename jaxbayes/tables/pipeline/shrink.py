@@ -22,7 +22,7 @@ from jaxbayes.tables.pipeline import prediction, stages
 from jaxbayes.tables.pipeline.frames import Restore, adopt, as_polars, with_declared_categories
 from jaxbayes.tables.pipeline.saved import SavedTableFit, table_document
 from jaxbayes.tables.roles.assign import assign_roles
-from jaxbayes.tables.roles.claims import taken_by_name
+from jaxbayes.tables.roles.by_name import taken_by_name
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -32,7 +32,7 @@ class Shrunk:
     table: Any
     """One row per group or hit, or with `per_row` the input's rows, in the kind of table that was given."""
     fit: Any
-    """A `Fit`, or a `CredibilityFit` or `RegressionFit`. With `by`, a dict of them."""
+    """A `Fit`, `MixedFit`, `CredibilityFit` or `RegressionFit`. With `by`, a dict of them."""
     _later: dict[str, Callable[[], Any]]
     """How to make each of the properties, which a caller may never need."""
 

@@ -14,7 +14,7 @@ lazy from jaxbayes.tables.estimators import credibility, mixed
 
 
 def estimator_for(settings: Settings) -> Estimator:
-    """Posteriors of pooled groups, or one of the two kinds of linear Bayes."""
+    """The module that fits this model: mixed, credibility, or posteriors of pooled groups."""
     if settings.formula is not None:
         return mixed
     if model_of(settings).pool is None:

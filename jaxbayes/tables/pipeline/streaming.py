@@ -5,16 +5,16 @@ import functools
 import io
 import itertools
 import sys
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 
 from jaxbayes.tables.estimators.groups import is_summable, pool_slices
 from jaxbayes.tables.estimators.result import needs_s_values, s_values, with_s_values
-from jaxbayes.tables.estimators.slices import first_rows
 from jaxbayes.tables.input import files
-from jaxbayes.tables.input.columns import ROW, Columns
+from jaxbayes.tables.input.columns import ROW, Columns, Table
 from jaxbayes.tables.input.spelling import spelt
 from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.options.schema import Settings
@@ -24,10 +24,10 @@ from jaxbayes.tables.output.summary import Tally
 from jaxbayes.tables.pipeline import stages
 from jaxbayes.tables.pipeline.frames import as_polars
 from jaxbayes.tables.pipeline.saved import SavedTableFit
-from jaxbayes.tables.roles import history, recognition
+from jaxbayes.tables.roles import fitted_rows, history
 from jaxbayes.tables.roles.agreement import with_scatter
 from jaxbayes.tables.roles.assign import assign_roles
-from jaxbayes.tables.roles.claims import taken_by_name
+from jaxbayes.tables.roles.by_name import taken_by_name
 
 _BAR_WIDTH = 30
 
@@ -41,23 +41,33 @@ def results(
     tally: Tally,
 ) -> Generator[pl.DataFrame]:
     """The result for the data and their history, in order and in parts. `folder` takes what must wait."""
-    batches, count, score = _with_roles(data, settings, tally), data.number, fit.scorer(settings)
+    assign = functools.partial(assign_roles, settings=settings, saved=True)
+    tally.notes |= dict.fromkeys(data.table.notes)
+
+    def assign_and_note(table: Table, **batch: Any) -> Columns:
+        columns = assign(table, **batch)
+        tally.notes |= dict.fromkeys(columns.notes)
+        return columns
+
+    batches, count, score = _with_roles(data, assign_and_note), data.number, fit.scorer(settings)
     first = next(batches)
     if settings.ranks and count + (past is not None) > 1:
         raise ValueError(
             f"--ranks needs all the rows at once: at most {files.BATCH_ROWS:,} of them, and no --history"
         )
     # Whether these are the fitted rows shows only after the last, so a long file is read once more for that.
-    again = _with_roles(data, settings, Tally()) if count > 1 else [first]
+    again = _with_roles(data, assign) if count > 1 else [first]
     counted = fit.counted_slices(again, settings, has_history=past is not None)
-    batches = (recognition.marked(columns, counted) for columns in itertools.chain([first], batches))
+    batches = (fitted_rows.marked(columns, counted) for columns in itertools.chain([first], batches))
     grouped = "group" in first.names
     tally.by_name = taken_by_name(first.names, settings)
     if past is not None:
-        read_past = functools.partial(_past_batches, past, fit.history_settings(settings), first)
-        counted_before = fit.counted_slices(read_past(), settings, has_history=True)
-        recognition.refuse_both(counted, counted_before, settings)
-        earlier = (recognition.marked(columns, counted_before) for columns in read_past())
+        assign_past = functools.partial(
+            history.past_rows, as_fitted=fit.history_settings(settings), new=first
+        )
+        counted_before = fit.counted_slices(_with_roles(past, assign_past), settings, has_history=True)
+        fitted_rows.refuse_both(counted, counted_before, settings)
+        earlier = (fitted_rows.marked(columns, counted_before) for columns in _with_roles(past, assign_past))
         batches, count = itertools.chain(batches, earlier), count + max(past.number, 1)
     regroup = count > 1 and (grouped or past is not None)
     if regroup:
@@ -88,24 +98,15 @@ def results(
 
 
 def _pools_early(columns: Columns, settings: Settings) -> bool:
-    """So that one huge group is no burden."""
+    """Whether each batch is pooled before it goes to disk, so that a huge group need not fit in memory."""
     return is_summable(columns, settings) and not settings.per_row
 
 
-def _with_roles(data: files.Batches, settings: Settings, tally: Tally) -> Iterator[Columns]:
+def _with_roles(data: files.Batches, assign: Callable[..., Columns]) -> Iterator[Columns]:
+    """The batches that have rows. `assign` is `assign_roles` or `past_rows`, with its settings."""
     rows, whole = 0, data.cells if data.number > 1 else None
     for table in data.tables():
-        columns = assign_roles(table, settings, saved=True, whole=whole, earlier_rows=rows)
-        tally.notes |= dict.fromkeys([*table.notes, *columns.notes])
-        rows += columns.frame.height
-        if columns.frame.height:
-            yield columns
-
-
-def _past_batches(past: files.Batches, as_fitted: Settings, new: Columns) -> Iterator[Columns]:
-    rows, whole = 0, past.cells if past.number > 1 else None
-    for table in past.tables():
-        columns = history.past_rows(table, as_fitted, new, whole, rows)
+        columns = assign(table, whole=whole, earlier_rows=rows)
         rows += columns.frame.height
         if columns.frame.height:
             yield columns
@@ -144,7 +145,7 @@ def _regrouped(
     tally: Tally,
 ) -> Iterator[Columns]:
     """Batches that each hold all the rows of their groups."""
-    for columns in itertools.chain.from_iterable(map(recognition.parts, batches)):
+    for columns in itertools.chain.from_iterable(map(fitted_rows.parts, batches)):
         frame = columns.frame
         if _pools_early(columns, settings):
             tally.missing_rows += columns.count_incomplete(model_of(settings).numbers)
@@ -170,7 +171,7 @@ def _in_order(parts: Iterable[tuple[pl.DataFrame, Columns]], bins: _Bins) -> Ite
     """The parts' rows in order of first appearance, with the same columns, and ranked among all rows."""
     blank = pl.DataFrame()
     for table, columns in parts:
-        rows = table[ROW] if ROW in table.columns else first_rows(table, columns)
+        rows = (table if ROW in table.columns else columns.of_groups(table, ROW))[ROW]
         bins.add(table.with_columns(rows), rows // files.BATCH_ROWS)
         blank = table.clear() if table.width > blank.width else blank
 

@@ -118,9 +118,7 @@ def funnel(fit: Fit, weights: np.ndarray, tails: np.ndarray) -> tuple[Any, np.nd
     centre = np.where(np.isfinite(prior.mean), prior.mean, prior.quantile(0.5))
 
     def quantiles(prior: Distribution, weight: np.ndarray) -> np.ndarray:
-        data = getattr(likelihoods, model.likelihood)(
-            *model.from_raw(0 * weight, weight, fit.noise_shape or 1)
-        )
+        data = model.data_of(0 * weight, weight, fit.noise_shape or 1)
         # The same random numbers at each weight keep the curves smooth.
         draws = replicate(scalar_rows(data), as_block(prior), _FUNNEL_DRAWS, np.random.default_rng(0))
         values, counts = np.unique(draws, return_counts=True)
@@ -151,7 +149,7 @@ def influence(fit: Fit, weights: np.ndarray, points: np.ndarray, axis: Axis) -> 
         np.tile(np.log(points) if axis.is_ratio else points, len(chosen)),
         np.repeat(chosen, len(points)),
     )
-    data = getattr(likelihoods, model.likelihood)(*model.from_raw(raw, weight, fit.noise_shape or 1))
+    data = model.data_of(raw, weight, fit.noise_shape or 1)
     means = axis.from_fit(np.asarray(fit.apply(data).mean)).reshape(len(chosen), -1)
     return Influence(points, {f"weight {w:.4g}": line for w, line in zip(chosen, means, strict=True)})
 

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from jaxbayes.inference.meta_analysis import meta_analysis, why_no_meta_analysis
-from jaxbayes.tables.estimators.result import normal_reach
+from jaxbayes.tables.models.predictive import critical_value
 from jaxbayes.tables.plots.views import BLACK, BLUE, GREY, LONG_LABEL, ORANGE, View
+from jaxbayes.tables.wording import percent
 
 _MOST_STUDIES, _SHOWN_OUTLIERS = 60, 30
 _BELOW = 0.3  # how far a posterior lies under its study
@@ -23,12 +24,12 @@ def draw_forest(axes: Any, view: View) -> None:
     raw, weight, mean, lower, upper = (
         view.rows[shown]["raw", "weight", "posterior_mean", "lower", "upper"].to_numpy().T
     )
-    places, percent = np.arange(len(shown)), f"{100 * view.level:g}%"
-    reach = normal_reach(view.level) * weight**-0.5
-    ends = view.axis.from_fit(view.axis.to_fit(raw) + np.array([-reach, reach]))
+    places, label = np.arange(len(shown)), f"estimate, with {percent(view.level)} interval"
+    half_width = critical_value(1 - view.level) * weight**-0.5
+    ends = view.axis.from_fit(view.axis.to_fit(raw) + np.array([-half_width, half_width]))
     axes.hlines(places, *ends, BLACK, linewidth=1)
     sizes = 8 + 50 * np.sqrt(np.fmin(weight / weight[weight < np.inf].max(initial=0), 1))
-    axes.scatter(raw, places, sizes, BLACK, marker="s", zorder=3, label=f"estimate, with {percent} interval")
+    axes.scatter(raw, places, sizes, BLACK, marker="s", zorder=3, label=label)
     axes.hlines(places + _BELOW, lower, upper, BLUE, linewidth=1)
     axes.scatter(mean, places + _BELOW, 10, BLUE, zorder=3, label="posterior mean")
     names = view._replace(label_width=LONG_LABEL).names(shown)

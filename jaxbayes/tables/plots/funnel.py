@@ -7,6 +7,7 @@ import numpy as np
 from jaxbayes import likelihoods
 from jaxbayes.tables.plots import curves
 from jaxbayes.tables.plots.views import BLACK, BLUE, GREY, MOST_LABELS, MOST_POINTS, ORANGE, View, name_points
+from jaxbayes.tables.wording import percent
 
 _HEIGHTS = 40
 _OUTER = 0.998  # about three sds
@@ -58,8 +59,8 @@ def _smoothed(lines: Any) -> Any:
 def _draw_limits(axes: Any, view: View, heights: Any, limits: Any, noise: Any) -> None:
     """The edges lie above the points, which would hide them if they are many."""
     for ends, share, alpha in ((limits[1:3], view.level, 0.16), (limits[::3], _OUTER, 0.08)):
-        label = f"{100 * share:g}% predicted"
+        label = f"{percent(share)} predicted"
         axes.fill_betweenx(heights, *ends, color=BLUE, alpha=alpha, linewidth=0, label=label)
         axes.plot(ends.T, heights, color=BLUE, linewidth=0.6, zorder=3)
     lines = axes.plot(noise[1:3].T, heights, "--", color=GREY, linewidth=1, zorder=3)
-    lines[0].set_label(f"{100 * view.level:g}% from noise alone")
+    lines[0].set_label(f"{percent(view.level)} from noise alone")

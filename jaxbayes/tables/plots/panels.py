@@ -23,6 +23,7 @@ from jaxbayes.tables.plots.views import (
     finite,
     name_points,
 )
+from jaxbayes.tables.wording import percent
 
 _STEPS_PER_BIN = 8
 _CHECK_DRAWS = 2**20
@@ -128,7 +129,7 @@ def _check(axes: Any, view: View) -> None:
         color=GREY,
         alpha=0.25,
         linewidth=0,
-        label=f"{100 * view.level:g}% for each point",
+        label=f"{percent(view.level)} for each point",
     )
     axes.plot(expected, expected, color=GREY, linewidth=0.8)
     size = np.clip(2000 / len(order), 5, 24)

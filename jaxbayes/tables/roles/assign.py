@@ -16,7 +16,7 @@ from jaxbayes.tables.models import stand_ins
 from jaxbayes.tables.models.catalogue import model_of
 from jaxbayes.tables.models.record import Model
 from jaxbayes.tables.options.schema import Settings, means_none
-from jaxbayes.tables.roles import claims
+from jaxbayes.tables.roles import by_name
 from jaxbayes.tables.roles.agreement import refuse_disagreement
 
 _COMMA_NUMBER = r"^([+-]?\d+),(\d+([eE][+-]?\d+)?)$"
@@ -91,7 +91,7 @@ def assign_roles(
     if "group" not in names:
         frame = frame.with_columns(group=pl.int_range(1 + earlier_rows, frame.height + 1 + earlier_rows))
     elif not (past or model.labels or "group" in settings.columns):
-        claims.require_meant_pooling(table, Columns(frame, names), found.values(), settings)
+        by_name.require_meant_pooling(table, Columns(frame, names), found.values(), settings)
     for role in (
         () if saved else [x.role for x in places if x.role in (*model.numbers, *model.stand_in_roles)]
     ):
@@ -136,7 +136,7 @@ def _locate(table: Table, settings: Settings, saved: bool, past: bool) -> dict[_
         if place is not None and wanted in unasked:
             if place in taken or (past and role != "group"):
                 continue
-            if claims.is_meant(role, table.header[place].strip(), table.cells.to_series(place), settings):
+            if by_name.is_meant(role, table.header[place].strip(), table.cells.to_series(place), settings):
                 places[wanted] = place
         elif place is not None or (
             wanted.kind == "number" and role in settings.columns and cells.constant(wanted.name) is not None
