@@ -3,7 +3,9 @@
 import numpy as np
 import polars as pl
 import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from scipy import stats
 
 import jaxbayes as jb
@@ -95,6 +97,24 @@ def test_a_funnels_limits_are_quantiles_of_the_marginal():
     fit = jb.fit(likelihoods.Normal([-3, 0, 3], 1), dist.Normal, method="ml")
     upper, se = panel(fit, "funnel").lines[1].get_xydata().T
     np.testing.assert_allclose(stats.norm.cdf(upper, 0, np.hypot(5**0.5, se)), 0.975, atol=0.0035)  # 4 se
+
+
+def test_a_mixed_models_funnel_has_the_limits_of_a_balanced_anova():
+    """The mean squares are 32 between groups and 2 within, so a group's mean has the variance 15 + 1."""
+    rows = pl.DataFrame({"y": [1.0, 3, 5, 7, 9, 11], "g": [*"aabbcc"]})
+    axes = panel(jb.shrink(rows, "normal", formula="y ~ (1 | g)", method="reml"), "funnel")
+    upper, se = axes.lines[1].get_xydata().T
+    np.testing.assert_allclose(upper, stats.norm.ppf(0.975, 0, np.hypot(15**0.5, se)), rtol=1e-5)
+    np.testing.assert_allclose(axes.lines[-1].get_xydata(), [[-4, 1], [0, 1], [4, 1]], atol=1e-5)
+
+
+def test_a_funnels_labels_cover_no_point_and_no_other_label():
+    axes = panel(jb.shrink(studies(300), "normal", method="ml"), "funnel")
+    FigureCanvasAgg(axes.figure).draw()
+    points = axes.transData.transform(axes.lines[-1].get_xydata())
+    boxes = [Text.get_window_extent(text) for text in axes.texts]  # without the arrows
+    assert [box.count_contains(points) for box in boxes] == [0] * 6
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * 6
 
 
 def test_the_command_line_draws_the_panels_that_are_named(command, tmp_path):

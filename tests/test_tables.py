@@ -401,7 +401,7 @@ def test_a_plot_shows_the_result_and_the_fit():
     np.testing.assert_allclose(share, np.diff(stats.norm.cdf([x - half, x + half], 0, 5**0.5), axis=0)[0])
     exact = np.diff(stats.norm.cdf([x - half, x + half], 0, 6**0.5), axis=0)[0]
     np.testing.assert_allclose(lines(prior)["what the fit predicts"][1], exact, atol=4 * (0.1 / 2**19) ** 0.5)
-    x, mean = lines(influence)["weight 1"]
+    x, mean = lines(influence)["se 1"]
     np.testing.assert_allclose(mean, 5 / 6 * x, atol=1e-9)
 
 
@@ -421,7 +421,7 @@ def test_each_slice_gets_its_own_panels():
     _, second = jb.plot(
         *jb.shrink(rows, "normal", method="ml", by="metric"), "influence", figure=Figure()
     ).axes
-    x, mean = lines(second)["weight 1"]
+    x, mean = lines(second)["se 1"]
     np.testing.assert_allclose(mean, 599 / 600 * x, atol=1e-9)
 
 

@@ -14,6 +14,7 @@ from jaxbayes.inference.checks.check import sample_of, why_unchecked
 from jaxbayes.inference.checks.leave_one_out import as_block
 from jaxbayes.inference.checks.replicates import raw_estimates, replicate, scalar_rows
 from jaxbayes.inference.result import Fit
+from jaxbayes.numerics.tails import ndtri
 from jaxbayes.tables.models.catalogue import MODELS
 from jaxbayes.tables.models.record import Model
 from jaxbayes.tables.wording import counted
@@ -25,7 +26,7 @@ _MARGINAL_DRAWS, _FUNNEL_DRAWS = 2**19, 2**15
 
 
 class Influence(NamedTuple):
-    """How the posterior mean answers to the data, for a light, a typical and a heavy group."""
+    """The posterior mean as the data vary, for groups of low, median and high weight."""
 
     points: np.ndarray
     lines: dict[str, Any]
@@ -130,6 +131,12 @@ def funnel(fit: Fit, weights: np.ndarray, tails: np.ndarray) -> tuple[Any, np.nd
     return centre[0], limits, noise
 
 
+def funnel_of_effects(sd: float, errors: np.ndarray, tails: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
+    """The same for a mixed model's effects, which are normal about 0 with this sd."""
+    scores = np.asarray(ndtri(tails))[:, None]
+    return np.zeros(()), scores * np.hypot(sd, errors), scores * errors
+
+
 def has_influence(fit: Any) -> bool:
     """Whether `influence` knows the fit's model."""
     if has_one_prior(fit) and isinstance(fit.data, likelihoods.Location):
@@ -151,7 +158,8 @@ def influence(fit: Fit, weights: np.ndarray, points: np.ndarray, axis: Axis) -> 
     )
     data = model.data_of(raw, weight, fit.noise_shape or 1)
     means = axis.from_fit(np.asarray(fit.apply(data).mean)).reshape(len(chosen), -1)
-    return Influence(points, {f"weight {w:.4g}": line for w, line in zip(chosen, means, strict=True)})
+    sizes = chosen**-0.5 if isinstance(fit.data, likelihoods.Normal) else chosen
+    return Influence(points, {f"{model.numbers[1]} {x:.4g}": y for x, y in zip(sizes, means, strict=True)})
 
 
 def _pull(fit: Fit, data: likelihoods.Location, sizes: np.ndarray) -> Influence:

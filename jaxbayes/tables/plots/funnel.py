@@ -13,30 +13,36 @@ _HEIGHTS = 40
 _OUTER = 0.998  # about three sds
 
 
+def has_funnel(view: View) -> bool:
+    """In a mixed model, a raw effect's error follows from its weight only if its factor has one term."""
+    return curves.has_funnel(view.fit) if view.factor is None else len(view.fit.terms[view.factor]) == 1
+
+
 def draw_funnel(axes: Any, view: View) -> None:
     """With covariates, each estimate is moved to their average."""
-    known, axis = view.informative, view.axis
+    known, axis, fit = view.informative, view.axis, view.fit
     raw, weight, centres = view.rows[known]["raw", "weight", "prior_mean"].to_numpy().T
-    if isinstance(view.fit.data, likelihoods.Normal):
-        height = weight**-0.5
+    tails = (1 + np.array([-_OUTER, -view.level, view.level, _OUTER])) / 2
+    if view.factor or isinstance(fit.data, likelihoods.Normal):
+        height = weight**-0.5 * (float(fit.residual_sd) if view.factor else 1)
         heights = np.linspace(1e-6, 1.08, _HEIGHTS) * (height.max() or 1)
-        weights = heights**-2
-        axes.set(ylim=(heights[-1], 0), ylabel="standard error")
+        axes.set(ylim=(heights[-1], 0), ylabel="standard error" + " of the log" * axis.is_ratio)
+        centre, limits, noise = (
+            curves.funnel_of_effects(fit.covariances[view.factor].item() ** 0.5, heights, tails)
+            if view.factor
+            else curves.funnel(fit, heights**-2, tails)
+        )
     else:
         height, heights = weight, np.geomspace(weight.min() / 1.15, weight.max() * 1.15, _HEIGHTS)
-        weights = (
-            np.maximum(heights.round(), 1) if isinstance(view.fit.data, likelihoods.Binomial) else heights
-        )
-        model: Any = curves.model_of_fit(view.fit)
+        weights = np.maximum(heights.round(), 1) if isinstance(fit.data, likelihoods.Binomial) else heights
+        model: Any = curves.model_of_fit(fit)
         axes.set(yscale="log", ylim=heights[[0, -1]], ylabel=model.numbers[1])
-    tails = (1 + np.array([-_OUTER, -view.level, view.level, _OUTER])) / 2
-    centre, limits, noise = curves.funnel(view.fit, weights, tails)
-    if not isinstance(view.fit.data, likelihoods.Normal):
+        centre, limits, noise = curves.funnel(fit, weights, tails)
         limits, noise = _smoothed(limits), _smoothed(noise)
     _draw_limits(axes, view, heights, axis.from_fit(limits), axis.from_fit(noise))
     axes.axvline(axis.from_fit(centre), color=ORANGE, linewidth=1, zorder=3)
 
-    if is_adjusted := view.fit.basis is not None:
+    if is_adjusted := view.factor is None and fit.basis is not None:
         raw = axis.from_fit(axis.to_fit(raw) - axis.to_fit(centres) + centre)
     size = np.clip(50 / len(raw) ** 0.5, 1.5, 5)
     style = {"markersize": size, "markeredgewidth": 0, "rasterized": len(raw) > MOST_POINTS}
@@ -47,7 +53,7 @@ def draw_funnel(axes: Any, view: View) -> None:
     excess = abs(axis.to_fit(raw) - (low + high) / 2) / np.maximum((high - low) / 2, 1e-150)
     outliers = np.flatnonzero(excess > 1)
     outliers = outliers[np.argsort(-excess[outliers])[:MOST_LABELS]]
-    name_points(axes, raw[outliers], height[outliers], view.names(known[outliers]))
+    name_points(axes, raw, height, outliers, view.names(known[outliers]))
 
 
 def _smoothed(lines: Any) -> Any:

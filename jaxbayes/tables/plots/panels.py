@@ -11,7 +11,7 @@ from jaxbayes.inference.checks.check import COUNTS, check, why_unchecked
 from jaxbayes.numerics.tails import ndtri
 from jaxbayes.tables.plots import curves
 from jaxbayes.tables.plots.forest import draw_forest, forest_height
-from jaxbayes.tables.plots.funnel import draw_funnel
+from jaxbayes.tables.plots.funnel import draw_funnel, has_funnel
 from jaxbayes.tables.plots.intervals import draw_intervals, draw_ranks
 from jaxbayes.tables.plots.views import (
     BLUE,
@@ -138,7 +138,7 @@ def _check(axes: Any, view: View) -> None:
     # The outliers are the unbroken run of points beyond the band at each end.
     far = np.flatnonzero(np.cumprod(scores < low) + np.cumprod((scores > high)[::-1])[::-1])
     far = far[np.argsort(-abs(scores[far]))[:MOST_LABELS]]
-    name_points(axes, expected[far], scores[far], view.names_in_fit(found.rows[order[far]]))
+    name_points(axes, expected, scores, far, view.names_in_fit(found.rows[order[far]]))
 
 
 def _has_check(view: View) -> bool:
@@ -160,6 +160,7 @@ def _influence(axes: Any, view: View) -> None:
         axes.plot(view.span, view.span, color=GREY, linewidth=0.8, label="no shrinkage")
         axes.set(xscale=view.scale, yscale=view.scale, xlabel="raw estimate", ylabel="posterior mean")
     else:
+        axes.margins(y=0.1)  # room for the marks
         rug = np.full_like(found.residuals, 0.03)
         axes.plot(found.residuals, rug, "|", color=GREY, transform=axes.get_xaxis_transform(), label="values")
         axes.set(
@@ -192,7 +193,7 @@ PANELS = {
     "forest": Panel(
         "Forest plot", draw_forest, None, _of_fit(curves.has_forest), lambda view: (7.5, forest_height(view))
     ),
-    "funnel": Panel("Funnel plot", draw_funnel, None, _of_fit(curves.has_funnel), lambda view: (6.2, 5.0)),
+    "funnel": Panel("Funnel plot", draw_funnel, None, has_funnel, lambda view: (6.2, 5.0)),
     "ranks": Panel(
         "Ranks", draw_ranks, None, lambda view: "rank" in view.rows.columns, lambda view: (6.2, 6.0)
     ),

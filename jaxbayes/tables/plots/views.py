@@ -4,13 +4,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxbayes.tables.output.summary import short_label
 from jaxbayes.tables.plots import curves
 
 MOST_POINTS, MOST_LABELS, LONG_LABEL = 2000, 6, 44
 BLUE, ORANGE, GREY, BLACK = "#1f5fa8", "#d9730d", "#8c8c8c", "#222222"
-_LABEL_GAP, _LETTER = 0.05, 0.016  # as shares of the axes' height and width
+_CELLS = 100
+"""Labels are placed on a grid with this many cells to a side."""
+_LETTER, _LABEL_HEIGHT, _LABEL_GAP = 1.4, 6, 2  # in cells
 _TAIL = 0.002
 
 
@@ -87,27 +90,32 @@ class View(NamedTuple):
         axes.set(xscale=self.scale, xlim=self.span, xlabel=f"raw estimate{note}")
 
 
-def name_points(axes: Any, x: np.ndarray, y: np.ndarray, names: list[str]) -> None:
-    """Label the first points, on their outer side if there is room, and each at a height of its own."""
+def name_points(axes: Any, x: np.ndarray, y: np.ndarray, chosen: np.ndarray, names: list[str]) -> None:
+    """Label the chosen points. Each label takes the nearest place that covers no point and no other label."""
     axes.autoscale_view()
-    taken: list[float] = []
-    for name, point in zip(names, zip(x, y, strict=True), strict=False):
-        across, up = (axes.transData + axes.transAxes.inverted()).transform(point)
-        heights = np.arange(_LABEL_GAP / 2, 1, _LABEL_GAP / 4)
-        free = [h for h in heights if all(abs(h - other) >= _LABEL_GAP for other in taken)]
-        taken.append(free[np.argmin(abs(np.array(free) - up))])
-        has_room = min(across, 1 - across) > 0.04 + _LETTER * len(name)
-        side = 1 if (across > 0.5) == has_room else -1
+    points = (axes.transData + axes.transAxes.inverted()).transform(np.column_stack([x, y]))
+    edges = np.linspace(0, 1, _CELLS + 1)
+    occupied = (np.histogram2d(points[:, 0], points[:, 1], edges)[0] > 0).astype(float)
+    for name, row in zip(names, chosen, strict=False):
+        width = min(round(_LETTER * (len(name) + 2)), _CELLS)
+        # The cost of a label whose lower left corner is in each cell.
+        covered = sliding_window_view(occupied, (width, _LABEL_HEIGHT)).sum(axis=(2, 3))
+        left, bottom = np.indices(covered.shape)
+        across, up = points[row] * _CELLS
+        gap = np.maximum(left - across, across - left - width)
+        distance = np.hypot(gap - _LABEL_GAP, bottom + _LABEL_HEIGHT / 2 - up)
+        left, bottom = np.unravel_index(np.argmin(_CELLS * covered + distance), covered.shape)
+        occupied[left : left + width, bottom : bottom + _LABEL_HEIGHT] = _CELLS
         axes.annotate(
             name,
-            point,
-            (across + 0.04 * side, taken[-1]),
+            (x[row], y[row]),
+            ((left + width / 2) / _CELLS, (bottom + _LABEL_HEIGHT / 2) / _CELLS),
             textcoords="axes fraction",
-            horizontalalignment="left" if side > 0 else "right",
+            horizontalalignment="center",
             verticalalignment="center",
             fontsize="small",
             bbox={"color": "white", "alpha": 0.7, "pad": 0},
-            arrowprops={"arrowstyle": "-", "color": GREY, "linewidth": 0.6, "relpos": (side < 0, 0.5)},
+            arrowprops={"arrowstyle": "-", "color": GREY, "linewidth": 0.6},
         )
 
 
