@@ -206,7 +206,7 @@ def _apply(flags: dict[str, Any]) -> None:
     settings, tally, remark = fit.settings(job.settings), summary.Tally(), ""
     with contextlib.ExitStack() as stack:
         out = stack.enter_context(writing.staged(job.files, job.inputs)).get(str(job.out))
-        # The system's temporary folder may be in memory, so what must wait goes beside the result.
+        # The system's temporary folder may be in memory, so scratch files go beside the result.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=out and out.parent)))
         data = stack.enter_context(files.in_batches(job.data, job, folder))
         past = stack.enter_context(files.in_batches(job.history, job, folder)) if job.history else None

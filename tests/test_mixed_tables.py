@@ -260,3 +260,18 @@ def test_effects_that_stand_in_for_the_intercept_converge():
     found = shrunk(growth, "distance ~ 0 + age + (age | Subject)").fit
     assert found.status == 0
     assert found.log_likelihood == pytest.approx(-313.401400836, abs=1e-5)  # lme4's
+
+
+def test_effects_as_ratios_and_their_threshold_stay_out_of_a_saved_fit():
+    """The logs are a balanced ANOVA with the mean 6, and effects of 0 and ±4 that keep 15/16."""
+    rows = pl.DataFrame({"y": np.exp([1.0, 3, 5, 7, 9, 11]), "g": [*"aabbcc"]})
+    options = {"formula": "log(y) ~ (1 | g)", "method": "reml"}
+    result = jb.shrink(rows, "normal", log=True, threshold=1, **options)
+    np.testing.assert_allclose(result.table["posterior_mean"], np.exp([-3.75, 0, 3.75]), rtol=1e-5)
+    assert result.table["exceeds"][1] == pytest.approx(0.5)
+    assert f"{np.exp(6):.5g}" in result.summary
+    assert result.apply(rows).equals(jb.shrink(rows, "normal", **options).apply(rows))
+    with pytest.raises(ValueError, match=r"needs log\(y\) ~"):
+        jb.shrink(rows, "normal", log=True, formula="y ~ (1 | g)")
+    with pytest.raises(ValueError, match="are not logs"):
+        jb.shrink(rows, "normal", log=True, per_row=True, **options)

@@ -153,7 +153,7 @@ def test_a_row_with_an_empty_arm_gets_the_prior():
         ),
         (PLAIN, {"log": True}, "row 1, column 'estimate': a ratio must be positive"),
         (PLAIN, {"interval_level": 0.9}, "is that of the columns lower and upper"),
-        (published("p").with_columns(p=0), {}, "a p-value of 0 tells no se"),
+        (published("p").with_columns(p=0), {}, "a p-value of 0 does not determine the se"),
         (published("p").with_columns(p=5), {}, "must lie between 0 and 1"),
         (published("interval").with_columns(lower=0), {}, "row 1, column 'lower': 0.0 is on the wrong side"),
         (
@@ -195,10 +195,10 @@ def test_a_row_of_sums_among_ratios_is_refused():
 
 def test_the_summary_says_which_rows_were_not_taken_as_given():
     given = published("p")
-    assert "tells no se" not in shrunk(given).summary
+    assert "does not determine the se" not in shrunk(given).summary
     for row in ((0.0, 0.9), (0.01, 1.0)):
         longer = pl.concat([given, pl.DataFrame([row], given.columns, orient="row")])
-        assert "tells no se" in shrunk(longer).summary
+        assert "does not determine the se" in shrunk(longer).summary
     full = EVENTS.with_columns(treatment_events=1, control_events=2)
     assert "a half" not in shrunk(full, effect="lift").summary
     for events in (0, "control_total"):
@@ -206,7 +206,7 @@ def test_the_summary_says_which_rows_were_not_taken_as_given():
 
 
 def test_a_bound_on_a_p_value_is_not_called_missing():
-    with pytest.raises(ValueError, match=r"'<0\.001' is not a number; a bound tells no se"):
+    with pytest.raises(ValueError, match=r"'<0\.001' is not a number; a bound does not determine the se"):
         shrunk(pl.DataFrame({"estimate": [1, 2], "p": ["0.2", "<0.001"]}))
 
 

@@ -77,7 +77,7 @@ class _Fit(_Structure, kw_only=True):
     def read_adjusted(
         self, structure: Callable[[_Structure], tuple[Array, Array, Array]], df_shape: tuple[int, ...]
     ) -> Adjusted:
-        """A file without that field takes its variances as known."""
+        """A file without `adjusted` takes its variances as known."""
         if (part := self.adjusted) is None:
             known: Any = np.full(df_shape, np.inf), np.float64(np.inf), np.False_
             return Adjusted(*structure(self), *known)

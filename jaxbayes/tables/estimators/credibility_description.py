@@ -83,4 +83,4 @@ def _describe(
         )
     elif weightless := (columns.frame["weight"] == 0).sum():
         notes.append(f"{weightless:,} of the input's rows had weight 0.")
-    return Description(lines, fit.status, notes)
+    return Description(lines, int(fit.status), notes)

@@ -45,7 +45,7 @@ def describe(
         uncertainty,
         *_check(fit, settings),
     ]
-    description = Description(lines, fit.status, list(_notes(fit)))
+    description = Description(lines, int(fit.status), list(_notes(fit)))
     if settings.covariates:
         return description._replace(at_boundary=_EXPLAINED)
     return description._replace(at_boundary=_SINGULAR) if _is_singular(fit) else description
@@ -188,7 +188,7 @@ def _coefficients(fit: Fit, settings: Settings) -> Lines:
         slopes = fit.params["spread_coefficients"], fit.standard_errors["spread_coefficients"]
         for name, value, error in zip(fit.spread_coefficient_names, *slopes, strict=True):
             yield "", f"{name:<{width}}  {numbers(value):>11}  ({numbers(error)})"
-    for term in fit.basis.terms if settings.covariates else ():
+    for term in fit.basis.terms if fit.basis else ():
         if term.levels is not None:
             yield "", f"{term.name} is categorical, and its reference is {term.levels[0]!r}"
         if term.knots:

@@ -40,7 +40,8 @@ def describe(fit: MixedFit, settings: Settings) -> Description:
         ("Fitted by", _METHODS[fit.method] + _rule(fit)),
         *_random_effects(fit, settings.level),
         *_noise(fit),
-        *_coefficients(fit, settings.level),
+        *([("Scale", "the variances are of logs, and the table gives ratios")] if settings.log else []),
+        *_coefficients(fit, settings),
         *_criteria(fit),
         ("Status", f"{Status(int(fit.status)).words} ({_solver(fit)})"),
         uncertainty(settings),
@@ -157,20 +158,19 @@ def _correlations(covariances: Any) -> np.ndarray:
     return covariances / sds[..., None] / sds[..., None, :]
 
 
-def _coefficients(fit: MixedFit, level: float) -> Lines:
+def _coefficients(fit: MixedFit, settings: Settings) -> Lines:
     if not fit.coefficient_names:
         return
     error = "posterior sd" if fit.method == "bayes" else "standard error"
-    table = [["term", "estimate", error, "ratio", f"{percent(level)} interval"]]
-    figures = (
-        fit.coefficients,
-        fit.standard_errors["coefficients"],
-        *fit.coefficient_posterior.interval(level),
-    )
-    for name, value, se, low, high in zip(fit.coefficient_names, *figures, strict=True):
-        table.append(
-            [name, numbers(value), numbers(se), f"{value / se:.2f}", f"{numbers(low)} to {numbers(high)}"]
-        )
+    interval = f"{percent(settings.level)} interval"
+    table = [["term", "estimate", error, "z value", interval, *(["ratio", interval] if settings.log else [])]]
+    ends = fit.coefficient_posterior.interval(settings.level)
+    figures = fit.coefficient_names, fit.coefficients, fit.standard_errors["coefficients"], *ends
+    for name, value, se, low, high in zip(*figures, strict=True):
+        row = [name, numbers(value), numbers(se), f"{value / se:.2f}", f"{numbers(low)} to {numbers(high)}"]
+        if settings.log:
+            row += [numbers(np.exp(value)), f"{numbers(np.exp(low))} to {numbers(np.exp(high))}"]
+        table.append(row)
     yield from _aligned("Coefficients", table)
 
 

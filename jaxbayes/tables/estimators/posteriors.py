@@ -265,7 +265,7 @@ def _summaries(posterior: Posterior, settings: Settings) -> dict[str, Any]:
 
 
 def _ranks(posterior: Posterior, groups: Groups, columns: Columns, settings: Settings) -> dict[str, Any]:
-    """The padding takes no place."""
+    """The columns of ranks, among the groups without the padding."""
     return decisions.of_ranks(
         lambda: jax.device_get(posterior)[: groups.data.batch_shape[0]].ranks, columns, settings
     )

@@ -9,7 +9,7 @@ import polars as pl
 ROW = "row"
 ROW_NAME = "row name"
 CELL = "cell"
-"""With a number, the role of each column of a file whose rows go to the result."""
+"""For `--per-row`, a file's columns have the roles `cell 1`, `cell 2` and so on."""
 PROBLEM = "problem"
 """Where there is such a column, it says why a row's slice cannot be used."""
 
@@ -76,7 +76,7 @@ class Columns(NamedTuple):
             raise self.complain(role, position, problem.replace("{value}", repr(self.frame[role][position])))
 
     def require_usable(self) -> None:
-        """Raise for a mistake that was set aside, so as to stop only its slice."""
+        """Raise the error in the `PROBLEM` column, which was deferred so that it stops only its slice."""
         if PROBLEM in self.frame.columns and (problem := self.frame[PROBLEM].drop_nulls().first()):
             raise ValueError(problem)
 

@@ -102,7 +102,7 @@ class _Rows:
         field = rf'(?:"[^"\n]*(?:""[^"\n]*)*"|[^"{mark}\n]*)'
         self._run = re.compile(rf"(?:{field}(?:{mark}{field}){{{self.least - 1},{self.width - 1}}}\n|\n)*")
         self._well_quoted = rf'^(?:(?:"(?:[^"]|"")*"|[^"{mark}\n]*)[{mark}\n])*$'
-        # Among a block's marks, a quote that opens in a full line and takes in another.
+        # In a block's separators and line breaks: a quote that opens in a full row and encloses another.
         full = f"{mark}{{{self.least - 1}}}"
         self._doubtful = re.compile(
             b"\r" if job.multiline is False else rf"{full}\r(?:{mark}*\r)*?{full}".encode()
@@ -110,7 +110,7 @@ class _Rows:
         self._content = bytes(set(range(256)) - {*b'"\n', ord(splitter.separator)})
 
     def _least(self, text: str) -> int:
-        """Some programs end only the header with a separator."""
+        """The fewest fields in a row. Some programs end only the header with a separator."""
         named = len(list(itertools.dropwhile(lambda name: not name, reversed(self.header.fields))))
         sample = text[self.header.end :].split("\n", _SAMPLE_LINES)[:-1] if 0 < named < self.width else []
         widths = [len(fields) for fields in map(self.splitter.alone, sample) if "".join(fields).strip()]
@@ -133,7 +133,7 @@ class _Rows:
         return count if marks == (row + b"\n") * count else None
 
     def mended(self, text: str, position: int, stop: int) -> tuple[str, int]:
-        """The rows that start before `stop`, and where the next one starts."""
+        """The rows that start before `stop`, as standard CSV, and where the next one starts."""
         parts = []
         while position < stop:
             if (run := self._run.match(text, position, stop)) and run[0]:

@@ -76,7 +76,7 @@ def with_points_like(labels: pl.Series, other: pl.Series) -> pl.Series:
 
 
 def unlike_dates(labels: pl.Series, other: pl.DataType) -> bool:
-    """Whether text meets dates, and holds none that could match them."""
+    """Whether the other table has dates, and these labels are text without any ISO date."""
     is_date = other == pl.Date or other == pl.Datetime
     return is_date and is_text(labels.dtype) and not labels.cast(pl.String).str.contains(f"^{_DATE}").any()
 

@@ -1,7 +1,8 @@
 """Rows that sum other rows, and would count them twice.
 
-A word such as "Total" proves nothing, and small numbers add up by chance. So a row is refused if it has
-the word, or a gap for a factor, and the sum, or if the sum has too many digits to be chance.
+A word such as "Total" proves nothing, and small numbers add up by chance. So a row is refused if it holds
+the sums and is marked, by such a word or by an empty cell in a factor. An unmarked row is refused only if
+its sums have too many digits to be chance.
 """
 
 import math

@@ -110,6 +110,9 @@ def _require_consistent(settings: Settings) -> None:
     given = settings.given
     if {"mode", "fit_mode"} <= given.keys():
         raise ValueError("give --mode or --fit-mode, not both")
+    for name in ("threshold", "mode") if settings.log else ():
+        if given.get(name, 1) <= 0:
+            raise ValueError(f"with --log, --{name} is a ratio and must be positive, but got {given[name]:g}")
     if (settings.hyperprior in ("half-cauchy", "half-normal")) != (settings.hyperprior_scale is not None):
         raise ValueError(
             "--hyperprior-scale goes with --hyperprior half-cauchy or half-normal, which need it"

@@ -21,7 +21,7 @@ lazy from jaxbayes.tables.models import pooling, predictive
 class Observations(NamedTuple):
     """What `fit_mixed` needs of the rows."""
 
-    data: likelihoods.Likelihood
+    data: Any  # a NamedTuple evaluates its annotations, and a likelihood's would import JAX
     fit_noise: bool = False
     size: float | None = None
 
@@ -37,6 +37,10 @@ def _complete(settings: Settings) -> Settings:
         raise ValueError(
             f"the {settings.model} model has a link of its own; write {formula.response.column} ~"
         )
+    if settings.log and settings.per_row:
+        raise ValueError("--log gives effects as ratios; the estimates of --per-row are not logs")
+    if settings.log and settings.model == "normal" and formula.response.function != "log":
+        raise ValueError(f"--log gives effects as ratios, so it needs log({formula.response.column}) ~")
     if others := [name for name in settings.covariates if name not in formula.value_columns]:
         raise ValueError(f"with a formula, the covariate {others[0]!r} must be one of its terms")
     if settings.columns.get("value", formula.response.column) != formula.response.column:
@@ -161,7 +165,7 @@ def _model(weight: str, predict: Predict, *options: str) -> Model:
         pool=None,
         predict=predict,
         optional=(weight,),
-        options=("formula", "solver", "covariates", "categorical", *options),
+        options=("formula", "solver", "log", "covariates", "categorical", *options),
         complete=_complete,
     )
 

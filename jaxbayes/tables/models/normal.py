@@ -56,9 +56,6 @@ def _complete(settings: Settings) -> Settings:
         raise ValueError(f"--effect gives the estimate and its se, so name no column for {min(clash)}")
     if settings.influence and (settings.prior not in ("", "normal") or settings.spread or settings.per_row):
         raise ValueError("--influence needs the normal prior, without --spread or --per-row")
-    for name, value in (("threshold", settings.threshold), ("mode", settings.mode)):
-        if settings.log and value is not None and value <= 0:
-            raise ValueError(f"with --log, --{name} is a ratio and must be positive, but got {value:g}")
     return settings
 
 

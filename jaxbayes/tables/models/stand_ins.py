@@ -94,23 +94,25 @@ def _from_t(columns: Columns, _: Settings) -> dict[str, pl.Series]:
 
 
 def _from_p(columns: Columns, _: Settings) -> dict[str, pl.Series]:
-    """A two-sided test of 0, or of a ratio of 1. A p of 1 has been rounded, and tells no se."""
+    """A two-sided test of 0, or of a ratio of 1. A p of 1 has been rounded, and does not determine the se."""
     p = columns.frame["p"]
     columns.refuse("p", (p < 0) | (p.fill_nan(0) > 1), "a p-value must lie between 0 and 1, but is {value}")
-    columns.refuse("p", p == 0, "a p-value of 0 tells no se; give more digits, or use lower with upper")
+    columns.refuse(
+        "p", p == 0, "a p-value of 0 does not determine the se; give more digits, or use lower with upper"
+    )
     z = critical_value(p.replace(1, math.nan).to_numpy(), df_of(columns.frame))
     return {"se": _distance(columns) / pl.Series(z)}
 
 
 def _distance(columns: Columns) -> pl.Series:
-    """An estimate that was rounded to 0 no longer tells its se."""
+    """An estimate that was rounded to 0 no longer determines its se."""
     return columns.frame["estimate"].replace(0, math.nan).abs()
 
 
 def _on_lost_rows(rows: pl.DataFrame) -> list[str]:
     note = (
-        "A p-value of 1, or an estimate of exactly no effect, tells no se, so such rows count as missing. "
-        "Without them the effects seem larger; give more digits, or lower with upper."
+        "A p-value of 1, or an estimate of exactly no effect, does not determine the se, so such rows count "
+        "as missing. Without them the effects seem larger; give more digits, or lower with upper."
     )
     return [note] if ((rows["p"] == 1) | (rows["estimate"] == 0)).any() else []
 

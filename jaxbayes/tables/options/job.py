@@ -30,7 +30,11 @@ class Job(msgspec.Struct, frozen=True):
     history: str | None = None
     out: Annotated[
         str | None,
-        Flag("write all rows to a file like DATA, or - for standard output", "RESULT", applies=True),
+        Flag(
+            "write the result to a file in any of DATA's formats, or - for standard output",
+            "RESULT",
+            applies=True,
+        ),
     ] = None
     save: Annotated[str | None, Flag("keep the fit, for jaxbayes apply", "FIT.json")] = None
     plot: Annotated[str | None, Flag("draw the result in a PNG, SVG or PDF file", "FILE")] = None
@@ -49,7 +53,7 @@ class Job(msgspec.Struct, frozen=True):
     skip_footer: Annotated[Count, _reading("lines below the table (default: 0)", "N")] = 0
     skip_where: Annotated[Texts, _reading("rows to leave out; * matches anything", "NAME=TEXT")] = ()
     skip_hidden: Annotated[bool, _reading("leave out the rows that a workbook hides")] = False
-    pad_rows: Annotated[bool, _reading("a short row lacks only its last fields")] = False
+    pad_rows: Annotated[bool, _reading("fill the end of a short row with empty fields")] = False
     multiline: Annotated[bool | None, _reading("whether quotes may span lines")] = None
     """None allows it, unless those lines look like rows."""
     row_names: Annotated[bool, _reading("the header has no field for the first column")] = False

@@ -10,7 +10,7 @@ lazy from jaxbayes.inference.mixed.formula import parse
 
 CENTRED = ("point-normal", "point-laplace", "adaptive")
 LEARNED = (*CENTRED, "nonparametric")
-HYPERPRIORS = ("uniform-shrinkage", "strawderman", "flat", "half-cauchy", "half-normal")
+HYPERPRIORS = ("strawderman", "uniform-shrinkage", "flat", "half-cauchy", "half-normal")
 NOISES = ("student-t", "normal", "cauchy", "laplace", "logistic")
 COMPONENTS = ("normal", "uniform", "half-uniform")
 EFFECTS = (
@@ -45,9 +45,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     method: Annotated[str, Flag("how to fit it (default: the prior's first)")] = ""
     columns: Annotated[
         dict[str, str | int | float | None],
-        _shared("a role's column, one number, or none", "ROLE=NAME", spelling="--column"),
+        _shared(
+            "the column that has a role; or one number for all rows, or none",
+            "ROLE=NAME",
+            spelling="--column",
+        ),
     ] = {}
-    level: Annotated[Probability, _shared("the probability that an interval holds (default: 0.95)")] = 0.95
+    level: Annotated[Probability, _shared("the level of the intervals (default: 0.95)")] = 0.95
     threshold: Annotated[Number | None, _shared("add the probability of exceeding this value", "X")] = None
     by: Annotated[str | None, Flag("a column, each of whose values gets a fit of its own", "NAME")] = None
     keep: Annotated[Texts, _shared("a column to copy to the result", "NAME", saved=False)] = ()
@@ -57,13 +61,21 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     at: Annotated[dict[str, Any], _shared("a covariate's value at which to predict", "NAME=VALUE")] = {}
 
     missing: Annotated[Texts, _shared("a word that stands for a missing number", "WORD", READING)] = ()
-    all_rows: Annotated[bool, _shared("no row is a total or a note", section=READING, saved=False)] = False
+    all_rows: Annotated[
+        bool,
+        _shared(
+            "take every row as data, even one that looks like a total or a note", section=READING, saved=False
+        ),
+    ] = False
 
     hits: Annotated[
-        Probability | None, _decision("list only the surest rows, with this share of wrong claims", "RATE")
+        Probability | None,
+        _decision("list only the rows that pass the threshold, at this false sign rate", "RATE"),
     ] = None
     against_mean: Annotated[bool, _decision("measure hits and losses from the population's mean")] = False
-    side: Annotated[str | None, _decision("of interest: {}", choices=SIDES)] = None
+    side: Annotated[
+        str | None, _decision("the side of the threshold that is of interest: {}", choices=SIDES)
+    ] = None
     loss: Annotated[bool, _decision("add the expected loss from acting on each row")] = False
     ranks: Annotated[bool, _decision("add each row's rank, and its probability of being best")] = False
     top: Annotated[
@@ -78,19 +90,23 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     trend: Annotated[Texts, _prior("a covariate whose effect is a smooth curve", "NAME")] = ()
     spread: Annotated[Texts, _prior("a covariate that moves the prior's spread too", "NAME")] = ()
     predict: Annotated[bool, _prior("add a row for a new group; --at implies it", saved=False)] = False
-    hyperprior: Annotated[str | None, _prior("on the prior's spread: {}", choices=HYPERPRIORS)] = None
+    hyperprior: Annotated[
+        str | None, _prior("on the prior's spread: {} (default: depends on the model)", choices=HYPERPRIORS)
+    ] = None
     hyperprior_scale: Annotated[Positive | None, _prior("of a half-cauchy or half-normal", "SCALE")] = None
 
     mode: Annotated[Number | None, _learned("where the point mass is (default: 0)", "X")] = None
     fit_mode: Annotated[bool, _learned("estimate the mode instead")] = False
     null_penalty: Annotated[
-        NonNegative | None, _learned("imaginary null rows, for adaptive (default: 9)", "N")
+        NonNegative | None, _learned("how many null pseudo-observations adaptive adds (default: 9)", "N")
     ] = None
     components: Annotated[str | None, _learned("of adaptive: {}", "KIND", choices=COMPONENTS)] = None
     principal_components: Annotated[
         Count | None, _learned("learn this many patterns across outcomes", "N")
     ] = None
-    fit_correlation: Annotated[bool, _learned("estimate that of the outcomes' errors from null rows")] = False
+    fit_correlation: Annotated[
+        bool, _learned("estimate the correlation of the outcomes' errors from the null rows")
+    ] = False
 
     formula: Annotated[str | None, _mixed("in lme4's notation, such as 'y ~ x + (1 | school)'", "TEXT")] = (
         None
@@ -104,7 +120,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     influence: Annotated[bool, _normal("add each study's influence on the pooled effect", saved=False)] = (
         False
     )
-    log: Annotated[bool | None, _normal("the estimates are ratios: shrink their logs")] = None
+    log: Annotated[
+        bool | None, _normal("the estimates are ratios: shrink their logs. With a formula, give ratios")
+    ] = None
     interval_level: Annotated[
         Probability | None, _normal("of the given lower and upper (default: 0.95)", "LEVEL")
     ] = None

@@ -31,7 +31,7 @@ def estimates(scored: Scored, columns: Columns, settings: Settings) -> pl.DataFr
     shown = [name for name in table.columns if name not in (*keys, *_OF_THE_GROUP, *FITTED)]
     table = table.with_columns(pl.col("weight").alias(GROUP_WEIGHT)).drop(_OF_THE_GROUP, strict=False)
     absent = [pl.lit(None, pl.Float64).alias(name) for name in FITTED if name not in table.columns]
-    # Where the input has an interval too, it has served its purpose.
+    # The input's `lower` and `upper` have given the se, and would clash with the result's.
     rows = frame.drop(shown, strict=False).join(
         table.with_columns(absent), keys, "left", maintain_order="left"
     )
@@ -83,7 +83,7 @@ def _cell_roles(names: Mapping[str, str]) -> list[str]:
 
 
 def _unlike_results(titles: list[str], results: list[str]) -> list[str]:
-    """`raw` would pass for the mark of a result by group."""
+    """Names that clash with no result, nor with `raw`, which marks a table of groups."""
     taken = [*results, "raw"]
     for title in titles:
         taken.append(unlike(title, taken))

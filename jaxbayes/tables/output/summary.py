@@ -111,7 +111,8 @@ def _cell(value: Any) -> str:
     if value is None:
         return ""
     if isinstance(value, float):
-        return f"{value:.0f}" if value.is_integer() and abs(value) < 1e12 else f"{value:#.4g}".rstrip(".")
+        is_whole = (value.is_integer() or abs(value) >= 1000) and abs(value) < 1e12
+        return f"{value:.0f}" if is_whole else f"{value:#.4g}".rstrip(".")
     return short_label(value)
 
 

@@ -60,6 +60,8 @@ def table_document(analysis: Analysis, columns: Columns, settings: Settings) -> 
             mapping[role] = name
     if settings.formula:  # which names the response
         del mapping["value"]
+        if not settings.per_row:  # these were about effects, and a saved fit gives rows
+            settings = settings.replace(log=None, threshold=None)
     roles = zip(numbered("covariate", settings.covariates), settings.covariates, strict=True)
     given = settings.replace(
         columns=mapping,

@@ -40,7 +40,7 @@ def results(
     folder: Path,
     tally: Tally,
 ) -> Generator[pl.DataFrame]:
-    """The result for the data and their history, in order and in parts. `folder` takes what must wait."""
+    """The result for the data and their history, in order and in parts. `folder` is for scratch files."""
     assign = functools.partial(assign_roles, settings=settings, saved=True)
     tally.notes |= dict.fromkeys(data.table.notes)
 

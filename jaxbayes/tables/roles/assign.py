@@ -22,7 +22,9 @@ from jaxbayes.tables.roles.agreement import refuse_disagreement
 _COMMA_NUMBER = r"^([+-]?\d+),(\d+([eE][+-]?\d+)?)$"
 _DITTO_MARKS = ['"', '""', "''", "〃", "”", "“", "„", "″", '-"-']
 _NONE = "; if it means that there is none, use --missing WORD"
-_INEXACT = "; a bound tells no se, and leaving such rows out would bias the fit; use lower with upper"
+_INEXACT = (
+    "; a bound does not determine the se, and leaving such rows out would bias the fit; use lower with upper"
+)
 _WITHHELD = (
     "Cells with a --missing word were left out. If they were withheld for being small, "
     "the fit lacks the lowest counts, and its estimates are too high."
@@ -162,7 +164,8 @@ def _refuse_other_rows(
     if numbers and not settings.all_rows:
         refuse_notes(table, rows, numbers.values(), labels.values())
         refuse_totals(table, rows, numbers, labels, log=False)
-        if settings.log:  # a spreadsheet adds ratios up, and a meta-analysis pools their logs
+        # A spreadsheet adds ratios up, and a meta-analysis pools their logs.
+        if settings.log and not settings.formula:
             refuse_totals(table, rows, numbers, labels, log=True)
 
 

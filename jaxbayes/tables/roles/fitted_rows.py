@@ -20,7 +20,7 @@ Digests = dict[str, list[int]]
 
 
 def digests(columns: Columns, settings: Settings) -> Digests:
-    """Order and rows without data make no difference, and a frequency is so many rows."""
+    """They ignore the order and rows without data, and count each row as often as its frequency."""
     sums = _terms(columns, settings).drop(ROW).group_by("by", maintain_order=True).sum()
     return {name: [value % 2**32 for value in values] for name, *values in sums.iter_rows()}
 

@@ -37,7 +37,7 @@ def past_rows(
 
 
 def set_aside(past: pl.DataFrame, new: Columns) -> pl.DataFrame:
-    """The labels wait in columns of their own, until they meet those of the new rows."""
+    """Move the history's labels to columns of their own, until `without_departed` matches them."""
     past = past.rename({key: _PAST + key for key in new.keys})
     return pl.concat([new.frame[new.keys].clear(), past], how="diagonal")
 
