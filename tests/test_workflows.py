@@ -44,7 +44,12 @@ def sheet(name):
 def test_the_actuary(follow):
     """The slope of age is glmmTMB's."""
     assert re.search(r"age +-0\.0123", follow("An actuary"))
+    relativities = pl.read_csv("relativities.csv").filter(factor="vehicle")
     fitted = pl.read_csv("fitted.csv")
+    largest = fitted.group_by(level="vehicle").agg(pl.sum("cost", "years")).top_k(10, by="years")
+    own = largest.join(relativities, "level")
+    ours, observed = np.log([own["posterior_mean"], own["cost"] / own["years"]])
+    np.testing.assert_allclose(ours - ours.mean(), observed - observed.mean(), atol=0.2)
     assert fitted["expected"].sum() == pytest.approx(fitted["cost"].sum())
     header, *rows = openpyxl.load_workbook("premiums.xlsx").active.values
     premiums = pl.DataFrame(rows, header, orient="row")
@@ -58,8 +63,12 @@ def test_the_profiler(follow):
     follow("A profiler")
     deaths = pl.read_csv(DATA / "simulated_admissions.csv").group_by("hospital").agg(pl.mean("died"))
     assert deaths.sort("died")["hospital"][-2] == "H10"
-    chances = dict(pl.read_csv("hospitals.csv")["level", "exceeds"].iter_rows())
-    assert chances["H18"] < 0.5 < chances["H10"] < 0.9 < chances["H05"]
+    assert pl.read_csv("flagged.csv")["level"].to_list() == ["H05", "H15"]
+    hospitals = {row["level"]: row for row in pl.read_csv("hospitals.csv").iter_rows(named=True)}
+    for name, odds_ratio in (("H05", np.e), ("H10", 1)):  # as simulated
+        assert hospitals[name]["lower"] < odds_ratio < hospitals[name]["upper"]
+    assert hospitals["H05"]["rank_upper"] < hospitals["H10"]["rank"] < hospitals["H18"]["rank"]
+    assert Path("hospitals.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_fleet_underwriter(follow):
@@ -72,6 +81,7 @@ def test_the_fleet_underwriter(follow):
         assert {fleet: table[fleet]["posterior_mean"] for fleet in expected} == pytest.approx(expected)
     assert rates.keys() - premiums.keys() == {"F005", "F014", "F023"}
     assert premiums["F033"]["vehicle_years"] == 41.5
+    assert premiums["F033"]["expected"] == pytest.approx(41.5 * joining["F033"])
     assert "3 of the history's groups have no new rows" in printed
     assert "never saw, such as 'Islands'" in printed
 
@@ -106,14 +116,21 @@ def test_the_genomics_statistician(follow):
 
 def chance_of_a_lift(past, today):
     """Under the default hyperprior of the past tests, by brute force."""
-    y, se = pl.concat([past, today])["lift_percent", "se"].to_numpy().T
+    y, se = pl.concat([past, today], how="diagonal")["lift_percent", "se"].to_numpy().T
     typical = 2 * np.log(se[:-1].mean())
     return 1 - bayes_reference.normal(y, se, lambda t: bayes_reference.log_strawderman(t - typical))[3](0)[-1]
 
 
 def test_the_experimenter(follow):
-    assert "metric 'referrals' has no saved fit" in follow("An experimenter")
+    printed = follow("An experimenter")
+    assert "metric 'referrals' has no saved fit" in printed
     past, today = (pl.read_csv(DATA / f"simulated_{name}.csv") for name in ("past_tests", "todays_test"))
+    y, se, launched = past.filter(metric="conversion")["lift_percent", "se", "launched"].to_numpy().T
+    means = bayes_reference.normal(
+        y, se, lambda t: bayes_reference.log_strawderman(t - 2 * np.log(se.mean()))
+    )[1]
+    total = float(re.search(r"conversion, launched: (\S+),", printed)[1])
+    assert (total, y @ launched) == pytest.approx((means @ launched, 8.92), rel=1e-4)
     expected = [chance_of_a_lift(past.filter(metric=x), today.filter(metric=x)) for x in today["metric"][:3]]
     assert pl.read_csv("today.csv")["exceeds"].to_list() == pytest.approx([*expected, None], abs=1e-4)
     borrowed = pl.read_csv("borrowed.csv").filter(metric="referrals")
@@ -121,8 +138,15 @@ def test_the_experimenter(follow):
 
 
 def test_the_meta_analyst(follow):
-    printed = follow("A meta-analyst")
+    pooled, printed = follow("A meta-analyst").split("Drew studies.png")
     y, v, latitude = pl.read_csv(DATA / "bcg_escalc.csv")["yi", "vi", "ablat"].to_numpy().T
+    # The mean of a study that has no data is the pooled effect.
+    typical = 2 * np.log(np.sqrt(v).mean())
+    means = bayes_reference.normal(
+        np.append(y, 0), np.append(np.sqrt(v), 1e6), lambda t: bayes_reference.log_strawderman(t - typical)
+    )[1]
+    assert float(re.search(r"  mean +(\S+)", pooled)[1]) == pytest.approx(means[-1], rel=1e-4)
+
     x, t = np.column_stack([np.ones(13), latitude]), np.linspace(-20, 10, 6001)
     precision = 1 / (np.exp(t)[:, None] + v)
     covariance = np.linalg.inv(np.einsum("ti,ia,ib->tab", precision, x, x))
@@ -130,7 +154,7 @@ def test_the_meta_analyst(follow):
     logs = (
         stats.norm.logpdf(y, line @ x.T, precision**-0.5).sum(axis=1) + np.linalg.slogdet(covariance)[1] / 2
     )
-    weights = special.softmax(logs + bayes_reference.log_strawderman(t - 2 * np.log(np.sqrt(v).mean())))
+    weights = special.softmax(logs + bayes_reference.log_strawderman(t - typical))
 
     def interval(point, added):
         nodes = stats.norm(line @ point, np.sqrt(covariance @ point @ point + added))
