@@ -1,7 +1,7 @@
 """Rows under a formula. They are not pooled: each factor's levels get effects."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 lazy import numpy as np
 lazy import polars as pl
