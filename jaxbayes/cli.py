@@ -31,18 +31,8 @@ _MISTAKE = 2
 _SIGNALLED = 128
 _OPTIONS = options(Settings) | options(Job)
 _COMPARING = {
-    *(
-        "data",
-        "model",
-        "method",
-        "columns",
-        "log",
-        "interval_level",
-        "effect",
-        "noise",
-        "noise_df",
-        "noise_scale",
-    ),
+    *("data", "model", "method", "columns", "log", "interval_level", "effect"),
+    *("noise", "noise_df", "noise_scale"),
     *(name for name, option in _OPTIONS.items() if option.about.section == READING),
 }
 """The settings that say what the data are. A config's others are for `fit` alone."""
@@ -216,7 +206,7 @@ def _apply(flags: dict[str, Any]) -> None:
     settings, tally, remark = fit.settings(job.settings), summary.Tally(), ""
     with contextlib.ExitStack() as stack:
         out = stack.enter_context(writing.staged(job.files, job.inputs)).get(str(job.out))
-        # The system's temporary folder may be in memory, so what must wait goes beside the result.
+        # The system's temporary folder may be in memory, so scratch files go beside the result.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=out and out.parent)))
         data = stack.enter_context(files.in_batches(job.data, job, folder))
         past = stack.enter_context(files.in_batches(job.history, job, folder)) if job.history else None

@@ -14,6 +14,7 @@ from jaxbayes.inference.checks.check import sample_of, why_unchecked
 from jaxbayes.inference.checks.leave_one_out import as_block
 from jaxbayes.inference.checks.replicates import raw_estimates, replicate, scalar_rows
 from jaxbayes.inference.result import Fit
+from jaxbayes.numerics.tails import ndtri
 from jaxbayes.tables.models.catalogue import MODELS
 from jaxbayes.tables.models.record import Model
 from jaxbayes.tables.wording import counted
@@ -25,7 +26,7 @@ _MARGINAL_DRAWS, _FUNNEL_DRAWS = 2**19, 2**15
 
 
 class Influence(NamedTuple):
-    """How the posterior mean answers to the data, for a light, a typical and a heavy group."""
+    """The posterior mean as the data vary, for groups of low, median and high weight."""
 
     points: np.ndarray
     lines: dict[str, Any]
@@ -118,9 +119,7 @@ def funnel(fit: Fit, weights: np.ndarray, tails: np.ndarray) -> tuple[Any, np.nd
     centre = np.where(np.isfinite(prior.mean), prior.mean, prior.quantile(0.5))
 
     def quantiles(prior: Distribution, weight: np.ndarray) -> np.ndarray:
-        data = getattr(likelihoods, model.likelihood)(
-            *model.from_raw(0 * weight, weight, fit.noise_shape or 1)
-        )
+        data = model.data_of(0 * weight, weight, fit.noise_shape or 1)
         # The same random numbers at each weight keep the curves smooth.
         draws = replicate(scalar_rows(data), as_block(prior), _FUNNEL_DRAWS, np.random.default_rng(0))
         values, counts = np.unique(draws, return_counts=True)
@@ -130,6 +129,12 @@ def funnel(fit: Fit, weights: np.ndarray, tails: np.ndarray) -> tuple[Any, np.nd
         np.array([quantiles(x, w) for w in weights[:, None]]).T for x in (prior, PointMass(centre))
     )
     return centre[0], limits, noise
+
+
+def funnel_of_effects(sd: float, errors: np.ndarray, tails: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
+    """The same for a mixed model's effects, which are normal about 0 with this sd."""
+    scores = np.asarray(ndtri(tails))[:, None]
+    return np.zeros(()), scores * np.hypot(sd, errors), scores * errors
 
 
 def has_influence(fit: Any) -> bool:
@@ -151,9 +156,10 @@ def influence(fit: Fit, weights: np.ndarray, points: np.ndarray, axis: Axis) -> 
         np.tile(np.log(points) if axis.is_ratio else points, len(chosen)),
         np.repeat(chosen, len(points)),
     )
-    data = getattr(likelihoods, model.likelihood)(*model.from_raw(raw, weight, fit.noise_shape or 1))
+    data = model.data_of(raw, weight, fit.noise_shape or 1)
     means = axis.from_fit(np.asarray(fit.apply(data).mean)).reshape(len(chosen), -1)
-    return Influence(points, {f"weight {w:.4g}": line for w, line in zip(chosen, means, strict=True)})
+    sizes = chosen**-0.5 if isinstance(fit.data, likelihoods.Normal) else chosen
+    return Influence(points, {f"{model.numbers[1]} {x:.4g}": y for x, y in zip(sizes, means, strict=True)})
 
 
 def _pull(fit: Fit, data: likelihoods.Location, sizes: np.ndarray) -> Influence:
