@@ -159,6 +159,7 @@ class Sweep:
         integral = self.solution.restricted_constant - (squares + self.solution.log_determinant) / 2
         return self.update.log_likelihood.sum() + self._constants[0] + integral
 
+    @functools.cached_property
     def expansion(self) -> newton.Expansion:
         """Of minus the log density. The Hessian holds the sites, and sums squares of the rows' scores."""
         model, solution, gradients = self.model, self.solution, self.solution.gradient()

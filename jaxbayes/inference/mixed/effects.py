@@ -14,7 +14,7 @@ from jaxbayes.decisions.total import checked_weights
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.mixed.drift import DriftSolution, solve
 from jaxbayes.inference.mixed.likelihood import inner
-from jaxbayes.inference.mixed.nodes import Moments
+from jaxbayes.inference.mixed.moments import Moments
 from jaxbayes.inference.mixed.problem import Problem
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import diagonal
@@ -129,7 +129,8 @@ def _total(fit: Any, weights: np.ndarray, factor: int) -> decisions.Total:
 
     means, masses = np.einsum("lq,lqn->qn", weights, own.node_means[..., nodes]), fit.weights[nodes]
     sds = np.sqrt(np.maximum(np.array([variances(node) for node in nodes]).T, 0))
-    return decisions.Total.of_nodes(masses / masses.sum(), means, sds)
+    total = decisions.Total.of_nodes(masses / masses.sum(), means, sds)
+    return decisions.Total.of_nodes([1], total.mean[:, None], total.sd[:, None]) if fit.is_normal else total
 
 
 def _drawn_ranks(fit: Any, factor: int) -> decisions.Ranks:

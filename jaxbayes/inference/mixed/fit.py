@@ -22,6 +22,7 @@ from jaxbayes.inference.mixed.iterative import Errors
 from jaxbayes.inference.mixed.likelihood import Solution
 from jaxbayes.inference.mixed.matrices import Predictors
 from jaxbayes.inference.mixed.maximum import Maximum
+from jaxbayes.inference.mixed.moments import Moments
 from jaxbayes.inference.mixed.pattern import SOLVERS, Pattern
 from jaxbayes.inference.mixed.problem import Problem
 from jaxbayes.inference.mixed.responses import Response, response_of
@@ -113,7 +114,7 @@ def _fit_normal(
     if method == "bayes":
         weighted = nodes.integrate_normal(problem, chart, point, hessian)
     else:
-        weighted = _one_node(nodes.Moments.of(solution, solution.noise))
+        weighted = _one_node(Moments.of(solution, solution.noise))
     status = _status(solution, is_singular, found.converged, xp.any(abs(point) >= chart.bound))
     maximum = Maximum.of(solution, axes, point, hessian)
     return MixedFit.of(data, solution, method, status, solution.log_likelihood, *weighted, maximum)
@@ -156,7 +157,7 @@ def _fit_generalised(
     )
 
 
-def _one_node(moments: nodes.Moments) -> tuple[jax.Array, nodes.Moments]:
+def _one_node(moments: Moments) -> tuple[jax.Array, Moments]:
     return xp.ones_like(moments.noise)[None], jax.tree.map(lambda x: x[None], moments)
 
 

@@ -15,9 +15,11 @@ from jaxbayes.core.records import on_host
 from jaxbayes.inference.mixed import nodes, search
 from jaxbayes.inference.mixed.approximation import Approximation, State, Sweep
 from jaxbayes.inference.mixed.charts import Cholesky
+from jaxbayes.inference.mixed.moments import Moments
 from jaxbayes.inference.mixed.pattern import Pattern
 from jaxbayes.inference.mixed.problem import Problem
 from jaxbayes.inference.mixed.responses import Response, outcomes_of
+from jaxbayes.inference.mixed.sites import Sites
 from jaxbayes.inference.mixed.start import start
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics import newton
@@ -109,7 +111,7 @@ def _descend(
     box = model.box
 
     def step(sweep: Sweep) -> Step[State]:
-        local, point = sweep.expansion(), sweep.state.point
+        local, point = sweep.expansion, sweep.state.point
         free = box.free(point, xp.stop_gradient(local.gradient))
         direction = newton.newton_direction(
             local.gradient,
@@ -195,28 +197,33 @@ def _with_principal_axes(model: Approximation, state: State, tolerance: float) -
     return along(axes), state
 
 
-def integrate(mode: Sweep) -> tuple[jax.Array, nodes.Moments, jax.Array]:
+def integrate(mode: Sweep) -> tuple[jax.Array, Moments, jax.Array]:
     """The nodes' weights and moments, and the curvature that placed them.
 
-    The sites follow the point, which flattens the posterior. So the curvature is from differences, and those
-    also give each node's sites a start.
+    The sites change with the point, which flattens the posterior. So the curvature comes from differences of
+    gradients with converged sites. The differences of those sites give each node a start.
     """
     model, state, box = mode.model, xp.stop_gradient(mode.state), mode.model.box
-    local, size = xp.stop_gradient(mode.expansion()), len(state.point)
-    lengths = xp.minimum(xp.rsqrt(diagonal(local.hessian)), 0.5)
+    size, first_sites = len(state.point), xp.stop_gradient(mode.update.sites)
+    lengths = xp.minimum(xp.rsqrt(diagonal(xp.stop_gradient(mode.expansion.hessian))), 0.5)
     lengths = xp.where(state.point + lengths > box.upper, -lengths, lengths)
 
-    def moved(axis: jax.Array) -> tuple[jax.Array, Any]:
-        sweep, _ = _settled(model, State(mode_sites, None, state.point + lengths * axis), _AT_A_NODE / 2)
-        return xp.stop_gradient((sweep.expansion().gradient, sweep.update.sites))
+    def moved(axis: jax.Array) -> tuple[jax.Array, Sites]:
+        sweep, _ = _settled(model, State(first_sites, None, state.point + lengths * axis), _AT_A_NODE / 2)
+        return xp.stop_gradient((sweep.expansion.gradient, sweep.update.sites))
 
-    mode_sites, unsound = xp.stop_gradient((mode.update.sites, (mode.log_density - _UNSOUND, moments(mode))))
-    gradients, sites = map_stacked(moved, cov.identity_like(local.hessian), state)
-    hessian = cov.symmetric((gradients - local.gradient) / lengths[:, None])
-    slopes, axes = jax.tree.map(lambda x, own: x - own, sites, mode_sites), nodes.proposal_axes(hessian)
+    gradients, sites = map_stacked(moved, np.eye(size + 1, size, -1, lengths.dtype), state)
+    hessian = cov.symmetric((gradients[1:] - gradients[0]) / lengths[:, None])
+    mode_sites, slopes = Sites(*(x[0] for x in sites)), Sites(*(x[1:] - x[0] for x in sites))
+    axes, unsound = (
+        nodes.proposal_axes(hessian),
+        xp.stop_gradient((mode.log_density - _UNSOUND, moments(mode))),
+    )
+    # The search's tolerance can be several sds of a narrow axis, so one more Newton step centres the nodes.
+    centre = matvec(axes, xp.where(box.free(state.point, gradients[0]), -gradients[0], 0))
 
-    def at(score: jax.Array) -> tuple[jax.Array, nodes.Moments]:
-        point = box.clip(wanted := state.point + matvec(axes, score))
+    def at(score: jax.Array) -> tuple[jax.Array, Moments]:
+        point = box.clip(wanted := state.point + matvec(axes, centre + score))
         shares = (point - state.point) / lengths
         shares = shares / (1 + (shares**2 * lengths**2).sum())  # far out, the sites level off
         guess = jax.tree.map(lambda own, x: own + shares @ x, mode_sites, slopes)
@@ -225,17 +232,13 @@ def integrate(mode: Sweep) -> tuple[jax.Array, nodes.Moments, jax.Array]:
         is_sound = is_settled & (point == wanted).all()
         return select(is_sound, (sweep.log_density, moments(sweep)), unsound)
 
-    count = (
-        min(16 * (size + 2), 128)
-        if model.problem.pattern.is_cheap
-        else nodes.few(model.problem, model.chart.size)
-    )
-    return *nodes.integrate(at, count, size, state), hessian
+    lattice = nodes.Lattice.of(model.problem.pattern, xp.norm(axes, axis=1), min(16 * (size + 2), 128))
+    return *lattice.integrate(at, state), hessian
 
 
-def moments(sweep: Sweep) -> nodes.Moments:
+def moments(sweep: Sweep) -> Moments:
     """For Laplace's method, the effects are their modes."""
-    return nodes.Moments.of(sweep.solution, sweep.solution.noise, sweep.coordinates, sweep.shift)
+    return Moments.of(sweep.solution, sweep.solution.noise, sweep.coordinates, sweep.shift)
 
 
 def _settled(model: Approximation, state: State, tolerance: float) -> tuple[Sweep, Any]:

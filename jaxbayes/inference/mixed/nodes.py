@@ -1,122 +1,88 @@
 """The posterior of the covariances and the residual variance, by importance sampling on a fixed lattice.
 
-The proposal is Student's t₄ along each axis of the posterior's curvature at its mode. The coefficients
-have a flat prior, and the log of the residual variance too.
+The proposal follows the posterior's curvature at its mode, and is Student's t₄ along each wide axis. Along a
+narrow axis the posterior is normal and the moments are linear, so the nodes need only the right mean and
+covariance. The coefficients have a flat prior, and the log of the residual variance too.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.loops import map_stacked
+from jaxbayes.core.records import on_host
 from jaxbayes.inference.mixed.charts import Cholesky
-from jaxbayes.inference.mixed.drift import DriftSolution, solve
-from jaxbayes.inference.mixed.elimination import Effects
-from jaxbayes.inference.mixed.likelihood import Fitted, Solution
+from jaxbayes.inference.mixed.drift import solve
+from jaxbayes.inference.mixed.moments import Moments
+from jaxbayes.inference.mixed.pattern import Pattern
 from jaxbayes.inference.mixed.problem import Problem
 from jaxbayes.numerics import covariance as cov
+from jaxbayes.numerics.elementary import softmax
 from jaxbayes.numerics.linear import matmul, matvec
+from jaxbayes.numerics.sorting import places_of
 
 _LEAST_CURVATURE = 0.3
-_FEW_LEVELS = 300
+_NARROW = 0.05  # a coordinate's posterior sd
+_FEW_LEVELS, _MANY_LEVELS = 15, 300
 
 
-class Moments(NamedTuple):
-    """The normal posterior at one value of the variances, in the design's working coordinates.
+class Lattice(NamedTuple):
+    """The nodes, in units of the proposal's axes."""
 
-    A drift follows the factors, with a level for each cell. It has no `crosses`, and its correlation
-    ends `priors`.
-    """
-
-    coefficients: jax.Array
-    coefficient_covariance: jax.Array
-    means: Effects
-    variances: Effects
-    """Each level's covariance matrix, with the error of the coefficients."""
-    crosses: Effects
-    """Each level's covariances with the coefficients."""
-    priors: Effects
-    """Each factor's covariance matrix."""
-    noise: jax.Array
-    coordinates: jax.Array
-    """The response's."""
+    scores: jax.Array
+    log_proposal: jax.Array
 
     @classmethod
-    def of(
-        cls, solution: Solution, noise: jax.Array, coordinates: Any = None, shift: Fitted | None = None
-    ) -> Moments:
-        """For this residual variance. A shift is taken from the means."""
-        error, means, variances, crosses, priors = noise * solution.coefficient_covariance, [], [], [], []
-        for k, root in enumerate(solution.scaled_roots):
-            loadings = cov.product(root, solution.loadings[k])
-            means.append(cov.product(root, solution.effects[k] - (shift.effects[k] if shift else 0))[..., 0])
-            crosses.append(cross := -matmul(loadings, error))
-            variances.append(
-                noise * cov.sandwich(root, solution.variances[k]) - matvec(loadings[:, None], cross)
-            )
-        priors = [
-            noise * unit**2 * x for unit, x in zip(solution.problem.units, solution.covariances, strict=False)
-        ]
-        if isinstance(solution, DriftSolution):
-            (mean, variance), order = solution.drift_moments(), solution.histories.in_order
-            means.append((mean - (shift.drift[0] if shift else 0))[order, None])
-            variances.append(noise * variance[order, None, None])
-            priors.append(solution.covariances[-1])
-        coordinates = solution.shift[:0] if coordinates is None else coordinates
-        return cls(solution.coefficients, error, means, variances, crosses, priors, noise, coordinates)
+    def of(cls, pattern: Pattern, sds: jax.Array, count: int) -> Lattice:
+        """For coordinates with these posterior sds. A cheap design gets `count` nodes, and others fewer."""
+        size = len(sds)
+        if pattern.is_cheap:
+            return _lattice(count, size, size, sds.dtype)
+        is_narrow = sds < _NARROW
+        options = [_lattice(_few(pattern, wide, size), wide, size, sds.dtype) for wide in range(size + 1)]
+        wide = size - is_narrow.sum()
+        if on_host(sds):
+            chosen = options[wide]
+        else:
+            padded = [x._repeated_to(len(options[-1].scores)) for x in options]
+            chosen = jax.tree.map(lambda *x: xp.take(np.stack(x), wide, axis=0), *padded)
+        return chosen._replace(scores=xp.take(chosen.scores, places_of(is_narrow), axis=1))
 
-    def averaged(self, weights: jax.Array) -> Moments:
-        """Those of a mixture, for nodes on a first axis."""
+    def integrate(
+        self, at: Callable[[jax.Array], tuple[jax.Array, Moments]], *closed_over: object
+    ) -> tuple[jax.Array, Moments]:
+        """The nodes' weights and moments. `at` gives the log density and the moments at one node's scores."""
+        logs, moments = map_stacked(at, self.scores, *closed_over)
+        logs = xp.where(xp.isfinite(logs), logs - self.log_proposal, -np.inf)  # rounding can spoil a far node
+        return softmax(logs), jax.tree.map(xp.nan_to_num, moments)
 
-        def average(values: jax.Array) -> jax.Array:
-            return matmul(weights, values.reshape(len(weights), values[0].size)).reshape(values.shape[1:])
-
-        mean = jax.tree.map(average, self)
-        shifts = self.coefficients - mean.coefficients
-        moves = [nodes - x for nodes, x in zip(self.means, mean.means, strict=True)]
-        return mean._replace(
-            coefficient_covariance=mean.coefficient_covariance + average(cov.outer(shifts)),
-            variances=[x + average(cov.outer(move)) for x, move in zip(mean.variances, moves, strict=True)],
-            crosses=[
-                x + xp.einsum("n,nlq,np->lqp", weights, move, shifts)
-                for x, move in zip(mean.crosses, moves, strict=False)
-            ],
-        )
+    def _repeated_to(self, count: int) -> Lattice:
+        """The same rule with this many nodes, as copies share their node's weight."""
+        nodes = np.arange(count) % len(self.scores)
+        copies = np.bincount(nodes)[nodes].astype(self.scores.dtype)
+        return Lattice(self.scores[nodes], self.log_proposal[nodes] + np.log(copies))
 
 
 def integrate_normal(
     problem: Problem, chart: Cholesky, mode: jax.Array, hessian: jax.Array
 ) -> tuple[jax.Array, Moments]:
     """The nodes' weights and moments, for normal rows."""
-    axes = proposal_axes(hessian)
+    axes, log_noise_sd = proposal_axes(hessian), xp.sqrt(2 / xp.stop_gradient(problem.df))
 
     def at(score: jax.Array) -> tuple[jax.Array, Moments]:
         point = xp.clip(mode + matvec(axes, score[: chart.size]), -chart.bound, chart.bound)
         solution = solve(problem, chart.covariances(point))
-        # Of the log of the noise.
-        shift = problem.fit_noise * xp.sqrt(2 / xp.stop_gradient(problem.df)) * score[-1]
+        shift = problem.fit_noise * log_noise_sd * score[-1]
         deviance = solution.deviance + problem.df * (shift + xp.expm1(-shift))
         return chart.log_prior(point) - deviance / 2, Moments.of(solution, solution.noise * xp.exp(shift))
 
-    count = min(64 * (chart.size + 1), 512) if problem.pattern.is_cheap else few(problem, chart.size)
-    return integrate(at, count, chart.size + problem.fit_noise, mode)
-
-
-def integrate(
-    at: Callable[[jax.Array], tuple[jax.Array, Moments]], count: int, size: int, like: Any
-) -> tuple[jax.Array, Moments]:
-    """`at` gives the log density and the moments at a vector of scores. `like` has arrays of their kind."""
-    scores = _student_scores(count, size).astype(jax.tree.leaves(like)[0].dtype)
-    logs, moments = map_stacked(at, scores, like)
-    logs = logs + 2.5 * np.log1p(scores**2 / 4).sum(axis=1)
-    is_lost = ~xp.isfinite(logs)  # rounding can spoil a node far out in a tail
-    weights = xp.exp((logs := xp.where(is_lost, -np.inf, logs)) - logs.max())
-    return weights / weights.sum(), jax.tree.map(xp.nan_to_num, moments)
+    sds = xp.append(xp.norm(axes, axis=1), log_noise_sd / 2)[: chart.size + problem.fit_noise]
+    return Lattice.of(problem.pattern, sds, min(64 * (chart.size + 1), 512)).integrate(at, mode)
 
 
 def proposal_axes(hessian: jax.Array) -> jax.Array:
@@ -125,14 +91,26 @@ def proposal_axes(hessian: jax.Array) -> jax.Array:
     return matmul(vectors * xp.rsqrt(xp.maximum(abs(values), _LEAST_CURVATURE)), vectors.T)
 
 
-def few(problem: Problem, size: int) -> int:
-    """How many nodes a large design gets. Only a factor of few levels makes posteriors far from normal."""
-    levels = min(factor.shape[0] for factor in problem.pattern.design.layout.random)
-    return (8 if levels < _FEW_LEVELS else 4) * max(size, 2)
+def _few(pattern: Pattern, wide: int, size: int) -> int:
+    """How many nodes a large design gets. A factor of few levels makes the posterior far from normal."""
+    levels = min(factor.shape[0] for factor in pattern.design.layout.random)
+    least = 16 if levels < _FEW_LEVELS else 8
+    return max(least * (wide > 0), (8 if levels < _MANY_LEVELS else 4) * wide, size + 1 + wide)
 
 
 @functools.cache
-def _student_scores(count: int, size: int) -> Any:
+def _lattice(count: int, wide: int, size: int, dtype: np.dtype) -> Lattice:
+    """The wide axes come first. The narrow ones are orthonormal under the weights of a normal posterior."""
+    student = _student_scores(count, wide) if wide else np.zeros((count, 0))
+    log_student = -2.5 * np.log1p(student**2 / 4).sum(axis=1)
+    roots = np.sqrt(softmax(-(student**2).sum(axis=1) / 2 - log_student))[:, None]
+    waves = np.cos(np.pi * np.outer(np.arange(count) + 0.5, count - 1 - np.arange(size - wide)) / count)
+    normal = np.linalg.qr(np.hstack([roots, roots * student, waves]))[0][:, 1 + wide :] / roots
+    log_proposal = log_student - (normal**2).sum(axis=1) / 2
+    return Lattice(np.hstack([student, normal]).astype(dtype), log_proposal.astype(dtype))
+
+
+def _student_scores(count: int, size: int) -> np.ndarray:
     """t₄ quantiles at the points of a rank-1 lattice, whose generator is chosen one axis at a time."""
     steps = np.array([x for x in range(1, count) if math.gcd(x, count) == 1])
     points = np.outer(steps, np.arange(count)) % count / count

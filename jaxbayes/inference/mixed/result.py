@@ -18,7 +18,7 @@ from jaxbayes.inference.mixed.elimination import Effects
 from jaxbayes.inference.mixed.iterative import Errors
 from jaxbayes.inference.mixed.likelihood import Solution
 from jaxbayes.inference.mixed.maximum import Maximum
-from jaxbayes.inference.mixed.nodes import Moments
+from jaxbayes.inference.mixed.moments import Moments
 from jaxbayes.inference.mixed.pattern import Pattern
 from jaxbayes.inference.mixed.predictor import MixedPredictor
 from jaxbayes.inference.mixed.problem import Problem
@@ -341,9 +341,14 @@ class MixedFit(Node):
         names = [*(block.name for block in self.layout.formula.blocks), *found]
         return {name: found[name] for name in names if name in found}
 
+    @property
+    def is_normal(self) -> bool:
+        """Whether posteriors are normal: for a plug-in fit, or nodes that give only a mean and a covariance."""
+        return self.weights.shape[-1] <= self.maximum.point.shape[-1] + self.fit_noise + 1
+
     def distribution_of(self, marginals: Marginals, ndim: int) -> distributions.Distribution:
         """A normal, or a mixture of one for each node, of quantities with this many axes."""
-        if self.method != "bayes":
+        if self.is_normal:
             return distributions.Normal.unchecked(loc=marginals.mean, scale=marginals.sd)
         components = distributions.Normal.unchecked(loc=marginals.node_means, scale=marginals.node_sds)
         return distributions.Mixture.unchecked(
