@@ -269,3 +269,11 @@ def test_many_rows_under_jit_and_vmap():
 def test_mistakes(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake(jb.posterior(SCHOOLS, dist.Normal(4, 5)))
+
+
+@pytest.mark.parametrize("atom", [0.0, 0.3, -1e9])
+def test_a_quantile_within_a_point_mass_of_a_total_is_not_below_it(atom):
+    total = Total.of_nodes([0.6, 0.4], [atom, atom + 0.1], [0, 1])
+    found = total.quantile(np.array([0.3, 0.5, 0.7]))
+    assert np.all(found >= atom)
+    np.testing.assert_allclose(found, atom, rtol=1e-14, atol=1e-14)

@@ -315,3 +315,22 @@ def test_gradients_pass_through_the_fit(x64, method):
     expected = central_difference(lambda x: _summary(ones + x * direction, method), 0, 0.02)
     found = jax.jit(jax.grad(lambda x: _summary(x, method)))(ones) @ direction
     assert found == pytest.approx(expected, rel=0.01)
+
+
+def test_rare_counts_in_many_levels_have_the_errors_of_the_exact_likelihood():
+    """The intercept and the variance are strongly tied, so the nodes must have the right spread."""
+    rng, a = np.random.default_rng(1), np.arange(9000) // 3
+    y = rng.poisson(np.exp(-1.5 + rng.normal(size=3000)[a]))
+    found = jb.fit(likelihoods.Poisson(y), dist.Normal, formula="1 + (1 | a)", covariates={"a": a})
+    totals, repeats = np.unique(np.bincount(a, y), return_counts=True)
+    scores = np.linspace(-7, 7, 141)
+    intercepts, logs = np.meshgrid(np.linspace(-1.8, -1.2, 31), np.linspace(-0.2, 0.2, 31))
+    means = 3 * np.exp(intercepts[..., None] + np.exp(logs)[..., None] * scores)
+    marginals = stats.poisson.pmf(totals, means[..., None]).mT @ stats.norm.pdf(scores)
+    shares = special.softmax(np.log(marginals) @ repeats).ravel()
+    exact = np.sqrt(np.cov([intercepts.ravel(), logs.ravel()], aweights=shares, ddof=0).diagonal())
+
+    assert found.coefficients[0] == pytest.approx(shares @ intercepts.ravel(), abs=0.05 * exact[0])
+    assert found.standard_errors["coefficients"][0] == pytest.approx(exact[0], rel=0.02)
+    assert np.log(found.variance_draws()[1]["a"]).std() / 2 == pytest.approx(exact[1], rel=0.05)
+    np.testing.assert_array_equal(found.predict({"a": [0, 0, 0]}).cdf([-1, np.inf, np.nan]), [0, 1, np.nan])

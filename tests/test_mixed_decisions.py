@@ -11,6 +11,7 @@ import jaxbayes as jb
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
 from jaxbayes.cli import main
+from jaxbayes.inference.mixed.pattern import Pattern
 
 CROSSED = "x + (1 | a) + (1 | b)"
 
@@ -199,3 +200,40 @@ def test_tables(tmp_path, capsys):
             jb.shrink(table, "normal", **settings, **changes)
     with pytest.raises(ValueError, match="for a fit's effects"):
         result.apply(table, loss=True)
+
+
+def test_thousands_of_levels_against_the_classical_posterior():
+    """In a balanced design, the two mean squares over their expectations are independent and χ²."""
+    rng, levels, size = np.random.default_rng(2), 2000, 3
+    y = rng.normal(rng.normal(0, 0.7, (levels, 1)), size=(levels, size))
+    found = fit(y.ravel(), "1 + (1 | a)", {"a": np.repeat(np.arange(levels), size)}, "bayes")
+    gaps, count = y.mean(axis=1) - y.mean(), 400_000
+    noise = size * y.var(axis=1).sum() / rng.chisquare(levels * (size - 1), count)
+    spread = gaps @ gaps / rng.chisquare(levels - 1, count)
+    between = spread - noise / size
+    shares, chosen = between / spread, gaps > 0.5
+    variances = shares * noise / size * chosen.sum() + (shares * chosen.sum()) ** 2 * spread / levels
+    draws = rng.normal(shares * gaps[chosen].sum(), np.sqrt(variances))
+
+    assert len(found.weights) == 3
+    total = found.posterior().total(chosen)
+    np.testing.assert_allclose(
+        np.ravel(total.interval()), np.quantile(draws, [0.025, 0.975]), atol=0.1 * draws.std()
+    )
+    np.testing.assert_allclose(total.sd, draws.std(), 0.02)
+    np.testing.assert_allclose(found.effects["a"][:, 0], shares.mean() * gaps, 2e-3)
+    _, covariances, noises, _ = found.variance_draws()
+    np.testing.assert_allclose([covariances["a"].std(), noises.std()], [between.std(), noise.std()], 0.03)
+
+
+@pytest.mark.end_to_end
+@pytest.mark.parametrize("formula", ["1 + (1 | a)", "1 + (1 | a) + (1 | b)"])
+def test_a_trace_chooses_the_same_nodes(x64, monkeypatch, formula):
+    monkeypatch.setattr(Pattern, "is_cheap", "b" not in formula)
+    rng, a, b = np.random.default_rng(0), np.arange(3000) // 3, np.arange(3000) % 20
+    y = rng.normal(rng.normal(size=1000)[a] + 0.3 * rng.normal(size=20)[b])
+
+    def sds(y):
+        return fit(y, formula, {"a": a, "b": b}, "bayes").effect_sds["a"]
+
+    np.testing.assert_allclose(jax.jit(sds)(y), sds(y), 1e-6)

@@ -36,7 +36,7 @@ class Hits(Node):
 
     @classmethod
     def of(cls, marginals: Distribution, threshold: ArrayLike, side: str = "both") -> Self:
-        """`side` says which claims may be made."""
+        """The claims about these distributions. `side` is "both", "above" or "below"."""
         sign, threshold = sign_of(side, *SIGNS), as_array(threshold)
         enforce(measurement("threshold", threshold))
         direction, not_above, not_below = _claims(marginals, threshold)
@@ -92,5 +92,5 @@ def _claims(marginals: Distribution, threshold: jax.Array) -> tuple[jax.Array, .
 
 
 def _listed(direction: jax.Array, s_value: jax.Array, rate: jax.Array, sign: Any) -> jax.Array:
-    """A list of sure claims has room for some that are surely wrong, but takes none from the other side."""
+    """A one-sided list leaves out the rows that point the other way, whatever their s-values."""
     return xp.where((s_value <= rate) & (direction != -sign), direction, 0)

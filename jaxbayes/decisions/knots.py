@@ -22,12 +22,12 @@ DRAWS = 2**14
 
 
 def scores(count: int) -> np.ndarray:
-    """Those of this many knots."""
+    """The normal scores of this many knots."""
     return np.linspace(-REACH, REACH, count)
 
 
 def knots_of(distribution: Distribution, count: int) -> jax.Array:
-    """This many for each row and component."""
+    """This many knots for each row and component."""
     return xp.moveaxis(quantiles_at(distribution, np.asarray(ndtr(xp.asarray(scores(count))))), 0, -1)
 
 

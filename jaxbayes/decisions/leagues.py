@@ -1,10 +1,8 @@
 """The ranks of one list of values, from their knots: by draws for few, and by counting for many."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes.core import xp
@@ -15,13 +13,15 @@ from jaxbayes.core.summaries import RowValues
 from jaxbayes.decisions.knots import DRAWS, REACH, normal_draws, score_of, strata, value_at
 from jaxbayes.numerics.elementary import ratio, softmax
 from jaxbayes.numerics.sorting import places_of, with_order
+from jaxbayes.numerics.sparse import segment_sum
 from jaxbayes.numerics.tails import ndtr, ndtri
 
 FEW = 256
+"""Up to this many rows are ranked by draws."""
 _SHORT_LIST = FEW // 8  # so that a row outside the leading few is unlikely to be on it
 _FINE = 128  # points a row, where that is affordable
 _OFFSETS = 64
-_GOLDEN = 39  # of the offsets, so that neighbours get unlike ones
+_GOLDEN = 39  # the stride through the offsets, so that neighbouring rows get distant ones
 
 
 class Drawn(Node):
@@ -30,7 +30,7 @@ class Drawn(Node):
     chances: jax.Array
 
     @classmethod
-    def of(cls, knots: jax.Array, joint: Any) -> Drawn:
+    def of(cls, knots: jax.Array, joint: jax.Array | None) -> Drawn:
         """Rows take their normal scores in order of size, or from the order of their `joint` draws."""
         if joint is None:
             normals = xp.take(normal_draws(len(knots)), places_of(knots[:, knots.shape[1] // 2]), axis=0)
@@ -39,12 +39,12 @@ class Drawn(Node):
         return cls.of_draws(value_at(knots, normals.astype(knots.dtype)))
 
     @classmethod
-    def of_draws(cls, draws: Any) -> Drawn:
-        """Those have the shape (rows, DRAWS)."""
+    def of_draws(cls, draws: jax.Array) -> Drawn:
+        """From joint draws of shape (rows, DRAWS)."""
         count = len(draws)
         cells = (xp.argsort(-draws.T, axis=1) * count + np.arange(count)).ravel()
         shares = xp.full_like(cells, 1 / DRAWS, draws.dtype)
-        return cls(_totals(cells, shares, count**2).reshape(count, count))
+        return cls(segment_sum(shares, cells, count**2).reshape(count, count))
 
     @property
     def mean(self) -> jax.Array:
@@ -75,12 +75,15 @@ class Counted(Node):
     depths: jax.Array
     """The points' values, negated, in rising order."""
     owners: jax.Array = integers()
+    """Each point's row."""
     kinds: jax.Array = integers()
     """Each point's flat index in `weights`."""
     weights: jax.Array
-    """Of a row's points, for each offset."""
+    """The quadrature weights of a row's points, for each offset."""
     above: jax.Array
+    """S at each point."""
     variance: jax.Array
+    """V at each point."""
 
     @classmethod
     def of(cls, knots: jax.Array) -> Counted:
@@ -100,11 +103,11 @@ class Counted(Node):
         masses = xp.take(weights, kinds)
         above, variance = xp.cumsum(masses) - masses / 2, xp.cumsum(xp.take(spreads, kinds))
         # A row lies above its own value half of the time.
-        mean = xp.clip(0.5 + _totals(owners, masses * above, count), 1, count)
+        mean = xp.clip(0.5 + segment_sum(masses * above, owners, count), 1, count)
         return cls(knots, mean, depths, owners, kinds, weights, above, variance)
 
     def quantile(self, probability: jax.Array) -> jax.Array:
-        """The distances from the mean that a row's own error and the others' errors cause add in squares."""
+        """The rank of a row's own quantile, widened by the variance V that the other rows add."""
         score = ndtri(xp.asarray(probability, self.knots.dtype))
         depths = _depths(RowValues(self.knots, 1), RowValues(-score[None], 1))[:, 0]
         depths, order = with_order(depths)  # which makes the search several times as quick
@@ -112,7 +115,7 @@ class Counted(Node):
         rank, variance = 1 + above - probability, xp.maximum(variance - probability * (1 - probability), 0)
         gap = abs(rank - self.mean[order])
         rank = rank + xp.sign(score) * (xp.sqrt(gap**2 + score**2 * variance) - gap)
-        return _totals(order, xp.clip(xp.round(rank), 1, len(rank)), len(rank))
+        return segment_sum(xp.clip(xp.round(rank), 1, len(rank)), order, len(rank))
 
     def top(self, places: int) -> jax.Array:
         """The probability of exceeding the value in the last place, whose own count has the variance V."""
@@ -137,7 +140,7 @@ class Counted(Node):
         masses = xp.take(self.weights, self.kinds)
         own = xp.take(xp.cumsum(self.weights, axis=1), self.kinds) - masses / 2
         sd = xp.sqrt(xp.maximum(self.variance - own * (1 - own), 1e-6))
-        return _totals(self.owners, masses * ndtr((last - 0.5 - self.above + own) / sd), len(self.knots))
+        return segment_sum(masses * ndtr((last - 0.5 - self.above + own) / sd), self.owners, len(self.knots))
 
     def _short_list(self, places: int, rough: jax.Array) -> jax.Array:
         """Draws for the leaders, against the largest of the others, which form a Poisson process."""
@@ -145,7 +148,7 @@ class Counted(Node):
         # Where the rough chance underflows, the rank still tells who leads.
         leaders = xp.argpartition(xp.where(rough > 0, -rough, self.mean), FEW)[:FEW]
         leaders = leaders[xp.argsort(self.mean[leaders])]
-        is_other = _totals(leaders, xp.ones_like(leaders, dtype), count) == 0
+        is_other = segment_sum(xp.ones_like(leaders, dtype), leaders, count) == 0
         others = xp.cumsum(xp.take(self.weights, self.kinds) * xp.take(is_other, self.owners))
         arrivals = np.random.default_rng(0).exponential(size=(places, DRAWS)).cumsum(axis=0).astype(dtype)
         own = value_at(self.knots[leaders], xp.asarray(normal_draws(FEW), dtype))
@@ -154,7 +157,7 @@ class Counted(Node):
         chances = (own >= last).mean(axis=1, dtype=dtype)
         left = xp.maximum(places - chances.sum(), 0)
         shares = xp.where(is_other, self._exceeding(left, 0, others), 0)
-        return _totals(leaders, chances, count) + shares * ratio(left, shares.sum(), 0)
+        return segment_sum(chances, leaders, count) + shares * ratio(left, shares.sum(), 0)
 
 
 @rowwise
@@ -164,7 +167,7 @@ def _depths(knots: RowValues, scores: RowValues) -> jax.Array:
 
 @rowwise
 def _exceeding(knots: RowValues, *ends: jax.Array) -> jax.Array:
-    """P(θ > T), where T has an sd to each side at these ends. Its error adds to a row's own in squares."""
+    """P(θ > T) for an independent normal T, whose mean less and plus its sd are these ends."""
     high, low = (xp.clip(score_of(knots.values, end), -1e15, 1e15) for end in ends)
     return ndtr(-(high + low) / xp.hypot(2, high - low))
 
@@ -175,8 +178,3 @@ def _interpolated(value: Any, rising: jax.Array, *tables: jax.Array) -> list[jax
     before, *starts = (xp.take(x, index - 1) for x in (rising, *tables))
     part = xp.clip(ratio(value - before, xp.take(rising, index) - before, 0), 0, 1)
     return [start + part * (xp.take(x, index) - start) for x, start in zip(tables, starts, strict=True)]
-
-
-_totals: Callable[[Any, Any, int], jax.Array] = xp.either(
-    np.bincount, lambda index, terms, count: jnp.bincount(index, terms, length=count)
-)

@@ -41,7 +41,7 @@ def expected_loss(marginals: Distribution, threshold: ArrayLike, side: str = "ab
 
 @row_method
 def _losses(marginals: Distribution, threshold: jax.Array) -> tuple[jax.Array, ...]:
-    """For above and for below."""
+    """The expected losses of acting as if above, and as if below."""
     named, threshold = getattr(marginals, "distribution", marginals), xp.asarray(threshold)
     if isinstance(named, AbstractMixture):
         found = named.by_block(_of_mixture, threshold)

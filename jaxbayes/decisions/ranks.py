@@ -108,7 +108,7 @@ class Ranks(Node):
 
 
 def _untied(knots: jax.Array) -> jax.Array:
-    """Each point mass spread very slightly, and all in the same way, so that rows tie in a random order."""
+    """Spread all point masses very slightly and equally, which breaks ties at random."""
     size = knots.shape[1]
     knots = knots - xp.median(knots[:, size // 2])
     knots = xp.where(xp.isfinite(knots), knots, 0)

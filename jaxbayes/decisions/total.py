@@ -7,7 +7,6 @@ import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.layout import per_event
-from jaxbayes.core.loops import fori_loop
 from jaxbayes.core.precision import ArrayLike, as_array, epsilon
 from jaxbayes.core.records import describe, events
 from jaxbayes.core.rules import enforce, finite
@@ -15,11 +14,10 @@ from jaxbayes.core.summaries import row_method, uses_xp
 from jaxbayes.decisions.knots import normal_draws, score_of, scores, value_at
 from jaxbayes.distributions import Distribution
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
-from jaxbayes.numerics.roots import implicit_root
+from jaxbayes.numerics.roots import implicit_root, locate_root
 from jaxbayes.numerics.tails import ndtr, ndtri
 
 SHAPE_SCORES = scores(513)
-_BISECTIONS = 52
 
 
 @uses_xp
@@ -54,9 +52,8 @@ class Total(Distribution):
     @classmethod
     def of_shape(cls, mean: jax.Array, scale: jax.Array, shape: jax.Array) -> Self:
         """mean + scale Z, where Z has these quantiles at `SHAPE_SCORES`. The scale is reported as the sd."""
-        return cls.of_nodes(xp.ones_like(mean, shape=1), mean[..., None], scale[..., None]).replace(
-            shape=shape
-        )
+        normal = cls.of_nodes(xp.ones_like(mean, shape=1), mean[..., None], scale[..., None])
+        return normal.replace(shape=shape)
 
     @row_method
     def exceeds(self, threshold: ArrayLike) -> jax.Array:
@@ -97,13 +94,13 @@ class Total(Distribution):
         if own.shape[-1] == 1:
             return own[..., 0]
 
-        def halve(_: Any, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            middle = (ends[0] + ends[1]) / 2
-            is_short = xp.stop_gradient(self._cdf(middle) < probability)
-            return xp.where(is_short, middle, ends[0]), xp.where(is_short, ends[1], middle)
+        def gap(value: jax.Array) -> jax.Array:
+            return self._cdf(value) - probability
 
-        ends = xp.stop_gradient((own.min(axis=-1), own.max(axis=-1)))
-        return implicit_root(lambda x: self._cdf(x) - probability, fori_loop(_BISECTIONS, halve, ends)[1])
+        low, high = xp.stop_gradient((own.min(axis=-1), own.max(axis=-1)))
+        root = locate_root(lambda x: (gap(x), 0 * x), (low + high) / 2, (high - low) / 4)
+        # A root at a point mass must not be rounded to just below it.
+        return implicit_root(gap, xp.minimum(root + 8 * epsilon(root) * (abs(root) + high - low), high))
 
 
 def shape_of_sum(knots: jax.Array, sds: jax.Array) -> jax.Array:
@@ -121,8 +118,8 @@ def shape_of_sum(knots: jax.Array, sds: jax.Array) -> jax.Array:
     return wanted + xp.interp(wanted, normal, actual - normal)
 
 
-def checked_weights(weights: ArrayLike, rows: tuple[int, ...], event: tuple[int, ...]) -> Any:
-    """With an axis for each of the rows' and of the event's. A weight for a row serves all its components."""
+def checked_weights(weights: ArrayLike, rows: tuple[int, ...], event: tuple[int, ...]) -> jax.Array:
+    """A total's weights, broadcast to `rows + event`. A weight for a row serves all its components."""
     given = as_array(weights)
     enforce(finite("weights", given))
     own = np.shape(given)

@@ -16,7 +16,7 @@ from jaxbayes.inference.marginal.conjugate import ConjugateParametrisation
 from jaxbayes.inference.result import Fit, require_single_fit
 from jaxbayes.numerics.roots import locate_root
 
-MOST_REFITS = 2000
+_MOST_REFITS = 2000
 _FULL_LEVERAGE = 1 - 1e-9
 
 
@@ -31,24 +31,25 @@ class Estimate(NamedTuple):
 class Influence(NamedTuple):
     """What each study does to the fit. Each field has the shape of the rows, and is NaN without data."""
 
-    weight_share: Any
+    weight_share: np.ndarray
     """Its share of the sum of 1 / (se² + τ²)."""
-    leverage: Any
-    deleted_residual: Any
+    leverage: np.ndarray
+    """The diagonal of the hat matrix."""
+    deleted_residual: np.ndarray
     """Its distance from what the other studies predict, over the standard error of that."""
-    cooks_distance: Any
+    cooks_distance: np.ndarray
     """(b - b₋ᵢ)ᵀ Var(b)⁻¹ (b - b₋ᵢ), for the coefficients b."""
-    pooled_without: Any
-    tau_without: Any
+    pooled_without: np.ndarray
+    tau_without: np.ndarray
 
 
 class _Regression(NamedTuple):
     """Weighted least squares at a given τ²."""
 
-    weights: Any
-    coefficients: Any
-    covariance: Any
-    residuals: Any
+    weights: np.ndarray
+    coefficients: np.ndarray
+    covariance: np.ndarray
+    residuals: np.ndarray
 
     @property
     def q(self) -> Any:
@@ -58,10 +59,10 @@ class _Regression(NamedTuple):
 class _Studies(NamedTuple):
     """The rows that have data. The first coefficient is the effect at the average covariates."""
 
-    estimate: Any
-    variance: Any
-    counts: Any
-    design: Any
+    estimate: np.ndarray
+    variance: np.ndarray
+    counts: np.ndarray
+    design: np.ndarray
 
     @classmethod
     def of(cls, fit: Fit) -> _Studies:
@@ -75,7 +76,7 @@ class _Studies(NamedTuple):
         coefficients = covariance @ (weights * self.estimate @ self.design)
         return _Regression(weights, coefficients, covariance, self.estimate - self.design @ coefficients)
 
-    def leverages(self, line: _Regression) -> Any:
+    def leverages(self, line: _Regression) -> np.ndarray:
         return np.sum(self.design @ line.covariance * self.design, axis=1) * line.weights / self.counts
 
 
@@ -88,7 +89,7 @@ class MetaAnalysis:
     prediction: Estimate
     """The true effect in a new study there."""
     coefficients: Estimate
-    standard_errors: Any
+    standard_errors: np.ndarray
     tau: Estimate
     i_squared: Estimate
     """τ² / (τ² + s²), for the typical variance s² of Higgins and Thompson."""
@@ -143,7 +144,7 @@ def meta_analysis(fit: Fit, level: float = 0.95, *, knapp_hartung: bool = False)
 
 
 def why_no_meta_analysis(fit: Any) -> str:
-    """What the fit lacks, if anything."""
+    """What the fit lacks for a meta-analysis, or an empty string."""
     model = _parametrisation(fit)
     if type(fit.data) is not likelihoods.Normal or not isinstance(model, ConjugateParametrisation):
         return "normal estimates and the normal prior"
@@ -230,13 +231,11 @@ def _tau_where(studies: _Studies, q: Any) -> Any:
 
 def _influence(fit: Any) -> Influence:
     studies, used = _Studies.of(fit), flat_rows(fit)[1] > 0
-    if len(studies.counts) > MOST_REFITS:
-        raise ValueError(f"influence takes {MOST_REFITS:,} studies at most, but got {len(studies.counts):,}")
-    data, fixed = (
-        likelihoods.Normal(studies.estimate, studies.variance**0.5),
-        _parametrisation(fit).fixed_dispersion,
-    )
-    options = {
+    if len(studies.counts) > _MOST_REFITS:
+        raise ValueError(f"influence takes {_MOST_REFITS:,} studies at most, but got {len(studies.counts):,}")
+    data = likelihoods.Normal(studies.estimate, studies.variance**0.5)
+    fixed = _parametrisation(fit).fixed_dispersion
+    options: dict[str, Any] = {
         "method": "ml" if fit.method == "ml" else "reml",
         "covariates": fit.basis and studies.design[:, 1:],
     }

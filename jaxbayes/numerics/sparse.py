@@ -1,5 +1,7 @@
 """Sums by index, and sparse matrices whose pattern is known on the host."""
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,21 +14,13 @@ _WIDTH = 8
 
 
 def _sum_by_index(values: np.ndarray, index: np.ndarray, count: int) -> np.ndarray:
-    columns = [
-        np.bincount(index, column, count)
-        for column in values.reshape(len(values), -1 if values.size else 0).T
-    ]
-    sums = (
-        np.stack(columns, axis=-1)
-        if len(columns) > 1
-        else columns[0]
-        if columns
-        else np.zeros((count, *values.shape[1:]))
-    )
-    return sums.reshape(count, *values.shape[1:]).astype(values.dtype, copy=False)
+    shape = values.shape[1:]
+    columns = [np.bincount(index, x, count) for x in values.reshape(len(values), math.prod(shape)).T]
+    sums = columns[0] if len(columns) == 1 else np.array(columns).T.copy()
+    return sums.reshape(count, *shape).astype(values.dtype, copy=False)
 
 
-segment_sum: Any = xp.either(_sum_by_index, jax.ops.segment_sum)
+segment_sum: Callable[..., Any] = xp.either(_sum_by_index, jax.ops.segment_sum)
 """`segment_sum(values, index, count)` adds up the entries of the first axis that share an index."""
 
 
@@ -53,11 +47,11 @@ class Strips(NamedTuple):
         return cls(entries, np.append(columns, np.int32(0))[entries], owners, height)
 
     def on_device(self) -> Strips:
-        """Products are then compiled."""
+        """The same pattern on the device, where its products are compiled."""
         return self._replace(columns=jax.device_put(self.columns), rows=jax.device_put(self.rows))
 
     def matrix(self, values: jax.Array) -> Sparse:
-        """With a value for each entry."""
+        """The matrix that has these values at the pattern's entries."""
         padded = xp.concatenate([values, xp.zeros_like(values, shape=1)])
         return Sparse(padded[self.entries], self.columns, self.rows, self.height)
 
@@ -92,3 +86,12 @@ def sorting_order(keys: np.ndarray) -> np.ndarray:
     packed.sort()
     packed &= (1 << bits) - 1
     return packed
+
+
+def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each key's place among the sorted distinct keys, and where each of those first occurs."""
+    order = sorting_order(keys)
+    keys = keys[order]
+    is_new, places = np.append(True, keys[1:] != keys[:-1]), np.empty(len(keys), np.int32)
+    places[order] = np.cumsum(is_new, dtype=np.int32) - 1
+    return places, order[is_new]

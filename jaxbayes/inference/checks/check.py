@@ -45,7 +45,7 @@ _PATTERNS = (
 class Check(NamedTuple):
     """What `check` returns."""
 
-    rows: Any
+    rows: np.ndarray
     """The flat positions of the rows that were checked. A row with a frequency is repeated."""
     scores: Any
     """Φ⁻¹ of their `quantiles`, which are standard normal if the model is right."""
@@ -75,7 +75,7 @@ def check(fit: Fit | MixedFit, draws: int = 2**17, *, factor: str | None = None)
         >>> jb.check(jb.fit(likelihoods.Normal(estimates, 0.2), dist.Normal)).findings[0]
         '1 of 12 estimates lies farther out than it allows'
     """
-    if isinstance(fit, Fit) or not isinstance(fit, MixedFit):
+    if isinstance(fit, Fit) or not isinstance(fit, MixedFit):  # the first test spares a lazy import
         require_single_fit(fit, "check")
         if factor is not None:
             raise ValueError("factor is for a mixed model")
@@ -88,16 +88,15 @@ def check(fit: Fit | MixedFit, draws: int = 2**17, *, factor: str | None = None)
 
 
 def why_unchecked(fit: Fit | MixedFit, factor: str | None = None) -> str:
-    """What rules out a check, if anything."""
+    """Why the fit cannot be checked, or an empty string if it can."""
     if not isinstance(fit, Fit):
         if fit.response:
             return "it is a mixed model whose rows are not normal"
         if (k := fit.place_of(factor)) == len(fit.layout.factors):
             return "the effects of a drift are not independent"
         known = np.isfinite(public(lambda x: level_scores(x, k))(fit.concrete())[0]).sum(axis=0).max()
-        return (
-            "" if known >= _FEWEST_GROUPS else f"fewer than {_FEWEST_GROUPS} levels have data and a variance"
-        )
+        is_too_few = known < _FEWEST_GROUPS
+        return f"fewer than {_FEWEST_GROUPS} levels have data and a variance" if is_too_few else ""
     if not isinstance(fit.data, _MODELS):
         return f"{type(fit.data).__name__} data cannot be simulated"
     data, counts = flat_rows(fit)
@@ -110,7 +109,7 @@ def why_unchecked(fit: Fit | MixedFit, factor: str | None = None) -> str:
     return ""
 
 
-def sample_of(fit: Fit, random: Random) -> tuple[Any, Any, MixtureBlock]:
+def sample_of(fit: Fit, random: Random) -> tuple[np.ndarray, Any, MixtureBlock]:
     """Rows that stand for the fit's groups: their positions, their `scalar_rows` and their fitted priors."""
     data, counts = flat_rows(fit)
     width = max(math.prod(x.shape[1:2]) for x in jax.tree.leaves(data))
@@ -134,7 +133,7 @@ def _check(fit: Fit, draws: int) -> Check:
 
 
 def _check_levels(fit: MixedFit, factor: int) -> Check:
-    """A large factor's patterns are those of a sample, as the rows' are."""
+    """All levels are searched for outliers, and a sample of them for patterns."""
     scores, weights = level_scores(fit, factor)
     rows = np.flatnonzero(np.isfinite(scores).any(axis=1))
     some = np.random.default_rng(0).permutation(rows)[:MANY_ROWS]
@@ -162,8 +161,8 @@ def _rank(data: Any, priors: MixtureBlock, budget: int, random: Random) -> tuple
     return quantiles, scores
 
 
-def _extrapolated(simulated: Any, observed: Any) -> Any:
-    """The scores of values beyond all their draws, from Hill's power tail, which is cautious."""
+def _extrapolated(simulated: np.ndarray, observed: np.ndarray) -> Any:
+    """The scores of values beyond all their draws, from Hill's conservative estimate of a power tail."""
     middle = np.median(simulated, axis=0)
     sign, reach = np.sign(observed - middle), abs(observed - middle)
     top = np.sort(sign * (simulated - middle), axis=0)[-_TAIL_DRAWS:]
@@ -173,7 +172,7 @@ def _extrapolated(simulated: Any, observed: Any) -> Any:
     return -sign * ndtri(np.maximum(tail, np.finfo(float).tiny))
 
 
-def _outliers(scores: Any, is_sample: bool) -> Iterator[str]:
+def _outliers(scores: np.ndarray, is_sample: bool) -> Iterator[str]:
     """The discoveries of Benjamini and Hochberg. There are none unless Simes' test rejects."""
     tails = np.sort(2 * ndtr(-abs(scores[~np.isnan(scores)])))
     found = np.flatnonzero(tails <= _FALSE_ALARMS / 2 * np.arange(1, len(tails) + 1) / len(tails))
@@ -182,8 +181,8 @@ def _outliers(scores: Any, is_sample: bool) -> Iterator[str]:
         yield f"{count:,} of {among} {'lies' if count == 1 else 'lie'} farther out than it allows"
 
 
-def _patterns(quantiles: Any, weights: Any) -> Iterator[str]:
-    """The clearest sum of orthonormal polynomials, if any is significant. Fitting only makes them smaller."""
+def _patterns(quantiles: Any, weights: np.ndarray) -> Iterator[str]:
+    """The largest component of Neyman's smooth test, if it is significant. Fitting makes it conservative."""
     known = ~np.isnan(quantiles)
     terms = legvander(2 * quantiles - 1, 4)[..., 1:] * np.sqrt(2 * np.arange(1, 5) + 1)
     ranks = np.searchsorted(np.sort(weights, axis=None), weights) * known

@@ -21,7 +21,7 @@ from jaxbayes.likelihoods import Likelihood
 
 _FOLDS, _REFITS = 3, 2
 _STRONG_PULL = 2.0  # what a row adds to its own log density by being in the fit
-CLEAR_ERRORS, CLEAR_GAP = 2, 4
+CLEAR_ERRORS, CLEAR_GAP = 2, 4  # in standard errors and in log score, for a prior to be clearly worse
 _FEWEST_GROUPS = 2 * _FOLDS
 
 
@@ -29,11 +29,11 @@ class Comparison(NamedTuple):
     """What `compare` returns. Each field has an entry for each prior, in the order given."""
 
     names: tuple[str, ...]
-    score: Any
+    score: np.ndarray
     """Σ log p(yᵢ | other rows). Higher is better."""
-    difference: Any
+    difference: np.ndarray
     """The score less the best one."""
-    se: Any
+    se: np.ndarray
     """The standard error of the difference: √n times the sd of the rows' own differences."""
     held_out: tuple[str, ...]
     """How the rows were held out."""
@@ -44,7 +44,7 @@ class Comparison(NamedTuple):
         return int(np.argmax(self.score))
 
     @property
-    def close(self) -> Any:
+    def close(self) -> np.ndarray:
         """Which priors are within two standard errors of the best, or within 4 of it.
 
         Priors that predict alike differ by about 1 for each parameter, with an se that may be near zero.
@@ -118,7 +118,7 @@ def compare(
     return Comparison(names, *_scores([np.where(folds > 0, x, 0) for x in logs], folds), held_out)
 
 
-def _scores(logs: list[Any], counts: Any) -> tuple[Any, Any, Any]:
+def _scores(logs: list[np.ndarray], counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each prior's total, its difference from the best, and the standard error of that."""
     score, size = np.array([np.vdot(counts, x) for x in logs]), counts.sum()
     gaps = score - score.max()
@@ -136,17 +136,18 @@ def _is_learned(prior: Any) -> bool:
 
 
 def _by_rows(data: Likelihood, prior: Any, weights: Any, options: dict[str, Any]) -> tuple[Any, str]:
-    """Where the nodes are too few to reweight or the rows too many, each of n pays d / n for d parameters."""
+    """Each row's log density without it. With too few nodes or too many rows, AIC's penalty stands in."""
     fitted: Any = fit(data, prior, weights=weights, **options)
     counts, is_bayes = flat_rows(fitted)[1], fitted.method == "bayes"
     seen = np.ravel(log_marginal(fitted.fitted_data, fitted.prior))
     if len(counts) > MANY_ROWS or (is_bayes and fitted.prior.size == 1):
-        size = (
-            fitted.grid.inner.shape[-1] + fitted.model.has_spread if is_bayes else fitted.minimum.free.sum()
-        )
+        if is_bayes:
+            size = fitted.grid.inner.shape[-1] + fitted.model.has_spread
+        else:
+            size = fitted.minimum.free.sum()
         return seen - size / counts.sum(), "each row, to first order"
     logs = np.array(public(leave_one_out)(fitted).log_densities)
-    # Without a row that pulls hard, the hyperparameters may lie beyond all the nodes.
+    # Without an influential row, the hyperparameters may lie beyond all the nodes.
     pulls = np.where(counts > 0, seen - logs, 0)
     for row in np.argsort(-pulls)[: min(_REFITS, np.sum(pulls > _STRONG_PULL))]:
         rest = np.maximum(counts - (np.arange(len(counts)) == row), 0).reshape(data.batch_shape)
@@ -155,7 +156,7 @@ def _by_rows(data: Likelihood, prior: Any, weights: Any, options: dict[str, Any]
     return logs, "each row"
 
 
-def _folds(data: Likelihood, counts: Any) -> Any:
+def _folds(data: Likelihood, counts: np.ndarray) -> np.ndarray:
     """How often each flat row counts in each fold. Sorting makes that independent of the rows' order."""
     estimates = np.broadcast_to(data.rough()[0], data.batch_shape + data.event_shape)
     order = np.argsort(estimates.reshape(len(counts), -1)[:, 0])

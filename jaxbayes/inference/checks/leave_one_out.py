@@ -31,7 +31,7 @@ _TAIL_NODES, _TAIL_SDS = 8, 2.5
 
 
 class LeftOut(NamedTuple):
-    """For flat rows."""
+    """Each flat row's prior and log density, given the other rows."""
 
     priors: MixtureBlock
     log_densities: Any
@@ -46,7 +46,7 @@ def flat_rows(fit: Fit) -> tuple[Any, Any]:
 
 
 def leave_one_out(fit: Fit) -> LeftOut:
-    """By reweighting nodes of the hyperparameters: p(ψ | y₋ᵢ) ∝ p(ψ | y) / p(yᵢ | ψ).
+    """Reweight the hyperparameters' nodes by p(ψ | y₋ᵢ) ∝ p(ψ | y) / p(yᵢ | ψ).
 
     This is for scalars. A row with a frequency leaves out one of its copies.
     """
@@ -80,11 +80,10 @@ def take[T](tree: T, rows: Any, axis: int = 0) -> T:
 
 
 def _log_marginals(data: Any, prior: Any) -> Any:
-    """Of shape (components, rows). The pieces are small enough for NumPy, or for the posterior's kernels."""
+    """Each row's log marginal under each component, of shape (components, rows), in pieces of few rows."""
     count, found = data.batch_shape[0], []
-    for rows in np.array_split(
-        np.arange(count), min(count, count * getattr(prior, "size", 1) // FEW_ROWS + 1)
-    ):
+    pieces = min(count, count * getattr(prior, "size", 1) // FEW_ROWS + 1)
+    for rows in np.array_split(np.arange(count), pieces):
         some, own = take((data, prior), rows)
         some = own.data_at_components(some) if isinstance(own, Predictive) else some
         found.append(as_block(own).each(functools.partial(_log_marginal, some)))
@@ -124,9 +123,8 @@ def _about_the_maximum(fit: LikelihoodFit) -> Mixture:
     """Nodes for a plug-in fit: two on each of the d axes of Laplace's approximation, √d sds from its mode."""
     model: Any = fit.parametrisation
     objective, point, free = fit.objective, fit.minimum.point, fit.minimum.free
-    covariance = np.linalg.pinv(
-        np.asarray(objective.expand(point).hessian * model.size) * np.outer(free, free)
-    )
+    information = np.asarray(objective.expand(point).hessian * model.size)
+    covariance = np.linalg.pinv(information * np.outer(free, free))
     axes = square_root(covariance).T[free] * math.sqrt(free.sum())
     points = np.clip(point + np.concatenate([axes, -axes]), *model.box[:2]) if free.any() else point[None]
     weights = np.full(len(points), 1 / len(points))

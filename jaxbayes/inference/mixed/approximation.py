@@ -34,7 +34,7 @@ class State(NamedTuple):
 
     sites: Sites
     skew: Any
-    """None, but for Laplace's method: the slope in each η of minus half the log determinant."""
+    """For Laplace's method, the slope in each η of minus half the log determinant. Otherwise None."""
     point: jax.Array
 
 
@@ -43,13 +43,13 @@ class Approximation:
     """The rows, and the rule for their sites."""
 
     problem: Problem
-    """With any sites."""
+    """The pattern and the units. Each sweep replaces its rows by the sites."""
     chart: Cholesky
     response: Response
     rows: Outcomes
-    offset: Any
+    offset: np.ndarray
     nodes: int = 0
-    """Of the quadrature. 0 means Laplace's method or, with no skew, penalised quasi-likelihood."""
+    """How many the quadrature has. 0 means Laplace's method or, with no skew, penalised quasi-likelihood."""
 
     @property
     def box(self) -> newton.Box:
@@ -58,9 +58,7 @@ class Approximation:
         upper = chart.limits([_MOST_PRIOR_SDS * self.response.prior_sd / x for x in self.problem.units])
         own = np.reshape(np.array(self.response.bounds, like.dtype), (-1, 2))
         lower = xp.where(chart.is_signed, -upper, -chart.bound)
-        lower, upper = (
-            xp.concatenate([a, b]).astype(like.dtype) for a, b in zip((lower, upper), own.T, strict=True)
-        )
+        lower, upper = xp.concatenate([xp.stack([lower, upper]), own.T], axis=1).astype(like.dtype)
         return newton.Box(lower, upper, xp.ones_like(lower))
 
     def constants(self, coordinates: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
@@ -80,22 +78,16 @@ class Approximation:
 
 
 class Sweep:
-    """The normal model of a state's sites, and what the rows say to its solution."""
+    """The solution of the normal model of a state's sites, and the sites that the rows then give."""
 
     def __init__(self, model: Approximation, state: State) -> None:
         self.model, self.state, rows, size = model, state, model.rows, model.chart.size
-        self.point, self.coordinates, self.sites = (
-            state.point[:size],
-            state.point[size:],
-            state.sites.floored(),
-        )
-        leaning = (
-            self.sites if state.skew is None else self.sites._replace(score=self.sites.score + state.skew)
-        )
-        working, weights = leaning.as_normal(rows.is_used)
-        normal = model.problem.rows._replace(
-            response=rows.is_used * (working - model.offset), weights=weights
-        )
+        self.point, self.coordinates = state.point[:size], state.point[size:]
+        self.sites = sites = state.sites.floored()
+        skewed = sites if state.skew is None else sites._replace(score=sites.score + state.skew)
+        working, weights = skewed.as_normal(rows.is_used)
+        response = rows.is_used * (working - model.offset)
+        normal = model.problem.rows._replace(response=response, weights=weights)
         self.solution: Solution = solve(model.problem.with_rows(normal), model.chart.covariances(self.point))
         self.fixed = model.offset + matmul(self.solution.coefficients, normal.fixed)
         self.variance = self.solution.row_variances()
@@ -111,20 +103,16 @@ class Sweep:
         model, rows, pattern = self.model, self.model.rows, self.model.problem.pattern
         named: dict[str, Any] = {"response": model.response, "coordinates": self.coordinates}
         if not model.nodes:
-            mode, shift = (
-                model.response.towards(self.sites.centre, self.eta),
-                self.shift.rows if self.shift else 0.0,
-            )
+            mode = model.response.towards(self.sites.centre, self.eta)
+            shift = self.shift.rows if self.shift else 0.0
             update, third = rules.laplace(rows, mode, shift + 0 * mode, self.variance, **named)
             return update, third * self.variance / 2 if self.shift else None
         sd = xp.sqrt(self.variance + epsilon(self.eta) ** 0.75 / (1 + self.sites.weight))
         if not pattern.has_one_effect:
             return rules.propagate(rows, self.sites, self.eta, sd, count=model.nodes, **named), None
         signed, levels = xp.where(pattern.design.slopes[0][0] < 0, -sd, sd), pattern.shapes[0][0]
-        codes = pattern.design.codes[0]
-        return rules.integrate_levels(
-            rows, self.sites, self.eta, signed, codes, levels, count=model.nodes, **named
-        ), None
+        codes, named = pattern.design.codes[0], named | {"count": model.nodes}
+        return rules.integrate_levels(rows, self.sites, self.eta, signed, codes, levels, **named), None
 
     @functools.cached_property
     def _constants(self) -> tuple[jax.Array, tuple[jax.Array, ...]]:
@@ -132,20 +120,16 @@ class Sweep:
 
     @property
     def log_likelihood(self) -> jax.Array:
-        """With all constants, and without the tilt."""
+        """The log likelihood, with all its constants and without the tilt."""
         return self._tilted - (self.model.rows.tilt * self.eta).sum()
 
     @property
     def log_density(self) -> jax.Array:
-        """Of the point's posterior, less a constant."""
+        """The log posterior density of the point, less a constant."""
         model, covariances = self.model, self.solution.covariances
         tail = sum(slope * diagonal(x).sum() for slope, x in zip(model.tail(), covariances, strict=False))
-        return (
-            self._tilted
-            + model.chart.log_prior(self.point)
-            + model.response.log_prior(self.coordinates)
-            - tail / 2
-        )
+        prior = model.chart.log_prior(self.point) + model.response.log_prior(self.coordinates) - tail / 2
+        return self._tilted + prior
 
     @property
     def _tilted(self) -> jax.Array:
@@ -153,15 +137,17 @@ class Sweep:
         squares = matmul(self.model.rows.is_used * (self.eta - self.fixed), self.sites.slope(self.eta))
         if self.shift:  # the determinant is for the sites' weights, which lag behind those of the true mode
             slope, bend = self.changes()
-            squares += matmul(self.variance, bend) - 2 * matmul(
-                self.shift.rows, slope - self.skew + self.state.skew
-            )
+            slope = slope - self.skew + self.state.skew
+            squares += matmul(self.variance, bend) - 2 * matmul(self.shift.rows, slope)
         integral = self.solution.restricted_constant - (squares + self.solution.log_determinant) / 2
         return self.update.log_likelihood.sum() + self._constants[0] + integral
 
     @functools.cached_property
     def expansion(self) -> newton.Expansion:
-        """Of minus the log density. The Hessian holds the sites, and sums squares of the rows' scores."""
+        """The expansion of minus the log density.
+
+        Its Hessian holds the sites fixed, and is the outer product of the rows' scores for the response.
+        """
         model, solution, gradients = self.model, self.solution, self.solution.gradient()
         if self.shift:
             gradients = [x + pull for x, pull in zip(gradients, solution.pull(self.shift), strict=True)]
@@ -174,18 +160,14 @@ class Sweep:
         prior = newton.differences(model.response.log_prior, self.coordinates, epsilon(scores) ** 0.25)
         gradient = -scores.sum(axis=1) - model.problem.restricted * prior.gradient
         hessian = xp.pad(local.hessian, (0, own)) + xp.pad(matmul(scores, scores.T), (len(self.point), 0))
-        return newton.Expansion(
-            local.value, xp.concatenate([local.gradient, gradient]).astype(scores.dtype), hessian
-        )
+        gradient = xp.concatenate([local.gradient, gradient]).astype(scores.dtype)
+        return newton.Expansion(local.value, gradient, hessian)
 
     def changes(self) -> tuple[jax.Array, jax.Array]:
-        """From each site to its update, in the slope at η and in the weight."""
+        """The change from each site to its update, in the slope at η and in the weight."""
         old, new, is_used = self.sites, self.update.sites.floored(), self.model.rows.is_used
-        slope = (
-            new.slope(self.eta)
-            - old.slope(self.eta)
-            + (0 if self.skew is None else self.skew - self.state.skew)
-        )
+        skew = 0 if self.skew is None else self.skew - self.state.skew
+        slope = new.slope(self.eta) - old.slope(self.eta) + skew
         return is_used * slope, is_used * (new.weight - old.weight)
 
     def overdispersion(self) -> jax.Array:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxbayes.core import xp
-from jaxbayes.inference.mixed.elimination import Blocks, Effects, Expansion, Neighbours, by_factor, stacked
+from jaxbayes.inference.mixed.elimination import Blocks, Effects, InverseParts, Neighbours, by_factor, stacked
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.linear import diagonal, inverse_root
 from jaxbayes.numerics.sparse import segment_sum
@@ -26,9 +26,8 @@ class Chain:
         for j in range(self.count):
             if j:
                 self.whitenings.append(inverse_root(own[j]))
-                self.cells |= {
-                    (j, k): cov.product(self.whitenings[j], self.cells[j, k]) for k in self._above(j)
-                }
+                for k in self._above(j):
+                    self.cells[j, k] = cov.product(self.whitenings[j], self.cells[j, k])
             for k in self._above(j):
                 own[k] = own[k] - self._raised(j, k, self.cells[j, k])
             for k, other in itertools.combinations(self._above(j), 2):
@@ -37,9 +36,8 @@ class Chain:
 
     def up(self, rest: jax.Array) -> jax.Array:
         zeros = xp.zeros_like(rest, shape=(*self.pattern.shapes[0], rest.shape[-1]))
-        return (zeros + self._lowered(0, dict(enumerate(by_factor(self.pattern, rest), 1)))).reshape(
-            -1, rest.shape[-1]
-        )
+        parts = dict(enumerate(by_factor(self.pattern, rest), 1))
+        return (zeros + self._lowered(0, parts)).reshape(-1, rest.shape[-1])
 
     def down(self, first: jax.Array) -> jax.Array:
         levels = first.reshape(*self.pattern.shapes[0], first.shape[-1])
@@ -60,7 +58,7 @@ class Chain:
     def neighbours(self) -> Neighbours:
         return self.variances(), {key: self._inverse[key] for key in self.cells}
 
-    def expansion(self) -> Expansion:
+    def inverse_parts(self) -> InverseParts:
         return *self.neighbours(), iter(())
 
     @functools.cached_property

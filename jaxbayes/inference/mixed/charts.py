@@ -19,7 +19,7 @@ _FIRST_CORRELATION = 0.8  # a coordinate that gives about 0.7 in either chart
 
 
 class Cholesky:
-    """Λ's entries are the sinh of coordinates, so a singular Γ is an ordinary point, and a huge one near."""
+    """Γ = ΛΛᵀ, where Λ's entries are the sinh of coordinates, so Γ can be singular or huge."""
 
     bound = 14.0
     is_signed = True
@@ -39,9 +39,8 @@ class Cholesky:
         for factor in factors:
             block = np.repeat(np.arange(len(factor.sizes)), factor.sizes)
             is_free = np.tril(block[:, None] == block)
-            self.slots.append(
-                np.where(is_free, used + np.cumsum(is_free).reshape(is_free.shape) - 1, self.size)
-            )
+            places = used + np.cumsum(is_free).reshape(is_free.shape) - 1
+            self.slots.append(np.where(is_free, places, self.size))
             used += int(is_free.sum())
 
     @functools.cached_property
@@ -103,7 +102,7 @@ class Cholesky:
         return axes, self.at_variances(xp.concatenate(variances), point[-1])
 
     def log_prior(self, point: jax.Array) -> jax.Array:
-        """There is none."""
+        """Zero, as maximum likelihood has no prior."""
         return 0 * point[..., 0]
 
     def _matrices(self, point: jax.Array) -> Effects:
@@ -134,12 +133,10 @@ class LogScales(Cholesky):
         """
         super().__init__(layout)
         pairs = zip(layout.random, self.block_sizes, strict=True)
-        self.powers = [
-            (sizes + 1 + np.maximum(sizes + 3 - factor.shape[0], 0)) / 2 for factor, sizes in pairs
-        ]
+        self.powers = [(q + 1 + np.maximum(q + 3 - factor.shape[0], 0)) / 2 for factor, q in pairs]
 
     def log_prior(self, point: jax.Array) -> jax.Array:
-        """With the Jacobian, which is |Γ|^((q + 1) / 2) times the cosh of each z."""
+        """The log prior, with the Jacobian |Γ|^((q + 1) / 2) times the cosh of each z."""
         exponents = np.where(self.is_correlation, -2, self.terms < 0).astype(point.dtype)
         total = (exponents * xp.log(xp.cosh(point))).sum(axis=-1)
         roots = list(map(self._root, self._matrices(point)))

@@ -3,12 +3,13 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxbayes.inference.mixed.formula import Block, Formula, Variable
 from jaxbayes.inference.mixed.matrices import INTERCEPT, Labels, Matrix, Predictors, model_matrix
+from jaxbayes.numerics.sparse import distinct
 
 MAX_PARAMETERS = 40
 _COLLINEAR = 1e-10
@@ -19,15 +20,15 @@ _QR_ROWS = 2**13
 
 
 class Basis(NamedTuple):
-    """Some columns of a model matrix. Times `transform`, they have mean products that are the identity."""
+    """Some columns of a model matrix, with the `transform` that makes them orthogonal, of mean square 1."""
 
     names: tuple[str, ...]
     transform: np.ndarray
 
     def working(self, matrix: Matrix) -> np.ndarray:
-        """With the rows on the last axis."""
+        """The transformed columns, with the rows on the last axis."""
         columns = [matrix.columns[matrix.names.index(name)] for name in self.names]
-        if self.names == (INTERCEPT,):  # which takes no memory
+        if self.names == (INTERCEPT,):  # a broadcast constant takes no memory
             return np.broadcast_to(self.transform, (1, len(columns[0])))
         result = np.empty((len(columns), len(matrix.columns[0]) if matrix.columns else 0))
         for start in range(0, result.shape[1], _QR_ROWS):
@@ -49,7 +50,7 @@ class Factor(NamedTuple):
 
     @property
     def labels(self) -> list[str]:
-        """Such as `3:north`."""
+        """Each level's label, such as `3:north`."""
         return list(map(":".join, zip(*self.levels, strict=True)))
 
     @property
@@ -71,7 +72,7 @@ class Layout:
     dropped: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """The columns of categorical terms that the others determine, in terms of the working ones."""
     drift: Factor | None = None
-    """Its groups."""
+    """The grouping of the ar1() term, if there is one."""
 
     @property
     def random(self) -> tuple[Factor, ...]:
@@ -98,7 +99,7 @@ class Design:
 
     @classmethod
     def fitted(cls, formula: Formula, columns: Predictors, present: np.ndarray) -> Design:
-        """For a fit to the rows that are `present`. Raises for terms that those cannot tell apart."""
+        """The design for fitting the rows that are `present`. Raises for collinear terms."""
         variables = {variable: columns.evaluated(variable) for variable in formula.variables}
         if formula.drift and isinstance(variables[formula.drift.period], Labels):
             raise ValueError(f"the periods of ar1() must be numbers, but {formula.drift.period} holds labels")
@@ -129,7 +130,7 @@ class Design:
 
     @classmethod
     def new(cls, layout: Layout, columns: Predictors) -> Design:
-        """For other rows."""
+        """The design of other rows, in a fit's layout."""
         variables = {x: _as_fitted(x, columns.evaluated(x), layout) for x in layout.formula.variables}
         return cls._of(layout, columns, variables, [_known_codes(x, columns) for x in layout.random])
 
@@ -152,7 +153,7 @@ class Design:
         slopes = [x.basis.working(_slope_matrix(x.blocks, variables, rows)) for x in layout.factors]
         if not complete.all():
             fixed, *slopes = (np.where(complete, matrix, 0) for matrix in (fixed, *slopes))
-        drift: Any = layout.formula.drift
+        drift = layout.formula.drift
         return cls(
             layout,
             fixed,
@@ -166,7 +167,7 @@ class Design:
 
 
 def _data_first(found: np.ndarray | Labels, present: np.ndarray) -> np.ndarray | Labels:
-    """A level without data cannot be the reference."""
+    """The levels with data come first, so that one of them is the reference."""
     if not isinstance(found, Labels):
         return found
     counts = np.bincount(found.codes[present], minlength=len(found.levels))
@@ -182,7 +183,7 @@ def _complete(variables: Mapping[Variable, np.ndarray | Labels], rows: int) -> n
 
 
 def _basis(matrix: Matrix, present: np.ndarray) -> tuple[Basis, dict[str, np.ndarray]]:
-    """A whole term that the earlier ones determine is refused. Empty cells only cost a term some columns."""
+    """The independent columns by QR, and the dropped ones. Raises if a whole term would be dropped."""
     triangle = np.zeros((0, len(matrix.names)))
     for start in range(0, len(present) if matrix.names else 0, _QR_ROWS):
         rows = slice(start, start + _QR_ROWS)
@@ -225,7 +226,7 @@ def _factor(
     variables: Mapping[Variable, np.ndarray | Labels],
     present: np.ndarray,
 ) -> tuple[Factor, np.ndarray]:
-    """Only the terms of one block may be mixed, so that the blocks stay independent."""
+    """A factor and each row's level. Each block has its own basis, so that the blocks stay independent."""
     name, parts = blocks[0].name, [columns.labels[column] for column in blocks[0].factor]
     try:
         bases = [_basis(model_matrix(block.terms, variables, columns.rows), present)[0] for block in blocks]
@@ -247,11 +248,10 @@ def _factor(
 
 def _combinations(columns: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Each row's place among the sorted combinations of codes, and a row that has each."""
-    codes = columns[0]
-    for column in columns[1:] or [0 * codes]:
-        keys = codes.astype(np.int64) * (int(column.max()) + 2) + column
-        _, rows, codes = np.unique(keys, return_index=True, return_inverse=True)
-    return codes.astype(np.int32), rows
+    codes = np.zeros_like(columns[0])
+    for column in columns:  # an unseen label has the code -1
+        codes, rows = distinct(codes.astype(np.int64) * (int(column.max()) + 2) + column + 1)
+    return codes, rows
 
 
 def _known_codes(factor: Factor, columns: Predictors) -> np.ndarray:

@@ -17,22 +17,23 @@ from jaxbayes.inference.mixed.problem import Problem
 from jaxbayes.inference.mixed.smoother import Smoother
 from jaxbayes.numerics.linear import matmul, matvec
 
+_MEAN, _SCORE = 0, 1  # the parts of `Smoother.smoothed`
+
 
 def solve(problem: Problem, covariances: Effects) -> Solution:
-    """With drift, the covariances end with its variance and its correlation, as 1 × 1 matrices."""
+    """Solve any problem. With drift, the covariances end with its variance and correlation, each 1 × 1."""
     return (Solution if problem.pattern.histories is None else DriftSolution)(problem, covariances)
 
 
 class DriftSolution(Solution):
-    """Its `problem` has the whitened rows. A list by factor has the drift after the others."""
+    """The solution for the whitened rows, which are its `problem`. Lists by factor have the drift last."""
 
     def __init__(self, problem: Problem, covariances: Effects) -> None:
         assert problem.pattern.histories is not None
         self.histories, rows = problem.pattern.histories, problem.rows
-        self.unit, self.correlation = problem.units[-1], covariances[-1][0, 0]
-        self.smoother = Smoother(
-            self.histories, rows.weights, self.unit**2 * covariances[-2][0, 0], self.correlation
-        )
+        self.unit = problem.units[-1]
+        variance = self.unit**2 * covariances[-2][0, 0]
+        self.smoother = Smoother(self.histories, rows.weights, variance, covariances[-1][0, 0])
 
         def whitened(matrix: Any) -> Any:
             return xp.stack([self.smoother.whitened(x) for x in matrix]) if len(matrix) else matrix
@@ -68,11 +69,11 @@ class DriftSolution(Solution):
     def gradient(self) -> Effects:
         """By the disturbance smoother: the terms of `pull`, and their expectations."""
         smoother, information = self.smoother, self.smoother.information
-        scores, means = self._slope_parts(1), self._slope_parts(0)
+        scores, means = self._slope_parts(_SCORE), self._slope_parts(_MEAN)
         earlier = [xp.stack([self.histories.previous(x) for x in own]) for own in means]
         squares, products = (self._covariance(scores, other) for other in (scores, earlier))
         if self.problem.restricted and len(self.shift):
-            score, mean = self.fixed_slopes(1), self.fixed_slopes(0)
+            score, mean = self.fixed_slopes(_SCORE), self.fixed_slopes(_MEAN)
             pulled = matmul(self.coefficient_covariance, score)
             squares = squares + (pulled * score).sum(axis=0)
             products = products + sum(
@@ -110,11 +111,10 @@ class DriftSolution(Solution):
 
     def drift_moments(self) -> tuple[jax.Array, jax.Array]:
         """Each cell's mean, and its variance over the residual one, with the error of all other terms."""
-        slopes, fixed = self._slope_parts(0), self.fixed_slopes(0)
+        slopes, fixed = self._slope_parts(_MEAN), self.fixed_slopes(_MEAN)
         variance = self.smoother.smoothed_variance + self._covariance(slopes, slopes)
-        return self.fitted.drift[0], variance + (matmul(self.coefficient_covariance, fixed) * fixed).sum(
-            axis=0
-        )
+        of_coefficients = (matmul(self.coefficient_covariance, fixed) * fixed).sum(axis=0)
+        return self.fitted.drift[0], variance + of_coefficients
 
     @functools.cached_property
     def smoothed_slopes(self) -> list[list[tuple[jax.Array, jax.Array]]]:
@@ -127,7 +127,7 @@ class DriftSolution(Solution):
         return [self.smoother.smoothed(x) for x in self.given.rows.fixed]
 
     def fixed_slopes(self, part: int) -> jax.Array:
-        """How far a cell's mean (0) or score (1) falls as each coefficient rises, and the effects follow."""
+        """How far a cell's mean or score falls as each coefficient rises, and the effects follow."""
         if not self.smoothed_fixed:
             return self.smoother.kept[None][:0]
         slopes, rows = self._slope_parts(part), self.histories.rows
@@ -149,11 +149,10 @@ class DriftSolution(Solution):
         drift = self.smoother.smoothed(column - others)
         return Fitted(effects, others + drift[0][self.histories.of_row], drift)
 
-    def _drift_pull(self, squares: Any, products: Any) -> Effects:
+    def _drift_pull(self, squares: jax.Array, products: jax.Array) -> Effects:
         """Σ r² dQ + 2 r u' dφ, for a change in the variance and for one in ρ. Q is the variance of e."""
         smoother = self.smoother
         by_variance = self.unit**2 * matmul(1 - smoother.decay**2, squares)
-        by_correlation = 2 * matmul(
-            smoother.decay_slope, products - smoother.variance * smoother.decay * squares
-        )
+        by_decay = 2 * (products - smoother.variance * smoother.decay * squares)
+        by_correlation = matmul(smoother.decay_slope, by_decay)
         return [x * np.ones((1, 1), x.dtype) for x in (by_variance, by_correlation)]

@@ -29,7 +29,7 @@ class EffectsPosterior(Node):
     """The marginals, of shape (levels, terms)."""
     fit: Any
     factor: int = static()
-    """Its place in the fit's layout."""
+    """The factor's place in the fit's layout."""
 
     documented = "distribution exceeds expected_loss hits ranks total"
 
@@ -77,7 +77,7 @@ class EffectsPosterior(Node):
 
 
 class _Covariance:
-    """Of a factor's effects at one node, with the coefficients and all other effects integrated out."""
+    """The covariance of a factor's effects at one node, with β and all other effects integrated out."""
 
     def __init__(self, fit: Any, problem: Problem, factor: int, node: int) -> None:
         self.noise, self.factor = fit.node_noise[node], factor
@@ -87,10 +87,9 @@ class _Covariance:
         self.scales = np.ones_like(own.sd)
         if fit.working and fit.method == "bayes" and fit.pattern.method != "iterative":
             # The sites are the mode's, so they give the correlations, and the node's own give the sds.
-            found = (
-                self.transform @ Moments.of(self.solution, self.noise).variances[factor] @ self.transform.T
-            )
-            self.scales = ratio(own.node_sds[..., node], np.sqrt(diagonal(found)), 1)
+            variances = Moments.of(self.solution, self.noise).variances[factor]
+            sds = np.sqrt(diagonal(self.transform @ variances @ self.transform.T))
+            self.scales = ratio(own.node_sds[..., node], sds, 1)
 
     def times(self, columns: np.ndarray, term: int) -> np.ndarray:
         """One term's covariance matrix over the levels, times some columns."""
@@ -104,9 +103,8 @@ class _Covariance:
         right: Any = [np.zeros((*shape, columns.shape[1])) for shape in solution.problem.pattern.shapes]
         right[k] = turn[:, None] * columns[:, None]
         shared = solution.coefficient_covariance @ inner([solution.loadings[k]], [right[k]])
-        return np.einsum(
-            "q,lqc->lc", turn, solution.precision.solve(right)[k] + solution.loadings[k] @ shared
-        )
+        solved = solution.precision.solve(right)[k] + solution.loadings[k] @ shared
+        return np.einsum("q,lqc->lc", turn, solved)
 
     def _of_drift(self, columns: np.ndarray, turn: np.ndarray) -> np.ndarray:
         """For the prior's covariance K, it is K w less the drift that is fitted to the response K w."""

@@ -20,7 +20,7 @@ from jaxbayes.numerics.sparse import segment_sum
 
 type Effects = list[jax.Array]
 type Neighbours = tuple[Effects, dict[tuple[int, int], jax.Array]]
-type Expansion = tuple[Effects, dict[tuple[int, int], jax.Array], Iterator[tuple[Any, Any]]]
+type InverseParts = tuple[Effects, dict[tuple[int, int], jax.Array], Iterator[tuple[Any, Any]]]
 """Blocks of H⁻¹ for each level and each cell. Then pairs of matrices, whose x yᵀ add the rest of S⁻¹."""
 
 
@@ -45,29 +45,21 @@ class Blocks(NamedTuple):
 
     @property
     def coupling(self) -> jax.Array:
-        """For each of the pattern's `entries`, a value for each term of the first factor."""
+        """B's values at each of the pattern's `entries`, with one for each term of the first factor."""
         terms = self.pattern.shapes[0][1]
         parts = [x.mT.reshape(-1, terms) for (j, _), x in self.cells.items() if not j]
-        return (
-            parts[0]
-            if len(parts) == 1
-            else xp.concatenate([xp.zeros_like(self.whitening, shape=(0, terms)), *parts])
-        )
+        return parts[0] if len(parts) == 1 else xp.concatenate(parts)
 
     @property
     def own(self) -> jax.Array:
-        """For each of the pattern's `own_entries`."""
+        """C's value at each of the pattern's `own_entries`."""
         shared = [x.ravel() for (j, _), x in self.cells.items() if j]
-        return xp.concatenate(
-            [xp.zeros_like(self.whitening, shape=0), *(x.ravel() for x in self.diagonal), *shared, *shared]
-        )
+        return xp.concatenate([*(x.ravel() for x in self.diagonal), *shared, *shared])
 
     def if_independent(self, inverses: Effects, *, with_cells: bool = False) -> Neighbours:
         """The blocks of H⁻¹ for each level, and perhaps each cell, if S⁻¹ had only these diagonal blocks."""
-        pushed, shared = (
-            xp.zeros_like(self.whitening),
-            {key: 0 * x for key, x in self.cells.items() if key[0]},
-        )
+        pushed = xp.zeros_like(self.whitening)
+        shared = {key: 0 * x for key, x in self.cells.items() if key[0]}
         for k, inverse in enumerate(inverses, 1):
             cells = self.pattern.cells[0, k]
             moved = cov.product(self.cells[0, k], inverse[cells.second])
@@ -82,7 +74,7 @@ class Complement(Protocol):
 
     @property
     def log_determinant(self) -> Any:
-        """Of S."""
+        """log det S."""
 
     def up(self, rest: jax.Array) -> jax.Array:
         """B x."""
@@ -97,14 +89,14 @@ class Complement(Protocol):
         """The diagonal blocks of H⁻¹."""
 
     def neighbours(self) -> Neighbours:
-        """Those, and the blocks of each cell."""
+        """The blocks of H⁻¹ for each level and for each cell."""
 
-    def expansion(self) -> Expansion:
+    def inverse_parts(self) -> InverseParts:
         """The blocks of H⁻¹, in two parts."""
 
 
 type Solver = Callable[[Blocks, Effects], Complement]
-"""It also gets each factor's Λ."""
+"""From the blocks and each factor's Λ."""
 
 
 class Precision:
@@ -127,7 +119,7 @@ class Precision:
 
     @property
     def log_determinant(self) -> jax.Array:
-        """Of H."""
+        """log det H."""
         return self._log_first + self.complement.log_determinant
 
     def solve(self, right: Effects, *, roughly: bool = False) -> Effects:
@@ -156,7 +148,7 @@ class NoEffects:
     def neighbours(self) -> Neighbours:
         return [], {}
 
-    def expansion(self) -> Expansion:
+    def inverse_parts(self) -> InverseParts:
         return [], {}, iter(())
 
 

@@ -10,7 +10,7 @@ from jaxbayes.core import xp
 from jaxbayes.inference.mixed.elimination import (
     Blocks,
     Effects,
-    Expansion,
+    InverseParts,
     Neighbours,
     by_factor,
     level_blocks,
@@ -23,19 +23,17 @@ _ROOT_COLUMNS = 64
 
 
 class Exact:
-    """BᵀB comes from a matrix product or from pairs of entries, whichever the pattern says is quicker."""
+    """A `Complement`. BᵀB comes from a matrix product or from pairs of entries, whichever is quicker."""
 
     def __init__(self, blocks: Blocks, *_: Any) -> None:
         self.pattern = pattern = blocks.pattern
         size, self.values, self.blocks = pattern.size, blocks.coupling, blocks
         rows, columns = pattern.own_entries
-        matrix = segment_sum(blocks.own, rows.astype(np.int64) * size + columns, size * size).reshape(
-            size, size
-        )
+        places = rows.astype(np.int64) * size + columns
+        matrix = segment_sum(blocks.own, places, size * size).reshape(size, size)
         if pattern.method == "dense":
-            self.coupling: Any = xp.append(self.values.ravel(), xp.zeros_like(self.values, shape=1))[
-                pattern.dense_entries
-            ]
+            padded = xp.append(self.values.ravel(), xp.zeros_like(self.values, shape=1))
+            self.coupling: Any = padded[pattern.dense_entries]
             self.transposed: Any = self.coupling.T
             matrix = matrix - matmul(self.transposed, self.coupling)
         else:
@@ -75,12 +73,11 @@ class Exact:
             shared[j, k], start = -cov.product(self.blocks.whitening.mT[cells.first], block), end
         return self.variances(), shared
 
-    def expansion(self) -> Expansion:
+    def inverse_parts(self) -> InverseParts:
         starts = range(0, self.pattern.size, _ROOT_COLUMNS)
         parts = (self.inverse_root[start : start + _ROOT_COLUMNS].T.copy() for start in starts)
-        return *self.blocks.if_independent([0 * x for x in self.blocks.diagonal], with_cells=True), (
-            (x, x) for x in parts
-        )
+        own, shared = self.blocks.if_independent([0 * x for x in self.blocks.diagonal], with_cells=True)
+        return own, shared, ((x, x) for x in parts)
 
     @functools.cached_property
     def _inverse(self) -> jax.Array:
@@ -88,11 +85,11 @@ class Exact:
 
     @functools.cached_property
     def _half_pushed(self) -> jax.Array:
-        """Half of B S⁻¹. By pairs, it is for each entry, and has its later partners and half of itself."""
+        """B S⁻¹ / 2. By pairs it is a triangular half: each entry has its later partners and half itself."""
         if self.pattern.method == "dense":
             return matmul(self.coupling, self._inverse / 2)
         pairs, own = self.pattern.pairs, diagonal(self._inverse)[self.pattern.entries[1]][:, None]
-        later = self._inverse.ravel()[pairs.place][:, None] * self._seconds
+        later = self._inverse.ravel()[pairs.place][:, None] * self._partners
         return segment_sum(later, pairs.first, len(own)) + own * self.values / 2
 
     @functools.cached_property
@@ -102,22 +99,21 @@ class Exact:
             shape = *pattern.shapes[0], pattern.size
             half = matvec(pushed.reshape(shape)[:, None], self.coupling.reshape(shape))
         else:
-            half = segment_sum(
-                self.values[:, :, None] * pushed[:, None], pattern.entries[0], pattern.shapes[0][0]
-            )
+            products = self.values[:, :, None] * pushed[:, None]
+            half = segment_sum(products, pattern.entries[0], pattern.shapes[0][0])
         return [self.blocks.first_variances(half + half.mT), *level_blocks(pattern, self._inverse)]
 
     @functools.cached_property
-    def _seconds(self) -> jax.Array:
+    def _partners(self) -> jax.Array:
+        """The values of each pair's second entry."""
         return xp.take(self.values, self.pattern.pairs.second, 0)
 
     def _summed_over_pairs(self) -> jax.Array:
         size, pairs = self.pattern.size, self.pattern.pairs
-        products = xp.einsum("et,et->e", xp.take(self.values, pairs.first, 0), self._seconds)
+        products = xp.einsum("et,et->e", xp.take(self.values, pairs.first, 0), self._partners)
         half = segment_sum(products, pairs.place, size * size).reshape(size, size)
-        return (
-            half + half.T + xp.diag(segment_sum((self.values**2).sum(axis=1), self.pattern.entries[1], size))
-        )
+        squares = segment_sum((self.values**2).sum(axis=1), self.pattern.entries[1], size)
+        return half + half.T + xp.diag(squares)
 
 
 def _times(matrix: Any, right: jax.Array) -> jax.Array:

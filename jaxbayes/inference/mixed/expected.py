@@ -4,10 +4,11 @@ import dataclasses
 import functools
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxbayes import distributions
-from jaxbayes.core.precision import public
+from jaxbayes.core.precision import ArrayLike, public
 from jaxbayes.core.records import describe
 from jaxbayes.inference.mixed.responses import Outcomes, Response
 from jaxbayes.inference.mixed.sites import normal_rule
@@ -24,9 +25,11 @@ class Expected:
 
     response: Response
     loc: np.ndarray
+    """The linear predictor's mean."""
     own_variance: np.ndarray
-    """Of the linear predictor, given the coefficients."""
+    """The linear predictor's variance, given the coefficients."""
     variance: np.ndarray
+    """Its variance with the error of the coefficients."""
     third_cumulant: Any
 
     @functools.cached_property
@@ -51,20 +54,21 @@ class Expected:
 
     @property
     def linear_predictor(self) -> distributions.Normal:
-        """On the link's scale."""
+        """The normal distribution of η, on the link's scale."""
         return distributions.Normal.unchecked(loc=self.loc, scale=np.sqrt(self.variance))
 
     def interval(self, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
-        """With equal tails, for a normal linear predictor."""
+        """The interval with equal tails, for a normal linear predictor."""
         lower, upper = map(public(self.response.mean), self.linear_predictor.interval(level))
         return lower, upper
 
-    def cdf(self, value: Any) -> Any:
-        """The probability of being at most this."""
-        low, high = self.response.means
+    def cdf(self, value: ArrayLike) -> jax.Array:
+        """The probability of being at most this value."""
+        value, (low, high) = np.asarray(value, float), self.response.means
         is_inside = (value > low) & (value < high)
         eta = public(self.response.link)(np.where(is_inside, value, self.response.means.middle))
-        return self.linear_predictor.cdf(np.where(is_inside, eta, np.where(value <= low, -np.inf, np.inf)))
+        eta = np.select([is_inside, value <= low, value >= high], [eta, -np.inf, np.inf], np.nan)
+        return self.linear_predictor.cdf(eta)
 
     def balance(self, rows: Outcomes) -> float:
         """The shift of the linear predictor at which the rows' expected total is the observed one."""

@@ -1,6 +1,5 @@
 """`fit` for a formula."""
 
-import functools
 from typing import Any
 
 import jax
@@ -16,7 +15,7 @@ from jaxbayes.inference.mixed import nodes, search
 from jaxbayes.inference.mixed.charts import Cholesky, LogScales
 from jaxbayes.inference.mixed.design import Design
 from jaxbayes.inference.mixed.drift import solve
-from jaxbayes.inference.mixed.formula import parse
+from jaxbayes.inference.mixed.formula import Formula, parse
 from jaxbayes.inference.mixed.identifiability import require_identified, require_scatter
 from jaxbayes.inference.mixed.iterative import Errors
 from jaxbayes.inference.mixed.likelihood import Solution
@@ -36,7 +35,7 @@ _TOLERATED = Errors(variances=0.02, sds=0.04, log_likelihood=np.inf)
 def fit_arrays(
     data: Any, prior: Any, formula: str, covariates: Any, method: str, fit_noise: bool, solver: str | None
 ) -> MixedFit:
-    """The response is the data's, so the formula needs none."""
+    """The entry point for `fit`. The data are the response, so the formula needs none."""
     if prior is not distributions.Normal or len(getattr(data, "batch_shape", ())) != 1:
         raise ValueError(
             "a formula needs a vector of data from likelihoods, and the prior distributions.Normal"
@@ -51,14 +50,14 @@ def fit_arrays(
 
 def fit_mixed(
     data: Any,
-    formula: Any,
+    formula: Formula,
     columns: Predictors,
     method: str,
     fit_noise: bool,
     solver: str | None,
     size: float | None = None,
 ) -> MixedFit:
-    """With `fit_noise`, an se or a shape is known only up to a factor.
+    """Fit a parsed formula. With `fit_noise`, an se or a shape is known only up to a factor.
 
     `size` replaces the sizes of negative binomial data, which are then only exposures.
     """
@@ -84,12 +83,12 @@ def fit_mixed(
     if response and not is_traced(data):
         public(response.require_fittable)(data)
     chart = (LogScales if method == "bayes" else Cholesky)(design.layout)
-    fitter = (
-        functools.partial(_fit_generalised, response=response)
-        if response
-        else functools.partial(_fit_normal, fit_noise=fit_noise)
-    )
-    run = functools.partial(fitter, pattern=pattern, chart=chart, method=method)
+
+    def run(data: Any) -> MixedFit:
+        if response:
+            return _fit_generalised(data, pattern, chart, method, response)
+        return _fit_normal(data, pattern, chart, method, fit_noise)
+
     result = public(run if on_host(data) else jax.jit(run))(data)
     if not is_traced(result) and result.status == Status.INVALID:
         raise ValueError(
@@ -107,7 +106,9 @@ def _fit_normal(
     while True:
         axes, found, hessian = search.maximise(problem, chart, roughly=method == "bayes")
         chart = chart.along(axes)
-        point, is_singular = (found.point, False) if method == "bayes" else _settled(problem, chart, found)
+        point, is_singular = found.point, np.False_
+        if method != "bayes":
+            point, is_singular = _exact_maximum(problem, chart, found)
         solution = solve(problem, chart.covariances(point))
         if not search.needs_more_draws(problem, solution):
             break
@@ -120,7 +121,7 @@ def _fit_normal(
     return MixedFit.of(data, solution, method, status, solution.log_likelihood, *weighted, maximum)
 
 
-def _settled(problem: Problem, chart: Cholesky, found: newton.Minimum) -> tuple[jax.Array, jax.Array]:
+def _exact_maximum(problem: Problem, chart: Cholesky, found: newton.Minimum) -> tuple[jax.Array, Any]:
     """The maximum, with its derivatives and with exact zeros on the boundary, and whether it lies there."""
     point = found.point
     if is_traced(problem.rows):
@@ -135,7 +136,7 @@ def _fit_generalised(
     model, solution, point = sweep.model, sweep.solution, sweep.state.point
     if method == "bayes":
         weights, moments, hessian = generalised.integrate(sweep)
-        converged = converged & ((weights > 1e-18).mean() > 0.25)  # a node that did not settle has no weight
+        converged = converged & ((weights > 1e-18).mean() > 0.25)  # unconverged nodes have no weight
     else:
         (weights, moments), hessian = _one_node(generalised.moments(sweep)), point[:0]
     is_at_bound = (point <= model.box.lower) | (point >= model.box.upper)
@@ -162,9 +163,9 @@ def _one_node(moments: Moments) -> tuple[jax.Array, Moments]:
 
 
 def _status(solution: Solution, is_singular: Any, converged: Any, is_at_bound: Any) -> jax.Array:
-    complement = solution.precision.complement
-    errors = getattr(complement, "errors", None)
-    is_inaccurate = errors is not None and not (complement.converged and np.all(np.less(errors, _TOLERATED)))
+    is_inaccurate = (errors := solution.sampling_error) is not None and not (
+        solution.precision.complement.converged and np.all(np.less(errors, _TOLERATED))
+    )
     return (
         flag(is_singular, Status.BOUNDARY)
         | flag(~converged, Status.NOT_CONVERGED)

@@ -56,7 +56,7 @@ class Formula(NamedTuple):
 
     @property
     def variables(self) -> list[Variable]:
-        """Those of the fixed terms, the slopes and the offsets, and the drift's period."""
+        """The variables of the fixed terms, the slopes and the offsets, and the drift's period."""
         terms = (*self.fixed, *(term for block in self.blocks for term in block.terms), self.offsets)
         periods = [self.drift.period] if self.drift else []
         return list(dict.fromkeys([*(variable for term in terms for variable in term), *periods]))
@@ -75,7 +75,7 @@ class Formula(NamedTuple):
 
 
 def parse(text: str) -> Formula:
-    """Raise for text that is no formula, or has no random effect."""
+    """Parse a formula. Raises for a syntax error, or if it has no random effect."""
     if not isinstance(text, str) or len(text) > _LONGEST or text.count("(") > 100:
         raise ValueError(f"a formula is text of up to {_LONGEST:,} characters and 100 brackets")
     parser = _Parser(text)
@@ -90,22 +90,23 @@ def parse(text: str) -> Formula:
         raise ValueError("the response of a formula must be a number")
     if len(parser.drifts) > 1:
         raise ValueError("a formula may have one ar1() term, of one grouping such as a or a:b")
-    offsets = tuple(dict.fromkeys(parser.offsets))
-    return Formula(
-        text, response, fixed, offsets, tuple(parser.blocks), next(iter(parser.drifts), None), divisor
-    )
+    offsets, drift = tuple(dict.fromkeys(parser.offsets)), next(iter(parser.drifts), None)
+    return Formula(text, response, fixed, offsets, tuple(parser.blocks), drift, divisor)
 
 
 def unitless(column: str) -> str:
-    """Why dates and durations are no covariates."""
+    """The error message for a covariate that holds dates or durations."""
     return (
         f"column {column!r} holds dates or times, which have no unit as a covariate; "
         f"convert it to a number, such as days since a start, or write {Variable(column, 'factor')}"
     )
 
 
+type _Terms = list[frozenset[Variable]]
+
+
 class _Parser:
-    """By recursive descent. + and - bind least, then * and /, then :."""
+    """A recursive-descent parser. + and - bind least, then * and /, then :."""
 
     def __init__(self, text: str) -> None:
         self.text, self.tokens = text, [*_TOKEN.findall(text), ""]
@@ -129,7 +130,7 @@ class _Parser:
         terms = self.sum([frozenset()])
         return tuple(tuple(x for x in self.seen if x in term) for term in sorted(terms, key=len))
 
-    def sum(self, terms: list[frozenset[Variable]]) -> list[frozenset[Variable]]:
+    def sum(self, terms: _Terms) -> _Terms:
         is_bracketed = not terms
         sign: str | None = self.takes("-") or "+"
         while sign:
@@ -143,7 +144,7 @@ class _Parser:
             sign = self.takes("+", "-")
         return terms
 
-    def product(self) -> list[frozenset[Variable]]:
+    def product(self) -> _Terms:
         terms = self.interaction()
         while operator := self.takes("*", "/"):
             right = self.interaction()
@@ -153,22 +154,20 @@ class _Parser:
                 terms = terms + self.crossed([frozenset().union(*terms)], right)
         return terms
 
-    def interaction(self) -> list[frozenset[Variable]]:
+    def interaction(self) -> _Terms:
         terms = self.atom()
         while self.takes(":"):
             terms = self.crossed(terms, self.atom())
         return terms
 
-    def crossed(
-        self, left: list[frozenset[Variable]], right: list[frozenset[Variable]]
-    ) -> list[frozenset[Variable]]:
+    def crossed(self, left: _Terms, right: _Terms) -> _Terms:
         if not (left and right):
             raise self.mistake("a random effect or an offset can only be added")
         if len(left) * len(right) > _MOST_TERMS:
             raise self.mistake(f"there are over {_MOST_TERMS} terms")
         return [a | b for a in left for b in right]
 
-    def atom(self) -> list[frozenset[Variable]]:
+    def atom(self) -> _Terms:
         if self.takes("1"):
             return [frozenset()]
         if self.tokens[:2] == ["offset", "("]:
@@ -183,16 +182,20 @@ class _Parser:
         if not self.takes("("):
             self.seen[variable := self.variable()] = None
             return [frozenset([variable])]
-        is_random, before = self.has_bar(), self.additions
-        terms = self.sum([]) if not is_random else []
-        if is_random:
-            slopes = self.with_intercept()
-            if not slopes or self.additions > before:
-                raise self.mistake("a random effect needs plain terms before its bar")
-            parts = [(term,) for term in slopes] if self.takes("|", "||") == "||" else [slopes]
-            self.blocks += [Block(part, *factor) for factor in self.factors() for part in parts]
+        if self.has_bar():
+            self.random_effect()
+            return []
+        terms = self.sum([])
         self.expect(")")
         return terms
+
+    def random_effect(self) -> None:
+        before, slopes = self.additions, self.with_intercept()
+        if not slopes or self.additions > before:
+            raise self.mistake("a random effect needs plain terms before its bar")
+        parts = [(term,) for term in slopes] if self.takes("|", "||") == "||" else [slopes]
+        self.blocks += [Block(part, *factor) for factor in self.factors() for part in parts]
+        self.expect(")")
 
     @property
     def additions(self) -> int:
@@ -212,7 +215,7 @@ class _Parser:
         self.expect(")")
 
     def has_bar(self) -> bool:
-        """Whether the bracket that has just opened holds one."""
+        """Whether the bracket that has just opened holds a bar, and so is a random effect."""
         depth = 0
         for token in self.tokens:
             depth += (token == "(") - (token == ")")

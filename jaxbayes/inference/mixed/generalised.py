@@ -27,13 +27,14 @@ from jaxbayes.numerics.anderson import Step, fixed_point
 from jaxbayes.numerics.linear import diagonal, matvec
 
 _MOST_SWEEPS, _SWEEPS_PER_TURN, _SWEEPS_PER_NODE = 200, 20, 20
-_NEAR, _ROUGH, _AT_A_NODE = 0.7, 0.3, 0.1  # sizes of a step
+_NEAR = 0.7  # the size of a step below which acceleration starts
+_ROUGH, _AT_A_NODE = 0.3, 0.1  # tolerances, for the start and for a node
 _DAMPING = 1.0  # a curvature that keeps steps short along a ridge
 _NEGLIGIBLE = 0.01  # an sd, over the error of an average level's own estimate
 _LARGEST_UNIT = 0.08  # of the prior's sd. A larger one inflates small variances, which lowers the intercept
 _UNSOUND = 50  # how far below the mode a node counts, if it is out of bounds or its sites do not settle
-_SAMPLED_ROWS = 2**14  # that guide the acceleration
-_TRACED_SD = 3.0  # that the quadrature is ready for, where it cannot look
+_SAMPLED_ROWS = 2**14  # how many rows guide the acceleration
+_TRACED_SD = 3.0  # the largest sd of η that a traced quadrature allows for
 
 
 class Found(NamedTuple):
@@ -45,26 +46,23 @@ class Found(NamedTuple):
 
 
 def maximise(data: Any, response: Response, pattern: Pattern, chart: Cholesky, method: str) -> Found:
-    """Penalised quasi-likelihood gives each method its start."""
+    """Find the maximum or the mode, starting from penalised quasi-likelihood."""
     rows = outcomes_of(data, response, pattern.design.complete)
     offset, fixed = (np.asarray(x, rows.total.dtype) for x in (pattern.design.offset, pattern.design.fixed))
     rows, sites, coordinates = start(response, rows, fixed, offset)
     working, weights = sites.floored().as_normal(rows.is_used)
     problem = Problem.of(pattern, rows.is_used * (working - offset), weights, method == "bayes", False)
     # Where levels say almost nothing, their errors are no scale for a prior.
-    problem = dataclasses.replace(
-        problem, units=[xp.minimum(x, _LARGEST_UNIT * response.prior_sd) for x in problem.units]
-    )
+    units = [xp.minimum(x, _LARGEST_UNIT * response.prior_sd) for x in problem.units]
+    problem = dataclasses.replace(problem, units=units)
     chart = chart.along([x.astype(fixed.dtype) for x in chart.axes])
     model = Approximation(problem, chart, response, rows, offset)
-    variances = xp.minimum(
-        search.moment_estimates(problem), 1e6 if response.is_linear else _unit_variances(model)
-    )
+    largest = 1e6 if response.is_linear else _unit_variances(model)
+    variances = xp.minimum(search.moment_estimates(problem), largest)
     point = xp.concatenate([chart.at_variances(variances), coordinates]).astype(fixed.dtype)
     sweep, _ = _descend(model, State(sites, None, point), _ROUGH, 2 * _SWEEPS_PER_TURN, False)
-    state = State(
-        sweep.update.sites, xp.zeros_like(weights) if method == "laplace" else None, sweep.state.point
-    )
+    skew = xp.zeros_like(weights) if method == "laplace" else None
+    state = State(sweep.update.sites, skew, sweep.state.point)
 
     # A drift that hardly fades lies on a ridge, along which more digits mean nothing.
     is_loose = pattern.method == "iterative" or pattern.histories
@@ -95,13 +93,10 @@ def _unit_variances(model: Approximation) -> jax.Array:
 
 
 def _node_count(sweep: Sweep) -> int:
-    """The nodes' spacing must resolve the link, however wide η's distribution is. Few counts are used."""
+    """Enough quadrature nodes for the widest η. Each count compiles a kernel, so counts go by doubling."""
     sd = np.sqrt(np.nan_to_num(sweep.variance.max())) if on_host(sweep.state) else _TRACED_SD
-    tens = (
-        sd
-        * (2.2 if sweep.model.problem.pattern.has_one_effect else 0.6)
-        * (not sweep.model.response.is_linear)
-    )
+    per_sd = 2.2 if sweep.model.problem.pattern.has_one_effect else 0.6
+    tens = 0 if sweep.model.response.is_linear else sd * per_sd
     return 10 * 2 ** min(math.ceil(math.log2(max(tens, 1))), 4)
 
 
@@ -113,11 +108,8 @@ def _descend(
     def step(sweep: Sweep) -> Step[State]:
         local, point = sweep.expansion, sweep.state.point
         free = box.free(point, xp.stop_gradient(local.gradient))
-        direction = newton.newton_direction(
-            local.gradient,
-            xp.stop_gradient(local.hessian) + _DAMPING * cov.identity_like(local.hessian),
-            free,
-        )
+        hessian = xp.stop_gradient(local.hessian) + _DAMPING * cov.identity_like(local.hessian)
+        direction = newton.newton_direction(local.gradient, hessian, free)
         moved = box.clip(point + xp.clip(direction, -box.max_step, box.max_step))
         residual, size = _site_changes(sweep)
         result = State(sweep.update.sites, sweep.skew, moved)
@@ -154,7 +146,7 @@ def _iterate(
         return found._replace(result=in_logs(found.result))
 
     def trust(now: State, plain: State, mixed: State) -> Any:
-        """A mix may not turn back the point's step, or go far beyond it."""
+        """An accelerated step may not reverse the plain one, or go far beyond it."""
         is_onward = ((mixed.point - now.point) * (plain.point - now.point)).sum() >= 0
         leap = xp.maximum(
             abs(mixed.point - plain.point).max() / 0.5,
@@ -163,13 +155,12 @@ def _iterate(
         return (is_onward | (abs(plain.point - now.point).max() < 1e-2)) / xp.maximum(leap, 1)
 
     found = fixed_point(advance, trust, in_logs(state), tolerance, most)
-    return sweep_at(
-        found.point if is_differentiable or on_host(found) else xp.stop_gradient(found.point)
-    ), found.converged
+    point = found.point if is_differentiable or on_host(found) else xp.stop_gradient(found.point)
+    return sweep_at(point), found.converged
 
 
 def _site_changes(sweep: Sweep) -> tuple[jax.Array, jax.Array]:
-    """Some rows' relative changes, and the size of them all."""
+    """The relative changes in a sample of the sites, and the size of all the changes."""
     weight, (slope, bend) = sweep.sites.weight, sweep.changes()
     changes = slope / (xp.sqrt(weight) + weight), bend / (weight + abs(bend))
     sample = xp.concatenate([x[:: len(x) // _SAMPLED_ROWS + 1] for x in changes])
@@ -182,7 +173,7 @@ def _with_principal_axes(model: Approximation, state: State, tolerance: float) -
     """Search in turns, each along the principal axes that the last one found."""
     size = model.chart.size
 
-    def along(axes: Any) -> Approximation:
+    def along(axes: list[jax.Array]) -> Approximation:
         return dataclasses.replace(model, chart=model.chart.along(axes))
 
     def turn(last: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -212,7 +203,8 @@ def integrate(mode: Sweep) -> tuple[jax.Array, Moments, jax.Array]:
         sweep, _ = _settled(model, State(first_sites, None, state.point + lengths * axis), _AT_A_NODE / 2)
         return xp.stop_gradient((sweep.expansion.gradient, sweep.update.sites))
 
-    gradients, sites = map_stacked(moved, np.eye(size + 1, size, -1, lengths.dtype), state)
+    origin_and_axes: Any = np.eye(size + 1, size, -1, lengths.dtype)
+    gradients, sites = map_stacked(moved, origin_and_axes, state)
     hessian = cov.symmetric((gradients[1:] - gradients[0]) / lengths[:, None])
     mode_sites, slopes = Sites(*(x[0] for x in sites)), Sites(*(x[1:] - x[0] for x in sites))
     axes, unsound = (
@@ -232,17 +224,17 @@ def integrate(mode: Sweep) -> tuple[jax.Array, Moments, jax.Array]:
         is_sound = is_settled & (point == wanted).all()
         return select(is_sound, (sweep.log_density, moments(sweep)), unsound)
 
-    lattice = nodes.Lattice.of(model.problem.pattern, xp.norm(axes, axis=1), min(16 * (size + 2), 128))
+    lattice = nodes.Lattice.of(model.problem.pattern, (axes**2).sum(axis=1), min(16 * (size + 2), 128))
     return *lattice.integrate(at, state), hessian
 
 
 def moments(sweep: Sweep) -> Moments:
-    """For Laplace's method, the effects are their modes."""
+    """The sweep's posterior moments. For Laplace's method, the effects are their modes."""
     return Moments.of(sweep.solution, sweep.solution.noise, sweep.coordinates, sweep.shift)
 
 
 def _settled(model: Approximation, state: State, tolerance: float) -> tuple[Sweep, Any]:
-    """With the point held. The tolerance is on the root of the error in the log likelihood."""
+    """Iterate the sites with the point held. The tolerance is on the root of the log likelihood's error."""
 
     def step(sweep: Sweep) -> Step[State]:
         (slope, bend), (residual, size) = sweep.changes(), _site_changes(sweep)

@@ -12,19 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbayes.core import xp
-from jaxbayes.numerics.sparse import sorting_order
+from jaxbayes.numerics.sparse import distinct
 
 _MOST_PADDED = 10**8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Histories:
-    """A cell is a group in a period. Every group also has one in the next period, which has no rows.
+    """A cell is a group in a period. Every group also has a cell for its forecast, with no weight.
 
     Cells are in order of their place in their group's history, and then from the longest history down.
     """
 
     of_row: np.ndarray
+    """Each row's cell."""
     counts: np.ndarray
     """How many groups have a first cell, a second one, and so on."""
     groups: np.ndarray
@@ -32,22 +33,21 @@ class Histories:
     in_order: np.ndarray
     """The cells, by group and then by period."""
     step: float
-    """The usual gap between periods."""
+    """The median gap between neighbouring periods."""
     gaps: np.ndarray
     """The distinct gaps since a group's last period, in steps. The last is infinite, for a first cell."""
     gap_of_cell: np.ndarray
 
     @classmethod
     def of(cls, codes: np.ndarray, periods: np.ndarray, levels: int) -> Histories:
-        """A row whose period is NaN, and which must have no weight, goes to the next period."""
+        """From each row's group and period. A row whose period is NaN goes to the forecast's cell."""
         times = np.unique(periods[~np.isnan(periods)])
         width = len(times) + 1
         keys = np.append(
             codes.astype(np.int64) * width + times.searchsorted(periods), np.arange(1, levels + 1) * width - 1
         )
-        order = sorting_order(keys)
-        is_new = np.append(True, np.diff(keys := keys[order]) > 0)
-        groups, places = np.divmod(keys[is_new], width)
+        of_key, firsts = distinct(keys)
+        groups, places = np.divmod(keys[firsts], width)
         lengths = np.bincount(groups)
         position = np.arange(len(groups)) - (np.cumsum(lengths) - lengths)[groups]
 
@@ -58,18 +58,14 @@ class Histories:
         step = float(gaps[len(gaps) // 2])
         times = np.append(times, times[-1] + step)[places]
         gaps = np.where(position > 0, np.diff(times, prepend=0) / step, np.inf)
-        distinct = np.unique(gaps)
+        unique_gaps = np.unique(gaps)
 
-        counts = np.bincount(position)
-        in_order = (np.cumsum(counts) - counts)[position] + np.argsort(np.argsort(-lengths, stable=True))[
-            groups
-        ]
-        of_key, of_cell = np.empty(len(keys), np.intp), np.empty(len(groups), np.intp)
-        of_key[order], of_cell[in_order] = in_order[np.cumsum(is_new) - 1], np.arange(len(groups))
-        which = distinct.searchsorted(gaps)[of_cell]
-        return cls(
-            of_key[: len(codes)], counts, groups[of_cell], times[of_cell], in_order, step, distinct, which
-        )
+        counts, longest_first = np.bincount(position), np.argsort(-lengths, stable=True)
+        in_order = (np.cumsum(counts) - counts)[position] + np.argsort(longest_first)[groups]
+        of_cell = np.empty_like(in_order)
+        of_cell[in_order] = np.arange(len(groups))
+        of_row, which = in_order[of_key[: len(codes)]], unique_gaps.searchsorted(gaps)[of_cell]
+        return cls(of_row, counts, groups[of_cell], times[of_cell], in_order, step, unique_gaps, which)
 
     @functools.cached_property
     def rows(self) -> np.ndarray:
@@ -93,7 +89,7 @@ class Histories:
         return result
 
     def half_life(self, correlation: Any) -> Any:
-        """In periods, for the correlation over one step."""
+        """The number of periods in which this correlation over one step falls to a half."""
         with np.errstate(divide="ignore"):
             return self.step * math.log(2) / abs(xp.log(abs(correlation)))
 

@@ -1,10 +1,10 @@
 """Designs whose variances no data could tell apart."""
 
 import itertools
-from typing import Any
 
 import numpy as np
 
+from jaxbayes import likelihoods
 from jaxbayes.inference.mixed.design import Design
 from jaxbayes.inference.mixed.problem import Problem
 
@@ -45,7 +45,7 @@ def require_identified(design: Design, present: np.ndarray, fit_noise: bool) -> 
             )
 
 
-def require_scatter(problem: Problem, data: Any) -> None:
+def require_scatter(problem: Problem, data: likelihoods.Normal) -> None:
     """Raise if the fixed terms leave only rounding error."""
     squares = np.nansum(np.where(data.se > 0, data.estimate / data.se, 0) ** 2)
     if problem.statistics.gram[-1, -1] <= 1e-28 * squares:
@@ -53,12 +53,13 @@ def require_scatter(problem: Problem, data: Any) -> None:
 
 
 def _is_fixed(fixed: np.ndarray, slope: np.ndarray, codes: np.ndarray) -> bool:
-    """The working columns are orthogonal, so the squares of their projections add up."""
+    """Whether the fixed columns, which are orthogonal, span each level's effect."""
     projected = sum(np.bincount(codes, column * slope) ** 2 for column in fixed) / len(codes)
     return bool(np.sum(projected) > (1 - 1e-9) * np.sum(slope**2))
 
 
 def _is_function(keys: np.ndarray, values: np.ndarray) -> bool:
+    """Whether each key has only one value."""
     table = np.zeros(keys.max() + 1, values.dtype)
     table[keys] = values
     return np.array_equal(table[keys], values)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxbayes.inference.mixed.elimination import Blocks, Effects, Expansion, Neighbours, by_factor
+from jaxbayes.inference.mixed.elimination import Blocks, Effects, InverseParts, Neighbours, by_factor
 from jaxbayes.inference.mixed.pattern import Pattern
 from jaxbayes.inference.mixed.statistics import NormalRows
 from jaxbayes.numerics import covariance as cov
@@ -38,12 +38,8 @@ class Draws:
     """A `Solver`. It keeps the same random numbers for every value of the covariances."""
 
     def __init__(self, pattern: Pattern, rows: NormalRows, units: list[Any]) -> None:
-        self.pattern, self.root_weights, self.slopes, self.units = (
-            pattern,
-            np.sqrt(rows.weights),
-            rows.slopes,
-            units,
-        )
+        self.pattern, self.slopes, self.units = pattern, rows.slopes, units
+        self.root_weights = np.sqrt(rows.weights)
         self.batches: list[list[tuple[Any, Any]]] = []
         """For each factor, the random parts of r that come from its prior and from its rows."""
 
@@ -91,9 +87,7 @@ class Iterative:
     def __init__(self, blocks: Blocks, strips: list[Strips], rights: Callable[[], Iterator[Effects]]) -> None:
         self.pattern, self.rights, self.converged, self.source = blocks.pattern, rights, True, blocks
         values = blocks.coupling.ravel()
-        matrices = (
-            x.matrix(entries) for x, entries in zip(strips, (values, values, blocks.own), strict=True)
-        )
+        matrices = map(Strips.matrix, strips, (values, values, blocks.own), strict=True)
         self.coupling, self.transposed, self.own = (
             x._replace(values=jax.device_put(x.values)) for x in matrices
         )
@@ -121,18 +115,17 @@ class Iterative:
 
     def solve(self, right: Any, *, roughly: bool = False) -> Any:
         parts = (right[:, start : start + BATCH] for start in range(0, right.shape[1], BATCH))
-        return np.hstack(
-            [self._conjugate_gradients(x, _ROUGH_TOLERANCE if roughly else _TOLERANCE)[0] for x in parts]
-        )
+        tolerance = _ROUGH_TOLERANCE if roughly else _TOLERANCE
+        return np.hstack([self._conjugate_gradients(x, tolerance)[0] for x in parts])
 
     def variances(self) -> Effects:
         return self._sampled.variances
 
     def neighbours(self) -> Neighbours:
-        """As if S were D. What that leaves out mostly cancels in the sum of a row's effects."""
+        """With D in place of S. What that leaves out mostly cancels in the sum of a row's effects."""
         return self.source.if_independent(self.inverses, with_cells=True)
 
-    def expansion(self) -> Expansion:
+    def inverse_parts(self) -> InverseParts:
         draws = self._sampled.draws
         return *self.neighbours(), ((x, y / (BATCH * len(draws))) for x, y in draws)
 

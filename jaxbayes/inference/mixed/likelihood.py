@@ -12,6 +12,7 @@ import numpy as np
 from jaxbayes.core import xp
 from jaxbayes.core.precision import epsilon
 from jaxbayes.inference.mixed.elimination import Effects, NoEffects, Precision
+from jaxbayes.inference.mixed.iterative import Errors
 from jaxbayes.inference.mixed.problem import Problem
 from jaxbayes.inference.mixed.statistics import solve_fixed, sums
 from jaxbayes.numerics import covariance as cov
@@ -23,7 +24,7 @@ class Fitted(NamedTuple):
     """The random terms' expected values, for some response."""
 
     effects: Effects
-    """Spherical ones."""
+    """The spherical effects."""
     rows: Any
     """Their sum in each row."""
     drift: Any = None
@@ -31,12 +32,12 @@ class Fitted(NamedTuple):
 
 
 def inner(left: Effects, right: Effects) -> Any:
-    """The matrix of inner products of their columns."""
-    flat = [
-        [x.reshape(x.shape[0] * x.shape[1], x.shape[2]) for x in pair]
-        for pair in zip(left, right, strict=True)
-    ]
-    return sum(matmul(a.T, b) for a, b in flat)
+    """The inner products between the columns of two sets of effects."""
+
+    def flat(effects: jax.Array) -> jax.Array:
+        return effects.reshape(effects.shape[0] * effects.shape[1], effects.shape[2])
+
+    return sum(matmul(flat(a).T, flat(b)) for a, b in zip(left, right, strict=True))
 
 
 class Solution:
@@ -63,9 +64,10 @@ class Solution:
             gram[:-1, :-1], cov.identity_like(gram)[1:, 1:]
         )
         self.shift = matvec(self.coefficient_covariance, gram[:-1, -1])
-        self.squares = xp.maximum(
-            gram[-1, -1] - xp.sum(gram[-1, :-1] * self.shift), tiny * statistics.gram[-1, -1]
-        )
+        """β - β₀."""
+        squares = gram[-1, -1] - xp.sum(gram[-1, :-1] * self.shift)
+        self.squares = xp.maximum(squares, tiny * statistics.gram[-1, -1])
+        """The penalised residual sum of squares."""
         self.loadings = [x[..., :-1] for x in solved]
         """How far the spherical effects fall as each coefficient rises."""
         self.effects = [x[..., -1:] - matvec(x[..., :-1], self.shift)[..., None] for x in solved]
@@ -73,12 +75,12 @@ class Solution:
 
     @property
     def coefficients(self) -> jax.Array:
-        """In working coordinates."""
+        """β, in working coordinates."""
         return self.problem.statistics.least_squares + self.shift
 
     @property
     def log_determinant(self) -> jax.Array:
-        """Of the precision of all that is integrated out."""
+        """The log determinant of the precision of all that is integrated out."""
         return self.precision.log_determinant + self.problem.restricted * self.log_information
 
     @property
@@ -94,14 +96,19 @@ class Solution:
 
     @property
     def log_likelihood(self) -> jax.Array:
-        """With all constants."""
+        """The log likelihood, with all its constants."""
         weights = self.problem.rows.weights
         constants = xp.log(xp.where(weights > 0, weights, 1)).sum() - self.problem.statistics.rows * LOG_2PI
         return self.restricted_constant + (constants - self.deviance) / 2
 
+    @property
+    def sampling_error(self) -> Errors | None:
+        """The errors that the iterative solver's draws cause. Exact solvers have none."""
+        return self.precision.complement.errors if self.problem.pattern.method == "iterative" else None
+
     @functools.cached_property
     def variances(self) -> Effects:
-        """Of each level's spherical effects, given the coefficients, in units of the residual variance."""
+        """The covariance of each level's spherical effects given β, over the residual variance."""
         return self.precision.complement.variances()
 
     @functools.cached_property
@@ -111,29 +118,28 @@ class Solution:
 
     @functools.cached_property
     def fitted(self) -> Fitted:
-        """For the problem's response."""
+        """The random terms that are fitted to the problem's response."""
         return Fitted(self.effects, self.random_part(self.effects, self.problem.rows.slopes))
 
     def fitted_to(self, column: jax.Array) -> Fitted:
-        """For another response, with coefficients of zero."""
+        """The random terms that are fitted to another response, with coefficients of zero."""
         effects = self.precision.solve(self._totals([column]))
         return Fitted(effects, self.random_part(effects, self.problem.rows.slopes))
 
     def row_variances(self) -> jax.Array:
-        """Of each row's linear predictor, given the coefficients."""
+        """The variance of each row's linear predictor, given the coefficients."""
         return self.covariance(self.problem.rows.slopes, self.problem.rows.slopes)
 
     def random_part(self, effects: Effects, slopes: Any, rows: Any = slice(None)) -> Any:
         """Σ zᵀu over the factors, for spherical effects and for slopes z in the levels of these rows."""
         total: Any = 0
         for root, own, z, codes in zip(self.scaled_roots, effects, slopes, self._codes, strict=True):
-            total += sum(
-                x * xp.take(u, codes[rows]) for x, u in zip(z, matvec(root, own[..., 0]).T, strict=True)
-            )
+            by_term = matvec(root, own[..., 0]).T
+            total += sum(x * xp.take(u, codes[rows]) for x, u in zip(z, by_term, strict=True))
         return total
 
     def covariance(self, left: Any, right: Any, rows: Any = slice(None)) -> Any:
-        """Between the `random_part` of two sets of slopes, given the coefficients."""
+        """The covariance between the `random_part` of two sets of slopes, given the coefficients."""
 
         def form(a: Any, block: Any, b: Any, index: np.ndarray) -> Any:
             return sum(
@@ -149,7 +155,7 @@ class Solution:
         return total
 
     def gradient(self) -> Effects:
-        """Of the deviance in each Γ: Λ⁻ᵀ Σ (I - E[b bᵀ]) Λ⁻¹ over the levels."""
+        """The deviance's gradient in each Γ: Λ⁻ᵀ Σ (I - E[b bᵀ]) Λ⁻¹, summed over the levels."""
         gradients = []
         for k, pull in enumerate(Solution.pull(self, Fitted(self.effects, None))):
             inverse, loadings = self.inverse_roots[k], self.loadings[k]
@@ -171,7 +177,7 @@ class Solution:
 
     @functools.cached_property
     def scaled_roots(self) -> Effects:
-        """From spherical effects to working ones."""
+        """The matrices that turn spherical effects into working ones."""
         return [unit * root for unit, root in zip(self.problem.statistics.units, self.roots, strict=True)]
 
     @property
@@ -181,18 +187,16 @@ class Solution:
     @functools.cached_property
     def _neighbours(self) -> tuple[Effects, dict[tuple[int, int], jax.Array]]:
         (own, shared), roots = self.precision.complement.neighbours(), self.scaled_roots
-        return [cov.sandwich(root, x) for root, x in zip(roots, own, strict=True)], {
-            (j, k): cov.product(roots[j], cov.product(x, roots[k].T)) for (j, k), x in shared.items()
-        }
+        shared = {(j, k): cov.product(roots[j], cov.product(x, roots[k].T)) for (j, k), x in shared.items()}
+        return list(map(cov.sandwich, roots, own, strict=True)), shared
 
     def _totals(self, columns: Any) -> Effects:
         """ΛᵀZᵀW times some columns."""
         rows, shapes = self.problem.rows, self.problem.pattern.shapes
+        factors = zip(self.scaled_roots, rows.slopes, self._codes, shapes, strict=True)
         return [
             cov.product(root.T, sums(rows.weights, z, columns, codes, levels))
-            for root, z, codes, (levels, _) in zip(
-                self.scaled_roots, rows.slopes, self._codes, shapes, strict=True
-            )
+            for root, z, codes, (levels, _) in factors
         ]
 
     def _moves(self, changes: Effects) -> Effects:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ class Labels(NamedTuple):
 
     @classmethod
     def sorted(cls, codes: np.ndarray, levels: Sequence[str], declared: Sequence[str] = ()) -> Labels:
-        """In the declared order, or else in R's: by value for numbers, and alphabetically for words."""
+        """Labels in the declared order, or else in R's: numbers by value, and words alphabetically."""
         try:
             keys: list[Any] = [(float(level), level) for level in levels]
         except ValueError:
@@ -53,10 +53,9 @@ class Predictors(NamedTuple):
 
         def column(name: str) -> Any:
             try:
-                found = columns[name]
+                return columns[name]
             except Exception:  # each library has an error of its own
                 raise ValueError(f"the formula needs a column {name!r} among the covariates") from None
-            return found
 
         labels = {name: _labels(name, column(name)) for name in formula.label_columns}
         values = {name: _numbers_or_labels(name, column(name)) for name in formula.value_columns}
@@ -67,7 +66,7 @@ class Predictors(NamedTuple):
         return cls(values, labels, rows)
 
     def evaluated(self, variable: Variable) -> np.ndarray | Labels:
-        """With its function applied."""
+        """The variable's column, with its function applied."""
         if variable.function == "factor":
             return self.labels[variable.column]
         found = self.values[variable.column]
@@ -81,14 +80,11 @@ class Predictors(NamedTuple):
 
 
 def transformed(variable: Variable, values: np.ndarray) -> np.ndarray:
-    """NaN stays, and any other value must give a finite one."""
+    """Apply a variable's function. NaN stays, and any other value must give a finite result."""
     with np.errstate(all="ignore"):
         result = {"log": np.log, "sqrt": np.sqrt}.get(variable.function, lambda x: x)(values)
         result = result if variable.power == 1 else result**variable.power
-    if (
-        not np.isfinite(result).all()
-        and (bad := np.flatnonzero(~np.isfinite(result) & ~np.isnan(values))).size
-    ):
+    if (bad := np.flatnonzero(~np.isfinite(result) & ~np.isnan(values))).size:
         raise ValueError(f"{variable} must be finite, but {variable.column} has the value {values[bad[0]]:g}")
     return result
 
@@ -104,7 +100,7 @@ class Matrix(NamedTuple):
 def model_matrix(
     terms: Sequence[Term], variables: Mapping[Variable, np.ndarray | Labels], rows: int
 ) -> Matrix:
-    """A factor loses its first level in a term whose remainder an earlier term holds."""
+    """Treatment contrasts: a factor drops its first level if an earlier term holds the rest of its term."""
     matrix, earlier = Matrix([], [], []), list[set[Variable]]()
     for term in terms:
         parts = []
@@ -121,21 +117,15 @@ def model_matrix(
             )
         for choice in itertools.product(*reversed(parts)):  # the first variable varies fastest
             factors = zip((variables[x] for x in term), reversed(choice), strict=True)
-            column = _product(
-                (x.codes == code if isinstance(x, Labels) else x for x, (_, code) in factors), rows
-            )
-            matrix.columns.append(column)
+            columns = [x.codes == code if isinstance(x, Labels) else x for x, (_, code) in factors]
+            first_column, *others = columns or [np.broadcast_to(1.0, rows)]
+            matrix.columns.append(math.prod(others, start=first_column))
             matrix.names.append(":".join(name for name, _ in reversed(choice)) or INTERCEPT)
             matrix.terms.append(term)
         # All the levels of one factor add up to an intercept.
         if len(term) != 1 or isinstance(variables[term[0]], Labels) or earlier:
             earlier.append({*term})
     return matrix
-
-
-def _product(factors: Iterable[np.ndarray], rows: int) -> np.ndarray:
-    first, *others = [*factors] or [np.broadcast_to(1.0, rows)]
-    return math.prod(others, start=first)
 
 
 def _numbers(found: np.ndarray | Labels, variable: Variable) -> np.ndarray:
@@ -158,9 +148,7 @@ def _labels(name: str, column: Any) -> Labels:
     is_gap = np.array([x is None or x != x for x in values]) if values.dtype == object else values != values
     if is_gap.any():
         raise ValueError(f"covariate {name!r} has no label in row {is_gap.argmax()}")
-    distinct, codes = np.unique(
-        values.astype(str) if values.dtype.kind == "O" else values, return_inverse=True
-    )
+    distinct, codes = np.unique(values.astype(str) if values.dtype == object else values, return_inverse=True)
     spell = _plain if values.dtype.kind in "fbM" else str
     return Labels.sorted(codes, [spell(str(x)) for x in distinct], declared_levels(column))
 
@@ -176,11 +164,7 @@ def _numbers_or_labels(name: str, column: Any) -> np.ndarray | Labels:
     values = _concrete(name, column)
     if values.dtype.kind in "Mm" and not is_categorical(column):
         raise ValueError(unitless(name))
-    is_text = values.dtype.kind in "US" or (
-        values.dtype.kind == "O" and any(isinstance(x, str) for x in values)
-    )
-    return (
-        _labels(name, column)
-        if is_text or values.dtype == bool or is_categorical(column)
-        else values.astype(float)
-    )
+    has_words = values.dtype == object and any(isinstance(x, str) for x in values)
+    if has_words or values.dtype.kind in "USb" or is_categorical(column):
+        return _labels(name, column)
+    return values.astype(float)

@@ -9,10 +9,12 @@ from jaxbayes.inference.mixed.charts import LogScales
 from jaxbayes.inference.mixed.design import Layout
 from jaxbayes.inference.mixed.drift import DriftSolution
 from jaxbayes.inference.mixed.elimination import Effects
-from jaxbayes.inference.mixed.likelihood import Solution
+from jaxbayes.inference.mixed.likelihood import Fitted, Solution
 from jaxbayes.inference.mixed.nodes import proposal_axes
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.linear import solve_positive
+
+_STEP = 0.01  # the share of a draw over which a slope is taken
 
 
 class Maximum(NamedTuple):
@@ -28,27 +30,28 @@ class Maximum(NamedTuple):
     """ZᵀWZ of each level."""
     totals: Effects
     """ZᵀW of each level, times what the other terms leave of the response."""
+    slopes: Effects
+    """The derivative of the log of the residual sum of squares in each Γ."""
 
     @classmethod
     def of(cls, solution: Solution, axes: Effects, point: jax.Array, hessian: jax.Array) -> Maximum:
-        """From the solution there."""
+        """From the solution at the point."""
         units, blocks = solution.problem.units, solution.problem.statistics.blocks
         totals = [
-            cov.product(cov.product(x, solution.roots[k]) + solution.inverse_roots[k].T, solution.effects[k])[
-                ..., 0
-            ]
-            for k, x in enumerate(blocks)
-        ]
-        if isinstance(solution, DriftSolution):
-            smoother, order, (mean, score) = (
-                solution.smoother,
-                solution.histories.in_order,
-                solution.fitted.drift,
+            cov.product(cov.product(x, root) + inverse.T, effects)[..., 0]
+            for x, root, inverse, effects in zip(
+                blocks, solution.roots, solution.inverse_roots, solution.effects, strict=True
             )
+        ]
+        fitted = Fitted(solution.effects, None)
+        if isinstance(solution, DriftSolution):
+            smoother, order, fitted = solution.smoother, solution.histories.in_order, solution.fitted
+            mean, score = fitted.drift
             own = score - smoother.following(smoother.decay * score) + smoother.weights * mean
             blocks = [*blocks, units[-1] ** 2 * smoother.weights[order, None, None]]
             totals.append(units[-1] * own[order, None])
-        return cls(axes, point, hessian, solution.covariances, units, blocks, totals)
+        slopes = [-x / solution.squares for x in solution.pull(fitted)]
+        return cls(axes, point, hessian, solution.covariances, units, blocks, totals, slopes)
 
     def own_estimates(self, k: int, transform: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Factor k's least-squares effects given the other terms, with their weights and credibility."""
@@ -67,12 +70,15 @@ class Maximum(NamedTuple):
         weights = np.where(np.isclose(weights, weights.round(), 1e-11, 0), weights.round(), weights)  # counts
         return np.where(is_known, raw[..., 0] @ turn.T, np.nan), weights, credibility
 
-    def laplace_draws(self, layout: Layout, normals: Any) -> list[np.ndarray]:
+    def laplace_draws(self, layout: Layout, normals: Any) -> tuple[list[np.ndarray], np.ndarray]:
         """Each factor's covariance over the residual variance, at standard normal scores about the mode.
 
-        A drift's correlation comes last.
+        A drift's correlation comes last. It also gives the change in the log of the residual sum of squares.
         """
-        chart = LogScales(layout).along(self.axes)
-        ratios = chart.covariances((self.point + normals @ proposal_axes(self.hessian))[:, : chart.size])
+        chart, moves = LogScales(layout).along(self.axes), normals @ proposal_axes(self.hessian)
+        ratios, near = (chart.covariances((self.point + x * moves)[:, : chart.size]) for x in (1, _STEP))
+        changes = zip(self.slopes, near, chart.covariances(self.point[: chart.size]), strict=True)
+        logs = sum(np.sum(slope * (x - mode), axis=(1, 2)) for slope, x, mode in changes) / _STEP
         turns = [float(unit) * x.basis.transform for unit, x in zip(self.units, layout.random, strict=True)]
-        return [turn @ np.asarray(x) @ turn.T for turn, x in zip([*turns, np.eye(1)], ratios, strict=False)]
+        pairs = zip([*turns, np.eye(1)], ratios, strict=False)
+        return [turn @ np.asarray(x) @ turn.T for turn, x in pairs], np.asarray(logs)

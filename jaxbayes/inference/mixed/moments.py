@@ -30,7 +30,7 @@ class Moments(NamedTuple):
     """Each factor's covariance matrix."""
     noise: jax.Array
     coordinates: jax.Array
-    """The response's."""
+    """The coordinates of the response's own parameters, such as a shape."""
 
     @classmethod
     def of(
@@ -40,15 +40,14 @@ class Moments(NamedTuple):
         coordinates: jax.Array | None = None,
         shift: Fitted | None = None,
     ) -> Moments:
-        """For this residual variance. A shift is taken from the means."""
+        """The moments at this residual variance. A `shift` is subtracted from the effects' means."""
         error, means, variances, crosses, priors = noise * solution.coefficient_covariance, [], [], [], []
         for k, root in enumerate(solution.scaled_roots):
             loadings = cov.product(root, solution.loadings[k])
             means.append(cov.product(root, solution.effects[k] - (shift.effects[k] if shift else 0))[..., 0])
             crosses.append(cross := -matmul(loadings, error))
-            variances.append(
-                noise * cov.sandwich(root, solution.variances[k]) - matvec(loadings[:, None], cross)
-            )
+            own = noise * cov.sandwich(root, solution.variances[k])
+            variances.append(own - matvec(loadings[:, None], cross))
         priors = [
             noise * unit**2 * x for unit, x in zip(solution.problem.units, solution.covariances, strict=False)
         ]
@@ -61,7 +60,7 @@ class Moments(NamedTuple):
         return cls(solution.coefficients, error, means, variances, crosses, priors, noise, coordinates)
 
     def averaged(self, weights: jax.Array) -> Moments:
-        """Those of a mixture, for nodes on a first axis."""
+        """The moments of a mixture, whose nodes lie on the first axis."""
 
         def average(values: jax.Array) -> jax.Array:
             return matmul(weights, values.reshape(len(weights), values[0].size)).reshape(values.shape[1:])

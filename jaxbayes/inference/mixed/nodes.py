@@ -8,7 +8,7 @@ covariance. The coefficients have a flat prior, and the log of the residual vari
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -38,19 +38,22 @@ class Lattice(NamedTuple):
     log_proposal: jax.Array
 
     @classmethod
-    def of(cls, pattern: Pattern, sds: jax.Array, count: int) -> Lattice:
-        """For coordinates with these posterior sds. A cheap design gets `count` nodes, and others fewer."""
-        size = len(sds)
-        if pattern.is_cheap:
-            return _lattice(count, size, size, sds.dtype)
-        is_narrow = sds < _NARROW
-        options = [_lattice(_few(pattern, wide, size), wide, size, sds.dtype) for wide in range(size + 1)]
-        wide = size - is_narrow.sum()
-        if on_host(sds):
-            chosen = options[wide]
+    def of(cls, pattern: Pattern, variances: jax.Array, count: int) -> Lattice:
+        """For coordinates with these posterior variances. A cheap design with a wide one gets `count`."""
+        size, is_narrow = len(variances), variances < _NARROW**2
+        if pattern.is_cheap:  # its nodes also give the quantiles of each variance
+            is_narrow = is_narrow & is_narrow.all()
+
+        def with_wide(wide: int) -> Lattice:
+            is_full = pattern.is_cheap and wide == size
+            return _lattice(count if is_full else _few(pattern, wide, size), wide, size, variances.dtype)
+
+        if on_host(variances):
+            chosen = with_wide(size - int(is_narrow.sum()))
         else:
-            padded = [x._repeated_to(len(options[-1].scores)) for x in options]
-            chosen = jax.tree.map(lambda *x: xp.take(np.stack(x), wide, axis=0), *padded)
+            options = [with_wide(wide) for wide in range(size + 1)]
+            padded = [x._repeated_to(max(len(x.scores) for x in options)) for x in options]
+            chosen = jax.tree.map(lambda *x: xp.take(np.stack(x), size - is_narrow.sum(), axis=0), *padded)
         return chosen._replace(scores=xp.take(chosen.scores, places_of(is_narrow), axis=1))
 
     def integrate(
@@ -81,8 +84,8 @@ def integrate_normal(
         deviance = solution.deviance + problem.df * (shift + xp.expm1(-shift))
         return chart.log_prior(point) - deviance / 2, Moments.of(solution, solution.noise * xp.exp(shift))
 
-    sds = xp.append(xp.norm(axes, axis=1), log_noise_sd / 2)[: chart.size + problem.fit_noise]
-    return Lattice.of(problem.pattern, sds, min(64 * (chart.size + 1), 512)).integrate(at, mode)
+    variances = xp.append((axes**2).sum(axis=1), log_noise_sd**2 / 4)[: chart.size + problem.fit_noise]
+    return Lattice.of(problem.pattern, variances, min(64 * (chart.size + 1), 512)).integrate(at, mode)
 
 
 def proposal_axes(hessian: jax.Array) -> jax.Array:
@@ -92,7 +95,7 @@ def proposal_axes(hessian: jax.Array) -> jax.Array:
 
 
 def _few(pattern: Pattern, wide: int, size: int) -> int:
-    """How many nodes a large design gets. A factor of few levels makes the posterior far from normal."""
+    """How many nodes this many wide axes need. Few levels make the posterior far from normal."""
     levels = min(factor.shape[0] for factor in pattern.design.layout.random)
     least = 16 if levels < _FEW_LEVELS else 8
     return max(least * (wide > 0), (8 if levels < _MANY_LEVELS else 4) * wide, size + 1 + wide)
@@ -101,13 +104,14 @@ def _few(pattern: Pattern, wide: int, size: int) -> int:
 @functools.cache
 def _lattice(count: int, wide: int, size: int, dtype: np.dtype) -> Lattice:
     """The wide axes come first. The narrow ones are orthonormal under the weights of a normal posterior."""
-    student = _student_scores(count, wide) if wide else np.zeros((count, 0))
+    student: Any = _student_scores(count, wide) if wide else np.zeros((count, 0))
     log_student = -2.5 * np.log1p(student**2 / 4).sum(axis=1)
     roots = np.sqrt(softmax(-(student**2).sum(axis=1) / 2 - log_student))[:, None]
     waves = np.cos(np.pi * np.outer(np.arange(count) + 0.5, count - 1 - np.arange(size - wide)) / count)
     normal = np.linalg.qr(np.hstack([roots, roots * student, waves]))[0][:, 1 + wide :] / roots
     log_proposal = log_student - (normal**2).sum(axis=1) / 2
-    return Lattice(np.hstack([student, normal]).astype(dtype), log_proposal.astype(dtype))
+    scores: Any = np.hstack([student, normal])
+    return Lattice(scores.astype(dtype), log_proposal.astype(dtype))
 
 
 def _student_scores(count: int, size: int) -> np.ndarray:

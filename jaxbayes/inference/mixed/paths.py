@@ -10,13 +10,13 @@ from jaxbayes.numerics.elementary import ratio
 
 
 class Paths(NamedTuple):
-    """The cells are in order of group and then of period."""
+    """Each cell's posterior, in order of group and then of period."""
 
     groups: np.ndarray
     periods: np.ndarray
     means: np.ndarray
     variances: np.ndarray
-    """Given the coefficients and the other effects."""
+    """Conditional on the coefficients and the other effects."""
     ties: np.ndarray
     """The correlation with the cell before, given the same."""
     loadings: np.ndarray
@@ -37,6 +37,7 @@ class Paths(NamedTuple):
         ties = np.clip(ratio(shared, np.sqrt(variances * histories.previous(variances)), 0), -1, 1)
         columns = [*solution.smoothed_fixed, *(x for own in solution.smoothed_slopes for x in own)]
         rows = histories.rows[order][np.diff(histories.groups[order], prepend=-1) > 0]
+        codes = solution.problem.pattern.design.codes
         return cls(
             histories.groups[order],
             histories.periods[order],
@@ -44,9 +45,7 @@ class Paths(NamedTuple):
             float(moments.noise) * variances[order],
             ties[order],
             np.reshape([mean[order] for mean, _ in columns], (-1, len(order))).T,
-            np.reshape([x[rows] for x in solution.problem.pattern.design.codes], (-1, len(rows))).T.astype(
-                int
-            ),
+            np.array([x[rows] for x in codes], int).reshape(-1, len(rows)).T,
             moments.priors[-2].item(),
             moments.priors[-1].item(),
             histories.step,
@@ -65,18 +64,11 @@ class Paths(NamedTuple):
         after = keys.searchsorted(wanted)
         sides, decays = np.clip([after - 1, after], 0, len(keys) - 1), []
         for cells, exists in zip(sides, (after > 0, after < len(keys)), strict=True):
-            gaps = np.where(
-                exists & (self.groups[cells] == groups), abs(periods - self.periods[cells]), np.inf
-            )
+            is_own = exists & (self.groups[cells] == groups)
+            gaps = np.where(is_own, abs(periods - self.periods[cells]), np.inf)
             decays.append(decay(np.float64(self.correlation), gaps / self.step)[0])
         (left, right), joint = decays, 1 - (decays[0] * decays[1]) ** 2
-        with np.errstate(all="ignore"):
-            shares = np.array(
-                [
-                    ratio(left * (1 - right**2), joint, 0),
-                    np.where(joint > 0, right * (1 - left**2) / joint, right),
-                ]
-            )
+        shares = np.array([ratio(left * (1 - right**2), joint, 0), right * ratio(1 - left**2, joint, 1)])
         parts = shares * np.sqrt(self.variances[sides])
         variance = self.variance * ratio((1 - left**2) * (1 - right**2), joint, 0) + (parts**2).sum(axis=0)
         variance += 2 * self.ties[sides[1]] * parts[0] * parts[1]

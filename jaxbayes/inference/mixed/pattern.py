@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxbayes.inference.mixed.design import Design
 from jaxbayes.inference.mixed.histories import Histories
-from jaxbayes.numerics.sparse import Strips, sorting_order
+from jaxbayes.numerics.sparse import Strips, distinct, sorting_order
 
 SOLVERS = ("exact", "iterative")
 _MOST_EFFECTS, _MOST_CELLS = 10_000, 5e7  # that an exact solver may hold
@@ -29,12 +29,8 @@ class Cells(NamedTuple):
 
     @classmethod
     def of(cls, first: np.ndarray, second: np.ndarray) -> Cells:
-        keys = first.astype(np.int64) * (int(second.max()) + 1) + second
-        order = sorting_order(keys)
-        keys = keys[order]
-        is_new = np.append(True, keys[1:] != keys[:-1])
-        of_row, rows = np.empty(len(keys), np.int32), order[is_new]
-        of_row[order] = np.cumsum(is_new, dtype=np.int32) - 1
+        """From each row's level of the two factors."""
+        of_row, rows = distinct(first.astype(np.int64) * (int(second.max()) + 1) + second)
         return cls(of_row, first[rows], second[rows])
 
 
@@ -44,18 +40,21 @@ class Pairs(NamedTuple):
     first: np.ndarray
     second: np.ndarray
     place: np.ndarray
-    """In the flattened m × m matrix."""
+    """Where the pair's product goes in the flattened m × m matrix."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pattern:
-    """An entry of B is a level of the first factor with one remaining effect. It has a value per term."""
+    """The sparsity of a design.
+
+    An entry of B is a level of the first factor with one remaining effect. It has a value for each term.
+    """
 
     design: Design
     asked: str | None
     """One of `SOLVERS`, or None to choose."""
     is_normal: bool = True
-    """Whether the rows are."""
+    """Whether the rows are normal."""
 
     @functools.cached_property
     def histories(self) -> Histories | None:
@@ -75,13 +74,18 @@ class Pattern:
 
     @functools.cached_property
     def cells(self) -> dict[tuple[int, int], Cells]:
-        """For each pair of factors."""
+        """The cells of each pair of factors."""
         codes = self.design.codes
         return {(j, k): Cells.of(codes[j], codes[k]) for j, k in itertools.combinations(range(len(codes)), 2)}
 
     @property
+    def nestings(self) -> list[tuple[int, int]]:
+        """The pairs of factors whose first is nested in the second."""
+        return [(j, k) for (j, k), cells in self.cells.items() if len(cells.first) == self.shapes[j][0]]
+
+    @property
     def size(self) -> int:
-        """m."""
+        """m, the number of effects beyond the first factor's."""
         return int(self.starts[-1])
 
     @property
@@ -103,9 +107,8 @@ class Pattern:
         """The row and the column of each entry of C: diagonal blocks, then cells, then their mirrors."""
 
         def blocks(j: int, k: int, first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, ...]:
-            return tuple(
-                np.broadcast_arrays(self._effects(j, first)[:, :, None], self._effects(k, second)[:, None])
-            )
+            rows, columns = self._effects(j, first), self._effects(k, second)
+            return tuple(np.broadcast_arrays(rows[:, :, None], columns[:, None]))
 
         own = [blocks(k, k, *[np.arange(levels)] * 2) for k, (levels, _) in enumerate(self.shapes) if k]
         shared = [blocks(j, k, x.first, x.second) for (j, k), x in self.cells.items() if j]
@@ -114,7 +117,7 @@ class Pattern:
 
     @functools.cached_property
     def own_strips(self) -> Strips:
-        """Of C."""
+        """The sparse pattern of C."""
         return Strips.of(*self.own_entries, self.size).on_device()
 
     @property
@@ -125,7 +128,7 @@ class Pattern:
 
     @functools.cached_property
     def strips(self) -> tuple[Strips, Strips]:
-        """Of B and of its transpose."""
+        """The sparse patterns of B and of its transpose."""
         rows, columns = self.coordinates
         place = Strips.on_device if self.method == "iterative" else lambda strips: strips
         return place(Strips.of(rows, columns, self.height)), place(Strips.of(columns, rows, self.size))
@@ -140,21 +143,19 @@ class Pattern:
 
     @functools.cached_property
     def pairs(self) -> Pairs:
-        """Of two different entries."""
+        """The pairs of different entries of B that share a level."""
         levels, columns = self.entries
         order = sorting_order(levels)
         later = np.cumsum(np.bincount(levels))[levels[order]] - np.arange(len(order)) - 1
-        second = order[
-            np.arange(later.sum()) + np.repeat(np.arange(len(order)) + 1 - np.cumsum(later) + later, later)
-        ]
+        shifts = np.arange(len(order)) + 1 - np.cumsum(later) + later
+        second = order[np.arange(later.sum()) + np.repeat(shifts, later)]
         rows = np.repeat(columns[order].astype(np.int64) * self.size, later)
         return Pairs(np.repeat(order, later), second, rows + columns[second])
 
     @functools.cached_property
     def method(self) -> str:
         """`chain` for nested factors; `dense` or `pairs` for how BᵀB is formed; or `iterative`."""
-        is_chain = all(len(x.first) == self.shapes[j][0] for (j, _), x in self.cells.items())
-        if is_chain and not (self.size and self.asked == "iterative"):
+        if len(self.nestings) == len(self.cells) and not (self.size and self.asked == "iterative"):
             return "chain"
         exact = min(("dense", "pairs"), key=self._seconds.__getitem__)
         if self.asked == "exact" and self._seconds[exact] == np.inf:
@@ -168,7 +169,7 @@ class Pattern:
 
     @property
     def has_one_effect(self) -> bool:
-        """Whether each row has only one, so that quadrature can give the exact likelihood."""
+        """Whether each row has one random effect, so that quadrature can give the exact likelihood."""
         return [terms for _, terms in self.shapes] == [1] and not self.histories
 
     @property
@@ -180,7 +181,7 @@ class Pattern:
 
     @functools.cached_property
     def _seconds(self) -> dict[str, float]:
-        """Roughly, for one solution on two cores."""
+        """The rough cost of one solution by each method, on two cores."""
         size, cells = float(self.size), float(self.height) * self.size
         pairs = float(np.sum(np.bincount(self.entries[0]) ** 2.0)) / 2 * self.shapes[0][1] ** 2
         inverse = 3e-11 * size**3 + 2e-8 * size**2 if size <= _MOST_EFFECTS else np.inf

@@ -18,26 +18,28 @@ from jaxbayes.inference.mixed.design import Design, Layout
 from jaxbayes.inference.mixed.expected import Expected
 from jaxbayes.inference.mixed.likelihood import Solution
 from jaxbayes.inference.mixed.matrices import Predictors
+from jaxbayes.inference.mixed.moments import Moments
 from jaxbayes.inference.mixed.paths import Paths
 from jaxbayes.inference.mixed.pattern import Pattern
-from jaxbayes.inference.mixed.responses import Outcomes, Response
+from jaxbayes.inference.mixed.responses import Response
+from jaxbayes.numerics.covariance import symmetric
 from jaxbayes.numerics.elementary import ratio
 
 _PAIRS_PER_LEVEL = 4
 
 
 class LevelEffects(NamedTuple):
-    """One factor's, in working coordinates."""
+    """One factor's effects, in working coordinates."""
 
     means: np.ndarray
     covariances: np.ndarray
-    """Given the coefficients."""
+    """Each level's covariance matrix, given the coefficients."""
     loadings: np.ndarray
     """The slopes of the means in the coefficients."""
     prior: np.ndarray
     """The covariance of an unseen level's effects."""
     third_cumulants: np.ndarray
-    """Of each level's sole effect. It is empty if they count as normal."""
+    """For a factor of one term, each level's third cumulant. It is empty if the effects count as normal."""
 
 
 class Ties(NamedTuple):
@@ -56,7 +58,7 @@ class MixedPredictor:
     method: str
     status: int
     mean: np.ndarray
-    """Of the working coefficients."""
+    """The mean of the working coefficients."""
     covariance: np.ndarray
     residual_variance: float | None
     """None if each row's se was known."""
@@ -69,38 +71,14 @@ class MixedPredictor:
     balance: float = 0.0
     """What is added to the linear predictor, so that the fitted rows' predictions sum to their total."""
 
-    @classmethod
-    def of(cls, fit: Any, solution: Any) -> MixedPredictor:
-        """From a `MixedFit`."""
-        moments, effects = fit.moments, []
-        for k, cross in enumerate(moments.crosses):
-            loadings = cross @ np.linalg.inv(moments.coefficient_covariance)
-            own = moments.variances[k] - loadings @ cross.mT
-            effects.append(
-                LevelEffects(moments.means[k], (own + own.mT) / 2, loadings, moments.priors[k], np.zeros(0))
-            )
-        coefficients = moments.coefficients, moments.coefficient_covariance
-        effects, ties = _with_ties(solution, effects)
-        return cls(
-            fit.layout,
-            fit.method,
-            int(fit.status),
-            *coefficients,
-            float(moments.noise) if fit.fit_noise else None,
-            effects,
-            ties,
-            Paths.of(solution, moments) if fit.layout.drift else None,
-            fit.response,
-            {name: float(x) for name, x in fit.parameters.items()},
-        )
-
     def skewed(self, pattern: Pattern, skewness: np.ndarray, is_used: Any) -> MixedPredictor:
-        """A row lends an effect the skewness of its η, times the cube of their correlation.
+        """This predictor with third cumulants for the factors of one term.
 
-        These add up over a level's rows, except that under exact quadrature each row has the whole.
+        A row gives an effect the skewness of its η, times the cube of their correlation. These add up over a
+        level's rows, except that under exact quadrature each row has the whole.
         """
         design, effects = pattern.design, list(self.effects)
-        sds = np.sqrt(np.maximum(self._given_coefficients(design)[1], 0))
+        sds = np.sqrt(np.maximum(self._linear_predictor(design)[1], 0))
         for k, (z, codes, factor) in enumerate(zip(design.slopes, design.codes, effects, strict=True)):
             if len(z) == 1:
                 own, is_told = np.sqrt(factor.covariances.ravel()), is_used & (sds > 0)
@@ -110,18 +88,14 @@ class MixedPredictor:
                 effects[k] = factor._replace(third_cumulants=total / repeats * own**3)
         return dataclasses.replace(self, effects=effects)
 
-    def balanced(self, design: Design, rows: Outcomes) -> MixedPredictor:
-        """With the `balance` for the fitted rows."""
-        return dataclasses.replace(self, balance=self.expected(design).balance(rows))
-
     @property
     def coefficient_names(self) -> list[str]:
-        """As R gives them."""
+        """The coefficients' names, as R gives them."""
         return list(self.layout.fixed.names)
 
     @property
     def coefficients(self) -> np.ndarray:
-        """Of the fixed terms."""
+        """The coefficients of the fixed terms."""
         return self.layout.fixed.transform @ self.mean
 
     def predict(self, covariates: Any) -> Any:
@@ -130,7 +104,7 @@ class MixedPredictor:
 
     def expected(self, design: Design) -> Any:
         """A `Normal` for normal rows, and else an `Expected`. It is NaN where a row lacks a covariate."""
-        mean, variance, slopes = self._given_coefficients(design)
+        mean, variance, slopes = self._linear_predictor(design)
         variance = np.where(design.complete, np.maximum(variance, 0), np.nan)
         mean = np.where(design.complete, mean + self.balance, np.nan)
         total = variance + np.maximum(np.einsum("np,np->n", slopes @ self.covariance, slopes), 0)
@@ -143,7 +117,7 @@ class MixedPredictor:
             return Expected(self.response, mean, variance, total, third)
         return distributions.Normal.unchecked(loc=mean, scale=np.sqrt(total))
 
-    def _given_coefficients(self, design: Design) -> tuple[np.ndarray, Any, np.ndarray]:
+    def _linear_predictor(self, design: Design) -> tuple[np.ndarray, Any, np.ndarray]:
         """Each linear predictor's mean, its variance given the coefficients, and its slopes in them."""
         mean = design.offset + self.mean @ design.fixed
         for z, codes, factor in zip(design.slopes, design.codes, self.effects, strict=True):
@@ -155,10 +129,8 @@ class MixedPredictor:
         levels = list(self.drift.levels[design.histories[0]].T)
         # A drift is tied to the levels that its group had, which a new row may have left.
         stays = [a == b for a, b in zip(levels, design.codes, strict=True)]
-        kept = [z - same * x for z, same, x in zip(design.slopes, stays, own, strict=True)]
-        spread, slopes = self._spread(
-            dataclasses.replace(design, fixed=design.fixed - fixed, slopes=tuple(kept))
-        )
+        kept = tuple(z - same * x for z, same, x in zip(design.slopes, stays, own, strict=True))
+        spread, slopes = self._spread(dataclasses.replace(design, fixed=design.fixed - fixed, slopes=kept))
         left = tuple(~same * x for same, x in zip(stays, own, strict=True))
         former = self._spread(dataclasses.replace(design, fixed=0 * fixed, slopes=left, codes=tuple(levels)))
         return mean + drift, variance + spread + former[0], slopes - former[1]
@@ -183,19 +155,20 @@ class MixedPredictor:
 
 
 def _with_prior(values: np.ndarray, prior: Any) -> np.ndarray:
-    """The code -1, of an unseen level, takes what is appended."""
+    """Append the prior's value, which the code -1 of an unseen level then selects."""
     return np.concatenate([values, prior + np.zeros_like(values[:1])])
 
 
-def _with_ties(
-    solution: Solution, effects: list[LevelEffects]
+def level_effects(
+    solution: Solution, moments: Moments
 ) -> tuple[list[LevelEffects], dict[tuple[int, int], Ties]]:
-    """The correlations at the maximum, times the sds that the fit has.
+    """Each factor's effects and their ties, with the fit's moments and the correlations at its maximum.
 
     Where ties are sampled, the levels' variances take on the same error, which then cancels in a sum.
     """
+    effects = [_given_coefficients(moments, k) for k in range(len(moments.crosses))]
     precision, roots = solution.precision, solution.roots
-    known, shared, parts = precision.complement.expansion()
+    known, shared, parts = precision.complement.inverse_parts()
     variances, ties = list(map(np.array, known)), {}
     for key, cells in solution.problem.pattern.cells.items():
         kept = _closest(solution, *key)
@@ -218,6 +191,13 @@ def _with_ties(
         (j, k): x._replace(covariances=scaled[j][x.first] @ x.covariances @ scaled[k][x.second].mT)
         for (j, k), x in ties.items()
     }
+
+
+def _given_coefficients(moments: Any, factor: int) -> LevelEffects:
+    cross = moments.crosses[factor]
+    loadings = cross @ np.linalg.inv(moments.coefficient_covariance)
+    own = symmetric(moments.variances[factor] - loadings @ cross.mT)
+    return LevelEffects(moments.means[factor], np.asarray(own), loadings, moments.priors[factor], np.zeros(0))
 
 
 def _closest(solution: Solution, j: int, k: int) -> np.ndarray:

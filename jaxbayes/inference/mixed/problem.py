@@ -22,7 +22,7 @@ from jaxbayes.numerics.sparse import segment_sum
 
 @dataclasses.dataclass(eq=False)
 class Problem:
-    """Data, and how to fit them."""
+    """Normal rows with their pattern, and which likelihood to fit them by."""
 
     pattern: Pattern
     rows: NormalRows
@@ -32,11 +32,11 @@ class Problem:
     """Whether the coefficients are integrated out, as in REML."""
     fit_noise: bool
     batches: int = 1
-    """Of the iterative solver's draws."""
+    """How many batches of draws the iterative solver takes."""
 
     @classmethod
     def of(cls, pattern: Pattern, response: Any, weights: Any, restricted: bool, fit_noise: bool) -> Problem:
-        """A row of weight zero adds nothing, and its response must be finite."""
+        """From a finite response and weights. A row of weight zero adds nothing."""
         design, histories = pattern.design, pattern.histories
         groupings = [(codes, levels) for codes, (levels, _) in zip(design.codes, pattern.shapes, strict=True)]
         groupings += [(histories.of_row, len(histories.groups))] if histories else []
@@ -48,7 +48,7 @@ class Problem:
     def of_normal(
         cls, pattern: Pattern, data: likelihoods.Normal, restricted: bool, fit_noise: bool
     ) -> Problem:
-        """An se of zero counts as a far smaller one than the mean."""
+        """From normal data. An se of zero counts as a small fraction of the mean se."""
         usable = data.usable & pattern.design.complete
         se = xp.where(usable, data.se, 0)
         floor = ratio(se.sum(), usable.sum().astype(se.dtype), 1) * epsilon(se) ** 0.25
@@ -57,13 +57,12 @@ class Problem:
         return cls.of(pattern, response, weights, restricted, fit_noise)
 
     def __post_init__(self) -> None:
-        if xp.any_jax(
-            self.rows[:2]
-        ):  # a loop's body must not be the first to ask, or its tracers would be kept
+        # If a traced loop's body were the first to ask for them, the cache would keep its tracers.
+        if xp.any_jax(self.rows[:2]):
             self.statistics  # noqa: B018
 
     def with_rows(self, rows: NormalRows) -> Problem:
-        """In the same units."""
+        """The problem of other rows, in the same units."""
         return dataclasses.replace(self, rows=rows)
 
     def constant(self) -> Problem:
@@ -79,7 +78,7 @@ class Problem:
 
     @property
     def solver(self) -> Solver:
-        """For the Schur complement."""
+        """The solver for the Schur complement."""
         if self.pattern.method != "iterative":
             return Chain if self.pattern.method == "chain" else Exact
         self._draws.grow_to(self.batches)
@@ -87,12 +86,12 @@ class Problem:
 
     @property
     def df(self) -> jax.Array:
-        """Of the residual variance."""
+        """The degrees of freedom of the residual variance."""
         return self.statistics.rows - self.restricted * (len(self.statistics.gram) - 1)
 
     @property
     def precisions(self) -> Effects:
-        """That of each term's own estimate, in an average level."""
+        """The precision of each term's own estimate, in an average level."""
         return [diagonal(blocks).mean(axis=0) for blocks in self.statistics.blocks]
 
     @functools.cached_property

@@ -22,10 +22,8 @@ from jaxbayes.numerics.special import log_negative_binomial
 from jaxbayes.numerics.support import POSITIVE, REAL, UNIT, Support
 
 _LONGEST_STEP = 1.5
-_SHAPE_SCALE, _LARGEST_SHAPE = (
-    0.01,
-    1e7,
-)  # 1 / shape has a flat prior below the first, and is log-uniform above
+_SHAPE_SCALE = 0.01  # 1 / shape has a flat prior below this, and is log-uniform above
+_LARGEST_SHAPE = 1e7
 
 
 class Outcomes(NamedTuple):
@@ -50,22 +48,22 @@ class Response:
     family: Any
     fits_shape: bool = False
     size: float | None = None
-    """Every row's, in place of its weight, which is then only an exposure."""
+    """A negative binomial's size for every row. The weights are then only exposures."""
 
     name: ClassVar[str | None] = None
-    """In a saved fit."""
+    """The model's name in a saved fit."""
     has_log_link: ClassVar[bool] = False
     noise_names: ClassVar[tuple[str, ...]] = ()
     """The parameters that can be fitted."""
 
     @property
     def means(self) -> Support:
-        """What an average can be."""
+        """The range of the mean."""
         return POSITIVE if self.has_log_link else self.family.data_range
 
     @property
     def bounds(self) -> list[tuple[float, float]]:
-        """Of each coordinate."""
+        """The bounds of each coordinate."""
         return []
 
     @property
@@ -90,11 +88,11 @@ class Response:
         return []
 
     def parameters(self, coordinates: jax.Array, unit: Any) -> dict[str, Any]:
-        """By name."""
+        """The parameters at these coordinates, by name."""
         return {}
 
     def log_prior(self, coordinates: jax.Array) -> Any:
-        """For `bayes`."""
+        """The coordinates' log prior, for `bayes`."""
         return 0 * coordinates.sum(axis=-1)
 
     def mean(self, eta: Any) -> Any:
@@ -111,7 +109,7 @@ class Response:
         return rows.total * natural - rows.weight * self.family.value(natural)
 
     def log_constant(self, rows: Outcomes, coordinates: jax.Array) -> jax.Array:
-        """The rest."""
+        """The part of the log likelihood that is free of η."""
         measure = self.family.log_base_measure
         return 0 * rows.total if measure is None else jnp.vectorize(measure)(rows.total, rows.weight)
 
@@ -160,9 +158,8 @@ class Gamma(Response):
 
     def log_constant(self, rows: Outcomes, coordinates: jax.Array) -> jax.Array:
         shape = self.parameters(coordinates, 1).get("shape", 1)
-        return self.family.log_base_measure(shape * rows.total, shape * rows.weight) + jnp.log(
-            shape * rows.weight
-        )
+        weight = shape * rows.weight
+        return self.family.log_base_measure(shape * rows.total, weight) + jnp.log(weight)
 
 
 class NegativeBinomial(Response):
@@ -217,9 +214,8 @@ class Tweedie(Response):
         return [xp.log(dispersion), *[0 * dispersion] * (self.power is None)]
 
     def parameters(self, coordinates: jax.Array, unit: Any) -> dict[str, Any]:
-        power = (
-            self.power + 0 * coordinates[..., 0] if self.power else 1 + 1 / (1 + xp.exp(-coordinates[..., 1]))
-        )
+        last = coordinates[..., -1]
+        power = self.power + 0 * last if self.power else 1 + 1 / (1 + xp.exp(-last))
         return {"dispersion": xp.exp(coordinates[..., 0]) * unit ** (2 - power), "power": power}
 
     def log_prior(self, coordinates: jax.Array) -> Any:
@@ -252,7 +248,7 @@ BUILT_IN = {
 
 
 def response_of(data: Any, fit_noise: bool, size: float | None = None) -> Response:
-    """With `fit_noise`, a shape or a size is known only up to a factor."""
+    """The response for these data. With `fit_noise`, a shape or a size is known only up to a factor."""
     if isinstance(data, likelihoods.Tweedie):
         return Tweedie(None, power=data.power)
     family = getattr(data, "family", None)
@@ -268,7 +264,7 @@ def response_of(data: Any, fit_noise: bool, size: float | None = None) -> Respon
 
 
 def outcomes_of(data: Any, response: Response, is_complete: np.ndarray) -> Outcomes:
-    """A negative binomial's parameter is the mean count over its size, which is thus its exposure too."""
+    """The data's rows. A negative binomial's parameter is its mean over its size, which is its exposure."""
     is_used = data.usable & is_complete
     total, weight = (
         (data.average * data.weight, data.weight) if isinstance(response, Tweedie) else data.statistics()
@@ -277,11 +273,5 @@ def outcomes_of(data: Any, response: Response, is_complete: np.ndarray) -> Outco
     total = xp.where(is_used, total, response.means.middle)
     used = is_used.astype(total.dtype)
     unit = xp.stop_gradient((used * total).sum() / (used * weight).sum())
-    return Outcomes(
-        total,
-        0 * weight + response.size if response.size else weight,
-        weight,
-        used,
-        xp.zeros_like(unit),
-        xp.where(unit > 0, unit, 1),
-    )
+    sizes = 0 * weight + response.size if response.size else weight
+    return Outcomes(total, sizes, weight, used, xp.zeros_like(unit), xp.where(unit > 0, unit, 1))

@@ -13,14 +13,15 @@ from jaxbayes.core.precision import public
 from jaxbayes.core.records import Node, describe, integers, is_traced, static
 from jaxbayes.core.status import Status
 from jaxbayes.inference.mixed.design import Layout
-from jaxbayes.inference.mixed.drift import solve
+from jaxbayes.inference.mixed.drift import DriftSolution, solve
 from jaxbayes.inference.mixed.elimination import Effects
 from jaxbayes.inference.mixed.iterative import Errors
 from jaxbayes.inference.mixed.likelihood import Solution
 from jaxbayes.inference.mixed.maximum import Maximum
 from jaxbayes.inference.mixed.moments import Moments
+from jaxbayes.inference.mixed.paths import Paths
 from jaxbayes.inference.mixed.pattern import Pattern
-from jaxbayes.inference.mixed.predictor import MixedPredictor
+from jaxbayes.inference.mixed.predictor import MixedPredictor, level_effects
 from jaxbayes.inference.mixed.problem import Problem
 from jaxbayes.inference.mixed.responses import Response, outcomes_of
 from jaxbayes.inference.mixed.search import needs_more_draws
@@ -62,13 +63,13 @@ class Working(NamedTuple):
     weights: jax.Array
     unit: jax.Array
     separated: jax.Array
-    """How many rows were."""
+    """How many rows the fixed terms separate."""
     is_at_limit: jax.Array
     """Whether a shape or a power is at an end of its range."""
     overdispersion: jax.Array
     """The ratio and its standard error."""
     skewness: Any
-    """Each row's, from its site's update."""
+    """The skewness of each row's η, or None for Laplace's method."""
 
 
 class MixedFit(Node):
@@ -91,16 +92,16 @@ class MixedFit(Node):
     log_likelihood: jax.Array
     """At the maximum; restricted for `reml`, and for `bayes` restricted and at the posterior's mode."""
     sampling_error: Errors | None
-    """The iterative solver's, or None for the exact one."""
+    """The errors that the iterative solver's draws cause, or None for the exact solver."""
     weights: jax.Array
-    """Of the nodes at which the variances were taken. A plug-in fit has one."""
+    """The weights of the nodes at which the variances were taken. A plug-in fit has one."""
     fixed: Marginals
     random: list[Marginals]
     moments: Moments
     node_covariances: Effects
-    """With a drift, its correlation comes last."""
+    """Each factor's covariance matrix at each node, and last a drift's correlation."""
     node_priors: Effects
-    """The same in working coordinates."""
+    """The covariances in working coordinates."""
     node_noise: jax.Array
     maximum: Maximum
     working: Working | None
@@ -139,14 +140,13 @@ class MixedFit(Node):
         for k, factor in enumerate(layout.random):
             covariances[k] = cov.sandwich(xp.asarray(factor.basis.transform, weights.dtype), nodes.priors[k])
             each, overall = ((x.means[k], x.variances[k]) for x in (nodes, mean))
-            random.append(
-                Marginals.of(factor.basis.transform, each, overall, kept=diagonal(covariances[k][0]) != 0)
-            )
+            has_variance = diagonal(covariances[k][0]) != 0
+            random.append(Marginals.of(factor.basis.transform, each, overall, kept=has_variance))
         return cls(
             data=data,
             status=xp.where(is_invalid, np.int32(Status.INVALID), status),
             log_likelihood=xp.where(is_invalid, np.nan, log_likelihood),
-            sampling_error=getattr(solution.precision.complement, "errors", None),
+            sampling_error=solution.sampling_error,
             weights=weights,
             fixed=Marginals.of(layout.fixed.transform, nodes[:2], mean[:2]),
             random=random,
@@ -169,34 +169,33 @@ class MixedFit(Node):
 
     @property
     def coefficient_names(self) -> list[str]:
-        """As R gives them."""
+        """The coefficients' names, as R gives them."""
         return list(self.layout.fixed.names)
 
     @property
     def coefficients(self) -> jax.Array:
-        """Of the fixed terms."""
+        """The coefficients of the fixed terms."""
         return self.fixed.mean
 
     @property
     def standard_errors(self) -> dict[str, jax.Array]:
-        """Under `coefficients`, as for any fit with covariates. For `bayes` they are posterior sds."""
+        """The standard errors, under the key `coefficients`. For `bayes` they are posterior sds."""
         return {"coefficients": self.fixed.sd}
 
     @property
     def covariances(self) -> dict[str, jax.Array]:
-        """Of each factor's effects, with a row for each of its `terms`. For `bayes`, the posterior mean."""
-        return self._by_factor(
-            [(self.weights[..., None, None] * x).sum(axis=-3) for x in self.node_covariances]
-        )
+        """Each factor's covariance matrix, with a row for each of its `terms`. For `bayes`, its mean."""
+        weights = self.weights[..., None, None]
+        return self._by_factor([(weights * x).sum(axis=-3) for x in self.node_covariances])
 
     @property
     def residual_sd(self) -> jax.Array:
-        """Of a row whose se, or weight, is 1. With known errors it is 1."""
+        """The sd of the noise in a row whose se, or weight, is 1. With known errors it is 1."""
         return xp.sqrt(self.moments.noise)
 
     @property
     def parameters(self) -> dict[str, jax.Array]:
-        """Those that were fitted of `shape`, `dispersion` and `power`, and a drift's `correlation`."""
+        """Any fitted `shape`, `dispersion` and `power`, and a drift's `correlation`."""
         found = {"correlation": self.moments.priors[-1][..., 0, 0][()]} if self.layout.drift else {}
         if self.response and self.working:
             found |= self.response.parameters(self.moments.coordinates, self.working.unit)
@@ -211,7 +210,7 @@ class MixedFit(Node):
 
     @property
     def overdispersion(self) -> jax.Array:
-        """How many times the model's variance the rows have about their leave-one-out predictions."""
+        """The rows' variance about their leave-one-out predictions, over what the model expects."""
         if not self.working:
             raise ValueError("normal rows have a residual_sd in place of an overdispersion")
         return self.working.overdispersion[..., 0]
@@ -223,7 +222,7 @@ class MixedFit(Node):
 
     @property
     def effect_sds(self) -> dict[str, jax.Array]:
-        """Their sds, which include the error of the coefficients."""
+        """The effects' posterior sds, which include the error of the coefficients."""
         return self._by_factor([x.sd for x in self.random])
 
     @property
@@ -231,9 +230,8 @@ class MixedFit(Node):
         """Each factor's labels. A drift has `group:period` for each period with rows, and for the next."""
         found = [factor.labels for factor in self.layout.random]
         if histories := self.pattern.histories:
-            cells = zip(
-                *(x[histories.in_order].tolist() for x in (histories.groups, histories.periods)), strict=True
-            )
+            groups, periods = (x[histories.in_order].tolist() for x in (histories.groups, histories.periods))
+            cells = zip(groups, periods, strict=True)
             found[-1] = [f"{found[-1][group]}:{period:.15g}" for group, period in cells]
         return self._by_factor(found)
 
@@ -244,16 +242,16 @@ class MixedFit(Node):
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        """That of a batch of fits."""
+        """The shape of a batch of fits."""
         return np.shape(self.status)
 
     def posterior(self, factor: str | None = None) -> EffectsPosterior:
-        """That of a factor's effects, with the shape (levels, terms). A sole factor needs no name."""
+        """The posterior of a factor's effects, of shape (levels, terms). A sole factor needs no name."""
         k = self.place_of(factor)
         return EffectsPosterior(self.distribution_of(self.random[k], 2), self, k)
 
     def place_of(self, factor: str | None) -> int:
-        """In the layout."""
+        """A factor's place in the layout."""
         known = self._by_factor(list(range(len(self.random))))
         if factor not in known and (factor is not None or len(known) > 1):
             raise ValueError(f"name one of the factors {', '.join(known)}; got {factor!r}")
@@ -261,37 +259,22 @@ class MixedFit(Node):
 
     @property
     def coefficient_posterior(self) -> distributions.Distribution:
-        """Their marginal posteriors, which give intervals."""
+        """The coefficients' marginal posteriors, which give intervals."""
         return self.distribution_of(self.fixed, 1)
 
     @functools.cached_property
     def predictor(self) -> MixedPredictor:
         """What new rows need, and exactly what is saved."""
-        found = []  # a predictor is no tree of arrays, so it cannot be returned through the boundary
-
-        @public
-        def solve_again(fit: MixedFit) -> None:
-            problem = fit.problem()
-            while needs_more_draws(problem, solution := solve(problem, fit.maximum.covariances), _STRICTER):
-                pass
-            predictor, design = MixedPredictor.of(fit, solution), fit.pattern.design
-            if fit.working and fit.working.skewness is not None:
-                predictor = predictor.skewed(fit.pattern, fit.working.skewness, fit.working.weights > 0)
-            if fit.response:
-                predictor = predictor.balanced(design, outcomes_of(fit.data, fit.response, design.complete))
-            found.append(predictor)
-
-        solve_again(self.concrete())
-        return found[0]
+        return public(_predictor_of)(self.concrete())
 
     def concrete(self) -> MixedFit:
-        """The same on the host, for what solves its equations again."""
+        """This fit on the host, where its equations can be solved again. Raises for a trace or a batch."""
         if is_traced(self) or self.batch_shape:
             raise ValueError("this needs one concrete fit; take it from a batch with jax.tree.map")
         return jax.tree.map(np.asarray, self)
 
     def problem(self) -> Problem:
-        """That of the rows, or of their sites."""
+        """The normal problem of the rows, or of their sites."""
         if not self.working:
             return Problem.of_normal(self.pattern, self.data, self.method != "ml", self.fit_noise)
         problem = Problem.of(self.pattern, *self.working[:2], self.method == "bayes", False)
@@ -313,11 +296,11 @@ class MixedFit(Node):
         """
         weights, draws, noise = jax.device_get((self.weights, self.node_covariances, self.node_noise))
         last = draws[-1]
-        if self.method == "bayes" and not self.pattern.is_cheap:
+        if self.method == "bayes" and (self.is_normal or not self.pattern.is_cheap):
             normals = np.random.default_rng(0).normal(size=(_DRAWS, 1 + len(self.maximum.point)))
-            logs = self.fit_noise * np.sqrt(2 / np.sum(self.data.usable)) * normals[:, 0]
+            ratios, logs = self.maximum.laplace_draws(self.layout, normals[:, 1:])
+            logs = np.where(self.fit_noise, logs + np.sqrt(2 / np.sum(self.data.usable)) * normals[:, 0], 0)
             weights, noise = np.full(_DRAWS, 1 / _DRAWS), float(self.moments.noise) * np.exp(logs)
-            ratios = self.maximum.laplace_draws(self.layout, normals[:, 1:])
             draws, last = [noise[:, None, None] * x for x in ratios], ratios[-1]
         return weights, self._by_factor(draws), noise, last[:, 0, 0]
 
@@ -325,15 +308,11 @@ class MixedFit(Node):
         readable = not is_traced(self) and not self.batch_shape
         named = dict(zip(self.coefficient_names, xp.moveaxis(self.coefficients, -1, 0), strict=True))
         shown = {"formula": repr(self.layout.formula.text), "coefficients": describe("", named)}
-        rest = (
-            ({} if self.response else {"residual_sd": self.residual_sd})
-            | self.parameters
-            | {"method": self.method}
-        )
+        shown["covariances"] = describe("", self.covariances)
+        noise = {} if self.response else {"residual_sd": self.residual_sd}
         status = Status(int(self.status)).words if readable else self.status
-        return describe(
-            "MixedFit", shown | {"covariances": describe("", self.covariances)} | rest | {"status": status}
-        )
+        rest = noise | self.parameters | {"method": self.method, "status": status}
+        return describe("MixedFit", shown | rest)
 
     def _by_factor[T](self, values: list[T]) -> dict[str, T]:
         """In the formula's order, with a drift last."""
@@ -343,7 +322,7 @@ class MixedFit(Node):
 
     @property
     def is_normal(self) -> bool:
-        """Whether posteriors are normal: for a plug-in fit, or nodes that give only a mean and a covariance."""
+        """Whether posteriors count as normal: for a plug-in fit, or one with only narrow axes."""
         return self.weights.shape[-1] <= self.maximum.point.shape[-1] + self.fit_noise + 1
 
     def distribution_of(self, marginals: Marginals, ndim: int) -> distributions.Distribution:
@@ -354,3 +333,29 @@ class MixedFit(Node):
         return distributions.Mixture.unchecked(
             weights=self.weights[(..., *[None] * ndim, slice(None))], components=components
         )
+
+
+def _predictor_of(fit: MixedFit) -> MixedPredictor:
+    problem, design = fit.problem(), fit.pattern.design
+    while needs_more_draws(problem, solution := solve(problem, fit.maximum.covariances), _STRICTER):
+        pass
+    effects, ties = level_effects(solution, fit.moments)
+    predictor = MixedPredictor(
+        fit.layout,
+        fit.method,
+        int(fit.status),
+        np.asarray(fit.moments.coefficients),
+        np.asarray(fit.moments.coefficient_covariance),
+        float(fit.moments.noise) if fit.fit_noise else None,
+        effects,
+        ties,
+        Paths.of(solution, fit.moments) if isinstance(solution, DriftSolution) else None,
+        fit.response,
+        {name: float(x) for name, x in fit.parameters.items()},
+    )
+    if not (fit.working and fit.response):
+        return predictor
+    if fit.working.skewness is not None:
+        predictor = predictor.skewed(fit.pattern, fit.working.skewness, fit.working.weights > 0)
+    balance = predictor.expected(design).balance(outcomes_of(fit.data, fit.response, design.complete))
+    return dataclasses.replace(predictor, balance=balance)

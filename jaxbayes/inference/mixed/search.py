@@ -1,5 +1,6 @@
 """The covariances that maximise a likelihood or a posterior, by average-information Newton steps."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -20,10 +21,10 @@ from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import diagonal, solve_positive
 
 _MOST_STEPS, _STEPS_PER_TURN, _QUICK_TURNS = 200, 10, 5
-_OTHER_STARTS = (1, 1e-3, 30)  # multiples of the variances
+_STARTS = (1, 1e-3, 30)  # multiples of the variances
 _LEAST_CURVATURE = 0.01
 _NEGLIGIBLE = 1e-3  # an sd, over the error of an average level's own estimate
-WANTED = Errors(variances=0.003, sds=0.006, log_likelihood=np.inf)
+_WANTED = Errors(variances=0.003, sds=0.006, log_likelihood=np.inf)
 _MOST_DRAWS, _MOST_PRODUCTS, _MOST_NUMBERS = 2048, 5e8, 3e7
 
 
@@ -31,14 +32,14 @@ class Search(NamedTuple):
     """Where a search stopped."""
 
     axes: Effects
-    """The chart's."""
+    """The axes of the chart that the point is in."""
     found: newton.Minimum
     hessian: jax.Array
-    """Of minus the log density."""
+    """The Hessian of minus the log density."""
 
 
 def maximise(problem: Problem, chart: Cholesky, *, roughly: bool = False) -> Search:
-    """The result has no derivatives."""
+    """Find the maximum, which has no derivatives. Correlated terms get new principal axes every few steps."""
     problem = problem.constant()
     variances, pattern = moment_estimates(problem), problem.pattern
     is_iterative = pattern.method == "iterative"
@@ -46,17 +47,15 @@ def maximise(problem: Problem, chart: Cholesky, *, roughly: bool = False) -> Sea
     effects = pattern.height + pattern.size + (int(pattern.histories.counts[0]) if pattern.histories else 0)
     has_correlations = chart.has_covariances
 
-    def steps(axes: Effects, start: jax.Array, expand: Any = _expand) -> Search:
+    def steps(axes: Effects, start: jax.Array, expand: Callable[..., newton.Expansion] = _expand) -> Search:
         def expansion(point: jax.Array) -> newton.Expansion:
             local = expand(problem, chart.along(axes), point).scaled(1 / (2 * effects))
             # A sampled value is not the integral of the sampled gradient, so it cannot judge a step.
             return local._replace(value=0 * local.value) if is_iterative else local
 
         box = newton.Box(*(xp.full_like(start, x) for x in (-chart.bound, chart.bound, 1)))
-        enough, most = (
-            max(tolerance, epsilon(start) ** 0.42),
-            _STEPS_PER_TURN if has_correlations else _MOST_STEPS,
-        )
+        enough = max(tolerance, epsilon(start) ** 0.42)
+        most = _STEPS_PER_TURN if has_correlations else _MOST_STEPS
         found, hessian = newton.minimise(expansion, start, box, tolerance=enough, most_steps=most)
         return Search(axes, found, hessian * effects)
 
@@ -79,9 +78,8 @@ def maximise(problem: Problem, chart: Cholesky, *, roughly: bool = False) -> Sea
     if problem.fit_noise or roughly or not pattern.is_cheap:
         return descend(chart.at_variances(variances))
     # With known and unequal errors, few levels can give the likelihood two maxima.
-    results = map_stacked(
-        descend, chart.at_variances(variances * np.array(_OTHER_STARTS, variances.dtype)[:, None])
-    )
+    starts = chart.at_variances(variances * np.array(_STARTS, variances.dtype)[:, None])
+    results = map_stacked(descend, starts)
     values = xp.where(xp.isnan(results.found.value), np.inf, results.found.value)
     best = xp.argmin(values + ~results.found.converged * epsilon(values) ** 0.5)
     return jax.tree.map(lambda x: x[best], results)
@@ -98,14 +96,13 @@ def on_boundary(
 
 
 def needs_more_draws(problem: Problem, solution: Solution, stricter: float = 1) -> bool:
-    """Add draws if their error is too large and more can be afforded."""
-    if (pattern := problem.pattern).method != "iterative":
+    """Add draws to the problem if their error is too large and the budget allows, and say whether it did."""
+    if (errors := solution.sampling_error) is None:
         return False
-    errors, have = solution.precision.complement.errors, problem.batches
-    shortfall = stricter * max(error / wanted for error, wanted in zip(errors, WANTED, strict=True))
-    most = min(
-        _MOST_DRAWS, _MOST_PRODUCTS / len(pattern.entries[0]), _MOST_NUMBERS / (pattern.height + pattern.size)
-    )
+    pattern, have = problem.pattern, problem.batches
+    shortfall = stricter * max(error / wanted for error, wanted in zip(errors, _WANTED, strict=True))
+    entries, effects = len(pattern.entries[0]), pattern.height + pattern.size
+    most = min(_MOST_DRAWS, _MOST_PRODUCTS / entries, _MOST_NUMBERS / effects)
     if shortfall > 1:
         problem.batches = max(int(min(1.2 * have * shortfall**2 + 1, most / BATCH)), have)
     return problem.batches > have
@@ -117,7 +114,7 @@ def _expand(problem: Problem, chart: Cholesky, point: jax.Array) -> newton.Expan
 
 
 def in_chart(solution: Solution, gradients: Effects, chart: Cholesky, point: jax.Array) -> newton.Expansion:
-    """Of the deviance. The chart is so cheap, and so smooth, that differences serve for its derivatives."""
+    """The deviance's expansion in the chart's coordinates. The chart is differentiated numerically."""
     step = epsilon(point) ** 0.25
     moves = step * np.eye(chart.size, dtype=point.dtype)
 
@@ -140,7 +137,7 @@ def in_chart(solution: Solution, gradients: Effects, chart: Cholesky, point: jax
 
 
 def _expand_exactly(problem: Problem, chart: Cholesky, point: jax.Array) -> newton.Expansion:
-    """The average information is far too large where the effects' mean is not 0, so its steps crawl."""
+    """With the exact Hessian, for where the effects' mean is not 0 and the average information too large."""
     local, step = _expand(problem, chart, point), epsilon(point) ** 0.33
     ahead = [
         _expand(problem, chart, point + step * move).gradient for move in cov.identity_like(local.hessian)
@@ -150,7 +147,7 @@ def _expand_exactly(problem: Problem, chart: Cholesky, point: jax.Array) -> newt
 
 
 def moment_estimates(problem: Problem) -> jax.Array:
-    """Each term's variance, as if it were the only one."""
+    """A start for the search: each term's variance, as if it were the only random one."""
     statistics = problem.statistics
     precisions = [diagonal(blocks) for blocks in statistics.blocks]
     explained = [
@@ -162,8 +159,7 @@ def moment_estimates(problem: Problem) -> jax.Array:
         noise = statistics.gram[-1, -1] / statistics.rows
     elif problem.fit_noise:
         # What a factor explains is also explained by one that is nested in it.
-        pattern, total = problem.pattern, statistics.gram[-1, -1]
-        outer = {k for (j, k), cells in pattern.cells.items() if len(cells.first) == pattern.shapes[j][0]}
+        total, outer = statistics.gram[-1, -1], {k for _, k in problem.pattern.nestings}
         apart = [k for k in range(len(explained)) if k not in outer]
         fitted = [_fitted_squares(statistics.blocks[k], statistics.totals[k][..., -1:]) for k in apart]
         df = xp.maximum(statistics.rows - sum(precisions[k].size for k in apart), statistics.rows / 10)
@@ -175,6 +171,6 @@ def moment_estimates(problem: Problem) -> jax.Array:
 
 
 def _fitted_squares(blocks: jax.Array, totals: jax.Array) -> jax.Array:
-    """Of least squares within each level, which may have too few rows for its terms."""
+    """The sum of squares that least squares explains within the levels, which may have too few rows."""
     ridge = epsilon(blocks) ** 0.5 * (diagonal(blocks) + 1e-9)
     return xp.sum(totals * solve_positive(blocks + cov.diagonal_matrix(ridge), totals)[0])

@@ -25,14 +25,14 @@ _SMALL, _LARGE, _BLOCK = 2**10, 2**13, 2**16  # rows in a kernel, and in a table
 
 
 class Sites(NamedTuple):
-    """One for each row."""
+    """A site for each row."""
 
     centre: jax.Array
     score: jax.Array
     weight: jax.Array
 
     def slope(self, eta: jax.Array) -> jax.Array:
-        """Of the site's log likelihood."""
+        """The derivative of the site's log likelihood."""
         return self.score - self.weight * (eta - self.centre)
 
     def floored(self) -> Sites:
@@ -41,7 +41,7 @@ class Sites(NamedTuple):
         return self._replace(weight=xp.maximum(self.weight, tiny**0.5 * abs(self.score) + tiny**2))
 
     def as_normal(self, is_used: Any) -> tuple[jax.Array, jax.Array]:
-        """Responses and weights."""
+        """The sites as normal responses and weights."""
         return self.centre + self.score / self.weight, self.weight * is_used
 
 
@@ -50,11 +50,11 @@ class Update(NamedTuple):
 
     sites: Sites
     log_likelihood: jax.Array
-    """Its share of the log marginal likelihood, but for the constant."""
+    """The row's share of the log marginal likelihood, less the constant."""
     scores: tuple[jax.Array, ...]
     """The derivative of that in each of the response's coordinates."""
     skewness: Any
-    """Of η, where the likelihood takes the site's place. Laplace's method has none."""
+    """The skewness of η with the likelihood in the site's place. It is None for Laplace's method."""
 
 
 def _by_rows[**P, T](function: Callable[P, T]) -> Callable[P, T]:
@@ -110,7 +110,7 @@ def normal_rule(count: int, dtype: Any = np.float64) -> tuple[np.ndarray, np.nda
 
 
 class _AtNodes(NamedTuple):
-    """With the nodes on a first axis."""
+    """Each row's values at the quadrature nodes, which lie on the first axis."""
 
     excess: jax.Array
     """The log likelihood, less the site's rise from the mean."""

@@ -20,9 +20,11 @@ def decay(correlation: Any, gaps: np.ndarray) -> tuple[Any, Any]:
 
 
 class Smoother:
-    """The gains, which do not depend on the response."""
+    """The filter's variances and gains, which serve every column."""
 
-    def __init__(self, histories: Histories, weights: Any, variance: Any, correlation: Any) -> None:
+    def __init__(
+        self, histories: Histories, weights: jax.Array, variance: jax.Array, correlation: jax.Array
+    ) -> None:
         self.histories, self.row_weights, self.variance = histories, weights, variance
         self.weights = segment_sum(weights, histories.of_row, len(histories.groups))
         self._decays = decay(correlation, histories.gaps)
@@ -38,17 +40,17 @@ class Smoother:
 
     @property
     def log_determinant(self) -> jax.Array:
-        """Of I + K W, where K is the drift's covariance."""
+        """log det(I + K W), where K is the drift's covariance."""
         return -xp.log(self.kept).sum()
 
     @functools.cached_property
     def decay_slope(self) -> jax.Array:
-        """Of each φ, in ρ."""
+        """The derivative of each φ in ρ."""
         return self._decays[1][self.histories.gap_of_cell]
 
     @functools.cached_property
     def information(self) -> jax.Array:
-        """N: what a cell and the later ones say about its prediction."""
+        """The smoother's N: the information about a cell's prediction in that cell and the later ones."""
 
         def back(later: Any, decay: Any, kept: Any, weight: Any) -> tuple[Any, Any]:
             now = kept * (weight + kept * later)
@@ -58,12 +60,12 @@ class Smoother:
 
     @property
     def smoothed_variance(self) -> jax.Array:
-        """Of each cell's drift, given all the other terms."""
+        """The variance of each cell's drift, given all the other terms."""
         return self.predicted_variance * (1 - self.predicted_variance * self.information)
 
     @property
     def last_covariance(self) -> jax.Array:
-        """Of each cell's drift with the last one's, given the rows up to that."""
+        """The covariance of each cell's drift with the previous cell's, given the rows up to that one."""
         return self.decay * self.histories.previous(self.predicted_variance * self.kept)
 
     def totals(self, column: Any) -> jax.Array:

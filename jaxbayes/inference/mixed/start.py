@@ -14,7 +14,7 @@ from jaxbayes.inference.mixed.statistics import solve_fixed, weighted_products
 from jaxbayes.numerics.covariance import identity_like
 from jaxbayes.numerics.linear import matmul
 
-_SETTLED = 0.2
+_SETTLED = 0.2  # a step in η. Separated rows keep taking longer ones
 
 
 class Start(NamedTuple):
@@ -23,7 +23,7 @@ class Start(NamedTuple):
     rows: Outcomes
     sites: Sites
     coordinates: jax.Array
-    """The response's."""
+    """The coordinates of the response's own parameters."""
 
 
 class _Round(NamedTuple):
@@ -35,7 +35,7 @@ class _Round(NamedTuple):
     steps: Any
 
 
-def start(response: Response, rows: Outcomes, fixed: Any, offset: Any) -> Start:
+def start(response: Response, rows: Outcomes, fixed: np.ndarray, offset: np.ndarray) -> Start:
     """Rows are separated if the fixed terms drive their means to an end of the range, without limit.
 
     They alone get Firth's adjustment: half their leverage, as a slope towards the middle. So a category
@@ -55,17 +55,17 @@ def start(response: Response, rows: Outcomes, fixed: Any, offset: Any) -> Start:
 
     def sites_at(eta: jax.Array, tilt: Any, dispersion: Any = 1.0) -> Sites:
         at = coordinates(dispersion + zeros[0])
-        return laplace(rows._replace(tilt=tilt), eta, zeros, zeros, response=response, coordinates=at)[
-            0
-        ].sites
+        update, _ = laplace(rows._replace(tilt=tilt), eta, zeros, zeros, response=response, coordinates=at)
+        return update.sites
 
-    def iterate(inwards: Any) -> _Round:
+    def iterate(inwards: jax.Array | None) -> _Round:
+        """`inwards` is the sign of each row's adjustment, or None for plain maximum likelihood."""
+
         def advance(last: _Round) -> _Round:
             working, weights = sites_at(last.eta, last.tilt).floored().as_normal(rows.is_used)
             gram, tilt = weighted_products(fixed, weights), last.tilt
-            fitted = offset + matmul(
-                solve_fixed(gram, matmul(fixed, weights * (working - offset))[:, None])[0][:, 0], fixed
-            )
+            totals = matmul(fixed, weights * (working - offset))
+            fitted = offset + matmul(solve_fixed(gram, totals[:, None])[0][:, 0], fixed)
             if inwards is not None:
                 inverse = solve_fixed(gram, identity_like(gram))[0]
                 tilt = inwards * weights * (matmul(inverse, fixed) * fixed).sum(axis=0) / 2
@@ -80,9 +80,8 @@ def start(response: Response, rows: Outcomes, fixed: Any, offset: Any) -> Start:
         return while_loop(going, advance, _Round(first, first + 1, change, zeros, 0))
 
     plain, average = iterate(None), rows.total / rows.weight
-    is_separated = ((average == low) & (plain.change < -_SETTLED)) | (
-        (average == high) & (plain.change > _SETTLED)
-    )
+    is_falling, is_rising = plain.change < -_SETTLED, plain.change > _SETTLED
+    is_separated = ((average == low) & is_falling) | ((average == high) & is_rising)
     adjusted = iterate(-xp.sign(plain.change) * is_separated)
     eta, tilt = xp.where(is_separated.any(), adjusted.eta, plain.eta), adjusted.tilt
     sites = sites_at(eta, tilt)

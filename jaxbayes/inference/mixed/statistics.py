@@ -23,7 +23,7 @@ class NormalRows(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """With F = [X, y - X β₀], and each factor's Z in its own unit."""
+    """Sufficient statistics, where F = [X, y - X β₀] and each factor's Z is in its own unit."""
 
     blocks: list[jax.Array]
     """For each factor, ZᵀWZ of each level."""
@@ -34,13 +34,14 @@ class Statistics(NamedTuple):
     gram: jax.Array
     """FᵀWF."""
     least_squares: jax.Array
-    """β₀. Taking it out first saves digits."""
+    """β₀, the least-squares coefficients. Subtracting their fit first avoids cancellation."""
     units: list[jax.Array]
     rows: jax.Array
+    """How many rows have weight."""
 
 
 def cross_products(pattern: Pattern, rows: NormalRows, units: list[jax.Array]) -> Statistics:
-    """Each factor's Z is multiplied by its unit."""
+    """The statistics of the rows, with each factor's Z multiplied by its unit."""
     response, weights, fixed, slopes = rows
     own = weighted_products(fixed, weights)
     start = xp.stop_gradient(solve_fixed(own, matmul(fixed, weights * response)[:, None])[0][:, 0])
@@ -75,7 +76,7 @@ def solve_fixed(matrix: jax.Array, right: jax.Array) -> tuple[jax.Array, Any]:
 
 
 def weighted_products(matrix: np.ndarray, weights: Any) -> Any:
-    """In blocks on the host, which spares a copy of the matrix."""
+    """XᵀWX. The host sums it in blocks, which spares a copy of the matrix."""
     step = len(weights) if xp.any_jax([weights]) else _BLOCK
     parts = (slice(start, start + step) for start in range(0, len(weights), step))
     return sum(matmul(matrix[:, rows] * weights[rows], matrix[:, rows].T) for rows in parts)
