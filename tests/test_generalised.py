@@ -334,3 +334,13 @@ def test_rare_counts_in_many_levels_have_the_errors_of_the_exact_likelihood():
     assert found.standard_errors["coefficients"][0] == pytest.approx(exact[0], rel=0.02)
     assert np.log(found.variance_draws()[1]["a"]).std() / 2 == pytest.approx(exact[1], rel=0.05)
     np.testing.assert_array_equal(found.predict({"a": [0, 0, 0]}).cdf([-1, np.inf, np.nan]), [0, 1, np.nan])
+
+
+def test_a_sharp_shape_at_its_limit_gives_the_poisson_fit():
+    """Half of the nodes then lie beyond the limit, so there must be more than the narrow axes need."""
+    rng, a = np.random.default_rng(0), np.arange(8000) // 8
+    rows = pl.DataFrame({"a": a, "y": rng.poisson(np.exp(5 + 0.3 * rng.normal(size=1000)[a]))})
+    found, poisson = (jb.shrink(rows, x, formula="y ~ (1 | a)").fit for x in ("negative-binomial", "poisson"))
+    assert np.sum(found.weights > 0.01) >= 3
+    assert found.covariances["a"] == pytest.approx(poisson.covariances["a"], rel=0.01)
+    np.testing.assert_allclose(found.effect_sds["a"], poisson.effect_sds["a"], 0.02)

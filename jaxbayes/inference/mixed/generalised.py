@@ -224,7 +224,10 @@ def integrate(mode: Sweep) -> tuple[jax.Array, Moments, jax.Array]:
         is_sound = is_settled & (point == wanted).all()
         return select(is_sound, (sweep.log_density, moments(sweep)), unsound)
 
-    lattice = nodes.Lattice.of(model.problem.pattern, (axes**2).sum(axis=1), min(16 * (size + 2), 128))
+    # A posterior that a bound cuts short is far from normal, however narrow it is.
+    variances, room = (axes**2).sum(axis=1), xp.minimum(state.point - box.lower, box.upper - state.point)
+    variances = xp.where(room**2 < 9 * variances, np.inf, variances)
+    lattice = nodes.Lattice.of(model.problem.pattern, variances, min(16 * (size + 2), 128))
     return *lattice.integrate(at, state), hessian
 
 
