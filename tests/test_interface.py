@@ -145,6 +145,14 @@ def test_completion_shows_the_documented_names():
     assert dir(COUNTS) == ["batch_shape", "count", "event_shape", "exposure", "log_prob", "support"]
 
 
+def test_completion_shows_no_internals_of_families_and_learned_priors():
+    options = dist.AdaptiveShrinkage([1], covariances=[np.eye(2)]), dist.Nonparametric([0, 1])
+    for prior in *options, dist.PointNormal(), dist.PointLaplace():
+        assert dir(prior) == sorted(inspect.signature(type(prior)).parameters)
+    methods = {"from_log_c", "mean", "natural", "observe", "variance", "variance_coefficients"}
+    assert set(dir(jb.ExponentialFamily(jnp.exp))) == methods | {"domain", "event_ndim", "log_normalizer"}
+
+
 def test_completion_shows_each_constructors_arrays():
     for module in dist, likelihoods:
         for kind in (getattr(module, name) for name in module.__all__):

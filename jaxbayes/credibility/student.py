@@ -17,6 +17,8 @@ class Student(Distribution):
     scale: jax.Array
     df: jax.Array
 
+    documented = "df loc scale"
+
     @property
     def invalid(self) -> jax.Array:
         return xp.broadcast_to(xp.isnan(self.loc), self.batch_shape)

@@ -37,6 +37,8 @@ class Adjusted(Node):
     nonnegative: jax.Array = integers()
     """Whether the fit saw no negative value."""
 
+    documented = "between between_df mean mse nonnegative within_df"
+
 
 def standard_error(between: jax.Array, noise: jax.Array, df: jax.Array, noise_df: jax.Array) -> jax.Array:
     """That of the moment estimate of `between`, from groups whose own estimates have this typical noise."""

@@ -71,6 +71,11 @@ class AdaptiveShrinkage(Layout):
     principal_components: int = static()
     fit_correlation: bool = static()
 
+    documented = (
+        "canonical components covariances fit_correlation fit_mode mode null_penalty principal_components "
+        "scales"
+    )
+
     def __init__(
         self,
         scales: ArrayLike | None = None,
@@ -130,6 +135,8 @@ class Nonparametric(Layout):
     grid: jax.Array | None
     size: int = static()
 
+    documented = "grid size"
+
     def __init__(self, grid: ArrayLike | None = None, *, size: int = 200) -> None:
         if not isinstance(size, int | np.integer) or not 2 <= size <= MAX_COMPONENTS:
             raise ValueError(f"size must be a whole number from 2 to {MAX_COMPONENTS}, but got {size!r}")
@@ -153,6 +160,8 @@ class SpikeAndSlab(Layout):
     fit_mode: bool = static()
 
     slab: ClassVar[type[LocationScale]]
+
+    documented = "fit_mode mode"
 
     def __init__(self, *, mode: ArrayLike = 0.0, fit_mode: bool = False) -> None:
         vars(self)["fit_mode"] = fit_mode

@@ -33,6 +33,11 @@ class ExponentialFamily(ConjugateFamily):
         (1.0, 1.0)
     """
 
+    documented = (
+        "domain event_ndim from_log_c link log_base_measure log_normalizer log_prior_normalizer mean natural "
+        "observe variance variance_coefficients"
+    )
+
     def __init__(
         self,
         log_normalizer: Function,

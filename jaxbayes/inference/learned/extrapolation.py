@@ -26,6 +26,8 @@ class Coverage(Node):
     rows: jax.Array
     span: jax.Array
 
+    documented = "rows span"
+
     def event_ndim_of(self, name: str) -> int:
         return np.ndim(self.span) - np.ndim(self.rows) if name == "span" else 0
 

@@ -68,6 +68,8 @@ class Polson(Node):
     data: likelihoods.Location
     prior: LocationScale
 
+    documented = "ancillary d data log_conditional mean mle prior score"
+
     @_term
     def mean(self) -> jax.Array:
         """The posterior mean m - q₂′(0) / p(y) (P5). Rows where that cancels take `posterior`'s."""
