@@ -245,3 +245,12 @@ def test_a_negative_direction_is_removed_whatever_the_units(x64):
 
     slopes = jax.jit(jax.vmap(jax.grad(total)))(jnp.array([0.0, jnp.inf]))
     assert slopes[0] == pytest.approx(central_difference(total, 0.0), rel=1e-7)
+
+
+def test_a_point_is_predicted_on_its_own_groups_line():
+    fit = credibility.hachemeister([[1, 2, 4], [5, 5, 6], [2, 6, 9]], covariates=[1, 2, 3], method="unbiased")
+    intercept, slope = fit.posterior().mean[[2, 0]].T
+    np.testing.assert_allclose(fit.predict([4, 5], group=[2, 0]).mean, intercept + slope * [4, 5])
+    for group, message in ([0, -1], "between 0 and 2"), ([0, 1.5], "integers"), ([0], "for each point"):
+        with pytest.raises(ValueError, match=message):
+            fit.predict([4, 5], group=group)

@@ -177,6 +177,8 @@ def test_poisson_responses_against_the_closed_form():
     np.testing.assert_allclose(got.mse, covariance - gain @ cross.T, rtol=1e-9)
     with pytest.raises(ValueError, match="prior sd of design times β must be at most 4"):
         credibility.response_estimate(families.poisson, [0, 3, 9, 1], 9 * np.ones((4, 2)), prior)
+    with pytest.raises(TypeError, match="family must be an ExponentialFamily"):
+        credibility.response_estimate("poisson", counts, design, prior)
 
 
 @pytest.mark.parametrize(

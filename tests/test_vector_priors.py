@@ -248,3 +248,21 @@ def test_a_posterior_is_no_wider_than_its_noise_however_vague_the_prior(spread, 
     for mean, sd in (moments(spread + np.eye(size)), jax.jit(moments)(spread + np.eye(size))):
         assert np.all((sd > exact - min(rounding, 0.05)) & (sd <= min(exact + rounding, 1)))
         assert np.all(abs(mean - estimate) <= abs(estimate - estimate.mean()) / 2 + 0.1)
+
+
+def test_a_time_constant_needs_conjugate_components():
+    with pytest.raises(ValueError, match="conjugate components, but got Laplace"):
+        _ = dist.Enriched(np.eye(2), [dist.Gamma(1, 1), dist.Laplace()]).time_constant
+
+
+@pytest.mark.parametrize(
+    ("prior", "ends"),
+    [
+        (dist.MultivariateNormal([0, 1], np.diag([1, 0])), [[-np.inf, 1], [np.inf, 1]]),
+        (dist.Conjugate(2, [0, 1], dist.Gamma), [[2, 0], [2, np.inf]]),
+        (dist.Transformed(dist.Uniform(0, 1), "log"), np.exp([-1, 1])),
+        (dist.Transformed(dist.Normal(0, [0, 1]), "logit"), [[0.5, 0], [0.5, 1]]),
+    ],
+)
+def test_the_quantiles_at_0_and_1_are_the_ends_of_the_values_that_occur(prior, ends):
+    np.testing.assert_allclose(prior.interval(1), ends, rtol=1e-14)

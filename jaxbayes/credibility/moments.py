@@ -13,6 +13,7 @@ from jaxbayes.core.kernels import kernel
 from jaxbayes.core.precision import epsilon, public
 from jaxbayes.core.programs import jit_on_device, static_in
 from jaxbayes.distributions import Conjugate, Distribution, Enriched
+from jaxbayes.distributions.enriched import one_each
 from jaxbayes.families import ExponentialFamily
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.linear import matvec
@@ -62,7 +63,7 @@ def moments(family: ExponentialFamily | Sequence[ExponentialFamily], prior: Dist
     if not isinstance(prior, Distribution):
         raise TypeError(f"prior must be a distribution, but got {prior!r}")
     if isinstance(prior, Enriched):
-        families = prior.one_each(family)
+        families = one_each(family, len(prior.components))
         return public(functools.partial(_enriched, families=families))(prior)
     if not isinstance(family, ExponentialFamily):
         raise TypeError(f"family must be an ExponentialFamily, such as families.poisson, but got {family!r}")

@@ -1,6 +1,6 @@
 """Hachemeister's regression credibility: each group has its own line, drawn from a collective."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from jaxbayes.core.records import Node, integers, static
 from jaxbayes.credibility.between import METHODS, Level
 from jaxbayes.credibility.boundary import require_choice
 from jaxbayes.credibility.experience import Experience
-from jaxbayes.credibility.grouping import ALL
+from jaxbayes.credibility.grouping import ALL, Grouping, group_rows
 from jaxbayes.credibility.premiums import VectorPremiums
 from jaxbayes.credibility.uncertainty import Adjusted, CredibilityEstimates
 from jaxbayes.credibility.vector import OwnEstimates, Parameters, Spread, VectorFit, finished, require_size
@@ -110,11 +110,11 @@ class RegressionFit(VectorFit):
         return self.coordinates.basis.centre
 
     def predict(
-        self, covariates: ArrayLike, premiums: VectorPremiums | None = None, *, group: Any = None
+        self, covariates: ArrayLike, premiums: VectorPremiums | None = None, *, group: ArrayLike | None = None
     ) -> Prediction:
         """The fitted groups' lines, or those of `premiums`, at covariates of shape (*points, covariates).
 
-        With `group`, an index for each of a flat list of points, only that group's line is taken there.
+        With `group`, the points are a flat list, and each is evaluated only on the line of its own group.
         """
         points, count = as_array(covariates), self.barycentre.shape[-1]
         if count == 1 and np.ndim(points) < 2:
@@ -124,7 +124,10 @@ class RegressionFit(VectorFit):
                 f"the last axis must hold {count} covariates, but the shape is {np.shape(points)}"
             )
         lines = self.premiums if premiums is None else premiums
-        return _predict(self.coordinates, self.adjusted, lines, points, group)
+        grouping = None if group is None else group_rows(group, len(lines.mean))
+        if group is not None and np.shape(group) != np.shape(points)[:-1]:
+            raise ValueError(f"group needs an index for each point, but has shape {np.shape(group)}")
+        return _predict(self.coordinates, self.adjusted, lines, points, grouping)
 
     def apply(
         self,
@@ -271,13 +274,17 @@ def _apply(rows: Experience, fit: RegressionFit) -> VectorPremiums:
 
 @uncompiled
 def _predict(
-    coordinates: Coordinates, adjusted: Adjusted, premiums: VectorPremiums, points: jax.Array, group: Any
+    coordinates: Coordinates,
+    adjusted: Adjusted,
+    premiums: VectorPremiums,
+    points: jax.Array,
+    grouping: Grouping | None,
 ) -> Prediction:
     centre = coordinates.basis.centre * float(coordinates.intercept == "barycentre")
     plain = coordinates.replace(basis=Basis(centre, cov.identity_like(centre), ()))
     design = plain.design(points.reshape(-1, points.shape[-1]))
     # The axes are groups, points and coefficients.
-    chosen, design = (slice(None), design[None]) if group is None else (group.astype(int), design[:, None])
+    chosen, design = (slice(None), design[None]) if grouping is None else (grouping.index, design[:, None])
     lines = [
         matvec(design, x[chosen])
         for x in xp.broadcast_arrays(premiums.raw, premiums.prior_mean, premiums.mean)
@@ -289,5 +296,5 @@ def _predict(
     columns = xp.broadcast_arrays(
         *lines, plugin_sd, xp.maximum(sd, plugin_sd), premiums.df[chosen], adjusted.nonnegative
     )
-    shape = points.shape[:-1] if group is None else ()
+    shape = points.shape[:-1] if grouping is None else ()
     return Prediction(*(x.reshape(len(x), *shape) for x in columns))

@@ -70,6 +70,8 @@ def response_estimate(
         array([3.])
     """
     total, design, weight = as_array(total), as_array(design), as_array(weight)
+    if not isinstance(family, ExponentialFamily):
+        raise TypeError(f"family must be an ExponentialFamily, such as families.poisson, but got {family!r}")
     if family.event_ndim or family.domain != REAL:
         raise ValueError("the family must be scalar, with a natural parameter that can be any real number")
     if not isinstance(prior, MultivariateNormal) or prior.batch_shape:

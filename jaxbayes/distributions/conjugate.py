@@ -117,6 +117,9 @@ class Conjugate(Distribution):
     def _quantile(self, probability: jax.Array) -> jax.Array:
         return self._member().quantile(probability)
 
+    def _ends(self) -> tuple[jax.Array | float, jax.Array | float]:
+        return self._member()._ends()
+
     def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return self._member()._sample(key, shape)
 

@@ -12,7 +12,7 @@ from jaxbayes.core.records import describe, events
 from jaxbayes.core.rules import Rule, enforce, finite
 from jaxbayes.core.summaries import row_property
 from jaxbayes.distributions.base import Distribution, positive_arguments
-from jaxbayes.distributions.centred import to_mean
+from jaxbayes.distributions.centred import Centred, to_mean
 from jaxbayes.distributions.conjugate import Conjugate
 from jaxbayes.distributions.multivariate_normal import MultivariateNormal, require_square
 from jaxbayes.distributions.normal import Normal
@@ -75,10 +75,6 @@ class Enriched(Distribution):
     def rules(self) -> list[Rule]:
         return mixing_rules(self.matrix)
 
-    def one_each[T](self, choice: T | Sequence[T]) -> tuple[T, ...]:
-        """One choice for each component, from one for all or a list."""
-        return one_each(choice, len(self.components))
-
     @row_property
     def covariance(self) -> jax.Array:
         """The covariance matrix."""
@@ -88,10 +84,12 @@ class Enriched(Distribution):
     def time_constant(self) -> jax.Array:
         """N = A diag(n₀) A⁻¹ (F4.8), for conjugate components."""
 
-        def dispersion(part: Any) -> jax.Array:
-            return (
-                part.dispersion if isinstance(part, Conjugate) else to_mean(part.hyper, part.extra_weight)[1]
-            )
+        def dispersion(part: Distribution) -> jax.Array:
+            if isinstance(part, Conjugate):
+                return part.dispersion
+            if not isinstance(part, Centred | Normal):
+                raise ValueError(f"time_constant needs conjugate components, but got {type(part).__name__}")
+            return to_mean(part.hyper, part.extra_weight).dispersion
 
         return similar(self.matrix, ratio(1, self._stack(list(map(dispersion, self.components))), jnp.inf))
 

@@ -70,6 +70,9 @@ class MultivariateNormal(Distribution):
     def _quantile(self, probability: jax.Array) -> jax.Array:
         return self._marginals()._quantile(probability)
 
+    def _ends(self) -> tuple[jax.Array, jax.Array]:
+        return self._marginals()._ends()
+
     def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return self.loc + matvec(square_root(self.covariance), jax.random.normal(key, shape, self.loc.dtype))
 

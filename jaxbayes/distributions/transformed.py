@@ -82,6 +82,14 @@ class Transformed(Distribution):
     def _quantile(self, probability: jax.Array) -> jax.Array:
         return self.support.from_line(self.base._quantile(probability))
 
+    def _ends(self) -> tuple[jax.Array, jax.Array]:
+        # An infinite end must not pass through the link, which would make gradients NaN.
+        low, high = (
+            jnp.where(jnp.isinf(end), limit, self.support.from_line(jnp.where(jnp.isinf(end), 0, end)))
+            for end, limit in zip(self.base._ends(), self.support, strict=True)
+        )
+        return low, high
+
     def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return self.support.from_line(self.base._sample(key, shape))
 
