@@ -1,12 +1,6 @@
 """Linear Bayes and credibility: estimators that need only means and variances."""
 
-from jaxbayes.credibility.hierarchy import (
-    CredibilityFit,
-    buhlmann,
-    buhlmann_straub,
-    hierarchical,
-    james_stein,
-)
+from jaxbayes.credibility.hierarchy import buhlmann, buhlmann_straub, hierarchical, james_stein
 from jaxbayes.credibility.linear import (
     LinearEstimate,
     credibility_matrix,
@@ -22,6 +16,7 @@ from jaxbayes.credibility.multivariate import MultivariateFit, multivariate_buhl
 from jaxbayes.credibility.premiums import Premiums, VectorPremiums
 from jaxbayes.credibility.regression import RegressionFit, hachemeister
 from jaxbayes.credibility.response import ResponseEstimate, response_estimate
+from jaxbayes.credibility.scalar import CredibilityFit
 
 __all__ = [
     "CredibilityFit",

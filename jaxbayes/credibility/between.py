@@ -1,22 +1,21 @@
-"""One level of a hierarchy: how much nodes differ around their parents, and what the parents learn.
+"""One level of a hierarchy: the variance of nodes around their parents, and the parents' own estimates.
 
 Bühlmann-Straub, each level of Jewell's model, each coefficient at the barycentre and James-Stein
 are all this estimator.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from jaxbayes.core import xp
-from jaxbayes.core.loops import cond, fori_loop
+from jaxbayes.core.loops import fori_loop
 from jaxbayes.credibility.grouping import Grouping
 from jaxbayes.credibility.uncertainty import REWEIGHTINGS, standard_error
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.roots import find_root
 
 METHODS = ("unbiased", "ohlsson", "iterative")
-_MANY_NODES = 20_000
 
 
 class Between(NamedTuple):
@@ -26,7 +25,7 @@ class Between(NamedTuple):
     untruncated: jax.Array
     identified: jax.Array
     adjusted: jax.Array
-    """The variance raised by its own uncertainty, which is what errors are measured under."""
+    """The variance raised by its own uncertainty. The sd and the intervals use this one."""
     df: jax.Array
 
 
@@ -42,7 +41,7 @@ class Level(NamedTuple):
 
     def between(self, method: str, noise_df: jax.Array, lost_df: int = 0) -> Between:
         """The variance around the parents. James-Stein gives up two degrees of freedom."""
-        squares, size, df = moments = self._moments()
+        squares, size, df = self._moments()
         kept = xp.maximum(df - lost_df, 0)
         informative = (kept > 0) & (size > 0)
         excess, size = xp.where(informative, squares - kept * self.noise, 0), xp.where(informative, size, 0)
@@ -56,27 +55,20 @@ class Level(NamedTuple):
             )
         df = xp.where(df.sum() > 0, df.sum(), noise_df)
 
-        def raised(known: Any, unit: jax.Array, moments: tuple[jax.Array, ...]) -> jax.Array:
-            """From the moments under weights that take `known` as part of the noise."""
-            squares, size, count = (x.sum() for x in moments)
-            noise = _truncated(ratio(count * unit, size, 0) - known)
+        def inflate(_: int, current: jax.Array) -> jax.Array:
+            """The moment estimate A, with nodes weighted by their precision, raised to A + S² / (S + A)."""
+            weight, unit = self._precisions(current)
+            squares, size, count = (x.sum() for x in self._replace(weight=weight)._moments())
+            noise = _truncated(ratio(count * unit, size, 0) - current)
             estimate = _truncated(ratio(squares, size, 0) - noise)
             error = standard_error(estimate, noise, df, noise_df)
             return estimate + error * ratio(error, error + estimate, 0)
 
-        def reweight(_: Any, known: jax.Array) -> jax.Array:
-            weight, unit = self._precisions(known)
-            return raised(known, unit, self._replace(weight=weight)._moments())
-
-        # Where many nodes share the weight, the first estimate is precise enough.
-        many = len(self.weight) > _MANY_NODES and self.weight.sum() > _MANY_NODES * self.weight.max()
-        adjusted = cond(
-            many, lambda: raised(0, self.noise, moments), lambda: fori_loop(REWEIGHTINGS, reweight, variance)
-        )
+        adjusted = fori_loop(REWEIGHTINGS, inflate, variance)
         return Between(variance, untruncated, informative.any(), adjusted, df)
 
     def scatter(self) -> jax.Array:
-        """The noise that would explain all the differences between nodes."""
+        """The estimate of `noise` if the between variance is taken as zero."""
         squares, _, df = self._moments()
         return ratio(squares.sum(), df.sum(), 0)
 
@@ -87,7 +79,7 @@ class Level(NamedTuple):
         return ratio(weighted, total, 0), total, noise
 
     def _precisions(self, between: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Weights and a noise whose ratios are 1 / (between + v), and which survive zero variances."""
+        """Each precision 1 / (between + noise / weight) as a ratio, whose terms are finite if it is not."""
         unit = xp.stop_gradient(self.weight.max())
         relative, noise = self.weight * ratio(1, unit, 0), between + ratio(self.noise, unit, 0)
         own, common = ratio(between, noise, 0), ratio(ratio(self.noise, unit, 0), noise, 1)

@@ -4,10 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import numpy as np
 
 from jaxbayes.core.precision import as_array, public
 from jaxbayes.core.records import map_numbers, on_host
+from jaxbayes.core.shapes import explained
 
 
 def borrow(value: Any) -> Any:
@@ -16,7 +18,7 @@ def borrow(value: Any) -> Any:
 
 
 def on_borrowed[T](function: Callable[..., T], rows: Any, *others: Any, **options: Any) -> T:
-    """`function(rows, *others)` by the precision rule. A copy of host rows would take as long as the work."""
+    """`function(rows, *others)` by the precision rule, but with no copy of host rows, which saves memory."""
     function = functools.partial(function, **options)
     if not on_host((rows, others)):
         return public(function)(rows, *others)
@@ -25,13 +27,11 @@ def on_borrowed[T](function: Callable[..., T], rows: Any, *others: Any, **option
 
 def require_broadcast(argument: str, shape: tuple[int, ...], target: tuple[int, ...]) -> None:
     """Raise unless an array of this shape broadcasts to the target."""
-    if len(shape) > len(target) or any(
-        n not in (1, m) for n, m in zip(shape[::-1], target[::-1], strict=False)
-    ):
-        raise ValueError(f"{argument} must broadcast to shape {target}, but has shape {shape}")
+    with explained(lambda: f"{argument} must broadcast to shape {target}, but has shape {shape}"):
+        chex.assert_is_broadcastable(shape, target)
 
 
-def require_choice(argument: str, value: Any, choices: tuple[Any, ...]) -> None:
+def require_choice(argument: str, value: object, choices: tuple[object, ...]) -> None:
     """Raise unless the value is one of the choices."""
     if value not in choices:
         raise ValueError(f"{argument} must be one of {', '.join(map(str, choices))}, but got {value!r}")

@@ -24,7 +24,7 @@ _BLOCK_CELLS = 2**17
 
 
 class Averages(NamedTuple):
-    """What the groups' rows say. Means are measured from an origin, to keep their digits far from zero."""
+    """Each group's weighted mean. It is measured from `origin`, which keeps its digits far from zero."""
 
     origin: jax.Array
     mean: jax.Array
@@ -36,6 +36,7 @@ class Averages(NamedTuple):
     squares: jax.Array
     """The weighted squares around the groups' means, summed over all groups; NaN if any is invalid."""
     nonnegative: jax.Array
+    """Whether no value is negative."""
 
 
 class Experience(Node):
@@ -131,7 +132,7 @@ class Experience(Node):
         return self.replace(**zeroed), xp.where(broken, np.nan, (~absent).astype(self.value.dtype))
 
     def origin(self) -> jax.Array:
-        """The value of a heavy row. Subtracting it is exact for values close to it."""
+        """The value of the heaviest of the first rows. Subtracting it is exact for values close to it."""
         axes = tuple(range(len(self.row_shape)))
 
         def heaviest(length: int | None) -> tuple[jax.Array, jax.Array]:
@@ -162,7 +163,7 @@ class Experience(Node):
         return Averages(origin, mean, weight, count, invalid, within, ~negatives.any())
 
     def _sums(self, centre: jax.Array) -> Sequence[jax.Array]:
-        """NumPy takes a panel in blocks that stay in cache."""
+        """`_sums`. NumPy takes a panel in blocks that stay in cache."""
         if self.grouping.index is not None or not on_host(self):
             return _sums(self, centre)
         count, periods = self.row_shape
@@ -170,7 +171,7 @@ class Experience(Node):
         return map_blocks(lambda block: tuple(_sums(*block)), rows, count, size)
 
 
-def _greatest_on_host(key: Any, value: Any, axes: tuple[int, ...]) -> tuple[Any, Any]:
+def _greatest_on_host(key: np.ndarray, value: np.ndarray, axes: tuple[int, ...]) -> tuple[Any, Any]:
     place = np.unravel_index(key.argmax(), key.shape)[: len(axes)]
     return key[place], value[place]
 
@@ -187,7 +188,7 @@ _greatest_pair = xp.either(_greatest_on_host, _greatest_on_device)
 
 
 def _sums(rows: Experience, centre: jax.Array) -> Sequence[jax.Array]:
-    """Each group's Σw, Σw r, Σw r² and count, and a sign of negative values. r is measured from `centre`."""
+    """Each group's Σw, Σw r, Σw r² and count, and whether any value is negative. r = value - centre."""
     grouping, shape = rows.grouping, rows.row_shape
     centre = grouping.spread(centre) if centre.ndim else centre
     if on_host(rows) and rows.weight.min() > 0 and (least := rows.value.min()) > -np.inf:
@@ -200,5 +201,5 @@ def _sums(rows: Experience, centre: jax.Array) -> Sequence[jax.Array]:
     rows, counted = rows.cleaned()
     weighted = (weight := xp.broadcast_to(rows.weight, shape)) * (residual := rows.value - centre)
     counts = (x.astype(np.int32) for x in (weight > 0, rows.value < 0))
-    # An impossible row's NaN rides in the squares, which saves an array.
+    # An impossible row makes its group's squares NaN, which saves an array of flags.
     return grouping.totals(weight, weighted, weighted * residual * counted, *counts)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxbayes.core import xp
+from jaxbayes.core.precision import ArrayLike
 from jaxbayes.core.records import Node, integers, is_traced, static
 from jaxbayes.core.rules import Rule, enforce
 from jaxbayes.core.snapshots import snapshot
@@ -62,7 +63,7 @@ class Grouping(Node):
         return self.totals(term)[0]
 
     def sizes(self, shape: tuple[int, ...]) -> Any:
-        """How many of the host's rows, which have this shape, each group has."""
+        """The number of rows in each group, for host rows of this shape."""
         return (
             np.full(shape[0], shape[1], np.int32)
             if self.index is None
@@ -76,7 +77,7 @@ class Grouping(Node):
         return values[:, None] if self.axis else values
 
     @property
-    def stray(self) -> Any:
+    def stray(self) -> jax.Array | np.bool_:
         """Whether any member's index is out of range. A concrete one has been checked."""
         if self.index is None or not is_traced(self.index):
             return np.False_
@@ -89,7 +90,7 @@ PANEL = Grouping(None, axis=1)
 """Members are laid out as (groups, periods)."""
 
 
-def group_rows(group: Any, groups: int | None) -> Grouping:
+def group_rows(group: ArrayLike | None, groups: int | None) -> Grouping:
     """The grouping of long rows by a user's indices, or of a panel if there are none."""
     if group is None:
         if groups is not None:
@@ -108,8 +109,8 @@ def group_rows(group: Any, groups: int | None) -> Grouping:
     return Grouping(index, count)
 
 
-def integer_labels(argument: str, labels: Any) -> Any:
-    """A vector of integers, where it was given."""
+def integer_labels(argument: str, labels: ArrayLike) -> Any:
+    """The labels as a vector of integers. A JAX array stays on its device."""
     array = labels if isinstance(labels, jax.Array) else np.asarray(labels)
     if array.ndim != 1 or not array.size or array.dtype.kind not in "iu":
         raise ValueError(
@@ -119,9 +120,9 @@ def integer_labels(argument: str, labels: Any) -> Any:
     return array if isinstance(array, jax.Array) else snapshot(array, np.intp)
 
 
-def number_nodes(nest: Sequence[Any]) -> tuple[Any, ...]:
+def number_nodes(nest: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
     """For each level, the first group in each group's node. A label counts only within its own parent."""
-    levels: list[Any] = []
+    levels: list[jax.Array] = []
     for labels in nest:
         keys = [labels, *levels[-1:]]
         order = xp.lexsort(keys)

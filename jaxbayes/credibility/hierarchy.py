@@ -10,113 +10,17 @@ from jaxbayes.core import xp
 from jaxbayes.core.loops import cond, select
 from jaxbayes.core.precision import ArrayLike, as_array, uncompiled
 from jaxbayes.core.programs import jit_on_device, static_in
-from jaxbayes.core.records import Node, describe, integers, static
-from jaxbayes.core.rules import Rule, enforce, finite, measurement, non_negative
+from jaxbayes.core.rules import Rule, enforce, measurement, non_negative
 from jaxbayes.core.status import Status, flag
 from jaxbayes.credibility.between import METHODS, Between, Level
 from jaxbayes.credibility.boundary import require_broadcast, require_choice
 from jaxbayes.credibility.experience import Averages, Experience
-from jaxbayes.credibility.grouping import ALL, Grouping, integer_labels, match_nodes, number_nodes
+from jaxbayes.credibility.grouping import ALL, Grouping, number_nodes
 from jaxbayes.credibility.premiums import PlugIn, Premiums, settled
+from jaxbayes.credibility.scalar import CredibilityFit, Indices, checked_nest, checked_tariff
 from jaxbayes.credibility.uncertainty import Adjusted
 from jaxbayes.inference.predictor import nan_if_invalid
 from jaxbayes.numerics.elementary import ratio
-lazy from jaxbayes.credibility import totals
-lazy from jaxbayes.decisions import Total
-
-MAX_LEVELS = 16
-
-
-class _Indices(Node):
-    """One vector of integers per level, which the precision rule must leave as integers."""
-
-    levels: tuple[jax.Array, ...] = integers()
-
-
-class CredibilityFit(Node):
-    """Structure parameters, with the premiums that follow from them.
-
-    Attributes:
-        collective_mse: the mean squared error of `collective_mean`.
-        tariff: the known prior means, if they were given.
-        status: the fit's `Status` flags.
-        method: the estimator of the variances.
-
-    Example:
-        >>> fit = credibility.buhlmann([[1, 3], [5, 7], [9, 11]])
-        >>> print(fit.collective_mean, fit.within, fit.between)
-        6.0 2.0 15.0
-        >>> fit.apply([[22, 22]]).mean.round(3)
-        array([21.])
-    """
-
-    collective_mean: jax.Array
-    """The credibility-weighted mean of all groups. With a tariff, the tariff's weighted mean."""
-    collective_mse: jax.Array
-    within: jax.Array
-    """The variance of a value with unit weight around its group's mean."""
-    variances: jax.Array
-    """Each level's variance around the level above, top first. The groups' comes last."""
-    untruncated: jax.Array
-    """The moment estimates of `variances`, before negative ones are set to zero."""
-    adjusted: Adjusted
-    """What the sd and intervals come from. Its `between` has each level's variance."""
-    levels: tuple[Premiums, ...]
-    """For each level, top first, the premium of the node that each group belongs to."""
-    tariff: jax.Array | None
-    nest: tuple[jax.Array, ...] = integers()
-    status: jax.Array = integers()
-    method: str = static()
-
-    documented = (
-        "adjusted apply batch_shape between collective_mean collective_mse levels method posterior status "
-        "tariff total untruncated variances within"
-    )
-
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        """The shape of a batch of fits that `vmap` returned, and () for one fit."""
-        return np.shape(self.status)
-
-    @property
-    def between(self) -> jax.Array:
-        """The variance of a group's mean around its parent's."""
-        return self.variances[..., -1]
-
-    def posterior(self) -> Premiums:
-        """The premiums of the groups that were fitted."""
-        return self.levels[-1]
-
-    def total(self, weights: ArrayLike = 1.0) -> Total:
-        """The distribution of Σ wᵢ θᵢ over the fitted groups, with the errors that their parents share."""
-        return totals.of_hierarchy(self.levels, number_nodes(self.nest), weights)
-
-    def apply(
-        self,
-        value: ArrayLike,
-        weight: ArrayLike = 1.0,
-        *,
-        nest: Sequence[ArrayLike] = (),
-        group: ArrayLike | None = None,
-        groups: int | None = None,
-        tariff: ArrayLike | None = None,
-    ) -> Premiums:
-        """The premiums of other groups, with the variances and the parents' premiums frozen.
-
-        A group without data gets its parent's premium, and so does a parent that the fit never saw.
-        """
-        rows = Experience.of(value, weight, group, groups)
-        labels = _checked_nest(nest, rows.group_count)
-        if len(labels) != len(self.nest):
-            raise ValueError(f"nest must have {len(self.nest)} levels like the fit's, but has {len(labels)}")
-        if (tariff is None) != (self.tariff is None):
-            raise ValueError("give a tariff if, and only if, the fit had one")
-        given = _checked_tariff(tariff, rows.group_count)
-        return rows.estimate(_apply, self, _Indices(match_nodes(self.nest, labels)), given)
-
-    def __repr__(self) -> str:
-        names = ("collective_mean", "within", "variances", "method", "status")
-        return describe("CredibilityFit", {name: getattr(self, name) for name in names})
 
 
 def hierarchical(
@@ -151,12 +55,12 @@ def hierarchical(
     """
     require_choice("method", method, METHODS)
     rows = Experience.of(value, weight, group, groups)
-    labels = _checked_nest(nest, rows.group_count)
+    labels = checked_nest(nest, rows.group_count)
     if within is not None:
         require_broadcast("within", np.shape(within), ())
         enforce(non_negative("within", as_array(within)))
-    given = _checked_tariff(tariff, rows.group_count), within
-    fit = rows.estimate(_fit, _Indices(number_nodes(labels)), *given, method=method)
+    given = checked_tariff(tariff, rows.group_count), within
+    fit = rows.estimate(_fit, Indices(number_nodes(labels)), *given, method=method)
     return fit.replace(nest=labels)
 
 
@@ -217,33 +121,15 @@ def james_stein(
         >>> credibility.james_stein([-3, -1, 1, 3], 5).posterior().mean
         array([-2.25, -0.75,  0.75,  2.25])
     """
-    estimate, variance, least = as_array(estimate), as_array(variance), 4 if target is None else 3
-    if np.ndim(estimate) != 1 or np.size(estimate) < least:
-        raise ValueError(f"estimate must be a vector of {least} or more, but has shape {np.shape(estimate)}")
-    require_broadcast("variance", np.shape(variance), np.shape(estimate))
-    enforce(*_stein_rules(estimate, variance))
-    return _james_stein(estimate, variance, _checked_tariff(target, np.size(estimate), "target"))
+    values, variances, least = as_array(estimate), as_array(variance), 4 if target is None else 3
+    if np.ndim(values) != 1 or np.size(values) < least:
+        raise ValueError(f"estimate must be a vector of {least} or more, but has shape {np.shape(values)}")
+    require_broadcast("variance", np.shape(variances), np.shape(values))
+    enforce(*_stein_rules(values, variances))
+    return _james_stein(values, variances, checked_tariff(target, np.size(values), "target"))
 
 
-def _checked_nest(nest: Sequence[ArrayLike], groups: int) -> tuple[Any, ...]:
-    if len(nest) > MAX_LEVELS or any(np.ndim(labels) == 0 for labels in nest):
-        raise ValueError(f"nest must be a list of at most {MAX_LEVELS} levels, each with a label per group")
-    levels = tuple(integer_labels("each level of nest", labels) for labels in nest)
-    for labels in levels:
-        if len(labels) != groups:
-            raise ValueError(f"nest needs a label for each of the {groups} groups, but has {len(labels)}")
-    return levels
-
-
-def _checked_tariff(tariff: ArrayLike | None, groups: int, argument: str = "tariff") -> Any:
-    if tariff is None:
-        return None
-    require_broadcast(argument, np.shape(tariff), (groups,))
-    enforce(finite(argument, as_array(tariff)))
-    return as_array(tariff)
-
-
-def _stein_rules(estimate: Any, variance: Any) -> list[Rule]:
+def _stein_rules(estimate: jax.Array, variance: jax.Array) -> list[Rule]:
     return [measurement("estimate", estimate), Rule("variance", "be non-negative", variance, variance < 0)]
 
 
@@ -265,7 +151,7 @@ def _james_stein(estimate: jax.Array, variance: jax.Array, target: jax.Array | N
 
 
 def _fit(
-    rows: Experience, nodes: _Indices, tariff: jax.Array | None, within: jax.Array | None, method: str
+    rows: Experience, nodes: Indices, tariff: jax.Array | None, within: jax.Array | None, method: str
 ) -> CredibilityFit:
     # Two programs, because a small workspace is reused where a large one is paged in afresh.
     averages = rows.averages()
@@ -280,6 +166,34 @@ def _with_data(fit: CredibilityFit, average: jax.Array, weight: jax.Array) -> Cr
     return fit.replace(levels=(*parents, groups.replace(**own, adjusted=groups.adjusted.replace(**own))))
 
 
+class _Within(NamedTuple):
+    """The within variance, and its degrees of freedom."""
+
+    variance: jax.Array
+    df: jax.Array
+    identified: jax.Array
+
+    @classmethod
+    def of(cls, averages: Averages, groups: Level, known: jax.Array | None) -> _Within:
+        df = xp.maximum(averages.rows - 1, 0).sum(dtype=np.int32).astype(averages.mean.dtype)
+        if known is not None:
+            return cls(known, xp.full_like(df, np.inf), xp.asarray(True))
+        # Without a repeated row, noise cannot be told from real differences, so all spread counts as noise.
+        variance = cond(df > 0, lambda: ratio(averages.squares, df, 0), groups.scatter)
+        return cls(variance, xp.maximum(df, 1), df > 0)
+
+
+class _Step(NamedTuple):
+    """A level, with the variance between its nodes and each node's total weight."""
+
+    level: Level
+    between: jax.Array
+    exposure: jax.Array
+
+    def upwards(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        return self.level.upwards(self.between)
+
+
 @static_in(jit_on_device, "method", "lost_df")
 def _fit_averages(
     averages: Averages,
@@ -289,79 +203,69 @@ def _fit_averages(
     method: str,
     lost_df: int = 0,
 ) -> CredibilityFit:
-    """Work upwards for the variances, then downwards for the premiums; and again under adjusted variances.
+    """Estimate the variances from the groups upwards, and then the premiums from the top downwards.
 
     Every level has one slot per group, and a node has that of its first group.
     """
     origin, value = averages.origin[None], averages.mean
     if tariff is not None:
         origin, value = xp.atleast_1d(tariff), (averages.origin - tariff) + value
-    parents = [ALL, *(Grouping(index, len(value)) for index in nodes)]
-    df = xp.maximum(averages.rows - 1, 0).sum(dtype=np.int32).astype(value.dtype)
-    invalid = xp.isnan(averages.squares) | ~xp.isfinite(origin).all()
-    level = Level(value, averages.weight, df, parents[-1], tariff is not None and not nodes)
-    if known_within is None:
-        # Without a repeated row, noise cannot be told from real differences. Call it all noise.
-        separable, within_df = df > 0, xp.maximum(df, 1)
-        within = cond(separable, lambda: ratio(averages.squares, df, 0), level.scatter)
-    else:
-        separable, within, within_df = xp.asarray(True), known_within, xp.full_like(df, np.inf)
-        invalid = invalid | non_negative("within", within).broken
+    # For each level from the top: its nodes' parents, and whether their means are known.
+    parents = [(ALL, tariff is not None), *((Grouping(index, len(value)), False) for index in nodes)]
+    groups = Level(value, averages.weight, xp.zeros_like(averages.squares), *parents[-1])
+    within = _Within.of(averages, groups, known_within)
+    found, classical, adjusted = _ascend(groups, within, parents[:-1], method, lost_df)
 
-    classical: list[_Step] = []
-    adjusted: list[_Step] = []
-    estimates: list[Between] = []
-    below = raised = value, averages.weight, within
-    exposure, dfs = averages.weight, [within_df]
-    for grouping in reversed(parents):
-        centred = tariff is not None and grouping.index is None
-        level = Level(*below, grouping, centred)
-        between = level.between(method, dfs[0], lost_df)
-        if not estimates:
-            kept = {name: getattr(between, name) for name in ("variance", "untruncated", "identified")}
-            between = between._replace(**select(separable, kept, jax.tree.map(xp.zeros_like, kept)))
-        estimates, dfs = [between, *estimates], [between.df, *dfs]
-        classical.insert(0, _Step(level, between.variance, exposure))
-        adjusted.insert(0, _Step(Level(*raised, grouping, centred), between.adjusted, exposure))
-        below, raised = (step.level.upwards(step.between) for step in (classical[0], adjusted[0]))
-        exposure = grouping.total(exposure)
-
-    found = jax.tree.map(lambda *x: xp.stack(x), *estimates)
+    invalid, exposure = xp.isnan(averages.squares) | ~xp.isfinite(origin).all(), averages.weight.sum()
+    if known_within is not None:
+        invalid = invalid | non_negative("within", known_within).broken
     status = settled(
         flag(invalid, Status.INVALID)
-        | flag(exposure[0] == 0, Status.NO_DATA)
+        | flag(exposure == 0, Status.NO_DATA)
         | flag(~found.identified.all(), Status.UNIDENTIFIED)
         | flag((found.variance == 0).any(), Status.BOUNDARY)
     )
 
-    def descend(top: tuple[jax.Array, ...], steps: list[_Step]) -> tuple[Any, Any, list[PlugIn]]:
+    def descend(steps: list[_Step]) -> tuple[jax.Array, jax.Array, list[PlugIn]]:
         """The collective mean, its error, and each level's premiums."""
-        mean, weight, noise = top
         if tariff is None:
+            mean, weight, noise = steps[0].upwards()
             collective, mse = origin[0] + mean[0], ratio(noise, weight, 0)
         else:
-            collective = ratio(xp.sum(averages.weight * origin), exposure[0], 0)
-            mean = mse = xp.zeros_like(mean)
+            collective = ratio(xp.sum(averages.weight * origin), exposure, 0)
+            mean = mse = xp.zeros_like(exposure)[None]
         return collective, mse[0], _descend(steps, nodes, origin, mean, mse, status)
 
-    mean, mse, plain = descend(below, classical)
-    wider_mean, wider_mse, widened = descend(raised, adjusted)
-    nonnegative = averages.nonnegative
+    mean, mse, plain = descend(classical)
+    wider_mean, wider_mse, widened = descend(adjusted)
+    dfs, nonnegative = [*found.df, within.df], averages.nonnegative
     levels = tuple(
         Premiums.of(*pair, dfs[depth][None], dfs[depth + 1][None], nonnegative[None])
         for depth, pair in enumerate(zip(plain, widened, strict=True))
     )
-    uncertain = Adjusted(wider_mean, wider_mse, found.adjusted, found.df, within_df, nonnegative)
-    structure = nan_if_invalid(status, (mean, mse, within, found.variance, found.untruncated, uncertain))
+    uncertain = Adjusted(wider_mean, wider_mse, found.adjusted, found.df, within.df, nonnegative)
+    variances = within.variance, found.variance, found.untruncated
+    structure = nan_if_invalid(status, (mean, mse, *variances, uncertain))
     return CredibilityFit(*structure, levels, None if tariff is None else origin, (), status, method)
 
 
-class _Step(NamedTuple):
-    """A level, with the variance between its nodes and each node's total weight."""
-
-    level: Level
-    between: jax.Array
-    exposure: jax.Array
+def _ascend(
+    groups: Level, within: _Within, above: list[tuple[Grouping, bool]], method: str, lost_df: int
+) -> tuple[Between, list[_Step], list[_Step]]:
+    """Top first: the levels' estimates, and their steps under the classical and the adjusted variances."""
+    level = groups._replace(noise=within.variance)
+    between = level.between(method, within.df, lost_df)
+    kept = {name: getattr(between, name) for name in ("variance", "untruncated", "identified")}
+    estimates = [between._replace(**select(within.identified, kept, jax.tree.map(xp.zeros_like, kept)))]
+    classical = [_Step(level, estimates[0].variance, level.weight)]
+    adjusted = [_Step(level, between.adjusted, level.weight)]
+    for parents in reversed(above):
+        exposure = level.parents.total(classical[0].exposure)
+        level = Level(*classical[0].upwards(), *parents)
+        estimates.insert(0, level.between(method, estimates[0].df, lost_df))
+        classical.insert(0, _Step(level, estimates[0].variance, exposure))
+        adjusted.insert(0, _Step(Level(*adjusted[0].upwards(), *parents), estimates[0].adjusted, exposure))
+    return jax.tree.map(lambda *x: xp.stack(x), *estimates), classical, adjusted
 
 
 def _descend(
@@ -372,7 +276,7 @@ def _descend(
     mse: jax.Array,
     status: jax.Array,
 ) -> list[PlugIn]:
-    """Each level's premiums, from the collective mean downwards. The groups' await `_with_data`."""
+    """Each level's premiums, from the top downwards. `_with_data` fills in the groups' own data."""
     levels = []
     for (level, between, exposure), members in zip(steps[:-1], nodes, strict=True):
         inherited = level.parents.spread(mean), level.parents.spread(mse), between[None], status[None]
@@ -382,36 +286,5 @@ def _descend(
         levels.append(own.replace(average=origin + own.average, complement=origin + own.complement))
     level, between, _ = steps[-1]
     inherited = origin + level.parents.spread(mean), level.parents.spread(mse), between[None], status[None]
-    later: Any = None
-    return [*levels, PlugIn(later, later, level.noise[None], *inherited)]
-
-
-@jit_on_device
-def _apply(rows: Experience, fit: CredibilityFit, matches: _Indices, tariff: jax.Array | None) -> Premiums:
-    averages, adjusted = rows.averages(), fit.adjusted
-    own = averages.origin + averages.mean, averages.weight, fit.within[None]
-
-    def under(mean: jax.Array, mse: jax.Array, variances: jax.Array, levels: Sequence[PlugIn]) -> PlugIn:
-        mean = mean[None] if tariff is None else xp.atleast_1d(tariff)
-        mse, between = mse[None], xp.zeros_like(mse)[None]
-        for depth, match in enumerate(matches.levels):
-            level, known = levels[depth], match >= 0
-            premium = level.mean[match]
-            if tariff is not None and fit.tariff is not None:
-                premium = tariff + (level.mean - fit.tariff)[match]
-            mean, mse = xp.where(known, premium, mean), xp.where(known, level.mse[match], mse)
-            # The unknown effect of an unseen parent is one more way in which the group can differ.
-            between = xp.where(known, 0, between + variances[depth])
-        flags = fit.status | flag(averages.invalid | ~xp.isfinite(mean), Status.INVALID)
-        return PlugIn(*own, mean, mse, between + variances[-1], flags)
-
-    df = adjusted.between_df[-1:]
-    for depth, match in enumerate(matches.levels):
-        df = xp.where(match >= 0, df, xp.minimum(df, adjusted.between_df[depth]))
-    return Premiums.of(
-        under(fit.collective_mean, fit.collective_mse, fit.variances, fit.levels),
-        under(adjusted.mean, adjusted.mse, adjusted.between, [level.adjusted for level in fit.levels]),
-        df,
-        adjusted.within_df[None],
-        adjusted.nonnegative[None],
-    )
+    unset: Any = None
+    return [*levels, PlugIn(unset, unset, level.noise[None], *inherited)]

@@ -218,11 +218,12 @@ class _Problem(Checked):
             *covariance_rules(self.between, "between"),
         ]
 
-    def solve(self, answer: Callable[[Any], jax.Array]) -> jax.Array:
+    def solve(self, answer: Callable[[_Problem], jax.Array]) -> jax.Array:
+        """One of the methods below, for every row. A concrete result that is not finite raises."""
         result, suspect = on_borrowed(_solve, self, answer=answer)
         if not is_traced(suspect) and suspect:
             host = map_numbers(lambda x, _: np.asarray(x), self)
-            enforce(*host.rules(), finite("within", host.within))  # its NaN needs no mask to spread
+            enforce(*host.rules(), finite("within", host.within))  # `rules` lets its NaN through
             if answer is not _Problem.time_constant:
                 raise ValueError("within + n between must be invertible; for a multinomial, drop a category")
         return result
@@ -246,7 +247,7 @@ class _Problem(Checked):
         return xp.where(invertible[..., None], solved, np.nan)
 
     def _update(self) -> condition:
-        """With both covariances n times as large, which spares a division."""
+        """The Gaussian update with both covariances multiplied by n, which spares a division."""
         informs = self.n > 0
         prior = xp.where(informs, self.n, 0)[..., None, None] * self.between
         seen = xp.isfinite(self.average) & informs[..., None]

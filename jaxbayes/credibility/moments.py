@@ -1,7 +1,6 @@
 """The three moments that linear Bayes needs, derived from a family and a prior (F2.3 to F2.5)."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from jaxbayes.distributions.enriched import one_each
 from jaxbayes.families import ExponentialFamily
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.linear import matvec
+from jaxbayes.numerics.tails import ndtr
 
 _NODES = 129
 
@@ -92,15 +92,16 @@ def _scalar(prior: Distribution, family: ExponentialFamily) -> Moments:
     mean, between = xp.broadcast_arrays(prior.mean, prior.variance)
 
     def polynomial(m: jax.Array) -> jax.Array:
+        """A zero coefficient must not multiply an infinite moment."""
         return constant + m * (linear + quadratic * m) if quadratic else constant + linear * m
 
     within = polynomial(mean) + quadratic * between if quadratic else polynomial(mean)
     if not _is_quadratic(family):
-        # The trapezoid rule in the normal score of the prior's quantile, as far out as it has digits.
+        # The trapezoid rule in the normal score of the prior's quantile, over the range that rounding allows.
         reach = float(np.sqrt(-2 * np.log(20 * epsilon(mean))))
         scores = np.linspace(-reach, reach, _NODES).reshape(-1, *[1] * mean.ndim)
         masses = np.exp(-(scores**2) / 2) / np.exp(-(scores**2) / 2).sum()
-        values = prior.quantile((np.vectorize(math.erfc)(-scores / 2**0.5) / 2).astype(mean.dtype))
+        values = prior.quantile(ndtr(xp.asarray(scores)).astype(mean.dtype))
         excess = family.variance(family.natural(values)) - polynomial(values)
         within = within + xp.sum(masses.astype(mean.dtype) * excess, axis=0)
     return Moments(mean, within, between)

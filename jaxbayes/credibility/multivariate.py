@@ -92,7 +92,7 @@ def _fit(rows: Experience, method: str) -> MultivariateFit:
 
     df = xp.maximum(count - 1, 0).sum()
     overall = ratio(matmul(weight, mean), weight.sum(), 0)
-    # Without a repeated row, noise cannot be told from real differences. Call it all noise.
+    # Without a repeated row, noise cannot be told from real differences, so all spread counts as noise.
     within = cond(
         df > 0,
         lambda: covariance(rows.grouping.spread(mean), df),

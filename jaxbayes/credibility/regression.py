@@ -27,7 +27,7 @@ INTERCEPTS = ("origin", "barycentre", None)
 
 
 class Coordinates(Node):
-    """Those in which the work is done whatever the units: an orthonormal design, and shifted values."""
+    """The working coordinates, which make a fit free of units: an orthonormal design, and shifted values."""
 
     basis: Basis
     level: jax.Array
@@ -198,11 +198,8 @@ class _Lines(NamedTuple):
     @classmethod
     def of(cls, rows: Experience, counted: jax.Array, coordinates: Coordinates) -> _Lines:
         assert rows.covariates is not None
-        design, value, grouping = (
-            coordinates.design(rows.covariates),
-            rows.value - coordinates.level,
-            rows.grouping,
-        )
+        design, value = coordinates.design(rows.covariates), rows.value - coordinates.level
+        grouping = rows.grouping
         weighted = rows.weight[..., None] * design
         information = grouping.total(weighted[..., :, None] * design[..., None, :])
         known = cov.independent(information)

@@ -47,7 +47,7 @@ def _of_hierarchy(levels: tuple[Any, ...], parents: tuple[Grouping, ...], weight
 
 
 def _shared_by_variance(groups: Any, weights: jax.Array) -> jax.Array:
-    """The covariances that an error in the between variance A causes: it moves all winners the same way.
+    """The covariances that an error in the between variance A causes between the groups' premiums.
 
     A premium's slope in log A is (1 - Z)(premium - prior mean), and log A has the variance 2 / Σ Z².
     """

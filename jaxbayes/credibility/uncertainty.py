@@ -25,7 +25,7 @@ REWEIGHTINGS = 2
 
 
 class Adjusted(Node):
-    """Structure parameters under which errors are measured."""
+    """The structure parameters, adjusted for their own uncertainty, which give the sd and the intervals."""
 
     mean: jax.Array
     mse: jax.Array
@@ -41,7 +41,7 @@ class Adjusted(Node):
 
 
 def standard_error(between: jax.Array, noise: jax.Array, df: jax.Array, noise_df: jax.Array) -> jax.Array:
-    """That of the moment estimate of `between`, from groups whose own estimates have this typical noise."""
+    """The standard error of the moment estimate of `between`, for groups with this typical noise."""
     return xp.sqrt(2 / df) * between + xp.sqrt(2 / df + 2 / noise_df) * noise
 
 
@@ -90,16 +90,20 @@ class CredibilityEstimates(Node):
 
 
 @public
-def _interval(mean: Any, sd: Any, df: Any, nonnegative: Any, level: Any) -> tuple[jax.Array, jax.Array]:
+def _interval(
+    mean: jax.Array, sd: jax.Array, df: jax.Array, nonnegative: Any, level: Any
+) -> tuple[jax.Array, jax.Array]:
     return _ends(mean, sd, df, nonnegative, -ndtri((1 - level) / 2))
 
 
 @rowwise
-def _ends(mean: Any, sd: Any, df: Any, nonnegative: Any, z: Any) -> tuple[jax.Array, jax.Array]:
+def _ends(
+    mean: jax.Array, sd: jax.Array, df: jax.Array, nonnegative: jax.Array, z: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     reach = student_score(z, 1 / df) * sd
     # This follows the lower end of a gamma with the same mean and sd, whose width is nearly the same.
     relative = xp.minimum(ratio(reach, mean, 0), 20)
     lower = xp.maximum(mean, 0) * xp.exp(-relative * (1 + relative / 4 + relative**2 / 12))
-    # An interval that lies wholly below zero refutes the flag.
+    # An interval that lies wholly below zero is left where it is.
     shifted = (nonnegative > 0) & (mean + reach > 0)
     return xp.where(shifted, lower, mean - reach), xp.where(shifted, lower + 2 * reach, mean + reach)

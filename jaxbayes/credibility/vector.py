@@ -1,19 +1,18 @@
 """The estimator for vectors, which regression and the multivariate model share."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxbayes.core import loops, xp
+from jaxbayes.core import xp
 from jaxbayes.core.precision import ArrayLike, epsilon
-from jaxbayes.core.records import Node, describe, integers, on_host, static
+from jaxbayes.core.records import Node, describe, integers, static
 from jaxbayes.core.status import Status, flag
 from jaxbayes.credibility.between import others_share
 from jaxbayes.credibility.grouping import ALL
 from jaxbayes.credibility.premiums import VectorPremiums, settled
+from jaxbayes.credibility.pseudo_estimator import fixed_point
 from jaxbayes.credibility.uncertainty import REWEIGHTINGS, Adjusted, blended_df, standard_error
 from jaxbayes.inference.predictor import nan_if_invalid
 from jaxbayes.numerics import covariance as cov
@@ -24,8 +23,6 @@ lazy from jaxbayes.credibility import totals
 lazy from jaxbayes.decisions import Total
 
 MAX_COMPONENTS = 12
-_MAX_STEPS = 200
-_DOUBLINGS = 30
 
 
 class Parameters(NamedTuple):
@@ -43,7 +40,7 @@ class Spread(NamedTuple):
 
     between: jax.Array
     untruncated: jax.Array
-    converged: Any
+    converged: jax.Array | np.bool_
 
 
 class OwnEstimates(NamedTuple):
@@ -76,8 +73,8 @@ class OwnEstimates(NamedTuple):
         truncated, untruncated, _ = self._moments(weight)
         if method != "iterative":
             return Spread(truncated, untruncated, np.True_)
-        # With a few unlike groups the iteration can wander for ever, and its last step means nothing.
-        limit, converged = _fixed_point(self)
+        # With a few unlike groups the iteration may have no limit. The moment estimate is then used.
+        limit, converged = fixed_point(self.value, self.noise, self.complete)
         return Spread(xp.where(converged, limit, truncated), untruncated, converged)
 
     def conclude(
@@ -99,7 +96,7 @@ class OwnEstimates(NamedTuple):
         return Parameters(mean, mse, within, between, untruncated), status
 
     def adjusted(self, between: jax.Array, within_df: jax.Array, nonnegative: jax.Array) -> Adjusted:
-        """The collective under a covariance that is raised by its own uncertainty."""
+        """The covariance raised by its own uncertainty, and the collective mean under it."""
         within_df, df = xp.maximum(within_df, 1), (self.complete.sum() - 1).astype(between.dtype)
         df = xp.where(df > 0, df, within_df)
         noise = self._moments(self.weight)[2]
@@ -114,7 +111,7 @@ class OwnEstimates(NamedTuple):
 
     def premiums(self, structure: Parameters, adjusted: Adjusted, status: jax.Array) -> VectorPremiums:
         """Each group's credibility estimate (F2.7)."""
-        # A saved fit that takes its variances as known has the classical estimate and no other.
+        # In a saved fit that takes its variances as known, the adjusted estimate is the classical one.
         real = xp.where(adjusted.within_df < np.inf, self.noise, self.assumed)
         update, wider = (
             condition(prior.mean, prior.between, self.value, noise, self.known, design=self.reach)
@@ -207,96 +204,3 @@ def require_size(count: int, what: str) -> None:
     """Refuse vectors so long that compiling would take minutes."""
     if not 0 < count <= MAX_COMPONENTS:
         raise ValueError(f"there must be 1 to {MAX_COMPONENTS} {what}, but there are {count}")
-
-
-class _Iteration(NamedTuple):
-    """Hachemeister's pseudo-estimator B S / (n - 1) at a covariance B, where S = Σ Pᵢ rᵢ rᵢᵀ."""
-
-    between: jax.Array
-    precisions: jax.Array
-    """Pᵢ: of each group's own estimate, or zero if that is not complete."""
-    residuals: jax.Array
-    """rᵢ: from the mean that the precisions weight."""
-    total: jax.Array
-    groups: jax.Array
-
-    @classmethod
-    def at(cls, between: jax.Array, estimates: OwnEstimates) -> _Iteration:
-        complete = estimates.complete
-        precisions = cov.inverse(cov.nonsingular(between + estimates.noise))
-        precisions = xp.where(complete[:, None, None], precisions, 0)
-        total = cov.nonsingular(precisions.sum(axis=0))
-        mean = matvec(cov.inverse(total), matvec(precisions, estimates.value).sum(axis=0))
-        return cls(between, precisions, estimates.value - mean, total, complete.sum().astype(between.dtype))
-
-    def change(self) -> jax.Array:
-        """The triangle of what one step adds to B."""
-        squares = matmul(matvec(self.precisions, self.residuals).T, self.residuals)
-        return self._triangle(matmul(self.between, squares)) - cov.triangle(self.between)
-
-    def slopes(self) -> jax.Array:
-        """The Jacobian of the next triangle in this one, from dPᵢ = -Pᵢ dB Pᵢ."""
-        size, pulls = len(self.between), matvec(self.precisions, self.residuals)
-        directions = cov.from_triangle(cov.identity_like(cov.triangle(self.between)), size)
-        flat, precisions = directions.reshape(-1, size**2), self.precisions.reshape(-1, size**2).T
-        pairs = (pulls[:, :, None] * self.residuals[:, None, :]).reshape(-1, size**2)
-        direct = matmul(flat, matmul(precisions, pairs).reshape(size, size**2, size))
-        moves = matmul(matmul(flat, matmul(precisions, pulls).reshape(size, -1).T), cov.inverse(self.total))
-        through_mean = matmul(moves, matmul(precisions, self.residuals).reshape(size, size, size))
-        squares, changes = matmul(pulls.T, self.residuals), xp.swapaxes(through_mean - direct, 0, 1)
-        return self._triangle(matmul(directions, squares) + matmul(self.between, changes)).T
-
-    def _triangle(self, products: jax.Array) -> jax.Array:
-        return cov.triangle(cov.symmetric(products)) * ratio(1, self.groups - 1, 0)
-
-
-def _fixed_point(estimates: OwnEstimates) -> tuple[jax.Array, jax.Array]:
-    """The limit of the pseudo-estimator from the sample covariance, and whether it was reached."""
-    # Centring on the plain mean saves digits.
-    counted = estimates.complete[:, None].astype(estimates.value.dtype)
-    centre = xp.stop_gradient(ratio((counted * estimates.value).sum(axis=0), counted.sum(), 0))
-    estimates = estimates._replace(value=estimates.value - centre)
-    frozen = xp.stop_gradient(estimates)
-    start = ratio(matmul((counted * frozen.value).T, frozen.value), counted.sum() - 1, 0)
-    limit, converged, _ = loops.while_loop(
-        lambda state: ~state[1] & (state[2] < _MAX_STEPS),
-        lambda state: (*_advance(_Iteration.at(state[0], frozen)), state[2] + 1),
-        (start, xp.zeros_like(start, bool, shape=()), np.int32(0)),
-    )
-    if on_host(limit):
-        return limit, converged
-    entries = lax.custom_root(
-        lambda x: _Iteration.at(cov.from_triangle(x, len(start)), estimates).change(),
-        cov.triangle(limit),
-        lambda _, x: x,
-        lambda linear, y: xp.solve(jax.jacfwd(linear)(jnp.zeros(y.shape, y.dtype)), y),
-    )
-    return cov.from_triangle(entries, len(start)), converged
-
-
-def _advance(here: _Iteration) -> tuple[jax.Array, jax.Array]:
-    """The next covariance, and whether it is the limit.
-
-    Towards a singular limit the plain iteration can need millions of steps. This sums as many steps of
-    its linearisation as stay nearby. That is Newton's method close to a stable limit, and unlike
-    Newton's method it leaves an unstable one, such as zero.
-    """
-    precision, size, eps = here.total / xp.maximum(here.groups, 1), len(here.between), epsilon(here.between)
-
-    def length(step: jax.Array) -> jax.Array:
-        relative = matmul(precision, cov.from_triangle(step, size))
-        return xp.sqrt(abs(xp.sum(relative * relative.T)))
-
-    def double(sums: tuple[jax.Array, jax.Array, Any]) -> tuple[jax.Array, jax.Array, Any]:
-        step, power, doublings = sums
-        nearby = length(longer := step + matvec(power, step)) < 0.5
-        return xp.where(nearby, longer, step), xp.where(nearby, matmul(power, power), 0), doublings + 1
-
-    plain = here.change()
-    first = plain, here.slopes(), np.int32(0)
-    step = loops.while_loop(lambda sums: sums[1].any() & (sums[2] < _DOUBLINGS), double, first)[0]
-    moved = here.between + cov.from_triangle(step, size)
-    # Reflected, not clipped: a direction that reached zero could never grow again.
-    moved = 2 * cov.positive_part(moved, cov.inverse(precision)) - moved
-    done = (length(step) < eps**0.6) | ((length(step) < eps**0.3) & (length(plain) < eps**0.8))
-    return xp.where(done & (length(cov.triangle(moved)) < eps**0.6), 0, moved), done
