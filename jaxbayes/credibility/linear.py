@@ -100,7 +100,7 @@ def credibility_matrix(within: ArrayLike, between: ArrayLike, n: ArrayLike = 1.0
 
 
 def error_matrix(within: ArrayLike, between: ArrayLike, n: ArrayLike = 1.0) -> jax.Array:
-    """(I - Z) D: the estimate's error, averaged over data sets. It is no posterior covariance.
+    """(I - Z) D: the estimate's error, averaged over data sets. It is not a posterior covariance.
 
     Args:
         within, between, n: E, D and the number of observations, as in `linear_estimate`.

@@ -98,7 +98,7 @@ class Centred(Distribution):
         raise NotImplementedError
 
     def _standard_form(self) -> StandardForm | None:
-        """`_unimodal`, for `_shared_quantiles`."""
+        """`_unimodal` as a function of two numbers, in which `_shared_quantiles` can interpolate."""
         return None
 
     def _to_line(self, value: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -128,7 +128,7 @@ class Centred(Distribution):
         return self.replace(centre=centre, dispersion=xp.where(skip, 0.1, self.dispersion))
 
     def _on_line(self) -> tuple[Self, Unimodal]:
-        """`_spread_out` and its density. Host rows keep them, as a search comes back at each step."""
+        """`_spread_out` and its density. They are cached for host rows, as a search needs them often."""
         found = vars(self).get("_kept") or ((spread := self._spread_out()), spread._unimodal())
         if on_host(self):
             vars(self)["_kept"] = found

@@ -1,4 +1,4 @@
-"""The conjugate prior of any family, in the paper's parameters."""
+"""The conjugate prior of any family, in Fienberg's parameters."""
 
 from typing import Any, ClassVar, Protocol
 

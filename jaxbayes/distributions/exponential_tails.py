@@ -1,7 +1,7 @@
 """The Laplace, logistic and exponential power distributions."""
 
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 from jax.scipy.special import gammaln
@@ -142,5 +142,5 @@ class ExponentialPower(Symmetric):
         log_size = (draw_log_gamma(second, 1 / self.power, shape) - xp.log(self.power)) / self.power
         return jax.random.rademacher(first, shape, self.loc.dtype) * xp.exp(log_size)
 
-    def _standard_variance(self) -> Any:
+    def _standard_variance(self) -> jax.Array:
         return xp.exp(gammaln(3 / self.power) - gammaln(1 / self.power))

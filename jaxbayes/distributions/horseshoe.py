@@ -66,9 +66,8 @@ class Horseshoe(Symmetric, init=False):
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         first, second = jax.random.split(key)
-        return jax.random.normal(first, shape, self.loc.dtype) * jax.random.cauchy(
-            second, shape, self.loc.dtype
-        )
+        sd = jax.random.cauchy(second, shape, self.loc.dtype)
+        return sd * jax.random.normal(first, shape, self.loc.dtype)
 
     def _standard_variance(self) -> float:
         return math.nan

@@ -117,7 +117,7 @@ class LocationScale(Distribution):
 
     A subclass declares its `shape` fields, and states the normalised log density of z in `_log_standard`.
     Its constructor takes the shapes, then `loc` and `scale`. The features of z should be about 1 wide.
-    It lists its `kinks` and `modes`, unless it is smooth with one peak near zero. The rest is measured.
+    It lists its `kinks` and `modes`, unless it is smooth with one peak near zero. All else is numerical.
 
     Args:
         loc: the value at z = 0.
@@ -183,7 +183,7 @@ class LocationScale(Distribution):
         return None
 
     def harmless(self) -> Self:
-        """With a stand-in for each impossible value and each scale of zero. Shared arrays stay so."""
+        """The same, with a stand-in for each impossible value and each scale of zero. No shape changes."""
         shapes = {
             name: xp.where(declared.is_outside(value := getattr(self, name)), declared.start, value)
             for name, declared in self.shapes.items()
@@ -195,7 +195,7 @@ class LocationScale(Distribution):
         return self.harmless().as_shifts(sign=1)
 
     def as_shifts(self, sign: int) -> Shifts:
-        """Flat rows of valid parameters as a factor."""
+        """Flat, valid rows as a factor for quadrature. The sign is 1 for a prior and -1 for noise."""
         return Shifts(lay_out(self), sign)
 
     def _log_standard(self, z: jax.Array) -> jax.Array:
@@ -227,6 +227,7 @@ class LocationScale(Distribution):
         return z
 
     def _log_reference(self, origin: jax.Array) -> jax.Array:
+        """`_log_standard` at the origin, kept finite."""
         value = self._log_standard(self._off_pole(origin))
         return value if self.trusted else xp.where(value > -np.inf, value, _LOWEST_REFERENCE)
 

@@ -71,11 +71,9 @@ class Normal(Symmetric, init=False):
         return ndtri(probability)
 
     def _shared_quantiles(self, probabilities: np.ndarray) -> jax.Array | None:
-        return (
-            self._quantile(per_event(xp.asarray(probabilities), len(self.batch_shape)))
-            if all_use_xp(self)
-            else None
-        )
+        if not all_use_xp(self):
+            return None
+        return self._quantile(per_event(xp.asarray(probabilities), len(self.batch_shape)))
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return jax.random.normal(key, shape, self.scale.dtype)

@@ -154,12 +154,10 @@ class NormalWishart(Distribution):
         size, dtype, keys = self.event_shape[0], self.loc.dtype, jax.random.split(key, 3)
         halves = (self.df[..., None] - jnp.arange(size, dtype=dtype)) / 2
         chi = jnp.sqrt(2 * jax.random.gamma(keys[0], halves, (*shape, size), dtype))
-        bartlett = jnp.tril(
-            jax.random.normal(keys[1], (*shape, size, size), dtype), -1
-        ) + cov.diagonal_matrix(chi)
+        below = jnp.tril(jax.random.normal(keys[1], (*shape, size, size), dtype), -1)
+        bartlett = below + cov.diagonal_matrix(chi)
         root = cov.product(jnp.linalg.cholesky(self.scale), jnp.linalg.inv(bartlett).mT)
         offset = matvec(root, jax.random.normal(keys[2], (*shape, size), dtype))
         mean = self.loc + offset / jnp.sqrt(self.weight)[..., None]
-        return self._unless_invalid(mean), jnp.where(
-            per_event(self.invalid, 2), jnp.nan, cov.product(root, root.mT)
-        )
+        noise = jnp.where(per_event(self.invalid, 2), jnp.nan, cov.product(root, root.mT))
+        return self._unless_invalid(mean), noise

@@ -1,7 +1,7 @@
 """Student's t distribution, and the Cauchy."""
 
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import numpy as np
@@ -60,11 +60,10 @@ class _PowerTailed(Symmetric, init=False):
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         first, second = jax.random.split(key)
-        return jax.random.normal(first, shape, self.loc.dtype) * xp.exp(
-            -draw_log_gamma(second, self._df / 2, shape) / 2
-        )
+        sd = xp.exp(-draw_log_gamma(second, self._df / 2, shape) / 2)
+        return sd * jax.random.normal(first, shape, self.loc.dtype)
 
-    def _standard_variance(self) -> Any:
+    def _standard_variance(self) -> jax.Array:
         return xp.where(self._df > 1, ratio(self._df, self._df - 2, np.inf), np.nan)
 
 
@@ -86,7 +85,7 @@ class StudentT(_PowerTailed):
     documented = "df"
 
     def __init__(self, df: ArrayLike, loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> None:
-        # Infinite df, as from variances that do not differ, is the normal; so is this, to rounding.
+        # Variances that do not differ give infinite df. That is the normal, as 1e18 is to rounding.
         df = as_array(df)
         self._store(df=xp.where(df == math.inf, 1e18, df), loc=loc, scale=scale)
 

@@ -51,7 +51,7 @@ class Likelihood(Checked):
 
     @property
     def usable(self) -> jax.Array:
-        """Which rows update a prior. Host rows keep it, as every summary asks several times."""
+        """Which rows update a prior. It is cached for host rows, as every summary asks several times."""
         if (found := vars(self).get("_usable")) is None:
             found = ~self.absent & ~self.invalid
         if isinstance(found, np.ndarray):
@@ -64,7 +64,7 @@ class Likelihood(Checked):
         return self.usable
 
     def row_status(self) -> jax.Array:
-        """What the data alone say about each row."""
+        """Each row's status flags that depend on the data alone."""
         return flag(self.absent, Status.NO_DATA) | flag(self.usable & ~self.fittable, Status.LEFT_OUT)
 
     def only(self, keep: jax.Array) -> Self:
@@ -176,9 +176,7 @@ class ExponentialLikelihood(Likelihood):
         if self.event_shape:
             return super().rough()
         total, weight = self.statistics()
-        # A count of zero says about as much as a count of a half.
-        variance = self.unit_variance(total / weight)
-        return total / weight, xp.sqrt(xp.where(variance > 0, variance, 0.25 / weight) / weight)
+        return total / weight, self.standard_error(total / weight, weight)
 
     def conjugate(self, prior: Distribution) -> Distribution | None:
         if isinstance(prior, Conjugate) and prior.family is None:
@@ -187,11 +185,7 @@ class ExponentialLikelihood(Likelihood):
 
     def factor(self, support: Support) -> Factor:
         data = self.only(self.usable)
-        total, weight = xp.stop_gradient(data.statistics())
-        raw = total / weight
-        # A count of zero has no variance of its own; it says about as much as a count of a half.
-        variance = data.unit_variance(raw)
-        width = xp.where(variance > 0, xp.sqrt(variance / weight), 0.5 / weight)
+        raw, width = xp.stop_gradient(data).rough()
         centre, width = landmark_on_line(raw, xp.where(self.usable, width, np.inf), support)
         rows, top, centre, width = lay_out((data, support.to_line(raw), centre, width))
         return Peak(rows, top, centre, width, _log_height, support)
@@ -201,7 +195,7 @@ class ExponentialLikelihood(Likelihood):
         total, weight = self._usable_statistics()
         damping = 1 / (1 + hyper.dispersion * weight)
         centre = (hyper.centre + self.per_event(hyper.dispersion) * total) * self.per_event(damping)
-        if self.support.high < math.inf:  # which rounding can pass
+        if self.support.high < math.inf:  # rounding can take the centre past it
             centre = xp.where(centre > self.support.high, self.support.high, centre)
         return Hyper(centre, hyper.dispersion * damping)
 
@@ -234,7 +228,7 @@ class ExponentialLikelihood(Likelihood):
         return xp.where(finite, variance, np.inf)
 
     def posterior_status(self, hyper: Hyper) -> jax.Array:
-        """What the computation says about each row."""
+        """Each row's status flags that depend on its posterior."""
         finite = xp.isfinite(self.posterior_variance(hyper))
         return flag(~finite.all(axis=tuple(range(-len(self.event_shape), 0))), Status.NO_MOMENT)
 
@@ -242,6 +236,11 @@ class ExponentialLikelihood(Likelihood):
         """V(m): the variance of one observation whose mean is m."""
         constant, linear, quadratic = self.family.variance_coefficients
         return constant + mean * (linear + quadratic * mean)
+
+    def standard_error(self, mean: jax.Array, weight: jax.Array) -> jax.Array:
+        """That of an average of this weight. A count of zero has no variance, so it gets an error of ½."""
+        variance = self.unit_variance(mean)
+        return xp.sqrt(xp.where(variance > 0, variance, 0.25 / weight) / weight)
 
     def unit_variance_and_slope(self, mean: jax.Array) -> tuple[jax.Array, jax.Array]:
         """V(m) and V′(m)."""
@@ -256,7 +255,7 @@ class ExponentialLikelihood(Likelihood):
     # origin, and the dispersion in the chart's unit.
 
     short_terms: ClassVar[bool] = False
-    """Whether `fit_terms` takes only a few operations."""
+    """Whether `fit_terms` takes so few operations that its sums are quickest in one compiled loop."""
     centre_step: ClassVar[float] = 2.0
     """The longest sensible step in the offset."""
 
@@ -283,7 +282,7 @@ class ExponentialLikelihood(Likelihood):
         return self.log_marginal(self.hyper_at(chart, offset, dispersion))
 
     def condense(self, counts: Any) -> list[Rows]:
-        """Cheaper sets of rows whose `fit_terms` have the sum of these host rows', if there are any."""
+        """For host rows, smaller sets of rows whose `fit_terms` have the same sum, if there are any."""
         return []
 
     def _usable_statistics(self) -> tuple[jax.Array, jax.Array]:

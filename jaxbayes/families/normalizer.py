@@ -137,12 +137,11 @@ def _mean_range(family: LogNormalizer) -> Support:
         with jax.core.eval_context(), jax.enable_x64(True):
             path = np.asarray(_mean_along(family, sign * 2.0 ** np.arange(-2, 9, 0.25)))
         path = path[np.logical_and.accumulate(np.isfinite(path))]
-        settled = len(path) > 1 and abs(path[-1] - path[-2]) <= 1e-9 * abs(path[-1] - path[0])
-        resolution = 1e-9 * abs(path[-1] - path[0]) if settled else 0
-        if not resolution:
-            ends.append(sign * math.inf)
-        else:
+        resolution = 1e-9 * abs(path[-1] - path[0]) if len(path) else 0
+        if resolution and abs(path[-1] - path[-2]) <= resolution:
             ends.append(round(float(path[-1]), -math.ceil(math.log10(resolution))) + 0.0)
+        else:
+            ends.append(sign * math.inf)
     return Support(*ends)
 
 

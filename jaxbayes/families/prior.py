@@ -134,9 +134,8 @@ class ScalarPrior(FamilyPrior):
 
     def _log_density(self, origin: jax.Array, z: jax.Array) -> jax.Array:
         eta = self.family.domain.move(origin, z.astype(origin.dtype))
-        return (
-            self.centre * eta - self.family.value(eta)
-        ) / self.dispersion + self.family.domain.log_stretch(eta)
+        in_eta = (self.centre * eta - self.family.value(eta)) / self.dispersion
+        return in_eta + self.family.domain.log_stretch(eta)
 
     def _descent(self, origin: jax.Array) -> Callable[[jax.Array], tuple[jax.Array, jax.Array]]:
         """Minus the first two derivatives of the log density."""

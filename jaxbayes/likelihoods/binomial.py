@@ -54,11 +54,10 @@ class Binomial(ExponentialLikelihood):
         return log_beta_binomial(self.successes, self.trials - self.successes, shares, hyper.dispersion)
 
     def _log_prob(self, parameter: jax.Array) -> jax.Array:
-        successes, trials = self.successes, self.trials
-        both = log_poisson(successes, trials * parameter) + log_poisson(
-            trials - successes, trials * (1 - parameter)
-        )
-        return both - log_poisson(trials, trials)
+        # Two Poisson counts, given their total.
+        successes = log_poisson(self.successes, self.trials * parameter)
+        failures = log_poisson(self.trials - self.successes, self.trials * (1 - parameter))
+        return successes + failures - log_poisson(self.trials, self.trials)
 
     @property
     def informs_dispersion(self) -> jax.Array:

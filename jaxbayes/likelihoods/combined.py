@@ -15,6 +15,7 @@ from jaxbayes.core.records import events, is_traced, map_numbers
 from jaxbayes.core.rules import InvalidValueError, Rule, amount, enforce, measurement
 from jaxbayes.core.status import Status, flag
 from jaxbayes.distributions import Distribution
+from jaxbayes.distributions.centred import Hyper
 from jaxbayes.distributions.enriched import Enriched, mixing_rules, one_each, require_mixing, similar
 from jaxbayes.families import ExponentialFamily
 from jaxbayes.families.likelihood import ExponentialLikelihood
@@ -140,7 +141,7 @@ class Combined(SelfUpdating):
         flags = (part.posterior_status(hyper) for part, hyper in self._pairs(prior))
         return functools.reduce(operator.or_, flags, flag(point, Status.BOUNDARY))
 
-    def _pairs(self, prior: Any) -> list[tuple[ExponentialLikelihood, Any]]:
+    def _pairs(self, prior: Any) -> list[tuple[ExponentialLikelihood, Hyper]]:
         return [(part, own.hyper) for part, own in zip(self.components, prior.components, strict=True)]
 
     def _log_totals(self) -> jax.Array | float:
@@ -156,8 +157,8 @@ class Combined(SelfUpdating):
 
 
 @uncompiled
-def _unmixed(matrix: Any, total: Any) -> jax.Array:
-    """matrix⁻¹ total, made whole where it is so but for rounding, so that a count of 0 stays legal."""
+def _unmixed(matrix: Any, total: jax.Array) -> jax.Array:
+    """matrix⁻¹ total, rounded where only rounding error keeps it from being whole. A count of 0 stays 0."""
     missing, unmix = xp.isnan(total), xp.inv(matrix)
     total = xp.where(missing, 0, total)
     unmixed = matvec(unmix, total)

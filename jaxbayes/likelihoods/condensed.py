@@ -56,7 +56,7 @@ def condense_binomial(successes: np.ndarray, trials: np.ndarray, counts: np.ndar
 
 
 def condense_negative_binomial(count: np.ndarray, size: np.ndarray, counts: np.ndarray) -> list[Rows]:
-    """The size plays the failures. It need not be whole, but each factor is smooth in its log."""
+    """The same, with the size as the failures. It need not be whole, so it is interpolated in its log."""
     if len(counts) <= _WORTH_INTERPOLATING:
         return []
     rules = (interpolatory_rule(np.log(x), [counts]) for x in (size, size + count))
@@ -122,7 +122,7 @@ class _CountTerms(ExponentialLikelihood):
 
 
 class _MeanTerms(ExponentialLikelihood):
-    """The rest. A row's mean is that of the `unit` row times its exposure."""
+    """The part that depends on the mean, which is that of the `unit` row times the exposure."""
 
     unit: NegativeBinomialMarginal
     rows: jax.Array
@@ -135,6 +135,8 @@ class _MeanTerms(ExponentialLikelihood):
         return _mean_terms(self.rows, self.count, self.exposure * mean, inverse_shape)
 
 
-def _mean_terms(rows: Any, count: jax.Array, mean: jax.Array, inverse_shape: jax.Array) -> jax.Array:
+def _mean_terms(
+    rows: jax.Array | int, count: jax.Array, mean: jax.Array, inverse_shape: jax.Array
+) -> jax.Array:
     gain = count * xp.log(xp.where(count == 0, 1, mean))
     return gain - (rows + inverse_shape * count) * mean * log1p_quotient(inverse_shape * mean)

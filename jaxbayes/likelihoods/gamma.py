@@ -26,9 +26,8 @@ class _GammaTotal(NegativeBinomialMarginal):
 
     def log_marginal(self, hyper: Hyper) -> jax.Array:
         total, shape = self.statistics()
-        density = xp.log(shape / xp.where(total == 0, 1, total)) + log_negative_binomial(
-            *self.negative_binomial(hyper)
-        )
+        log_jacobian = xp.log(shape / xp.where(total == 0, 1, total))
+        density = log_jacobian + log_negative_binomial(*self.negative_binomial(hyper))
         return xp.where(total == 0, log_power_limit(shape - 1, 1 / hyper.centre), density)
 
     def negative_binomial(self, hyper: Hyper) -> tuple[jax.Array, jax.Array, jax.Array]:

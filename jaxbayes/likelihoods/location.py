@@ -8,6 +8,7 @@ import numpy as np
 from jaxbayes import distributions
 from jaxbayes.core import xp
 from jaxbayes.core.kernels import rowwise
+from jaxbayes.core.layout import per_event
 from jaxbayes.core.precision import ArrayLike, as_array
 from jaxbayes.core.records import map_numbers
 from jaxbayes.core.rules import Rule, measurement, positive
@@ -77,9 +78,7 @@ class Location(Likelihood):
     def with_noise_scale(self, scale: jax.Array | None) -> Location:
         if scale is None:
             return self
-        return self.replace(
-            noise=self.noise.replace(scale=scale[(..., *[None] * (self.y.ndim - scale.ndim))])
-        )
+        return self.replace(noise=self.noise.replace(scale=per_event(scale, self.y.ndim - scale.ndim)))
 
     def with_noise_times(self, factor: jax.Array) -> Location:
         return self.replace(noise=self.noise.replace(scale=self.noise.scale * factor[..., None]))
@@ -106,7 +105,7 @@ class Location(Likelihood):
 
 @uses_xp
 class SampleMean(Normal):
-    """The mean of normal observations, which remembers how likely their scatter was."""
+    """The mean of normal observations, with the log density of their scatter about it."""
 
     log_scatter: jax.Array
 
@@ -115,7 +114,7 @@ class SampleMean(Normal):
         return xp.where(self.usable, self.log_scatter, 0)
 
     def with_noise_times(self, factor: jax.Array) -> SampleMean:
-        """The scatter is no longer at hand, so its density stays as it was."""
+        """The observations are not kept, so `log_scatter` stays as it was."""
         return self.replace(se=self.se * factor)
 
     def log_marginal(self, hyper: Hyper) -> jax.Array:
@@ -126,10 +125,8 @@ class SampleMean(Normal):
 def _reduce(data: Location) -> SampleMean:
     valid = data.only(data.usable)
     present = ~xp.isnan(valid.y)
-    values, weights = (
-        xp.where(present, valid.y, 0) - valid.noise.loc,
-        xp.where(present, valid.noise.scale**-2, 0),
-    )
+    values = xp.where(present, valid.y, 0) - valid.noise.loc
+    weights = xp.where(present, valid.noise.scale**-2, 0)
     precision = weights.sum(axis=-1)
     mean = (weights * values).sum(axis=-1) / precision
     log_scatter = valid._log_prob(mean) + (LOG_2PI - xp.log(precision)) / 2

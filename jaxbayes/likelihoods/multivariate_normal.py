@@ -2,6 +2,7 @@
 
 from typing import Self
 
+import chex
 import jax
 import numpy as np
 
@@ -10,6 +11,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.precision import ArrayLike, as_array, public
 from jaxbayes.core.records import events, is_traced
 from jaxbayes.core.rules import Rule, enforce, measurement
+from jaxbayes.core.shapes import explained
 from jaxbayes.core.status import Status, flag
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.multivariate_normal import covariance_rules, require_square
@@ -51,10 +53,8 @@ class MultivariateNormal(Likelihood):
         self._store(estimate=estimate, covariance=covariance)
         if df is not None:
             df, shape = as_array(df), self.batch_shape + self.event_shape
-            if np.ndim(df) > len(shape) or any(
-                n not in (1, m) for n, m in zip(np.shape(df)[::-1], shape[::-1], strict=False)
-            ):
-                raise ValueError(f"df of shape {np.shape(df)} do not match estimates of shape {shape}")
+            with explained(lambda: f"df of shape {np.shape(df)} do not match estimates of shape {shape}"):
+                chex.assert_is_broadcastable(np.shape(df), shape)
             enforce(Rule("df", "be positive", df, df <= 0))
             estimate, covariance = _widened(self, df)
             self._store(estimate=estimate, covariance=covariance)
@@ -96,19 +96,14 @@ class MultivariateNormal(Likelihood):
 
     def rough(self) -> tuple[jax.Array, jax.Array]:
         seen = self.observed
-        return xp.where(seen, self.estimate, 0), xp.sqrt(
-            xp.where(seen, self.covariance.diagonal(0, -2, -1), np.inf)
-        )
+        return xp.where(seen, self.estimate, 0), xp.sqrt(xp.where(seen, diagonal(self.covariance), np.inf))
 
     def with_noise_correlation(self, correlation: jax.Array | None) -> Self:
         if correlation is None:
             return self
         # A batch of fits has its axes in front.
         rows = (None,) * (len(self.batch_shape) + 2 - correlation.ndim)
-        variances, correlation = (
-            diagonal(self.covariance),
-            correlation[(..., *rows, slice(None), slice(None))],
-        )
+        variances, correlation = diagonal(self.covariance), correlation[..., *rows, :, :]
         between = outer(safe_sqrt(xp.where(variances < np.inf, variances, 0))) * correlation
         return self.replace(
             covariance=xp.where(np.eye(variances.shape[-1], dtype=bool), self.covariance, between)

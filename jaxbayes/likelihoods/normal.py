@@ -85,7 +85,7 @@ class Normal(ExponentialLikelihood):
 
     def log_marginal(self, hyper: Hyper) -> jax.Array:
         residual, variance = self.estimate - hyper.centre, self.se**2 + hyper.dispersion
-        density = _log_kernel(residual, xp.where(variance == 0, 1, variance)) - LOG_2PI / 2
+        density = log_normal_kernel(residual, xp.where(variance == 0, 1, variance)) - LOG_2PI / 2
         return xp.where(variance == 0, xp.where(residual == 0, np.inf, -np.inf), density)
 
     def update(self, hyper: Hyper) -> Hyper:
@@ -99,7 +99,7 @@ class Normal(ExponentialLikelihood):
         return Hyper(centre, shrinkage * hyper.dispersion)
 
     def posterior_variance(self, hyper: Hyper) -> jax.Array:
-        return self.family.variance_coefficients[0] * self.update(hyper).dispersion
+        return self.update(hyper).dispersion
 
     def credibility(self, hyper: Hyper) -> jax.Array:
         return self._shares(hyper)[0]
@@ -110,7 +110,7 @@ class Normal(ExponentialLikelihood):
     def fit_terms(self, chart: Chart, offset: jax.Array, dispersion: jax.Array) -> jax.Array:
         # Taking the origin off first keeps the offset's digits when the data are far from zero.
         residual = (self.estimate - chart.origin) * xp.rsqrt(chart.unit) - offset
-        return _log_kernel(residual, self._variance(chart, dispersion))
+        return log_normal_kernel(residual, self._variance(chart, dispersion))
 
     def precision_terms(self, chart: Chart, dispersion: jax.Array) -> jax.Array:
         """What each row adds to the precision of the offset."""
@@ -129,5 +129,6 @@ class Normal(ExponentialLikelihood):
         return xp.where(usable, credibility, 0), xp.where(usable, noise * inverse, 1)
 
 
-def _log_kernel(residual: jax.Array, variance: jax.Array) -> jax.Array:
+def log_normal_kernel(residual: jax.Array, variance: jax.Array) -> jax.Array:
+    """The normal log density without its constant, for a positive variance."""
     return -(xp.log(variance) + residual * (residual * reciprocal(variance))) / 2

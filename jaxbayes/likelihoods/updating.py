@@ -27,5 +27,5 @@ class SelfUpdating(Likelihood):
         raise NotImplementedError
 
     def posterior_status(self, prior: Any) -> jax.Array:
-        """What the update says about each row."""
+        """Each row's status flags that depend on its posterior."""
         raise NotImplementedError

@@ -86,7 +86,7 @@ def square_root(matrix: jax.Array, tolerance: float | None = None) -> jax.Array:
     size = matrix.shape[-1]
     floors = (tolerance or size * epsilon(matrix)) * diagonal(matrix)
 
-    def add_column(k: Any, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def add_column(k: int, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         rest, root = state
         pivot, after = rest[..., k, k], np.arange(size, dtype=np.int32) - k
         column = ratio(rest[..., k], safe_sqrt(xp.where(pivot > floors[..., k], pivot, 0))[..., None], 0)
@@ -116,7 +116,7 @@ def independent(matrix: jax.Array) -> jax.Array:
 
 
 def is_no_covariance(matrix: jax.Array, slack: float) -> jax.Array:
-    """Whether a matrix is lopsided or indefinite, beyond `slack` in its correlations. NaN passes."""
+    """Whether a matrix is asymmetric or indefinite, beyond `slack` in its correlations. NaN passes."""
     rows, tiny = unrolled.entries(matrix), np.finfo(matrix.dtype).tiny
     faults = [
         (rows[i][j] - rows[j][i]) ** 2 > slack**2 * rows[i][i] * rows[j][j]

@@ -122,7 +122,7 @@ class condition:  # noqa: N801 - reads like a function
             factors = [functools.reduce(operator.mul, inverses)] if squares.dtype == np.float64 else inverses
             log_determinant = -functools.reduce(operator.add, map(xp.log, factors))
         count = self.seen.sum(axis=-1).astype(log_determinant.dtype)
-        # XLA stores a true quotient. It would compute anything cheaper again for each of its uses.
+        # XLA stores a division by an array. One by the constant 2 would be computed again for each use.
         return -(squares + log_determinant + count * LOG_2PI) / xp.where(squares < np.inf, 2, count)
 
     @functools.cached_property

@@ -36,7 +36,7 @@ def diagonal(matrix: jax.Array) -> jax.Array:
 
 
 def determinant_sign(matrix: jax.Array) -> jax.Array:
-    """For a rule on inputs: it broadcasts against the matrices."""
+    """The sign of each determinant, shaped to broadcast against the matrices, for a rule on inputs."""
     return xp.slogdet(xp.stop_gradient(xp.where(xp.isfinite(matrix), matrix, 0)))[0][..., None, None]
 
 
@@ -69,7 +69,7 @@ def inverse_root(matrix: jax.Array) -> jax.Array:
 
 
 def solve_consistent(matrix: jax.Array, vector: jax.Array) -> jax.Array:
-    """A solution of systems that have one, but may be singular. A second step takes out a ridge's bias."""
+    """Solve consistent systems that may be singular: with a small ridge, and one step of refinement."""
     ridged = matrix * (1 + epsilon(vector) ** 0.7 * np.eye(vector.shape[-1], dtype=vector.dtype))
     first = xp.solve(ridged, vector[..., None])[..., 0]
     return first + xp.solve(ridged, (vector - matvec(matrix, first))[..., None])[..., 0]
@@ -109,9 +109,8 @@ def _solve_on_device(matrix: jax.Array, right: jax.Array) -> tuple[jax.Array, ja
 def _solve_on_host(matrix: Any, right: Any) -> tuple[Any, Any]:
     """NumPy raises for a whole batch, where JAX gives NaN for each matrix that is not positive definite."""
     try:
-        return np.linalg.solve(matrix, right), 2 * np.log(np.linalg.cholesky(matrix).diagonal(0, -2, -1)).sum(
-            axis=-1
-        )
+        pivots = np.linalg.cholesky(matrix).diagonal(0, -2, -1)
+        return np.linalg.solve(matrix, right), 2 * np.log(pivots).sum(axis=-1)
     except np.linalg.LinAlgError:
         if matrix.ndim == 2:
             return np.full_like(right, np.nan), matrix.dtype.type(np.nan)

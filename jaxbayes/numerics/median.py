@@ -9,7 +9,7 @@ from jaxbayes.core import xp
 
 
 def weighted_median(values: jax.Array, counts: jax.Array) -> jax.Array:
-    """The median of flat, non-negative values that each occur `counts` times. It is 1 if none does."""
+    """The median of flat, non-negative values that each occur `counts` times, or 1 if all counts are 0."""
     half, sizes = counts.sum() / 2, abs(xp.stop_gradient(values))
     cut = _least_reaching(sizes, xp.stop_gradient(counts), xp.stop_gradient(half))
     lower, upper = (

@@ -13,7 +13,7 @@ from jaxbayes.core.loops import while_loop
 from jaxbayes.core.precision import epsilon
 from jaxbayes.numerics.linear import matmul, restrict
 
-_FEW = 60  # seldom are more free, and LAPACK factorises this many without waking threads
+_FEW = 60  # more coordinates are seldom free, and LAPACK factorises this many without waking threads
 
 
 class _NonnegativeSearch(NamedTuple):

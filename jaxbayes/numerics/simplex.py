@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxbayes.core import xp
-from jaxbayes.core.loops import select, while_loop
+from jaxbayes.core.loops import cond, select, while_loop
 from jaxbayes.core.precision import epsilon
 from jaxbayes.numerics.nonnegative import bounded_step, solve_free
 
@@ -22,8 +22,6 @@ _KEPT = 0.2  # far from the maximum, a step leaves each weight, and so each row'
 _NEAR = 8.0  # a step that gains less log likelihood than this ends near the maximum
 
 Sums = tuple[jax.Array, jax.Array, jax.Array]
-
-_cond = xp.either(lambda verdict, chosen, otherwise: chosen() if verdict else otherwise(), lax.cond)
 
 
 class Weights(NamedTuple):
@@ -51,7 +49,7 @@ class _SimplexSearch(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """What the search knows of the rows."""
+    """The objective, which sees the rows only through these sums."""
 
     sums: Callable[[jax.Array, Any], Sums]
     """At some weights: Σ c log f, Σ c (Lₖ / f - 1), and Σ c Lⱼ Lₖ / f² for some components (None for all)."""
@@ -75,7 +73,7 @@ class Problem(NamedTuple):
             old = search.best
             value, slope, curvature = self._expand_sparingly(search.trial, old.slope)
             steepest, before = slope.max(), old.slope.max()
-            # A slope that leaps shows a row whose likelihood has collapsed, which takes long to mend.
+            # A jump in the slope means that some row's likelihood collapsed, which takes many steps to undo.
             better = (value >= old.value - rounding * (1 + abs(value))) & (
                 1 + steepest <= 2 / _KEPT * (1 + before)
             )
@@ -159,7 +157,7 @@ class Problem(NamedTuple):
         few, priority = 12 if len(weights) <= 64 else 32, xp.where(weights > 0, np.inf, slope)
         if len(weights) < 2 * few:
             return self._expand(weights, len(weights), priority)
-        return _cond(
+        return cond(
             (weights > 0).sum() <= few * 2 // 3,
             lambda: self._expand(weights, few, priority),
             lambda: self._expand(weights, len(weights), priority),

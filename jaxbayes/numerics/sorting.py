@@ -1,4 +1,4 @@
-"""Sorting many numbers, with their places."""
+"""Sorted values with their indices, and ranks."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from jaxbayes.core import xp
 
 
 def _on_host(values: Any) -> tuple[Any, Any]:
-    """NumPy's `sort` is five times as quick as its `argsort`, so the places ride in the values' last bits.
+    """NumPy's `sort` is five times as quick as its `argsort`, so the values' last bits hold the indices.
 
     That leaves few values out of order, and a merge sort then needs little more than one pass.
     """
@@ -29,9 +29,9 @@ def _on_host(values: Any) -> tuple[Any, Any]:
 with_order: Callable[[jax.Array], tuple[jax.Array, jax.Array]] = xp.either(
     _on_host, lambda values: jax.lax.sort_key_val(values, jnp.arange(len(values)))
 )
-"""A vector of finite values in rising order, and where each came from."""
+"""A vector of finite values in rising order, and the index of each."""
 
 
 def places_of(values: jax.Array) -> jax.Array:
-    """Where each value comes, from 0, when the last axis is sorted."""
+    """Each value's rank along the last axis, from 0."""
     return xp.argsort(xp.argsort(values, stable=True))

@@ -1,4 +1,4 @@
-"""A standard normal variable on the interval centre ± reach. These hold far in a tail, and for no reach."""
+"""A standard normal variable on the interval centre ± reach. It is accurate far in a tail, and at reach 0."""
 
 import math
 from typing import Any

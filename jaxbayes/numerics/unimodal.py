@@ -16,7 +16,6 @@ from jax import lax
 from jaxbayes.core import xp
 from jaxbayes.core.loops import fori_loop
 from jaxbayes.core.precision import epsilon
-from jaxbayes.core.programs import FEW_ROWS
 from jaxbayes.core.records import on_host
 from jaxbayes.numerics.roots import Elementwise, find_root, with_slope
 from jaxbayes.numerics.tails import ndtri
@@ -65,11 +64,7 @@ def integrate_outward[T](
 
     rule = _legendre(nodes).astype(end.dtype)
     if on_host(end):
-        # NumPy's calls cost more than its arithmetic on few rows, so those take all the nodes at once.
-        if end.size * nodes <= FEW_ROWS:
-            total = jax.tree.map(lambda x: x.sum(axis=0), term(rule.T.reshape(2, nodes, *[1] * end.ndim)))
-        else:
-            total = functools.reduce(add, rule[1:], term(rule[0]))
+        total = functools.reduce(add, rule[1:], term(rule[0]))
     else:
         zero = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), jax.eval_shape(term, rule[0]))
         unroll = 5 if end.size >= 2**14 else 1
@@ -113,7 +108,7 @@ class Unimodal(NamedTuple):
         def mismatch(z: jax.Array) -> tuple[jax.Array, jax.Array]:
             log_tail, same = self._log_tail(z), (z < self.pivot) == lower
             log_mass = xp.where(same, log_tail, xp.log1p(-xp.exp(xp.where(same, -1, log_tail))))
-            # The mass within a short step is cheap, so each tail integral pays for two steps.
+            # The mass within a short step needs few nodes, so each tail integral gives two steps.
             step = halley(z, log_mass)
             gained = step * integrate_outward(
                 lambda t: xp.exp(self.log_peak + self.log_kernel(z + t * step) - log_mass),

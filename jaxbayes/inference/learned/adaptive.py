@@ -15,7 +15,7 @@ from jaxbayes.distributions import AdaptiveShrinkage, Distribution, Mixture
 from jaxbayes.inference.engines.choose import posterior
 from jaxbayes.inference.learned.deconvolution import learned_covariances
 from jaxbayes.inference.learned.dirichlet import scale_concentrations
-from jaxbayes.inference.learned.grids import RoughEstimates
+from jaxbayes.inference.learned.estimates import RoughEstimates
 from jaxbayes.inference.learned.shape_check import lacks_fit, lacks_patterns
 from jaxbayes.inference.learned.table import LikelihoodTable
 from jaxbayes.inference.learned.weights import MixtureSolution, best_weights, with_best_mode
@@ -64,7 +64,7 @@ def _strong(estimates: RoughEstimates, layout: AdaptiveShrinkage) -> jax.Array:
     estimates, layout = xp.stop_gradient((estimates, layout))
     scalar = layout.replace(covariances=None)
 
-    def add_outcome(index: Any, strong: jax.Array) -> jax.Array:
+    def add_outcome(index: int, strong: jax.Array) -> jax.Array:
         rows, own = estimates.of_outcome(index)
         mode, finest, top = own.mode_and_scales(scalar)
         start = scale_mixture(scalar, mode, finest, top, ())[0]

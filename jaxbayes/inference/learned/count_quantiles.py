@@ -40,11 +40,11 @@ class _Panels(NamedTuple):
 
 
 def count_quantiles(data: Binomial | Poisson, prior: Mixture, probabilities: np.ndarray) -> np.ndarray:
-    """For flat host rows, an array of (probabilities, rows). It is NaN where the panels do not serve."""
+    """For flat host rows, an array of (probabilities, rows). It is NaN where the tolerance is missed."""
     usable = np.flatnonzero(np.broadcast_to(data.usable, data.batch_shape))
     rows = np.stack(np.broadcast_arrays(*data.statistics(), np.ones(data.batch_shape)), axis=1)
-    results, tolerance = np.full((len(probabilities), len(rows)), np.nan), _TOLERANCE
-    tolerance *= min(probabilities.min(), 1 - probabilities.max())
+    results = np.full((len(probabilities), len(rows)), np.nan)
+    tolerance = _TOLERANCE * min(probabilities.min(), 1 - probabilities.max())
     if not usable.size:
         return results
     sample = rows[np.random.default_rng(0).choice(usable, _SAMPLE)]
@@ -59,7 +59,7 @@ def count_quantiles(data: Binomial | Poisson, prior: Mixture, probabilities: np.
 def _refined(
     prior: Mixture, normaliser: Callable[[Any], Any], sample: np.ndarray, tolerance: float
 ) -> _Panels:
-    """Panels that start between the components' centres, and are halved until they serve a sample of rows."""
+    """Panels between the components' centres, halved until a sample of rows meets the tolerance."""
     parts, support = prior.components, cast(Any, prior.support)
     centre, dispersion, weights = (
         np.ravel(x)[:, None] for x in np.broadcast_arrays(*parts.hyper, prior.weights)

@@ -15,7 +15,7 @@ from jaxbayes.core.loops import while_loop
 from jaxbayes.core.records import on_host
 from jaxbayes.core.rows import Rows
 from jaxbayes.distributions.mixture_block import MixtureBlock
-from jaxbayes.inference.learned.grids import RoughEstimates
+from jaxbayes.inference.learned.estimates import RoughEstimates
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import diagonal, matmul, matvec
@@ -37,7 +37,7 @@ def learned_covariances(
 ) -> jax.Array:
     """A pattern from each of `count` principal components, and one from their sum. They have no derivative.
 
-    If no more rows are strong than there are outcomes, all the rows serve.
+    They come from the `strong` rows, or from all rows if those are no more than the outcomes.
     """
     rows, estimates, mode = xp.stop_gradient((rows, estimates, mode))
     data = rows.columns.replace(estimate=rows.columns.estimate - mode)

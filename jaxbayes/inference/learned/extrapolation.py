@@ -1,4 +1,4 @@
-"""New rows under a learned prior, which knows nothing beyond the rows that it was learned from."""
+"""New rows under a learned prior, with a flag on those that lie far outside the fitted ones."""
 
 from typing import Any
 
@@ -12,8 +12,8 @@ from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions.mixture_block import MixtureBlock
 from jaxbayes.inference.engines.choose import posterior_after_fit
 from jaxbayes.inference.engines.posterior import Posterior
-from jaxbayes.inference.learned.error_rates import LearnedPosterior
-from jaxbayes.inference.learned.grids import RoughEstimates
+from jaxbayes.inference.learned.estimates import RoughEstimates
+from jaxbayes.inference.learned.posterior import LearnedPosterior
 from jaxbayes.likelihoods import Likelihood
 
 _SURPRISE = 1000.0
@@ -50,6 +50,7 @@ class _NewRows(LearnedPosterior):
         return None
 
     def _guarded(self) -> tuple[MixtureBlock, MixtureBlock, jax.Array]:
+        """`updates`, and which rows got a prior of their own."""
         prior, rows = self.prior.blend(), xp.maximum(self.coverage.rows, 1)
         posteriors = self._component_posteriors(prior)
         logs = posteriors.each(lambda part: part.log_marginal)

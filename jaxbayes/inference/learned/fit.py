@@ -11,27 +11,23 @@ from jaxbayes.core.layout import align
 from jaxbayes.core.precision import epsilon
 from jaxbayes.core.programs import to_host
 from jaxbayes.core.records import is_traced
-from jaxbayes.core.rows import Rows
 from jaxbayes.core.rules import enforce, within
 from jaxbayes.core.status import Status, flag
-from jaxbayes.distributions import AdaptiveShrinkage, Distribution, Mixture, Nonparametric, PointMass
+from jaxbayes.distributions import AdaptiveShrinkage, Mixture, Nonparametric
 from jaxbayes.distributions.layouts import Layout, SpikeAndSlab
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.engines.choose import posterior_after_fit
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.inference.evidence import fitted_rows
 from jaxbayes.inference.learned.adaptive import fit_adaptive
-from jaxbayes.inference.learned.condensing import condensed
-from jaxbayes.inference.learned.dirichlet import even_concentration
-from jaxbayes.inference.learned.error_rates import LearnedPosterior
+from jaxbayes.inference.learned.estimates import RoughEstimates
 from jaxbayes.inference.learned.extrapolation import Coverage
-from jaxbayes.inference.learned.grids import RoughEstimates, smoothed_points
+from jaxbayes.inference.learned.nonparametric import fit_weights
 from jaxbayes.inference.learned.null_correlation import null_correlation
-from jaxbayes.inference.learned.sieve import sieve
+from jaxbayes.inference.learned.posterior import LearnedPosterior
 from jaxbayes.inference.learned.slab import fit_slab
 from jaxbayes.inference.learned.slab_posterior import average_slab
-from jaxbayes.inference.learned.table import LikelihoodTable
-from jaxbayes.inference.learned.weights import MixtureSolution, best_weights
+from jaxbayes.inference.learned.weights import MixtureSolution
 from jaxbayes.inference.predictor import nan_if_invalid
 from jaxbayes.inference.result import Fit
 from jaxbayes.likelihoods import Likelihood
@@ -87,9 +83,8 @@ def _require_suitable_options(data: Likelihood, layout: AdaptiveShrinkage) -> No
     if layout.covariances is not None and layout.covariances.shape[2:] != outcomes:
         raise ValueError(f"covariances of shape {layout.covariances.shape} do not suit {outcomes} outcomes")
     if not outcomes and (layout.principal_components or layout.fit_correlation):
-        raise ValueError(
-            f"{'fit_correlation' if layout.fit_correlation else 'principal_components'} is for vectors"
-        )
+        name = "fit_correlation" if layout.fit_correlation else "principal_components"
+        raise ValueError(f"{name} is for vectors")
     if outcomes and layout.principal_components > outcomes[0]:
         raise ValueError(
             f"principal_components must be at most the {outcomes[0]} outcomes, "
@@ -109,24 +104,16 @@ def fit_learned(
     is_bayes, testing_prior, correlation = method == "bayes", None, None
     if isinstance(layout, AdaptiveShrinkage) and layout.fit_correlation:
         correlation = null_correlation(estimates, layout.mode, unbiased=is_bayes)
-        data, rows = (
-            data.with_noise_correlation(correlation),
-            rows.replace(columns=rows.columns.with_noise_correlation(correlation)),
-        )
-    # Only adaptive shrinkage about a given mode has a free shape and a penalty in favour of zero.
+        data = data.with_noise_correlation(correlation)
+        rows = rows.replace(columns=rows.columns.with_noise_correlation(correlation))
+    # Error rates are bounded, unless the mixture is the user's or adaptive shrinkage passes its own tests.
     bounded: Any = not isinstance(layout, Mixture) and rows.columns.support == REAL
     if isinstance(layout, SpikeAndSlab):
         solution = (average_slab if is_bayes else fit_slab)(rows, estimates, layout)
     elif isinstance(layout, AdaptiveShrinkage):
         solution, testing_prior, bounded = fit_adaptive(rows, estimates, layout, is_bayes=is_bayes)
     else:
-        start, penalty = _lay_out(rows, estimates, layout, is_bayes=is_bayes)
-        fewer = condensed(rows)
-        distances = (
-            estimates if fewer is rows else RoughEstimates.of(fewer.columns, fewer.counts)
-        ).distances(start.mean)
-        found = best_weights(LikelihoodTable.of(fewer, start), distances, penalty)[0]
-        solution = MixtureSolution.of(start, found)
+        solution = fit_weights(rows, estimates, layout, is_bayes=is_bayes)
     status = _status(solution, size, invalid)
     if not is_traced(status) and int(status) & Status.INVALID:
         raise ValueError("some row is impossible under every component of the prior; widen its grid")
@@ -144,34 +131,6 @@ def fit_learned(
         conservative=xp.asarray(bounded, rows.dtype) if is_traced(bounded) or bounded else None,
         testing_prior=nan_if_invalid(status, testing_prior),
     )
-
-
-def _lay_out(
-    rows: Rows, estimates: RoughEstimates, layout: Layout | Mixture, *, is_bayes: bool
-) -> tuple[Mixture, jax.Array]:
-    """The mixture to start from, and the factor of each weight's log in the objective."""
-    if isinstance(layout, Mixture):
-        # A weight of zero is only a start, which may leave some row with no likelihood at all.
-        start = layout.replace(weights=layout.weights + layout.weights.mean() / 10)
-    else:
-        assert isinstance(layout, Nonparametric)
-        if is_bayes and layout.grid is None:
-            return sieve(rows, estimates, layout.size)
-        grid = _grid(rows, estimates, layout)
-        start = Mixture.unchecked(weights=np.ones(grid.batch_shape, rows.dtype), components=grid)
-    return start, xp.asarray(np.full(start.size, even_concentration(start.size) * is_bayes, rows.dtype))
-
-
-def _grid(rows: Rows, estimates: RoughEstimates, layout: Nonparametric) -> Distribution:
-    """Points, which widen wherever they are too far apart for the rows' errors."""
-    if layout.grid is not None:
-        return PointMass.unchecked(loc=layout.grid)
-    places = xp.asarray(np.linspace(0, 1, layout.size, dtype=rows.dtype))
-    points, spacing, error = estimates.points(places, rows.columns.support.middle)
-    spacing = xp.where(spacing > error, spacing, 0)
-    if is_traced(spacing) or spacing.any():
-        return to_host(smoothed_points(rows.columns, points, spacing))
-    return PointMass.unchecked(loc=points)
 
 
 def _status(solution: MixtureSolution, size: jax.Array, invalid: jax.Array) -> jax.Array:

@@ -1,7 +1,5 @@
 """The correlation of a vector's errors, from the z-scores of the rows that look null."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
@@ -9,7 +7,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.loops import fori_loop
 from jaxbayes.core.precision import epsilon
 from jaxbayes.core.records import is_traced
-from jaxbayes.inference.learned.grids import RoughEstimates
+from jaxbayes.inference.learned.estimates import RoughEstimates
 from jaxbayes.numerics.covariance import outer
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.linear import diagonal, matmul
@@ -35,7 +33,7 @@ def null_correlation(estimates: RoughEstimates, mode: jax.Array, *, unbiased: bo
             f"{_BOX:g} errors of the mode, and they must vary in all {outcomes} directions"
         )
 
-    def refine(_: Any, correlation: jax.Array) -> jax.Array:
+    def refine(_: int, correlation: jax.Array) -> jax.Array:
         distances = (matmul(z, xp.inv(correlation)) * z).sum(axis=1)
         found = _correlation(z, xp.where(distances < outcomes + (2 * outcomes) ** 0.5, counts, 0))
         return xp.where(xp.eigvalsh(found)[0] > epsilon(z) ** 0.5, found, correlation)

@@ -1,10 +1,8 @@
-"""Score tests for effects that adaptive shrinkage can imitate only by taking nulls for small effects.
+"""Score tests of a fitted prior's shape. A wrong shape mistakes nulls for small effects.
 
 If the rows follow the marginal density f, then f(y | θ) / f(y) has mean 1 for any θ. One test tries a few θ
 on either side of the mode, and each pair. The other tries independent effects on all outcomes but one.
 """
-
-from typing import Any
 
 import jax
 import numpy as np
@@ -16,12 +14,13 @@ from jaxbayes.core.precision import epsilon
 from jaxbayes.core.rows import Rows
 from jaxbayes.distributions import Mixture, PointMass
 from jaxbayes.distributions.mixture_block import MixtureBlock
-from jaxbayes.inference.learned.grids import RoughEstimates
+from jaxbayes.inference.learned.estimates import RoughEstimates
+from jaxbayes.inference.learned.marginals import log_likelihoods
 from jaxbayes.inference.learned.table import (
+    Columns,
     LikelihoodTable,
     gram,
     log_densities,
-    log_likelihoods,
     responsibilities,
     with_components,
 )
@@ -49,7 +48,7 @@ def lacks_fit(
     live = with_weight(table.rows, prior.weights)
     weights, components = jax.tree.map(lambda x: x[live], (prior.weights, prior.components))
 
-    def try_outcome(index: Any, rejected: jax.Array) -> jax.Array:
+    def try_outcome(index: int, rejected: jax.Array) -> jax.Array:
         rows, own = estimates.of_outcome(index)
         scale = xp.sqrt(diagonal(components.covariance)[:, index])
         normals = distributions.Normal.unchecked(loc=components.loc[:, index], scale=scale)
@@ -78,7 +77,7 @@ def lacks_patterns(rows: Rows, prior: Mixture) -> jax.Array:
 
 
 def _pattern_scores(
-    columns: Any, counts: jax.Array, mixture: MixtureBlock, others: distributions.MultivariateNormal
+    columns: Columns, counts: jax.Array, mixture: MixtureBlock, others: distributions.MultivariateNormal
 ) -> tuple[jax.Array, jax.Array]:
     """As `_joint_scores`, for each of the other components and then for their total."""
     shares, densities = responsibilities(columns, counts, mixture, mixture.weights[:, 0])
@@ -107,7 +106,7 @@ def _projected(totals: jax.Array, products: jax.Array, weights: jax.Array) -> tu
     return totals[count:] - matmul(totals[:count], slopes), xp.maximum(variances, 0)
 
 
-def _excess(columns: Any, counts: jax.Array, densities: jax.Array, values: jax.Array) -> jax.Array:
+def _excess(columns: Columns, counts: jax.Array, densities: jax.Array, values: jax.Array) -> jax.Array:
     """f(y | θ) / f(y) - 1, for each θ and then for the total of each pair."""
     points = MixtureBlock(xp.ones_like(values), (PointMass.unchecked(loc=values),))
     excess = _excess_of(log_likelihoods(columns[0], counts, points) - densities[None])
@@ -119,7 +118,7 @@ def _excess_of(log_ratios: jax.Array) -> jax.Array:
 
 
 def _scores(
-    columns: Any, counts: jax.Array, mixture: MixtureBlock, weights: jax.Array, values: jax.Array
+    columns: Columns, counts: jax.Array, mixture: MixtureBlock, weights: jax.Array, values: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The sums of the excesses and of their squares."""
     excess = _excess(columns, counts, log_densities(columns, counts, mixture, weights), values)
@@ -127,7 +126,7 @@ def _scores(
 
 
 def _joint_scores(
-    columns: Any, counts: jax.Array, mixture: MixtureBlock, weights: jax.Array, values: jax.Array
+    columns: Columns, counts: jax.Array, mixture: MixtureBlock, weights: jax.Array, values: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The sums and the products of the scores of the log weights, followed by the excesses."""
     shares, densities = responsibilities(columns, counts, mixture, weights)

@@ -15,8 +15,9 @@ from jaxbayes.distributions import Mixture, PointMass
 from jaxbayes.distributions.layouts import SpikeAndSlab
 from jaxbayes.distributions.location_scale import LocationScale
 from jaxbayes.distributions.mixture_block import MixtureBlock
-from jaxbayes.inference.learned.grids import RoughEstimates
-from jaxbayes.inference.learned.table import LikelihoodTable, log_likelihoods
+from jaxbayes.inference.learned.estimates import RoughEstimates
+from jaxbayes.inference.learned.marginals import log_likelihoods
+from jaxbayes.inference.learned.table import LikelihoodTable
 from jaxbayes.inference.learned.weights import MixtureSolution, best_weights
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics import newton
@@ -42,7 +43,7 @@ class _Coordinates(Node):
 
 
 def fit_slab(rows: Rows, estimates: RoughEstimates, layout: SpikeAndSlab) -> MixtureSolution:
-    """Give each of some scales its best weight, and polish the best of them."""
+    """Find the best weight at each of some scales, and start Newton's method from the best pair."""
     mode, *ends = estimates.mode_and_scales(layout)
     finest, top = xp.stop_gradient(ends)
     coordinates = _Coordinates(mode, 10 * finest, top, layout.slab)
@@ -79,11 +80,15 @@ def fit_slab(rows: Rows, estimates: RoughEstimates, layout: SpikeAndSlab) -> Mix
     return MixtureSolution(coordinates.prior(point), unknown, found.gradient_norm, found.converged, possible)
 
 
-def _log_likelihood(data: Likelihood, counts: jax.Array, coordinates: _Coordinates, point: jax.Array) -> Any:
+def _log_likelihood(
+    data: Likelihood, counts: jax.Array, coordinates: _Coordinates, point: jax.Array
+) -> jax.Array:
     prior = coordinates.prior(point)
     mixture = MixtureBlock(prior.weights[:, None], align(prior.components, 2))
     return (counts * mixture.reweighted(log_likelihoods(data, counts, mixture))[1]).sum()
 
 
-def _expansion(data: Likelihood, counts: jax.Array, coordinates: _Coordinates, point: jax.Array) -> Any:
+def _expansion(
+    data: Likelihood, counts: jax.Array, coordinates: _Coordinates, point: jax.Array
+) -> newton.Expansion:
     return newton.expand(lambda x: _log_likelihood(data, counts, coordinates, x), point)

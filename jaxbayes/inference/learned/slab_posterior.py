@@ -16,7 +16,7 @@ from jaxbayes.core.rows import Rows
 from jaxbayes.distributions import Mixture, PointMass
 from jaxbayes.distributions.layouts import SpikeAndSlab
 from jaxbayes.inference.learned.dirichlet import uniform_shrinkage
-from jaxbayes.inference.learned.grids import RoughEstimates
+from jaxbayes.inference.learned.estimates import RoughEstimates
 from jaxbayes.inference.learned.slab import fit_slab
 from jaxbayes.inference.learned.table import LikelihoodTable
 from jaxbayes.inference.learned.weights import MixtureSolution, best_weights
@@ -51,7 +51,7 @@ def average_slab(rows: Rows, estimates: RoughEstimates, layout: SpikeAndSlab) ->
         return Mixture.unchecked(weights=weights, components=(PointMass.unchecked(loc=mode), *slabs))
 
     def at_scales(log_scales: jax.Array) -> _AtScale:
-        def one(log_scale: jax.Array) -> Any:
+        def one(log_scale: jax.Array) -> _AtScale:
             table = LikelihoodTable.of(rows, prior(np.ones(2, rows.dtype), log_scale[0]))
             return jax.tree.map(lambda x: xp.asarray(x)[None], _at_scale(table, distances, log_scale[0]))
 
@@ -63,12 +63,10 @@ def average_slab(rows: Rows, estimates: RoughEstimates, layout: SpikeAndSlab) ->
     matters = logs > logs.max() - _NEGLIGIBLE
     low = scanned[xp.maximum(matters.argmax() - 1, 0)]
     high = scanned[xp.minimum(_NODES - matters[::-1].argmax(), _NODES - 1)]
-    found = at_scales((high + low) / 2 + (high - low) / 2 * _CHEBYSHEV.astype(rows.dtype))
+    middle, reach = (high + low) / 2, (high - low) / 2
+    found = at_scales(middle + reach * _CHEBYSHEV.astype(rows.dtype))
 
-    to_fine, places = (
-        _TO_FINE.astype(rows.dtype),
-        (high + low) / 2 + (high - low) / 2 * _FINE.astype(rows.dtype),
-    )
+    to_fine, places = _TO_FINE.astype(rows.dtype), middle + reach * _FINE.astype(rows.dtype)
     logs = matmul(to_fine, found.log_posterior - found.log_posterior.max())
     density = xp.exp(logs - logs.max())
     masses = density / density.sum() * xp.exp(xp.minimum(matmul(to_fine, found.log_weight), 0))

@@ -1,31 +1,29 @@
 """The likelihood of each row under each component of a mixture, and the sums that a fit needs of it."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import numpy as np
 
-from jaxbayes import distributions, likelihoods
 from jaxbayes.core import xp
-from jaxbayes.core.kernels import fill, kernel
-from jaxbayes.core.layout import align, flatten
+from jaxbayes.core.layout import align
 from jaxbayes.core.programs import FEW_ROWS, to_host, with_dtype
 from jaxbayes.core.records import Node, is_traced, on_host
 from jaxbayes.core.rows import Kernel, Rows
-from jaxbayes.distributions import Distribution, Mixture
+from jaxbayes.distributions import Mixture
 from jaxbayes.distributions.layouts import MAX_COMPONENTS
 from jaxbayes.distributions.mixture_block import MixtureBlock
-from jaxbayes.inference.engines.choose import component_marginals
+from jaxbayes.inference.learned.marginals import log_likelihoods
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.simplex import Problem, Sums
-from jaxbayes.numerics.special import LOG_2PI
 
 _STORED_ON_HOST, _STORED_ON_DEVICE = 2**24, 2**22  # cells; under vmap, each fit of a batch has its own
-_TILE_COMPONENTS, _TILE_ROWS = 32, 1024
 _LEAST_LOG = -300.0  # products of smaller likelihoods are subnormal, and slow on the host
+
+type Columns = tuple[Likelihood, tuple[jax.Array, jax.Array] | None]
+"""A block's data, and its likelihoods with their log scales if they are stored."""
 
 
 class LikelihoodTable(Node):
@@ -35,7 +33,7 @@ class LikelihoodTable(Node):
     """
 
     rows: Rows
-    """Its columns are the data, and None or the stored likelihoods."""
+    """With `Columns`."""
     mixture: MixtureBlock
     """A component that has no weight here is left out."""
 
@@ -59,7 +57,7 @@ class LikelihoodTable(Node):
         return self.replace(rows=self.rows.replace(columns=columns, cells=max(size // 4, 1)))
 
     def or_stored(self, stored: Self) -> Self:
-        """Its stored copy, unless derivatives may be wanted, which that does not have."""
+        """The stored copy of this table, or under a trace the table itself: the copy has no derivatives."""
         return self if is_traced(self) else stored
 
     def sum[R](self, kernel: Kernel[R], *parameters: Any) -> R:
@@ -68,7 +66,7 @@ class LikelihoodTable(Node):
         return self.rows.sum(kernel, self.mixture, *parameters, compiled=compiled)
 
     def problem(self, penalty: jax.Array) -> Problem:
-        """The problem of the weights."""
+        """The problem of finding the weights, for these factors of their logs."""
         counts = self.rows.counts
         least = xp.where(counts > 0, counts, xp.maximum(counts.max(), 1)).min()
         total, least = to_host((counts.sum(), least))
@@ -90,14 +88,16 @@ def with_components(rows: Rows, count: int) -> Rows:
     return rows.replace(cells=4 * count if len(rows) <= FEW_ROWS else min(count, 64))
 
 
-def log_densities(columns: Any, counts: jax.Array, mixture: MixtureBlock, weights: jax.Array) -> jax.Array:
+def log_densities(
+    columns: Columns, counts: jax.Array, mixture: MixtureBlock, weights: jax.Array
+) -> jax.Array:
     """For a block of a table's rows, the log density of each under these weights."""
     table, log_scales = _likelihoods(columns, counts, mixture)
     return log_scales + xp.log(_marginals(table, counts, weights))
 
 
 def responsibilities(
-    columns: Any, counts: jax.Array, mixture: MixtureBlock, weights: jax.Array
+    columns: Columns, counts: jax.Array, mixture: MixtureBlock, weights: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The probability of each component in each of a block's rows, and their `log_densities`."""
     table, log_scales = _likelihoods(columns, counts, mixture)
@@ -107,78 +107,20 @@ def responsibilities(
 
 def scaled_exp(logs: jax.Array, used: jax.Array) -> tuple[jax.Array, jax.Array]:
     """exp(logs - top) for the components that are used, and top, which is each row's greatest such log."""
-    logs = _where_all(used, logs, -np.inf)
+    logs = xp.where(used, logs, -np.inf)
     top = xp.stop_gradient(logs.max(axis=0))
     return xp.exp(xp.maximum(logs - top[None], _LEAST_LOG)), top
 
 
-def _likelihoods(columns: Any, counts: jax.Array, mixture: MixtureBlock) -> tuple[jax.Array, jax.Array]:
+def _likelihoods(columns: Columns, counts: jax.Array, mixture: MixtureBlock) -> tuple[jax.Array, jax.Array]:
     """A block's likelihoods, of shape (components, rows), and the log of what each row's were divided by."""
     data, stored = columns
     if stored is not None:
         return stored[0].T, stored[1]
-    kinds = type(data), *map(type, mixture.parts)
-    if kinds == (likelihoods.Normal, distributions.Normal):
-        return _normal_likelihoods(data, mixture)
     return scaled_exp(log_likelihoods(data, counts, mixture), mixture.weights > 0)
 
 
-def log_likelihoods(data: Likelihood, counts: jax.Array, mixture: MixtureBlock) -> jax.Array:
-    """Each component's log marginal, of shape (components, rows). It is 0 in rows that do not count."""
-    return _where_all(counts[None] != 0, mixture.each(lambda part: log_marginal(data, part)), 0)
-
-
-def log_marginal(data: Likelihood, component: Distribution) -> jax.Array:
-    """For valid rows with noise, and components that broadcast with them."""
-    if type(data) is likelihoods.Normal:
-        rows = align(data, len(component.batch_shape))
-        if type(component) is distributions.PointMass:
-            return _log_peaks(rows) - ((rows.estimate - component.loc) * (0.5**0.5 / rows.se)) ** 2
-        if type(component) is distributions.Normal:
-            return rows.log_marginal(component.hyper)
-    if type(data) is likelihoods.MultivariateNormal and type(component) is distributions.MultivariateNormal:
-        return _vector_log_marginals(data, component)
-    return component_marginals(data, MixtureBlock(xp.ones(1), (component,)))[0]
-
-
-def _vector_log_marginals(data: likelihoods.MultivariateNormal, components: Any) -> jax.Array:
-    """Many host cells go through one program a tile at a time. As its rows, each would copy two matrices."""
-    count = components.batch_shape[0]
-    if not on_host((data, components)) or count * len(data.estimate) <= FEW_ROWS:
-        return data.log_marginal(components.loc, components.covariance)
-    flat = flatten(components, (count, 1))
-
-    def tiles(first: int) -> jax.Array:
-        some = jax.tree.map(lambda x: fill(x[first:][:_TILE_COMPONENTS], _TILE_COMPONENTS)[:, None], flat)
-        return _vector_tile(data, components=some).T
-
-    return xp.concatenate([tiles(first) for first in range(0, count, _TILE_COMPONENTS)])[:count]
-
-
-@functools.partial(kernel, blocks=lambda count, cells: _TILE_ROWS)
-def _vector_tile(data: likelihoods.MultivariateNormal, *, components: Any) -> jax.Array:
-    # Without the barrier, XLA's inner loop would be the short one over the components.
-    return jax.lax.optimization_barrier(data.log_marginal(components.loc, components.covariance)).T
-
-
-def _where_all(keep: jax.Array, values: jax.Array, otherwise: float) -> jax.Array:
-    """`where`, which on the host takes no pass over the values if all are kept."""
-    return values if on_host(keep) and keep.all() else xp.where(keep, values, otherwise)
-
-
-def _normal_likelihoods(data: likelihoods.Normal, mixture: MixtureBlock) -> tuple[jax.Array, jax.Array]:
-    """The commonest table of all, without a logarithm in each cell."""
-    (components,), se = mixture.parts, data.se[None]
-    precision = xp.rsqrt(2 * se**2 + 2 * components.scale**2)
-    table, top = scaled_exp(-(((data.estimate[None] - components.loc) * precision) ** 2), mixture.weights > 0)
-    return table * (precision * (2**0.5 * se)), top + _log_peaks(data)
-
-
-def _log_peaks(data: Any) -> jax.Array:
-    return -xp.log(data.se) - LOG_2PI / 2
-
-
-def _tabulate(columns: Any, counts: jax.Array, mixture: MixtureBlock) -> tuple[jax.Array, jax.Array]:
+def _tabulate(columns: Columns, counts: jax.Array, mixture: MixtureBlock) -> tuple[jax.Array, jax.Array]:
     table, log_scales = _likelihoods(columns, counts, mixture)
     return table.T, log_scales
 
@@ -187,7 +129,9 @@ def _marginals(table: jax.Array, counts: jax.Array, weights: jax.Array) -> jax.A
     return xp.where(counts != 0, matmul(weights, table), 1)
 
 
-def _sums(columns: Any, counts: jax.Array, mixture: MixtureBlock, weights: jax.Array, chosen: Any) -> Sums:
+def _sums(
+    columns: Columns, counts: jax.Array, mixture: MixtureBlock, weights: jax.Array, chosen: Any
+) -> Sums:
     table = _likelihoods(columns, counts, mixture)[0]
     marginals = _marginals(table, counts, weights)
     inverses, roots = 1 / marginals, xp.sqrt(xp.stop_gradient(counts))
@@ -196,7 +140,7 @@ def _sums(columns: Any, counts: jax.Array, mixture: MixtureBlock, weights: jax.A
     return (counts * xp.log(marginals)).sum(), slope, curvature
 
 
-def _gram_on_host(columns: Any) -> Any:
+def _gram_on_host(columns: np.ndarray) -> Any:
     """In pieces too small to wake OpenBLAS's threads, which on a busy machine take milliseconds a call."""
     length = 2**18 // max(len(columns), 1) ** 2
     if len(columns) <= 12 or length < 64:
@@ -210,11 +154,13 @@ gram: Callable[[jax.Array], jax.Array] = xp.either(_gram_on_host, lambda columns
 
 
 def _curvature(
-    columns: Any, counts: jax.Array, mixture: MixtureBlock, weights: jax.Array, direction: jax.Array
+    columns: Columns, counts: jax.Array, mixture: MixtureBlock, weights: jax.Array, direction: jax.Array
 ) -> jax.Array:
     table = _likelihoods(columns, counts, mixture)[0]
     return (counts * (matmul(direction, table) / _marginals(table, counts, weights)) ** 2).sum()
 
 
-def _log_likelihood(columns: Any, counts: jax.Array, mixture: MixtureBlock, weights: jax.Array) -> jax.Array:
+def _log_likelihood(
+    columns: Columns, counts: jax.Array, mixture: MixtureBlock, weights: jax.Array
+) -> jax.Array:
     return (counts * log_densities(columns, counts, mixture, weights)).sum()

@@ -11,8 +11,9 @@ from jaxbayes.core.precision import epsilon
 from jaxbayes.core.records import is_traced, on_host
 from jaxbayes.core.rows import Rows
 from jaxbayes.distributions import Mixture, Normal
-from jaxbayes.inference.learned.grids import RoughEstimates
-from jaxbayes.inference.learned.table import LikelihoodTable, log_marginal, scaled_exp, with_components
+from jaxbayes.inference.learned.estimates import RoughEstimates
+from jaxbayes.inference.learned.marginals import log_marginal
+from jaxbayes.inference.learned.table import LikelihoodTable, scaled_exp, with_components
 from jaxbayes.likelihoods import Likelihood
 from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.nonnegative import solve_free
@@ -30,7 +31,7 @@ class MixtureSolution(NamedTuple):
     gradient_norm: jax.Array
     converged: jax.Array
     possible: jax.Array
-    """Whether the prior can give every row."""
+    """Whether every row has a positive likelihood."""
 
     @classmethod
     def of(cls, start: Mixture, found: Weights) -> MixtureSolution:
@@ -76,7 +77,7 @@ def with_best_mode(rows: Rows, estimates: RoughEstimates, start: Mixture, penalt
         weights, components = jax.tree.map(lambda x: x[live], (found.weights, moved(shift).components))
         own = with_components(rows, len(weights))
         slope, bend, mixed = own.sum(_mode_sums, weights, components, unit, compiled=False)
-        # The weights are at their maximum, so their own movement adds to the bend but not to the slope.
+        # The weights are at their maximum, so their movement changes only the second derivative.
         response = solve_free(size * found.curvature[live][:, live], mixed, weights > 0)
         return -slope, -bend - (mixed * response).sum()
 

@@ -124,7 +124,7 @@ def _check_and_run(
 
 
 def _run_in_stretches(data: likelihoods.Location, state: MultivariateNormal, system: _System) -> Filtered:
-    """One program then serves host series of every length."""
+    """Host series go in stretches of one length, so that one program serves them all."""
     parts, invalid = [], state.invalid | system.invalid.any()
     for start in range(0, len(data.y), _STRETCH):
 
@@ -156,19 +156,16 @@ def _run(data: likelihoods.Location, initial: MultivariateNormal, system: _Syste
             covariance=symmetric(moved.covariance + matrices.process_covariance),
         )
         state, (logs, flags) = lax.scan(_observe, predicted, (sensors, matrices.design))
-        trouble = lax.reduce(flags, np.int32(0), lax.bitwise_or, (0,)) & np.int32(
-            Status.INVALID | Status.INACCURATE
-        )
-        return state, Filtered(
-            state.loc, state.covariance, logs.sum(), trouble | flag(sensors.absent.all(), Status.NO_DATA)
-        )
+        trouble = flags & np.int32(Status.INVALID | Status.INACCURATE)
+        status = jnp.bitwise_or.reduce(trouble) | flag(sensors.absent.all(), Status.NO_DATA)
+        return state, Filtered(state.loc, state.covariance, logs.sum(), status)
 
     return lax.scan(step, initial, (jnp.arange(times), jnp.broadcast_to(invalid, times), data))[1]
 
 
 def _observe(
     state: MultivariateNormal, sensor: tuple[likelihoods.Location, jax.Array]
-) -> tuple[MultivariateNormal, Any]:
-    """The posterior engine takes the derivatives of the log marginal in a tilt, which never cancel."""
+) -> tuple[MultivariateNormal, tuple[jax.Array, jax.Array]]:
+    """The state after one sensor's reading, and that reading's log density and status."""
     updated, seen = masreliez_update(sensor[0], state, sensor[1], posterior)
     return select(sensor[0].absent & ~seen.invalid, state, updated), (seen.log_marginal, seen.status)

@@ -26,8 +26,8 @@ from jaxbayes.numerics.support import REAL
 # near 1e12: that changes G by a constant, which has no effect on the mean, and keeps it finite.
 _GRID, _SPACING = np.linspace(-3.4, 37, 203, retstep=True)
 _STEPS = 1e-4 * np.exp(_GRID - np.exp(-_GRID))
-_SLOW_ROW = 4096  # in cells: with those nodes at each of the sweep's, few rows fit in a block
 _WEIGHTS = _SPACING * _STEPS * (1 + np.exp(-_GRID))
+_SLOW_ROW = 4096  # cells: each quadrature node needs all of those steps, so few rows fit in a block
 
 
 class _SizeBiased(Symmetric, init=False):
@@ -54,7 +54,7 @@ class _SizeBiased(Symmetric, init=False):
 
 
 def _in_short_blocks(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A row costs milliseconds, so few may be spent on filling a block."""
+    """A kernel with short blocks: a row costs milliseconds, so padding a long one would be slow."""
     return public(kernel(function, blocks=lambda count, _: 8 if count <= 256 else 64))
 
 
@@ -72,7 +72,7 @@ class Polson(Node):
 
     @_term
     def mean(self) -> jax.Array:
-        """The posterior mean m - q₂′(0) / p(y) (P5). Rows where that cancels take `posterior`'s."""
+        """The posterior mean m - q₂′(0) / p(y) (P5). Where that cancels, it comes from `posterior`."""
         return map_rows(_mean, (self.data, self.prior), _SLOW_ROW)
 
     @_term
@@ -83,7 +83,7 @@ class Polson(Node):
     @property
     def d(self) -> jax.Array:
         """D(θ̂), for which the mean is m - D h′ (P5D). A diagnostic: it can be 0/0, negative or infinite."""
-        return public(_quotient)(self.prior.loc, self.mean, self.score)
+        return public(lambda loc, mean, slope: (loc - mean) / slope)(self.prior.loc, self.mean, self.score)
 
     @_term
     def mle(self) -> jax.Array:
@@ -130,10 +130,6 @@ def _by_score(data: likelihoods.Location, prior: LocationScale) -> tuple[jax.Arr
     return prior.loc - weight * slope, keeps_digits(weight, weight * slope, exact.variance), exact.mean
 
 
-def _quotient(loc: jax.Array, mean: jax.Array, slope: jax.Array) -> jax.Array:
-    return (loc - mean) / slope
-
-
 def _mixture_rules(prior: LocationScale) -> list[Rule]:
     power = prior.parameters().get("power")
     return [] if power is None else [Rule("power", "be at most 2 in a scale mixture", power, power > 2)]
@@ -169,10 +165,8 @@ def polson(data: likelihoods.Location | likelihoods.Normal, prior: LocationScale
 def _weighted_median(values: jax.Array, weights: jax.Array) -> jax.Array:
     values, weights = jnp.broadcast_arrays(values, jnp.where(jnp.isnan(values), 0, weights))
     order = jnp.argsort(values, axis=-1)
-    values, running = (
-        jnp.take_along_axis(values, order, -1),
-        jnp.take_along_axis(weights, order, -1).cumsum(axis=-1),
-    )
+    values = jnp.take_along_axis(values, order, -1)
+    running = jnp.take_along_axis(weights, order, -1).cumsum(axis=-1)
     share = running / running[..., -1:]
     slack = 8 * jnp.finfo(share.dtype).eps
     low, high = (

@@ -65,7 +65,7 @@ def masreliez(data: Likelihood, prior: Distribution, design: ArrayLike | None = 
     """The posterior under a normal prior N(m, P), for any likelihood (P1, P4, X1, X3).
 
     The mean is m + P ∇ log p and the variance P + P (∇² log p) P, with derivatives in m. These
-    cancel for a prior that is wide or far from the data; such rows take theirs in a tilt instead.
+    cancel for a prior that is wide or far from the data; such rows get their moments from `posterior`.
 
     Args:
         data: the rows, with their sampling model.
@@ -98,7 +98,7 @@ def masreliez(data: Likelihood, prior: Distribution, design: ArrayLike | None = 
 
 
 def keeps_digits(weight: jax.Array, shift: jax.Array, variance: jax.Array) -> jax.Array:
-    """Whether a representation is accurate that moves the mean by `shift`, as `weight` times a score."""
+    """Whether `shift`, which is `weight` times a score, is free of serious cancellation."""
     return weight + shift**2 <= epsilon(variance) ** -0.2 * variance
 
 
@@ -119,9 +119,8 @@ def _by_score(data: Likelihood, prior: Distribution) -> tuple[Masreliez, jax.Arr
         identity_like(base.covariance)
     )
     shift, covariance = matvec(base.covariance, slope), base.covariance + sandwich(base.covariance, bend)
-    return Masreliez(loc + shift, covariance), keeps_digits(base.variance, shift, diagonal(covariance)).all(
-        axis=-1
-    )
+    sound = keeps_digits(base.variance, shift, diagonal(covariance)).all(axis=-1)
+    return Masreliez(loc + shift, covariance), sound
 
 
 def _through_design(data: Likelihood, prior: Distribution, design: jax.Array) -> Masreliez:

@@ -1,4 +1,4 @@
-"""Where to put the components of a learned prior, judged from each row's own estimate."""
+"""Each row's own estimate, and the summaries of these that place a learned prior's components."""
 
 import functools
 from collections.abc import Callable
@@ -7,23 +7,21 @@ from typing import Any, NamedTuple, cast
 import jax
 import numpy as np
 
-from jaxbayes import distributions, likelihoods
+from jaxbayes import likelihoods
 from jaxbayes.core import xp
 from jaxbayes.core.devices import Shares
 from jaxbayes.core.layout import per_event
 from jaxbayes.core.programs import jit_on_device, to_host, with_dtype
 from jaxbayes.core.rows import Rows
 from jaxbayes.core.summaries import by_rows
-from jaxbayes.distributions import AdaptiveShrinkage, Distribution
-from jaxbayes.distributions.centred import Hyper
+from jaxbayes.distributions import AdaptiveShrinkage
 from jaxbayes.distributions.layouts import SpikeAndSlab
-from jaxbayes.families.likelihood import ExponentialLikelihood, Likelihood
+from jaxbayes.families.likelihood import Likelihood
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.median import weighted_median
 from jaxbayes.numerics.sparse import segment_sum
 
 _BINS = 2**13
-
 
 _rough = by_rows(lambda data: data.rough())
 
@@ -57,13 +55,12 @@ class RoughEstimates(NamedTuple):
         """Which rows have an estimate."""
         return self.width < np.inf
 
-    def of_outcome(self, index: Any) -> tuple[Rows, RoughEstimates]:
+    def of_outcome(self, index: int | jax.Array) -> tuple[Rows, RoughEstimates]:
         """One outcome of vectors, as normal data."""
         counts = xp.where(self.known[:, index], self.counts, 0)
         own = RoughEstimates(self.centre[:, index], self.width[:, index], counts)
-        return Rows(
-            likelihoods.Normal.unchecked(estimate=own.centre, se=own.width).only(counts != 0), counts
-        ), own
+        data = likelihoods.Normal.unchecked(estimate=own.centre, se=own.width)
+        return Rows(data.only(counts != 0), counts), own
 
     @_summary
     def span(self) -> jax.Array:
@@ -80,7 +77,7 @@ class RoughEstimates(NamedTuple):
 
     @_summary
     def median_error(self) -> jax.Array:
-        """Unlike `typical_error`, it has a limit as a few rows become exact."""
+        """The median standard error. Unlike `typical_error`, it has a limit as a few rows become exact."""
         return self._median(self.width)
 
     @_summary
@@ -97,7 +94,7 @@ class RoughEstimates(NamedTuple):
     def mode_and_scales(self, layout: AdaptiveShrinkage | SpikeAndSlab) -> tuple[jax.Array, ...]:
         """The mode, a scale too small to tell from zero, and one larger than any effect.
 
-        For a mode to fit these are a start, and scales that suit wherever it ends.
+        If the mode is to be fitted, this gives its starting value, and scales that suit any final one.
         """
         if not layout.fit_mode:
             return layout.mode, *self._scale_range(layout.mode)
@@ -184,24 +181,10 @@ class RoughEstimates(NamedTuple):
         return xp.where(self.known.any(), values[first] + lengths[first] / 2, 0)
 
 
-def _least_in_host_bins(values: Any, bins: Any, count: int) -> Any:
+def _least_in_host_bins(values: np.ndarray, bins: np.ndarray, count: int) -> np.ndarray:
     least = np.full(count, np.inf, values.dtype)
     np.minimum.at(least, bins, values)
     return least
 
 
 _least_in_bins = xp.either(_least_in_host_bins, jax.ops.segment_min)
-
-
-def smoothed_points(data: Likelihood, points: jax.Array, spacing: jax.Array) -> Distribution:
-    """A prior at each point, just wide enough to overlap its neighbours. No spacing gives a point mass."""
-    if not isinstance(data, ExponentialLikelihood):
-        return distributions.Normal.unchecked(loc=points, scale=spacing / 2)
-    # At an end of the support only a point mass has its mean, so move in a little.
-    low, high = data.support
-    margin = spacing / 4
-    points = xp.clip(points, low + margin, high - margin)
-    dispersion = ratio((spacing / 2) ** 2, data.unit_variance(points), 0)
-    if data.form.extra_weight:
-        dispersion = xp.minimum(dispersion, 0.2)  # beyond this, the tail is too heavy to have a variance
-    return data.form.from_hyper(Hyper(points, dispersion))

@@ -1,4 +1,4 @@
-"""Error rates that hold although a learned prior has too little weight at zero.
+"""The posterior under a learned prior, with error rates that hold even if it has too little weight at zero.
 
 The data say little about that weight: mass near zero explains them as well as mass at it. But they do
 determine the marginal density f, and P(θ = 0 | y) is at most f(y | 0) / f(y). For normal noise, so is the
@@ -14,6 +14,7 @@ import numpy as np
 from jaxbayes.core import xp
 from jaxbayes.core.layout import per_event
 from jaxbayes.core.precision import ArrayLike
+from jaxbayes.core.records import on_host
 from jaxbayes.core.status import Status
 from jaxbayes.core.summaries import row_method, uses_xp
 from jaxbayes.distributions import Mixture
@@ -62,6 +63,12 @@ class LearnedPosterior(MixturePosterior):
             found[:, left] = self._inputs().replace(data=rows)._quantile(xp.asarray(probabilities)[:, None])
         return found
 
+    def _quantiles(self, probabilities: jax.Array) -> jax.Array:
+        if not on_host((self, probabilities)):
+            return super()._quantiles(probabilities)
+        # Stacked, an interval's two ends would count as twice the rows, and be compiled where few need not.
+        return xp.stack([self._quantile(probability) for probability in probabilities])
+
     def _inputs(self) -> MixturePosterior:
         return super()._inputs().replace(testing_prior=None)
 
@@ -90,8 +97,5 @@ class LearnedPosterior(MixturePosterior):
         zeroed = part.replace(loc=loc, covariance=part.covariance[:, None] * outer(kept))
         zeroed = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), zeroed)
         logs = self.component_marginals(self.data, prior._replace(parts=(zeroed,)))[0]
-        return (
-            MixtureBlock(prior.weights[:, None], ())
-            .reweighted(logs.reshape(-1, outcomes, logs.shape[1]))[1]
-            .T
-        )
+        logs = logs.reshape(-1, outcomes, logs.shape[1])
+        return MixtureBlock(prior.weights[:, None], ()).reweighted(logs)[1].T
