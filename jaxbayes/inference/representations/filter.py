@@ -165,7 +165,7 @@ def _run(data: likelihoods.Location, initial: MultivariateNormal, system: _Syste
 
 def _observe(
     state: MultivariateNormal, sensor: tuple[likelihoods.Location, jax.Array]
-) -> tuple[MultivariateNormal, tuple[jax.Array, jax.Array]]:
+) -> tuple[MultivariateNormal, Any]:
     """The state after one sensor's reading, and that reading's log density and status."""
     updated, seen = masreliez_update(sensor[0], state, sensor[1], posterior)
     return select(sensor[0].absent & ~seen.invalid, state, updated), (seen.log_marginal, seen.status)
