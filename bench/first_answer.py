@@ -5,30 +5,17 @@ Python's bytecode, which pip compiles when it installs the package.
 """
 
 import compileall
-import os
-import subprocess
 import sys
 import tempfile
 from functools import partial
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from bench import cases
+from bench.processes import ROOT, bare, in_turns, once, with_cache
 
-ROOT = Path(__file__).parents[1]
-REPEATS = 3
-BARE = "import jax; jax.jit(lambda x: x + 1)(1.0).block_until_ready()"
 QUICKEST = ("binomial", "poisson", "normal", "variance", "credibility")
-# A child's peak memory starts from its parent's, so a small process stands between.
-LAUNCHER = """
-import resource, subprocess, sys, time
-start = time.perf_counter()
-subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
-"""
 OURS = """
 import sys, numpy as np
 from bench.cases import CASES
@@ -60,41 +47,9 @@ a / (a + b), np.sqrt(a * b / (a + b + 1)) / (a + b), [special.betaincinv(a, b, p
 """
 
 
-class Cost(NamedTuple):
-    seconds: float
-    megabytes: float
-
-    def __str__(self):
-        return f"{self.seconds:.2f} s, {self.megabytes:.0f} MB"
-
-
-def once(*arguments, **environment):
-    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"} | environment
-    command = [sys.executable, "-S", "-c", LAUNCHER, sys.executable, *arguments]
-    return Cost(*map(float, subprocess.check_output(command, cwd=ROOT, env=environment).split()))
-
-
-def in_turns(*runs):
-    """Each run's median cost. They take turns, since a shared machine's speed drifts."""
-    rounds = [[run() for run in runs] for _ in range(REPEATS)]
-    return [sorted(costs)[REPEATS // 2] for costs in zip(*rounds, strict=True)]
-
-
-def bare():
-    return once("-c", BARE)
-
-
 def saved(folder, columns):
     np.savez(path := f"{folder}/data.npz", **columns)
     return path
-
-
-def with_cache(folder):
-    return {
-        "JAX_ENABLE_COMPILATION_CACHE": "true",
-        "JAX_COMPILATION_CACHE_DIR": tempfile.mkdtemp(dir=folder),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
 
 
 def against(cost, base, target):

@@ -33,10 +33,7 @@ RETURNED = [
     "jaxbayes.inference.representations.scores:Masreliez",
 ]
 """Classes that public functions return, but that have no public name."""
-_MEMBERS = {
-    "ExponentialFamily": ["from_log_c", "mean", "natural", "observe", "variance"],
-    "SavedTableFit": ["apply"],
-}
+_MEMBERS = {"SavedTableFit": ["apply"]}
 """For classes that have internal methods, and no `documented` to leave them out."""
 
 
@@ -66,8 +63,6 @@ def members(kind: type) -> list[str]:
         return sorted({name for x in own for name in vars(x).get("documented", "").split()})
     if kind.__name__ in _MEMBERS:
         return _MEMBERS[kind.__name__]
-    if hasattr(kind, "documented") and not is_result(kind):  # options for a fit, which are its arguments
-        return []
     names = *annotationlib.get_annotations(kind, format=annotationlib.Format.STRING), *vars(kind)
     return sorted({name for name in names if not name.startswith(("_", "set_"))})
 

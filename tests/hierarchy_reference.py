@@ -6,9 +6,10 @@ import numpy as np
 from scipy import special, stats
 
 
-def log_uniform_shrinkage(scale, error):
-    """The density of log scale², under which scale² / (scale² + error²) is uniform."""
-    return stats.logistic.logpdf(2 * np.log(scale / error))
+def log_strawderman(scale, error):
+    """The density of log scale², under which Z = scale² / (scale² + error²) is Beta(1, ¼)."""
+    z = scale**2 / (scale**2 + error**2)
+    return stats.beta.logpdf(z, 1, 0.25) + np.log(z * (1 - z))
 
 
 def summaries(edges, log_likelihood, prior_cdf, log_hyperprior, axes):
@@ -37,7 +38,7 @@ def student_prior(estimate, se, nodes=(7, 41, 21)):
         edges,
         lambda *_: rows,
         lambda x, df, loc, scale: special.stdtr(np.exp(df), (x - loc) / np.exp(scale)),
-        lambda df, _, scale: 2 * df - 0.1 * np.exp(df) + log_uniform_shrinkage(np.exp(scale), se.mean()),
+        lambda df, _, scale: 2 * df - 0.1 * np.exp(df) + log_strawderman(np.exp(scale), se.mean()),
         axes,
     )
 
@@ -55,6 +56,6 @@ def repeats(values, df, error, nodes=(11, 41, 21)):
         edges,
         lambda _, noise, *__: rows[noise],
         lambda x, _, loc, scale: special.ndtr((x - loc) / np.exp(scale)),
-        lambda noise, _, scale: log_uniform_shrinkage(np.exp(scale), error * np.exp(noise)),
+        lambda noise, _, scale: log_strawderman(np.exp(scale), error * np.exp(noise)),
         axes,
     )

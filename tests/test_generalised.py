@@ -344,3 +344,14 @@ def test_a_sharp_shape_at_its_limit_gives_the_poisson_fit():
     assert np.sum(found.weights > 0.01) >= 3
     assert found.covariances["a"] == pytest.approx(poisson.covariances["a"], rel=0.01)
     np.testing.assert_allclose(found.effect_sds["a"], poisson.effect_sds["a"], 0.02)
+
+
+@pytest.mark.end_to_end
+def test_a_fit_converges_where_nearly_all_levels_have_no_event():
+    rng, rows = np.random.default_rng(0), 30_000
+    a, b, x = rng.integers(0, 3000, rows), rng.integers(0, 200, rows), rng.normal(size=rows)
+    y = rng.poisson(0.0015 * np.exp(0.3 * x + rng.normal(0, 1, 3000)[a] + rng.normal(0, 0.4, 200)[b]))
+    columns = {"x": x, "a": a, "b": b}
+    fit = jb.fit(likelihoods.Poisson(y, 1.0), dist.Normal, formula="x + (1|a) + (1|b)", covariates=columns)
+    assert fit.status == jb.Status.OK
+    assert abs(fit.coefficients - [np.log(0.0015), 0.3]).max() < 2 * fit.standard_errors["coefficients"].max()

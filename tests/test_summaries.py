@@ -11,7 +11,7 @@ import jaxbayes as jb
 from jaxbayes import distributions as dist
 from jaxbayes import likelihoods
 from jaxbayes.core.programs import FEW_ROWS
-from jaxbayes.distributions import mixture_block
+from jaxbayes.distributions import mixture_quantile
 from jaxbayes.inference.bayes.line_predictive import LinePredictive
 from jaxbayes.inference.bayes.posteriors import fitted_posterior
 from jaxbayes.inference.bayes.predictive import GridPredictive
@@ -158,6 +158,37 @@ def test_interpolated_quantiles_of_a_mixture_have_their_probabilities(model, rat
         np.testing.assert_allclose((weights * updated.cdf(end[:, None])).sum(axis=1), tail, atol=1e-7)
 
 
+@pytest.mark.parametrize(
+    "prior", [dist.StudentT(3, 5, 0.5), dist.Mixture([0.7, 0.3], dist.Normal(5, [1, 3]))]
+)
+def test_interpolated_quantiles_of_estimates_have_their_probabilities(prior):
+    rng = np.random.default_rng(0)
+    se = np.append(rng.uniform(0.8, 1.2, 4000), [0, np.inf])
+    estimate = rng.uniform(3, 7, len(se))
+    ends = np.array(jb.posterior(likelihoods.Normal(estimate, se), prior).interval())
+    np.testing.assert_allclose(ends[:, -2:].T, [[estimate[-2]] * 2, prior.interval()], rtol=1e-7)
+    places, weights = special.roots_legendre(400)
+    for row in range(0, 4000, 400):
+        edges = np.array([-10, *ends[:, row], 20])[:, None]
+        theta = edges[:-1] + np.diff(edges, axis=0) * (1 + places) / 2
+        density = np.exp(prior.log_prob(theta)) * stats.norm.pdf(theta, estimate[row], se[row])
+        masses = density * np.diff(edges, axis=0) @ weights
+        np.testing.assert_allclose(masses / masses.sum(), [0.025, 0.95, 0.025], atol=1e-8)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_the_lightest_of_many_components_still_give_a_far_quantile(traced, x64):
+    centres, tails = np.linspace(-12, 12, 1000), np.array([1e-20, 1e-6, 0.025, 0.6])
+    weights = special.softmax(-(centres**2) / 2)
+    mixture = dist.Mixture(weights, dist.Normal(centres, 0.5))
+
+    def quantiles(p):
+        return np.asarray(jax.jit(mixture.quantile)(p)) if traced else mixture.quantile(p)
+
+    found = np.concatenate([quantiles(x) for x in np.split(tails, 2)])
+    np.testing.assert_allclose(stats.norm.cdf(found[:, None], centres, 0.5) @ weights, tails, rtol=1e-6)
+
+
 def test_a_cauchy_cdf_keeps_the_digits_of_its_tails():
     z = np.array([-1e200, -1e12, -3, 0, 1e-20, 0.5, 1e12, np.inf])
     np.testing.assert_allclose(dist.Cauchy(0, 2).cdf(z), stats.cauchy.cdf(z, scale=2), rtol=1e-14)
@@ -190,12 +221,12 @@ def test_a_sparse_rule_keeps_the_averages_with_few_positive_weights():
 
 
 def test_a_quantile_that_underflows_ends_the_search(monkeypatch):
-    steps, locate = [], mixture_block.locate_root
+    steps, locate = [], mixture_quantile.locate_root
 
     def counted(function, *args, **kwargs):
         return locate(lambda x: steps.append(x) or function(x), *args, **kwargs)
 
-    monkeypatch.setattr(mixture_block, "locate_root", counted)
+    monkeypatch.setattr(mixture_quantile, "locate_root", counted)
     assert dist.Mixture([0.5, 0.5], dist.Beta([1e-3, 2e-3], 50)).quantile(0.025) < 1e-306
     assert len(steps) < 10
 

@@ -68,9 +68,7 @@ def test_outcomes_against_brute_force():
 
 def test_one_outcome_is_the_scalar_model():
     vector = fit(likelihoods.MultivariateNormal(ESTIMATE[:, :1], NOISE[:, :1, :1]))
-    scalar = jb.fit(
-        likelihoods.Normal(ESTIMATE[:, 0], NOISE[:, 0, 0] ** 0.5), dist.Normal, hyperprior="uniform-shrinkage"
-    )
+    scalar = jb.fit(likelihoods.Normal(ESTIMATE[:, 0], NOISE[:, 0, 0] ** 0.5), dist.Normal)
     found, expected = (
         np.ravel([x.mean, x.sd, *x.interval()]) for x in (vector.posterior(), scalar.posterior())
     )
@@ -126,6 +124,15 @@ def test_the_lower_end_of_a_rare_share_leaves_out_no_more_than_its_tail():
     posterior, cdf = fit(likelihoods.Multinomial(counts)).posterior(), three_categories(counts)[2]
     below = cdf(posterior.quantile(0.025))[:, 2]
     assert ((below > 0) & (below < 0.03)).all()
+
+
+@pytest.mark.end_to_end
+def test_interpolated_quantiles_of_many_shares_have_their_probabilities():
+    rng = np.random.default_rng(0)
+    counts = rng.multinomial(rng.integers(0, 60, 20_000), [0.02, 0.28, 0.7])
+    posterior = fit(likelihoods.Multinomial(counts)).posterior()
+    for end, tail in zip(posterior.interval(), (0.025, 0.975), strict=True):
+        np.testing.assert_allclose(posterior[:300].cdf(end[:300]), tail, atol=1e-5)
 
 
 @pytest.mark.parametrize(("shape", "scale"), [(0.5, 1), (1, 0.1), (5, 0.01)])
@@ -219,6 +226,21 @@ def test_degenerate_data_get_intervals_with_width(data, status):
     assert fitted.status == status
     assert np.isfinite([low, high]).all()
     assert (low < high).all()
+
+
+@pytest.mark.end_to_end
+@pytest.mark.parametrize(
+    ("data", "prior"),
+    [
+        (likelihoods.Normal([3.0], 1.0), dist.Normal),
+        (likelihoods.MultivariateNormal([[3.0, 1.0]], np.eye(2)), dist.MultivariateNormal),
+    ],
+)
+def test_one_row_in_float32_has_a_proper_posterior_at_its_estimate(data, prior):
+    fitted = jb.fit(jax.tree.map(lambda x: jax.numpy.asarray(x, np.float32), data), prior)
+    assert fitted.status == Status.UNIDENTIFIED
+    np.testing.assert_allclose(fitted.posterior().mean, data.estimate, rtol=1e-4)
+    np.testing.assert_allclose(fitted.posterior().sd, 1, rtol=0.05)
 
 
 @pytest.mark.parametrize("exact", [1, 4])
@@ -350,5 +372,5 @@ def test_a_hyperprior_on_the_spread_of_shares():
         fit(likelihoods.Multinomial(np.eye(3)), hyperprior="flat")
     with pytest.raises(ValueError, match="not a function"):
         fit(SHARES, hyperprior=lambda prior: 0.0)
-    with pytest.raises(ValueError, match="only the hyperprior uniform-shrinkage"):
+    with pytest.raises(ValueError, match="only the hyperprior strawderman"):
         fit(OUTCOMES, hyperprior="flat")

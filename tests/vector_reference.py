@@ -46,7 +46,10 @@ def two_outcomes(estimate, noise):
     pulls = np.matvec(precisions, residuals)
     logs = np.linalg.slogdet(precisions)[1].sum(axis=1) + np.linalg.slogdet(error)[1]
     logs = (logs - (pulls * residuals).sum(axis=(1, 2))) / 2
-    logs += (stats.logistic.logpdf(t) + np.log(np.sinh(x) / (1 + np.cosh(x)) ** 3)).ravel()
+    z = special.expit(t)
+    logs += (
+        stats.beta.logpdf(z, 1, 0.25) + np.log(z * (1 - z)) + np.log(np.sinh(x) / (1 + np.cosh(x)) ** 3)
+    ).ravel()
     means, shrinkage = estimate - np.matvec(noise, pulls), noise @ precisions
     variances = (noise - shrinkage @ noise + shrinkage @ error[:, None] @ shrinkage.mT).diagonal(0, 2, 3)
     weights, mean, sd = _mixture(logs, means, variances)

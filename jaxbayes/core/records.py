@@ -42,6 +42,7 @@ class Node:
 
     def __init_subclass__(cls, init: bool = True) -> None:
         """With `init=False` a subclass inherits its constructor; otherwise it takes its fields."""
+        super().__init_subclass__()
         dataclasses.dataclass(
             cls, frozen=True, eq=False, repr=False, init=init and "__init__" not in vars(cls)
         )

@@ -10,7 +10,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.precision import ArrayLike, public
 from jaxbayes.credibility.grouping import Grouping
 from jaxbayes.credibility.student import student_score
-from jaxbayes.decisions.total import SHAPE_SCORES, Total, checked_weights
+from jaxbayes.decisions.total import SHAPE_SCORES, Total, term_weights
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics.elementary import ratio, safe_sqrt
 from jaxbayes.numerics.linear import diagonal
@@ -20,13 +20,13 @@ def of_hierarchy(levels: Sequence[Any], nodes: Sequence[Any], weights: ArrayLike
     """From each level's `Premiums`, and the first group in each group's node at the levels above."""
     groups = levels[-1]
     parents = tuple(Grouping(index, len(groups.weight)) for index in nodes)
-    return _of_hierarchy(tuple(levels), parents, checked_weights(weights, np.shape(groups.weight), ()))
+    return _of_hierarchy(tuple(levels), parents, term_weights(weights, np.shape(groups.weight), ()))
 
 
 def of_vectors(premiums: Any, collective_mse: jax.Array, weights: ArrayLike) -> Total:
     """For each component of `VectorPremiums`."""
     shape = np.shape(premiums.mean)
-    return _of_vectors(premiums, collective_mse, checked_weights(weights, shape[:-1], shape[-1:]))
+    return _of_vectors(premiums, collective_mse, term_weights(weights, shape[:-1], shape[-1:]))
 
 
 @public

@@ -118,7 +118,7 @@ def shape_of_sum(knots: jax.Array, sds: jax.Array) -> jax.Array:
     return wanted + xp.interp(wanted, normal, actual - normal)
 
 
-def checked_weights(weights: ArrayLike, rows: tuple[int, ...], event: tuple[int, ...]) -> jax.Array:
+def term_weights(weights: ArrayLike, rows: tuple[int, ...], event: tuple[int, ...]) -> jax.Array:
     """A total's weights, broadcast to `rows + event`. A weight for a row serves all its components."""
     given = as_array(weights)
     enforce(finite("weights", given))

@@ -17,7 +17,10 @@ from jaxbayes.core.records import Node, events, on_host
 from jaxbayes.core.summaries import all_use_xp
 from jaxbayes.distributions.base import Distribution
 from jaxbayes.distributions.mixture_block import MixtureBlock
+from jaxbayes.distributions.mixture_quantile import mixture_quantile
 from jaxbayes.numerics.tails import Sides
+
+_MANY_CELLS = 2**23  # rows × components, which repay a program of their own
 
 
 class Capacity(NamedTuple):
@@ -127,7 +130,7 @@ class AbstractMixture(Distribution):
         )
 
     def _block_quantile(self, probability: jax.Array) -> jax.Array:
-        return self.marginal_blend().quantile(probability, atoms=self.has_atoms)
+        return mixture_quantile(self.marginal_blend(), probability, atoms=self.has_atoms)
 
     def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return self.source._sample_rows(self, key, shape)
@@ -167,8 +170,9 @@ def _on_marginals(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _suits_kernel(query: _Query) -> bool:
     """Whether host rows go through one program, and not through a Python loop that calls the components."""
-    if math.prod(query.batch_shape) > FEW_ROWS:
-        return query.rows.source.compiles_whole or jax.default_backend() != "cpu"
+    if (count := math.prod(query.batch_shape)) > FEW_ROWS:
+        is_repaid = query.rows.source.compiles_whole or count * query.rows.size > _MANY_CELLS
+        return is_repaid or jax.default_backend() != "cpu"
     # A vector's components are compared with the first, so they cannot be flattened into a kernel's rows.
     return bool(query.rows.event_shape) and not all_use_xp(query)
 

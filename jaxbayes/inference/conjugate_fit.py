@@ -11,6 +11,7 @@ from jaxbayes.distributions import Conjugate, Distribution, InverseGamma
 from jaxbayes.families.likelihood import ExponentialLikelihood
 from jaxbayes.inference.engines.choose import posterior
 from jaxbayes.inference.marginal import parametric
+from jaxbayes.inference.marginal.conjugate import ConjugateParametrisation
 from jaxbayes.inference.marginal.conjugate_start import (
     Fixed,
     conjugate_objective,
@@ -64,7 +65,7 @@ def fit_objective(objective: Objective, request: Request) -> Fit:
     return fit_ml(request.data, request.weights, objective, request.optimizer, request.method)
 
 
-def _with_line(fit: Any, objective: Any) -> Fit:
+def _with_line(fit: Any, objective: Objective[ConjugateParametrisation]) -> Fit:
     """The fit, with each row's own prior."""
     model, shape = objective.parametrisation, fit.data.batch_shape
     line = fit.prior if fit.method == "bayes" else nan_if_invalid(fit.status, model.line(fit.minimum.point))

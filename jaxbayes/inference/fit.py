@@ -81,9 +81,9 @@ def fit(
             from `params` to a distribution.
         method: `bayes` integrates the hyperparameters out, and is the default for a built-in prior. `ml`
             maximises the marginal likelihood. `reml` is for normal data, and `moments` for variances.
-        hyperprior: for `bayes`. On the prior's spread: `strawderman` (the default for a built-in scalar
-            conjugate prior), `uniform-shrinkage` (that of the others), `flat`, or the positive part of any
-            distribution. Or a function of the prior that gives the log density of its free parameters.
+        hyperprior: for `bayes`. On the prior's spread: `strawderman` (the default), `uniform-shrinkage` (that
+            of a `Dirichlet`), `flat`, or the positive part of any distribution. Or a function of the prior
+            that gives the log density of its free parameters.
         covariates: an array with a row for each row of data, or a mapping from names to columns, where
             strings are categories. An intercept is added.
         trend: the covariates whose effect is a smooth curve: a natural spline of up to four knots.
@@ -172,8 +172,9 @@ def _choose(request: Request) -> Fit:
         return multivariate.fit_covariance(data, weights, objective, request.optimizer)
     if issubclass(kind, LocationScale | Transformed):
         start = location.default_start(kind) if request.given is None else request.given
-        objective = location.location_objective(data, weights, start, request.fixed, request.fit_noise)
-        return fit_objective(objective, request)
+        return fit_objective(
+            location.location_objective(data, weights, start, request.fixed, request.fit_noise), request
+        )
     if request.given is None:
         raise ValueError(
             f"{kind.__name__} is not conjugate to {type(data).__name__} data; start from an instance"

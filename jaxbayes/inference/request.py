@@ -11,7 +11,6 @@ from jaxbayes.core.precision import ArrayLike, as_array
 from jaxbayes.core.records import Node, is_traced, static
 from jaxbayes.core.rules import enforce, non_negative
 from jaxbayes.distributions import (
-    Conjugate,
     Dirichlet,
     Distribution,
     LocationScale,
@@ -90,9 +89,7 @@ class Request(Node):
             given=given,
             params=params,
             covariates=matrix,
-            hyperprior=_checked_hyperprior(
-                _default_hyperprior(data, kind) if hyperprior is None else hyperprior
-            ),
+            hyperprior=_checked_hyperprior(_default_hyperprior(data) if hyperprior is None else hyperprior),
             kind=kind,
             method=method or ("bayes" if is_bayes else "ml"),
             fixed=names,
@@ -185,10 +182,9 @@ def _has_hyperprior(data: Likelihood, kind: Any, fixed: tuple[str, ...], fit_noi
     return issubclass(kind, LocationScale | Transformed) and (fit_noise or not {"loc", "scale"} <= set(fixed))
 
 
-def _default_hyperprior(data: Likelihood, kind: Any) -> str:
-    """The heavier tail is for the scalar models whose grids follow it."""
-    is_conjugate = isinstance(data, SCALAR_MODELS) and kind in (data.form, Conjugate)
-    return "strawderman" if is_conjugate else "uniform-shrinkage"
+def _default_hyperprior(data: Likelihood) -> str:
+    """For shares, a heavier tail would put the lower end of a rare category at zero."""
+    return "uniform-shrinkage" if isinstance(data, likelihoods.Multinomial) else "strawderman"
 
 
 def _checked_hyperprior(hyperprior: HyperpriorLike) -> Hyperprior:

@@ -22,28 +22,60 @@ def interpolate(
     The box that holds the points is halved until the last coefficients, of `nodes` on each axis, are
     negligible. Where that leaves few points, the function itself is evaluated.
     """
-    boxes = [(v.min(), v.max()) for v in (x, y)]
-    (x_nodes, x_transform), (y_nodes, y_transform) = (_rule(*box, nodes) for box in boxes)
-    if len(x) <= _POINTS_PER_NODE * len(x_nodes) * len(y_nodes):
-        return function(x, y)
-    values = function(np.repeat(x_nodes, len(y_nodes)), np.tile(y_nodes, len(x_nodes)))
-    coefficients = x_transform @ values.reshape(-1, len(x_nodes), len(y_nodes)) @ y_transform.T
-    scales = tolerance * (1 + abs(values).min(axis=1))
-    sizes = np.nan_to_num(abs(coefficients) / scales[:, None, None], nan=np.inf)
-    sizes_by_degree = sizes.max(axis=(0, 2)), sizes.max(axis=(0, 1))
-    errors = [s[-4:].max() if len(s) > 1 else 0 for s in sizes_by_degree]
-    if max(errors) <= 1:
-        x_count, y_count = (np.flatnonzero(s > 1).max(initial=0) + 1 for s in sizes_by_degree)
-        series = functools.partial(_evaluate, coefficients[:, :x_count, :y_count], boxes)
-        blocks = [series(x[i : i + _BLOCK], y[i : i + _BLOCK]) for i in range(0, len(x), _BLOCK)]
-        return np.concatenate(blocks, axis=1)
-    axis = int(errors[1] > errors[0])
-    low, high = boxes[axis]
-    lower = (x, y)[axis] <= min((low + high) / 2, np.nextafter(high, low))
-    results = np.empty((len(values), len(x)))
-    for half in np.flatnonzero(lower), np.flatnonzero(~lower):
-        results[:, half] = interpolate(function, x[half], y[half], nodes, tolerance)
+    pending, found = [_Box(x, y, np.arange(len(x)), nodes)], []
+    while pending:  # each round calls the function once, as many small calls are slow
+        points = np.hstack([box.points for box in pending])
+        ends = np.cumsum([box.points.shape[1] for box in pending])
+        boxes, pending = zip(pending, np.split(function(*points), ends[:-1], axis=1), strict=True), []
+        for box, values in boxes:
+            if isinstance(outcome := box.resolve(values, tolerance), list):
+                pending += outcome
+            else:
+                found.append((box.places, outcome))
+    if len(found) == 1:
+        return found[0][1]
+    results = np.empty((len(found[0][1]), len(x)))
+    for places, values in found:
+        results[:, places] = values
     return results
+
+
+class _Box:
+    """Some points, with their places among all. `points` are where the function is needed for them."""
+
+    def __init__(self, x: np.ndarray, y: np.ndarray, places: np.ndarray, nodes: int) -> None:
+        self.x, self.y, self.places, self.nodes = x, y, places, nodes
+        self.ranges = [(v.min(), v.max()) for v in (x, y)]
+        (x_nodes, self.x_transform), (y_nodes, self.y_transform) = (
+            _rule(*ends, nodes) for ends in self.ranges
+        )
+        grid = np.repeat(x_nodes, len(y_nodes)), np.tile(y_nodes, len(x_nodes))
+        self.is_direct = len(x) <= _POINTS_PER_NODE * len(grid[0])
+        self.points = np.stack((x, y) if self.is_direct else grid)
+
+    def resolve(self, values: np.ndarray, tolerance: float) -> np.ndarray | list[_Box]:
+        """From the function at the `points`, its values in the box, or else two halves of the box."""
+        if self.is_direct:
+            return values
+        coefficients = (
+            self.x_transform @ values.reshape(len(values), len(self.x_transform), -1) @ self.y_transform.T
+        )
+        scales = tolerance * (1 + abs(values).min(axis=1))
+        sizes = np.nan_to_num(abs(coefficients) / scales[:, None, None], nan=np.inf)
+        sizes_by_degree = sizes.max(axis=(0, 2)), sizes.max(axis=(0, 1))
+        errors = [s[-4:].max() if len(s) > 1 else 0 for s in sizes_by_degree]
+        if max(errors) > 1:
+            return self._halves(int(errors[1] > errors[0]))
+        x_count, y_count = (np.flatnonzero(s > 1).max(initial=0) + 1 for s in sizes_by_degree)
+        series = functools.partial(_evaluate, coefficients[:, :x_count, :y_count], self.ranges)
+        blocks = (np.s_[i : i + _BLOCK] for i in range(0, len(self.x), _BLOCK))
+        return np.hstack([series(self.x[block], self.y[block]) for block in blocks])
+
+    def _halves(self, axis: int) -> list[_Box]:
+        low, high = self.ranges[axis]
+        is_lower = (self.x, self.y)[axis] <= min((low + high) / 2, np.nextafter(high, low))
+        halves = np.flatnonzero(is_lower), np.flatnonzero(~is_lower)
+        return [_Box(self.x[i], self.y[i], self.places[i], self.nodes) for i in halves]
 
 
 def interpolatory_rule(x: np.ndarray, weights: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

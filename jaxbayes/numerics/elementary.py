@@ -126,9 +126,11 @@ minus_log1mexp.defjvps(lambda tangent, _, x: -tangent * jnp.exp(x) * reciprocal(
 
 
 def log_sum_exp(logs: jax.Array, axis: int | tuple[int, ...] | None = None) -> jax.Array:
-    """log Σ exp(logs). Where all are -inf, so is the result."""
-    peak = xp.stop_gradient(xp.maximum(logs.max(axis=axis, keepdims=True), np.finfo(logs.dtype).min))
-    return xp.squeeze(peak + xp.log(xp.exp(logs - peak).sum(axis=axis, keepdims=True)), axis)
+    """log Σ exp(logs). Where all are -inf, so is the result, and its gradient is zero."""
+    peak = xp.stop_gradient(logs.max(axis=axis, keepdims=True))
+    empty = peak == -np.inf
+    total = xp.exp(logs - xp.where(empty, 0, peak)).sum(axis=axis, keepdims=True)
+    return xp.squeeze(peak + xp.log(xp.where(empty, 1, total)), axis)
 
 
 def softmax(logs: jax.Array, axis: int | tuple[int, ...] = -1) -> jax.Array:

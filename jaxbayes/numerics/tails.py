@@ -116,13 +116,6 @@ def overshoot(cut: jax.Array) -> tuple[jax.Array, jax.Array]:
     )
 
 
-def log_sum(logs: jax.Array) -> jax.Array:
-    """The log of the sum of exponentials over the first axis. If all are zero, its gradient is too."""
-    peak = xp.stop_gradient(logs.max(axis=0))
-    empty = peak == -np.inf
-    return peak + xp.log(xp.where(empty, 1, xp.exp(logs - xp.where(empty, 0, peak)).sum(axis=0)))
-
-
 def running_mean(rates: jax.Array) -> jax.Array:
     """For each rate, the mean of all those that are no larger. NaN takes no part."""
     order = xp.argsort(rates.ravel())

@@ -26,10 +26,10 @@ _WORTH_A_SURROGATE = 512  # rows in a pass
 
 
 def fit_two_stage(
-    data: Likelihood, weights: jax.Array | None, objective: Objective, hyperprior: Hyperprior
+    data: Likelihood, weights: jax.Array | None, objective: Objective[Any], hyperprior: Hyperprior
 ) -> BayesFit:
     """`fit` by `bayes`, over the hyperparameters of an objective for these data."""
-    model: Any = objective.parametrisation
+    model = objective.parametrisation
     hyperprior = hyperprior.normalised()
     if isinstance(model, ConjugateParametrisation):
         if (

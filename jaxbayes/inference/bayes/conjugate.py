@@ -23,7 +23,12 @@ from jaxbayes.inference.bayes.hierarchy import (
     log_standard_normal,
     log_volume,
 )
-from jaxbayes.inference.marginal.conjugate import LINEAR_MODELS, SCALAR_MODELS, ConjugateParametrisation
+from jaxbayes.inference.marginal.conjugate import (
+    COUNT_MODELS,
+    LINEAR_MODELS,
+    SCALAR_MODELS,
+    ConjugateParametrisation,
+)
 from jaxbayes.inference.marginal.objective import Objective
 from jaxbayes.inference.marginal.terms import PseudoData, log_information
 from jaxbayes.numerics import newton
@@ -34,7 +39,6 @@ from jaxbayes.numerics.special import LOG_2PI
 from jaxbayes.numerics.support import REAL, UNIT
 
 _LEAST_EVENTS = 0.1
-_COUNTS = likelihoods.Binomial, likelihoods.Poisson, likelihoods.NegativeBinomial
 _SPREAD_SD = 1.5  # of the change in the log of the squared spread, over one sd of a covariate
 
 
@@ -51,9 +55,9 @@ class ConjugateHierarchy(Hierarchy):
     """Jeffreys' prior for a mean of counts. For a rate it is cut off far above the data, to be proper."""
 
     @classmethod
-    def of(cls, objective: Objective, hyperprior: Hyperprior) -> ConjugateHierarchy:
+    def of(cls, objective: Objective[ConjugateParametrisation], hyperprior: Hyperprior) -> ConjugateHierarchy:
         """Find the scales of the default hyperprior."""
-        model: Any = objective.parametrisation
+        model = objective.parametrisation
         model = model.replace(options=model.options._replace(two_stage=True))
         (origin, unit), scales, data = model.chart, model.scales, model.example
         log_weight = xp.log(unit) - 2 * xp.log(scales.mean_error)
@@ -184,7 +188,7 @@ class ConjugateHierarchy(Hierarchy):
     def typical_events(self) -> Any:
         """What a typical row expects at the pooled mean. A node's mean could leave a line without a mode."""
         model = self.parametrisation
-        if not isinstance(model.example, _COUNTS):
+        if not isinstance(model.example, COUNT_MODELS):
             return MANY_EVENTS
         variance = model.example.unit_variance(model.scales.pooled_mean)
         return xp.maximum(variance, 0) * xp.exp(self.log_weight) / model.chart.unit

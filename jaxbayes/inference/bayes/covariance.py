@@ -4,7 +4,8 @@ Let D be the covariance of a typical row's errors. The spread is the root of tr(
 scaled to determinant one. Its density, |I + R|^-(p + 1), is what a uniform Z = R (I + R)⁻¹ implies. D keeps
 the errors' correlations: a diagonal D would put Z near zero along any direction in which the errors add up.
 
-The shape is held at its mode in the measure that no linear map changes. For a matrix beta that is the mean.
+The shape is held at its mode under uniform shrinkage, in the measure that no linear map changes. For a matrix
+beta that is the mean.
 """
 
 import math
@@ -18,7 +19,7 @@ from jaxbayes.core import xp
 from jaxbayes.core.precision import epsilon
 from jaxbayes.core.status import Status
 from jaxbayes.inference.bayes.fit import BayesFit
-from jaxbayes.inference.bayes.hierarchy import NAMED_HYPERPRIORS, Hyperprior
+from jaxbayes.inference.bayes.hierarchy import Hyperprior
 from jaxbayes.inference.bayes.vector_fit import VectorHierarchy, fit_vector
 from jaxbayes.inference.bayes.vector_predictive import NormalPredictive
 from jaxbayes.inference.marginal.multivariate import (
@@ -105,7 +106,9 @@ class CovarianceHierarchy(VectorHierarchy):
         sd = xp.rsqrt(xp.maximum((gain * gain.T).sum() / model.size, 0) / 2 + 0.5)
         margin, pair = -0.75 * math.log(epsilon(peak)), xp.ones_like(peak, shape=2)
         low = xp.where(_REACH * sd < 0.9, xp.log1p(-_REACH * sd), -margin - xp.maximum(peak, 0))
-        high = xp.minimum(_REACH * sd * (1 + 2 * sd), margin)
+        high = xp.minimum(
+            _REACH * sd * (1 + 2 * sd + 4 * sd**2), 2.25 * margin
+        )  # the hyperprior's tail is long
         return Span(peak * pair, 3 * sd * pair, peak + low, peak + high)
 
     def spread(self, t: jax.Array) -> jax.Array:
@@ -170,22 +173,21 @@ def _block_errors(data: likelihoods.MultivariateNormal, counts: jax.Array) -> li
     return [seen.sum(axis=0), (seen * errors).sum(axis=0), (counts[:, None, None] * correlations).sum(axis=0)]
 
 
-def _typical_root(objective: Objective) -> jax.Array:
+def _typical_root(objective: Objective[CovarianceParametrisation]) -> jax.Array:
     """D has the mean standard errors and correlations. A missing outcome adds zeros, so D stays definite."""
     count, errors, correlations = objective.rows.sum(_block_errors)
     correlation = cov.nonsingular(correlations / cov.outer(xp.sqrt(xp.where(count > 0, count, 1))))
-    model: Any = objective.parametrisation
-    return (ratio(errors, count, 1) / model.unit)[:, None] * cov.square_root(correlation)
+    return (ratio(errors, count, 1) / objective.parametrisation.unit)[:, None] * cov.square_root(correlation)
 
 
 def fit_two_stage_covariance(
     data: likelihoods.MultivariateNormal, weights: jax.Array | None, hyperprior: Hyperprior
 ) -> BayesFit:
     """`fit` by `bayes`."""
-    if hyperprior.name != NAMED_HYPERPRIORS[0]:
-        raise ValueError(f"a MultivariateNormal takes only the hyperprior {NAMED_HYPERPRIORS[0]}")
+    if hyperprior.name in (None, "flat"):
+        raise ValueError("a MultivariateNormal takes only the hyperprior strawderman or uniform-shrinkage")
     objective = covariance_objective(data, weights)
-    plain: Any = objective.parametrisation
+    plain = objective.parametrisation
     root = _typical_root(objective)
     changes = {"typical_root": root, "active": xp.ones_like(plain.unit), "starts": plain.starts[:1]}
     penalised = PenalisedCovariance.unchecked(**vars(plain) | changes)

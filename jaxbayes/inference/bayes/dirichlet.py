@@ -18,6 +18,7 @@ from jaxbayes.core.rows import Rows, distinct
 from jaxbayes.inference.bayes.hierarchy import Hyperprior
 from jaxbayes.inference.bayes.vector_fit import VectorHierarchy
 from jaxbayes.inference.bayes.vector_predictive import DirichletPredictive
+from jaxbayes.inference.marginal.conjugate import ConjugateParametrisation
 from jaxbayes.inference.marginal.objective import Objective
 from jaxbayes.numerics.elementary import ratio, softmax
 from jaxbayes.numerics.line_rule import Span
@@ -42,6 +43,7 @@ class _Cells(NamedTuple):
 class DirichletHierarchy(VectorHierarchy):
     """The mean has the density Π mₖ^γₖ in log m. Its likelihood is `Rows` of `_Cells`."""
 
+    parametrisation: ConjugateParametrisation
     pseudo_counts: jax.Array
     """The γₖ."""
     log_normaliser: jax.Array
@@ -52,11 +54,11 @@ class DirichletHierarchy(VectorHierarchy):
     """Of the typical row."""
 
     @classmethod
-    def of(cls, objective: Objective, hyperprior: Hyperprior) -> DirichletHierarchy:
+    def of(cls, objective: Objective[ConjugateParametrisation], hyperprior: Hyperprior) -> DirichletHierarchy:
         """For the objective of a plug-in fit."""
         if hyperprior.function is not None:
             raise ValueError("a Dirichlet with a free mean takes a hyperprior on its spread, not a function")
-        model: Any = objective.parametrisation
+        model = objective.parametrisation
         rows = _cells(objective.rows)
         totals, groups = rows.sum(_block_totals, compiled=False)
         pseudo_counts, log_normaliser = _prior_of_mean(totals[:-1], groups[:-1])
@@ -71,9 +73,8 @@ class DirichletHierarchy(VectorHierarchy):
 
     @property
     def span(self) -> Span:
-        model: Any = self.parametrisation
         margin, pair = -0.9 * math.log(epsilon(self.start)), xp.ones_like(self.start[:2])
-        low = self.log_trials - xp.log1p(model.scales.exposure) - margin
+        low = self.log_trials - xp.log1p(self.parametrisation.scales.exposure) - margin
         return Span(0 * pair, 4 * pair, low, self.log_trials + margin)
 
     def spread(self, t: jax.Array) -> jax.Array:

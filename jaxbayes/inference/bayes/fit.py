@@ -105,14 +105,17 @@ def fit_bayes(
     """Integrate, and turn the nodes into a prior. A model with a surrogate brings its grid and objective."""
     traced, grid, objective = is_traced(model), grid or accurate_grid(model), objective or model.likelihood
     require_proper(model, grid)
-    few, fields, has_line = None, {"log_total": grid.log_total}, False
+    few = None
+    fields: dict[str, Any] = {"log_total": grid.log_total}
     if isinstance(model, ConjugateHierarchy):
         few = None if traced else with_few_nodes(model, objective.rows, grid)
-        fields, has_line = _at_mode(model, objective, grid), model.has_line
+        fields = _at_mode(model, objective, grid)
+        if few and model.has_line:
+            fields |= {"smooth_prior": _line(model, grid)}
     is_line = model.laplace or (few is not None and bool(few.covariances.any()))
     prior, error = _run(_predictive, model.replace(likelihood=None), few or grid, is_line=is_line)
     fit = finished_fit(data, weights, model, grid._replace(error=error), prior, error < _tolerance(grid))
-    return fit.replace(smooth_prior=_line(model, grid) if few and has_line else None, **fields)
+    return fit.replace(**fields)
 
 
 def require_proper(model: Hierarchy, grid: Grid) -> None:
@@ -194,7 +197,7 @@ def _at_mode(model: ConjugateHierarchy, objective: Objective, grid: Grid) -> dic
 def _predictive(model: Hierarchy, grid: Grid, is_line: bool) -> tuple[Predictive, jax.Array]:
     """The prior of a new group, and its error."""
     weights, error = xp.exp(grid.log_weights).ravel(), grid.error
-    if is_line:
+    if is_line and isinstance(model, ConjugateHierarchy):
         return _line(model, grid), error
     inner, t = grid.inner.reshape(len(weights), -1), grid.nodes.ravel()
     if inner.shape[1] > 1:  # the corners of a grid in three dimensions are empty
@@ -204,7 +207,7 @@ def _predictive(model: Hierarchy, grid: Grid, is_line: bool) -> tuple[Predictive
     return GridPredictive.unchecked(weights=weights, components=components, excess_variance=None), error
 
 
-def _line(model: Any, grid: Grid) -> LinePredictive:
+def _line(model: ConjugateHierarchy, grid: Grid) -> LinePredictive:
     """Several nodes at one t are pulled together and widened, which keeps their variance and fills gaps."""
     if model.parametrisation.spread_axes is not None:
         return _spread_line(model, grid)
@@ -219,7 +222,7 @@ def _line(model: Any, grid: Grid) -> LinePredictive:
     )
 
 
-def _spread_line(model: Any, grid: Grid) -> LinePredictive:
+def _spread_line(model: ConjugateHierarchy, grid: Grid) -> LinePredictive:
     """The spread's coefficients get nodes of their own, and the mean's stay normal given them."""
     size, covariances = model.parametrisation.mean_size, grid.covariances
     root = square_root(covariances[:, size:, size:])
@@ -231,7 +234,7 @@ def _spread_line(model: Any, grid: Grid) -> LinePredictive:
     return SpreadLinePredictive.unchecked(**_line_fields(model, grid), spread_coefficients=slopes)
 
 
-def _line_fields(model: Any, grid: Grid) -> dict[str, Any]:
+def _line_fields(model: ConjugateHierarchy, grid: Grid) -> dict[str, Any]:
     parametrisation, count = model.parametrisation, grid.inner.shape[1]
     coefficients = parametrisation.coefficients(grid.inner.reshape(-1, grid.inner.shape[2]))
     return {

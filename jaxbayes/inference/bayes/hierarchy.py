@@ -44,15 +44,14 @@ class Hyperprior(Node):
 
         Under `strawderman` the odds exceed x with the probability (1 + x)^-¼ (1 + x / (1 + events))^-¾. The
         first factor lets the intervals of the mean and of a new group cover where a few groups differ widely.
-        The second ends that tail before it puts nearly every group's rate at zero.
+        The second ends that tail before it puts nearly every group's rate at zero. At no events this is
+        `uniform-shrinkage`.
         """
         if (prior := self.on_spread) is not None:
             return prior.log_prob(spread) - self.log_positive_mass + xp.log(spread / 2)
         if self.name == "flat":
             return xp.log(spread / 2)
-        if self.name == "uniform-shrinkage":
-            return log_odds - 2 * softplus(log_odds)
-        lowered = log_odds - xp.log1p(events + xp.zeros_like(log_odds))
+        lowered = log_odds - xp.log1p(events * (self.name == "strawderman") + xp.zeros_like(log_odds))
         hazard = xp.logaddexp(math.log(0.25) - softplus(-log_odds), math.log(0.75) - softplus(-lowered))
         return hazard - 0.25 * softplus(log_odds) - 0.75 * softplus(lowered)
 

@@ -21,7 +21,7 @@ from jaxbayes.inference.marginal.objective import Objective
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.covariance import eigh
 from jaxbayes.numerics.elementary import ratio, softplus
-from jaxbayes.numerics.linear import matmul, matvec
+from jaxbayes.numerics.linear import matmul
 from jaxbayes.numerics.special import LOG_2PI
 
 type Values = dict[str, jax.Array]
@@ -47,8 +47,7 @@ class Quadratic(Node):
 
     def log_ratio(self, points: jax.Array) -> jax.Array:
         """The log likelihood at points on the last axis, less that at the maximum."""
-        step = points - self.peak
-        return -(step * (self.local.gradient + matvec(self.local.hessian, step) / 2)).sum(axis=-1)
+        return -self.local._replace(value=0 * self.local.value).polynomial(self.peak)(points)
 
 
 class LocationHierarchy(Hierarchy):
@@ -63,10 +62,9 @@ class LocationHierarchy(Hierarchy):
     is_sparse: ClassVar[bool] = True
 
     @classmethod
-    def of(cls, objective: Objective, hyperprior: Hyperprior) -> LocationHierarchy:
+    def of(cls, objective: Objective[LocationParametrisation], hyperprior: Hyperprior) -> LocationHierarchy:
         """Find the scale of the default hyperprior."""
-        model: Any = objective.parametrisation
-        return cls(model, objective, hyperprior, to_host(_mean_error(objective)))
+        return cls(objective.parametrisation, objective, hyperprior, to_host(_mean_error(objective)))
 
     @property
     def names(self) -> list[str]:
@@ -174,7 +172,9 @@ def _at_start(data: Any, model: LocationParametrisation) -> Any:
     return data.with_noise_scale(model.noise_start if "noise_scale" in model.free else None)
 
 
-def _block_log_likelihood(data: Any, counts: jax.Array, model: Any, values: Values) -> jax.Array:
+def _block_log_likelihood(
+    data: Any, counts: jax.Array, model: LocationParametrisation, values: Values
+) -> jax.Array:
     """The nodes' axes are in front of the rows'."""
     values = {name: per_event(x, counts.ndim) for name, x in values.items()}
     data = _at_start(data.only(counts != 0), model)
@@ -195,8 +195,8 @@ _log_own_density = kernel(_own_density, ("function",))
 
 
 @jit_on_device
-def _mean_error(objective: Objective) -> jax.Array:
-    model: Any = objective.parametrisation
+def _mean_error(objective: Objective[LocationParametrisation]) -> jax.Array:
+    model = objective.parametrisation
     counts = objective.rows.counts.ravel()
     data = _at_start(objective.rows.columns, model)
     widths = flatten(data, objective.rows.counts.shape).factor(model.template.support).landmarks()[1]

@@ -1,5 +1,6 @@
 """The posterior that a two-stage fit gives the groups that it was fitted to, whose data count only once."""
 
+import math
 from typing import Any
 
 import jax
@@ -7,9 +8,10 @@ import numpy as np
 
 from jaxbayes.core import xp
 from jaxbayes.core.blocks import checkpoint, map_rows
-from jaxbayes.core.layout import per_event
+from jaxbayes.core.layout import flatten, per_event
 from jaxbayes.core.loops import select
 from jaxbayes.core.precision import public
+from jaxbayes.core.programs import FEW_ROWS
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.distributions import Distribution
 from jaxbayes.distributions.mixture_block import MixtureBlock
@@ -18,8 +20,10 @@ from jaxbayes.inference.bayes.predictive import Predictive, WidenedPredictive, j
 from jaxbayes.inference.engines.choose import posterior_after_fit
 from jaxbayes.inference.engines.mixture import MixturePosterior, Summary
 from jaxbayes.inference.engines.posterior import Posterior
-from jaxbayes.likelihoods import Likelihood
+from jaxbayes.inference.engines.shared_quantiles import quantiles_of_totals
+from jaxbayes.likelihoods import Binomial, Likelihood, Multinomial
 from jaxbayes.numerics.linear import diagonal, restrict, solve_consistent
+lazy from jaxbayes.inference.bayes.vector_predictive import DirichletPredictive
 
 
 @uses_xp
@@ -41,6 +45,29 @@ class FittedPosterior(MixturePosterior):
 
     def _inputs(self) -> MixturePosterior:
         return super()._inputs().replace(smooth_prior=None)
+
+    def _shared_quantiles(self, probabilities: np.ndarray) -> Any:
+        """A share's posterior is that of a proportion: its category against the rest."""
+        data, prior = self.data, self.prior
+        if not isinstance(data, Multinomial) or not isinstance(prior, DirichletPredictive):
+            return super()._shared_quantiles(probabilities)
+        if math.prod(prior.batch_shape) > 1 or math.prod(self.batch_shape) <= FEW_ROWS:
+            return None
+        prior, counts = flatten(prior, prior.batch_shape), flatten(data, self.batch_shape).counts
+        trials, levels = counts.sum(axis=1), probabilities[:, None, None]
+
+        def of_category(k: int) -> np.ndarray:
+            share = prior.means[..., k]
+            pair = self._inputs().replace(prior=prior.replace(means=xp.stack([share, 1 - share], axis=-1)))
+
+            def quantiles(rows: Binomial) -> Any:
+                both = xp.stack([rows.successes, xp.maximum(rows.trials - rows.successes, 0)], axis=-1)
+                return pair.replace(data=Multinomial(both))._quantile(xp.asarray(levels))[..., 0]
+
+            return quantiles_of_totals(Binomial(counts[:, k], trials), quantiles)
+
+        found = np.stack([of_category(k) for k in range(counts.shape[1])], axis=-1)
+        return found.reshape(len(levels), *self.batch_shape, -1)
 
     def _sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         prior = self.prior

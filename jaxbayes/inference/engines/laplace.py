@@ -6,8 +6,9 @@ from jaxbayes import distributions, likelihoods
 from jaxbayes.core import xp
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.inference.engines.quadrature import SpecialPairPosterior
+from jaxbayes.numerics.elementary import log_sum_exp
 from jaxbayes.numerics.quadrature.summaries import Integral
-from jaxbayes.numerics.tails import Sides, log_sum, log_tilted_tail, overshoot
+from jaxbayes.numerics.tails import Sides, log_tilted_tail, overshoot
 
 
 @uses_xp
@@ -27,7 +28,7 @@ class LaplacePosterior(SpecialPairPosterior):
         z, se, scale = self._standardised()
         both, rate = xp.stack([z, -z]), se / scale
         logs = log_tilted_tail(both, rate[None])
-        total = log_sum(logs)
+        total = log_sum_exp(logs, 0)
         mean = variance = zero = xp.zeros_like(total)
         if order:
             odds = xp.exp(logs - xp.stop_gradient(logs.max(axis=0, keepdims=True)))
@@ -47,6 +48,6 @@ class LaplacePosterior(SpecialPairPosterior):
         own, other, beyond = log_tilted_tail(xp.stack([z, -z, z - start]), rate)
         beyond = beyond - rate * start
         between = Sides.of(-xp.expm1(xp.where(start > 0, beyond - own, 0)), xp.ones_like(z)).below + own
-        rest, total = (log_sum(xp.stack([other, x])) for x in (between, own))
+        rest, total = (log_sum_exp(xp.stack([other, x]), 0) for x in (between, own))
         below, above = (xp.where(offset < 0, a, b) - total for a, b in ((beyond, rest), (rest, beyond)))
         return self._prior_sides_if_absent(Sides(below, xp.full_like(below, -xp.inf), above), value)

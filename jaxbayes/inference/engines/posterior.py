@@ -15,10 +15,11 @@ from jaxbayes.core.status import Status, warn_if_unreliable
 from jaxbayes.core.summaries import RowValues, row_method, row_property
 from jaxbayes.distributions import Distribution, InverseGamma
 from jaxbayes.likelihoods import Likelihood
+from jaxbayes.numerics.elementary import log_sum_exp
 from jaxbayes.numerics.support import Support
-from jaxbayes.numerics.tails import log_sum, running_mean
+from jaxbayes.numerics.tails import running_mean
 lazy from jaxbayes import decisions
-lazy from jaxbayes.decisions.total import checked_weights
+lazy from jaxbayes.decisions.total import term_weights
 lazy from jaxbayes.inference.bayes import joint
 
 
@@ -78,7 +79,7 @@ class Posterior(Distribution):
 
     def total(self, weights: ArrayLike = 1.0) -> decisions.Total:
         """The distribution of Σ wᵢ θᵢ over all rows, and so of any contrast. Vectors sum by component."""
-        return joint.total_of(self, checked_weights(weights, self.batch_shape, self.event_shape))
+        return joint.total_of(self, term_weights(weights, self.batch_shape, self.event_shape))
 
     @cached_as_is
     def ranks(self) -> decisions.Ranks:
@@ -128,7 +129,7 @@ class Posterior(Distribution):
     def log_error_rates(self, null: ArrayLike) -> tuple[jax.Array, jax.Array]:
         """The logs of `lfdr` and `lfsr` about a null value, which cost no more together."""
         below, at, above = self._sides(xp.asarray(null))
-        wrong = log_sum(xp.stack(xp.broadcast_arrays(at, xp.minimum(below, above))))
+        wrong = log_sum_exp(xp.stack(xp.broadcast_arrays(at, xp.minimum(below, above))), 0)
         return self._unless_invalid(xp.minimum(at, 0)), self._unless_invalid(xp.minimum(wrong, 0))
 
     def completed(self) -> Posterior:

@@ -12,9 +12,10 @@ from jaxbayes.core.status import Status, flag
 from jaxbayes.core.summaries import uses_xp
 from jaxbayes.inference.engines.posterior import Posterior
 from jaxbayes.numerics import truncated
+from jaxbayes.numerics.elementary import log_sum_exp
 from jaxbayes.numerics.roots import find_root
 from jaxbayes.numerics.special import LOG_2PI
-from jaxbayes.numerics.tails import Sides, log_sum
+from jaxbayes.numerics.tails import Sides
 
 
 @uses_xp
@@ -75,7 +76,7 @@ class UniformPosterior(Posterior):
         (low, high), (pinned, place) = self.prior.harmless()._ends(), self._pinned
         cut = xp.clip(value, low, high)
         below, above = self._log_mass(low, cut), self._log_mass(cut, high)
-        total = log_sum(xp.stack([below, above]))
+        total = log_sum_exp(xp.stack([below, above]), 0)
         return Sides(below - total, xp.full_like(total, -np.inf), above - total).pinned(pinned, place - value)
 
     def _cdf(self, value: jax.Array) -> jax.Array:

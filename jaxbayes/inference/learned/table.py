@@ -29,7 +29,7 @@ type Columns = tuple[Likelihood, tuple[jax.Array, jax.Array] | None]
 class LikelihoodTable(Node):
     """Rows and components. The likelihoods are computed anew for each pass, unless they are `stored`.
 
-    The number of components follows the data, so on a CPU the passes over host rows are not compiled.
+    The number of components follows the data, so a CPU compiles only the passes of a very large table.
     """
 
     rows: Rows
@@ -62,7 +62,8 @@ class LikelihoodTable(Node):
 
     def sum[R](self, kernel: Kernel[R], *parameters: Any) -> R:
         """The sum over blocks of `kernel(columns, counts, mixture, *parameters)`."""
-        compiled = False if jax.default_backend() == "cpu" else None
+        is_small = len(self.rows) * len(self.mixture.weights) <= _STORED_ON_HOST
+        compiled = False if is_small and jax.default_backend() == "cpu" else None
         return self.rows.sum(kernel, self.mixture, *parameters, compiled=compiled)
 
     def problem(self, penalty: jax.Array) -> Problem:

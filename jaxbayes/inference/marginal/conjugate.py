@@ -32,6 +32,7 @@ from jaxbayes.numerics.linear import diagonal, matmul, solve_positive
 from jaxbayes.numerics.support import REAL
 
 LINEAR_MODELS = (likelihoods.Normal, likelihoods.Poisson, likelihoods.Binomial)
+COUNT_MODELS = (likelihoods.Poisson, likelihoods.Binomial, likelihoods.NegativeBinomial)
 SCALAR_MODELS = (*LINEAR_MODELS, likelihoods.Variance, likelihoods.Gamma, likelihoods.NegativeBinomial)
 
 

@@ -1,7 +1,7 @@
 """Setting up the objective of a conjugate prior: where to start, and the data's scales."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from jaxbayes.distributions import Gamma
 from jaxbayes.families.likelihood import Chart, ExponentialLikelihood
 from jaxbayes.inference.evidence import fitted_rows, near_host
 from jaxbayes.inference.marginal.conjugate import (
+    COUNT_MODELS,
     SCALAR_MODELS,
     ConjugateParametrisation,
     Options,
@@ -42,7 +43,7 @@ class Fixed(NamedTuple):
 
 def conjugate_objective(
     data: ExponentialLikelihood, weights: jax.Array | None, fixed: Fixed, restricted: bool, as_conjugate: bool
-) -> Objective:
+) -> Objective[ConjugateParametrisation]:
     """The objective without covariates. It starts from the pooled mean."""
     rows, size, invalid = fitted_rows(data, weights)
     origin, centres = fixed.centre, None
@@ -104,9 +105,11 @@ def require_regression(data: ExponentialLikelihood, fixed: Fixed | None, terms: 
         raise ValueError("covariates can move the spread only if it is fitted, by bayes or ml")
 
 
-def with_covariates(plain: Objective, matrix: jax.Array, terms: Terms) -> Objective:
+def with_covariates(
+    plain: Objective[ConjugateParametrisation], matrix: jax.Array, terms: Terms
+) -> Objective[ConjugateParametrisation]:
     """The objective in which flat, independent covariates move the centre, its log or its logit."""
-    model: Any = plain.parametrisation
+    model = plain.parametrisation
     matrix, counts = near_host(matrix), xp.stop_gradient(plain.rows.counts)
     design, basis, largest, invalid = design_of(matrix, counts, terms=terms)
     basis, largest, invalid = to_host((basis, largest, invalid))
@@ -123,15 +126,14 @@ def with_covariates(plain: Objective, matrix: jax.Array, terms: Terms) -> Object
             xp.append(reach, xp.where(invalid, 0, _STEEPEST * own)),
             xp.append(max_step, own / 2),
         )
-    is_counts = isinstance(
-        model.example, likelihoods.Poisson | likelihoods.Binomial | likelihoods.NegativeBinomial
-    )
     model = model.replace(
         spread_axes=axes,
-        **_bounds(reach, max_step, xp.where(saturated | invalid, 0, model.box.upper[-1]), model.top),
+        **_bounds(
+            reach, max_step, xp.where(saturated | invalid, 0, model.box.upper[-1]), cast(jax.Array, model.top)
+        ),
         status=model.status | flag(saturated, Status.UNIDENTIFIED) | flag(invalid, Status.INVALID),
         basis=basis,
-        pseudo_data=PseudoData(trace, 0 * trace) if is_counts else None,
+        pseudo_data=PseudoData(trace, 0 * trace) if isinstance(model.example, COUNT_MODELS) else None,
     )
     return Objective.of(model, Rows(plain.rows.columns._replace(design=design), plain.rows.counts))
 

@@ -163,7 +163,7 @@ def location_objective(
     start: Distribution,
     fixed: tuple[str, ...],
     fit_noise: bool,
-) -> Objective:
+) -> Objective[LocationParametrisation]:
     """The objective for the parameters of the start that are not fixed."""
     require_quadrature(data, start)
     names = _base(start).parameter_ranges

@@ -211,7 +211,9 @@ def fit_covariance(
     return fit
 
 
-def covariance_objective(data: likelihoods.MultivariateNormal, weights: jax.Array | None) -> Objective:
+def covariance_objective(
+    data: likelihoods.MultivariateNormal, weights: jax.Array | None
+) -> Objective[CovarianceParametrisation]:
     """The objective, in units of each outcome's typical sd."""
     if data.event_shape[0] > MAX_OUTCOMES:
         raise ValueError(f"fit takes at most {MAX_OUTCOMES} outcomes, but got {data.event_shape[0]}")

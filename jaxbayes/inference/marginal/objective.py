@@ -40,7 +40,7 @@ class Parametrisation(Node):
     least_sample: ClassVar[int] = 2**12
     """The fewest rows worth searching in place of all."""
     costly_hessian: ClassVar[bool] = False
-    """Whether the Hessian of a sample had better steer the steps on all the rows."""
+    """Whether the steps on all the rows had better be quasi-Newton ones, from the Hessian of a sample."""
 
     def prior(self, point: jax.Array) -> Distribution:
         """The prior at a point."""
@@ -123,18 +123,18 @@ class UnsplitRows(Rows):
         return kernel(self.columns, self.counts, *parameters)
 
 
-class Objective(Node):
+class Objective[P: Parametrisation = Parametrisation](Node):
     """Minus the log marginal likelihood per row. Methods see only this, and never a row."""
 
-    parametrisation: Parametrisation
+    parametrisation: P
     rows: Rows
     parts: list[Rows]
     """What is summed in place of the rows."""
 
-    @classmethod
-    def of(cls, parametrisation: Parametrisation, rows: Rows) -> Objective:
+    @staticmethod
+    def of[Q: Parametrisation](parametrisation: Q, rows: Rows) -> Objective[Q]:
         """For rows as `Parametrisation.rows` gives them."""
-        return cls(parametrisation, rows, parametrisation.condense(rows))
+        return Objective(parametrisation, rows, parametrisation.condense(rows))
 
     @property
     def length(self) -> int:
@@ -149,7 +149,7 @@ class Objective(Node):
         """The objective with its derivatives."""
         return self._each(self.parametrisation.expand, points).scaled(-1 / self.parametrisation.size)
 
-    def sample(self, size: int) -> Objective:
+    def sample(self, size: int) -> Objective[P]:
         """About the same function, from fewer rows."""
         rows = self.rows.sample(size)
         counts = rows.counts * (self.parametrisation.size / max(rows.counts.sum(), np.finfo(rows.dtype).eps))

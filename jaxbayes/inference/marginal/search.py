@@ -5,6 +5,7 @@ keeps the two lowest dips of the profiled objective, and Newton's method then st
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from jaxbayes.core.programs import jit, static_in
 from jaxbayes.core.records import is_traced
 from jaxbayes.inference.marginal.objective import Objective
 from jaxbayes.numerics import newton
+from jaxbayes.numerics.covariance import outer
 from jaxbayes.numerics.linear import matvec
 from jaxbayes.numerics.newton import Box, Expansion, Minimum, Optimizer, Run
 
@@ -60,17 +62,31 @@ def _coarse_to_fine(objective: Objective) -> Solution:
     if not (rough.converged and margin * min(model.size * size / len(objective.rows), size) > _DECISIVE):
         return _search(objective)
 
-    def expand(point: jax.Array) -> Expansion:
-        if not model.costly_hessian:
-            return objective.expand(point)
-        value, gradient = model.gradient(objective, point)
-        return Expansion(-value / model.size, -gradient / model.size, sample.expand(point).hessian)
-
-    found = newton.minimise(expand, start := model.restart(rough.point), model.box)[0]
+    start = model.restart(rough.point)
+    expand = (
+        _quasi_newton(objective, sample.expand(start).hessian) if model.costly_hessian else objective.expand
+    )
+    found = newton.minimise(expand, start, model.box)[0]
     alike = abs(found.value - rough.value) < max(0.1, 6 / math.sqrt(size))
     if found.converged and alike and abs(found.point[-1] - start[-1]) < 0.5:
         return Solution(found, margin)
     return _search(objective)
+
+
+def _quasi_newton(objective: Objective, hessian: jax.Array) -> Callable[[jax.Array], Expansion]:
+    """Concrete expansions at successive points. The Hessian starts from a guess, and gets BFGS updates."""
+    model, seen = objective.parametrisation, []
+
+    def expand(point: jax.Array) -> Expansion:
+        nonlocal hessian
+        value, gradient = (-x / model.size for x in model.gradient(objective, point))
+        seen.append(np.stack([point, gradient]))
+        step, change = seen[-1] - seen[-2:][0]
+        if step @ change > 0 and step @ (expected := hessian @ step) > 0:
+            hessian = hessian + outer(change) / (step @ change) - outer(expected) / (step @ expected)
+        return Expansion(value, gradient, hessian)
+
+    return expand
 
 
 def _search(objective: Objective) -> Solution:

@@ -10,7 +10,7 @@ from jaxbayes.core.precision import ArrayLike, cached_as_is, public
 from jaxbayes.core.records import Node, static
 from jaxbayes.decisions.knots import DRAWS, normal_draws
 from jaxbayes.decisions.leagues import FEW
-from jaxbayes.decisions.total import checked_weights
+from jaxbayes.decisions.total import term_weights
 from jaxbayes.distributions import Distribution
 from jaxbayes.inference.mixed.drift import DriftSolution, solve
 from jaxbayes.inference.mixed.likelihood import inner
@@ -63,7 +63,7 @@ class EffectsPosterior(Node):
     def total(self, weights: ArrayLike = 1.0) -> decisions.Total:
         """For each term, the distribution of Σ wᵢ uᵢ over the levels, and so of any contrast."""
         fit, (levels, terms) = self.fit.concrete(), self.batch_shape[-2:]
-        given = np.asarray(checked_weights(weights, (levels,), (terms,)))
+        given = np.asarray(term_weights(weights, (levels,), (terms,)))
         return public(lambda fit, weights: _total(fit, weights, self.factor))(fit, given)
 
     @cached_as_is

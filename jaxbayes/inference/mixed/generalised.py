@@ -24,12 +24,13 @@ from jaxbayes.inference.mixed.start import start
 from jaxbayes.numerics import covariance as cov
 from jaxbayes.numerics import newton
 from jaxbayes.numerics.anderson import Step, fixed_point
-from jaxbayes.numerics.linear import diagonal, matvec
+from jaxbayes.numerics.linear import diagonal, matmul, matvec
 
 _MOST_SWEEPS, _SWEEPS_PER_TURN, _SWEEPS_PER_NODE = 200, 20, 20
 _NEAR = 0.7  # the size of a step below which acceleration starts
 _ROUGH, _AT_A_NODE = 0.3, 0.1  # tolerances, for the start and for a node
 _DAMPING = 1.0  # a curvature that keeps steps short along a ridge
+_MOST_LAG = 0.2  # in the log of an sd
 _NEGLIGIBLE = 0.01  # an sd, over the error of an average level's own estimate
 _LARGEST_UNIT = 0.08  # of the prior's sd. A larger one inflates small variances, which lowers the intercept
 _UNSOUND = 50  # how far below the mode a node counts, if it is out of bounds or its sites do not settle
@@ -112,11 +113,25 @@ def _descend(
         direction = newton.newton_direction(local.gradient, hessian, free)
         moved = box.clip(point + xp.clip(direction, -box.max_step, box.max_step))
         residual, size = _site_changes(sweep)
+        # Waiting restarts the acceleration, which a likelihood needs to cross its flat stretches.
+        waits = _lag(sweep) > _MOST_LAG if model.problem.restricted else np.False_
+        moved = xp.where(waits, point, moved)
         result = State(sweep.update.sites, sweep.skew, moved)
-        size = xp.maximum(size, abs(moved - point).max())
-        return Step(result, xp.concatenate([moved - point, residual]), size, size < _NEAR)
+        size = xp.maximum(size, xp.where(waits, _MOST_LAG, abs(moved - point).max()))
+        return Step(result, xp.concatenate([moved - point, residual]), size, (size < _NEAR) & ~waits)
 
     return _iterate(model, step, state, tolerance, most, is_differentiable)
+
+
+def _lag(sweep: Sweep) -> jax.Array:
+    """About the error in a Newton step that comes from the sites' weights being out of date.
+
+    Where most levels have no event, it can be many times the last step, so the point must wait for the sites.
+    """
+    pattern, variance = sweep.model.problem.pattern, sweep.variance
+    df = matmul(variance, sweep.model.rows.is_used * sweep.sites.weight)
+    information = _DAMPING + 2 * df**2 / pattern.effect_count
+    return xp.stop_gradient(abs(matmul(variance, sweep.changes()[1])) / information)
 
 
 def _iterate(

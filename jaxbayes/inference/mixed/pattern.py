@@ -168,6 +168,11 @@ class Pattern:
         return exact if is_exact else "iterative"
 
     @property
+    def effect_count(self) -> int:
+        """The number of random effects, with one for each group of a drift."""
+        return self.height + self.size + (int(self.histories.counts[0]) if self.histories else 0)
+
+    @property
     def has_one_effect(self) -> bool:
         """Whether each row has one random effect, so that quadrature can give the exact likelihood."""
         return [terms for _, terms in self.shapes] == [1] and not self.histories

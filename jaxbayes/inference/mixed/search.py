@@ -44,8 +44,7 @@ def maximise(problem: Problem, chart: Cholesky, *, roughly: bool = False) -> Sea
     variances, pattern = moment_estimates(problem), problem.pattern
     is_iterative = pattern.method == "iterative"
     tolerance = 1e-2 if roughly else 2e-3 if is_iterative else 1e-5 if pattern.is_cheap else 1e-4
-    effects = pattern.height + pattern.size + (int(pattern.histories.counts[0]) if pattern.histories else 0)
-    has_correlations = chart.has_covariances
+    effects, has_correlations = pattern.effect_count, chart.has_covariances
 
     def steps(axes: Effects, start: jax.Array, expand: Callable[..., newton.Expansion] = _expand) -> Search:
         def expansion(point: jax.Array) -> newton.Expansion:

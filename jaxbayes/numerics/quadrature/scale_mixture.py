@@ -19,10 +19,10 @@ from jaxbayes.core import xp
 from jaxbayes.core.blocks import map_rows
 from jaxbayes.core.loops import while_loop
 from jaxbayes.core.records import Node, on_host
-from jaxbayes.numerics.elementary import polynomial, reciprocal
+from jaxbayes.numerics.elementary import log_sum_exp, polynomial, reciprocal
 from jaxbayes.numerics.quadrature.integrand import negligible
 from jaxbayes.numerics.special import LOG_2PI, stirling_error
-from jaxbayes.numerics.tails import Sides, log_sum, normal_sides
+from jaxbayes.numerics.tails import Sides, normal_sides
 
 _CHUNK = 16  # nodes at a time
 _MOST_NODES = 2**14
@@ -124,7 +124,7 @@ def shares(mixing: Mixing, ratio: jax.Array, total: jax.Array) -> VarianceShares
 def normal_part_sides(mixing: Mixing, ratio: jax.Array, total: jax.Array, value: jax.Array) -> Sides:
     """The probabilities that the normal variable lies on each side of a value, given the sum."""
     below, above = _by_blocks(_log_masses, mixing, ratio, total, value)
-    whole = log_sum(xp.stack([below, above]))
+    whole = log_sum_exp(xp.stack([below, above]), 0)
     return Sides(below - whole, xp.full_like(below, -np.inf), above - whole)
 
 
@@ -150,7 +150,7 @@ def _log_masses(mixing: Mixing, ratio: jax.Array, total: jax.Array, value: jax.A
         below, _, above = normal_sides((value - total * normal) * xp.rsqrt(mixture))
         logs = logs + xp.log(weights * weights * normal) / 2
         pairs = zip(state, (below, above), strict=True)
-        return tuple(log_sum(xp.concatenate([old, logs + side]))[None] for old, side in pairs)
+        return tuple(log_sum_exp(xp.concatenate([old, logs + side]), 0)[None] for old, side in pairs)
 
     nothing, reach = xp.full_like(total, -np.inf), (abs(total) + xp.minimum(abs(value), 40)) ** 2
     return _over_nodes(add, (nothing, nothing), mixing, ratio, total * total, xp.nan_to_num(reach))[0]
