@@ -7,6 +7,7 @@ A model's function draws its columns, with a row per group. `spread` multiplies 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 import jaxbayes as jb
@@ -79,6 +80,20 @@ def credibility(rng, n, spread=1):
     return {"value": value, "weight": weight}
 
 
+def sliced(rng, n, spread=1, rate=1):
+    """Ten groups a slice."""
+    return binomial(rng, n, spread, rate) | {"slice": np.arange(n) // 10}
+
+
+def with_levels(rng, n, spread=1):
+    """A covariate of up to 100 levels."""
+    columns, levels = normal(rng, n, spread), rng.integers(0, min(n // 5, 100), n)
+    return columns | {
+        "estimate": columns["estimate"] + rng.normal(size=100)[levels],
+        "x": np.char.add("x", levels.astype(str)),
+    }
+
+
 def _crossed(rng, n, spread):
     """Ten rows for each level of the larger factor."""
     a, b, x = rng.integers(0, n, 10 * n), rng.integers(0, 5 + n // 5, 10 * n), rng.normal(size=10 * n)
@@ -110,6 +125,22 @@ def fitting_formula(likelihood, **options):
         return [fit.posterior(factor).interval(0.95) for factor in fit.effects]
 
     return run
+
+
+def fitting_slices(columns):
+    """As a user would batch them."""
+
+    def one(successes, trials):
+        return fitting(likelihoods.Binomial, dist.Beta)({"successes": successes, "trials": trials})
+
+    rows = [columns[name].reshape(-1, 10).astype(float) for name in ("successes", "trials")]
+    with jax.enable_x64(True):
+        return jax.block_until_ready(jax.lax.map(lambda x: one(*x), rows, batch_size=50))
+
+
+def fitting_covariate(columns):
+    rest = dict(columns)
+    return fitting(likelihoods.Normal, dist.Normal, covariates={"x": rest.pop("x")})(rest)
 
 
 def premiums(columns):
@@ -165,6 +196,8 @@ CASES = {
     "point-laplace": _case(normal, fitting(likelihoods.Normal, dist.PointLaplace), prior="point-laplace"),
     "adaptive": _case(normal, fitting(likelihoods.Normal, dist.AdaptiveShrinkage), prior="adaptive"),
     "nonparametric": _case(poisson, fitting(likelihoods.Poisson, dist.Nonparametric), prior="nonparametric"),
+    "covariate": _case(with_levels, fitting_covariate, model="normal", covariates=["x"]),
+    "slices": _case(sliced, fitting_slices, model="binomial", by="slice"),
     "mixed-normal": _case(mixed_normal, fitting_formula(likelihoods.Normal, fit_noise=True), formula=FORMULA),
     "mixed-poisson": _case(mixed_poisson, fitting_formula(likelihoods.Poisson), formula=FORMULA),
 }

@@ -5,6 +5,7 @@ kind of data, or `warm`. Each cell is a whole process that starts with no compil
 `warm` adds a second call in that process, or a second run of the command line.
 """
 
+import compileall
 import inspect
 import itertools
 import subprocess
@@ -15,7 +16,7 @@ import numpy as np
 import polars as pl
 
 from bench.cases import CASES
-from bench.processes import once, with_cache
+from bench.processes import ROOT, once, with_cache
 
 SIZES = {"30": 30, "1e3": 10**3, "1e4": 10**4, "1e5": 10**5, "1e6": 10**6}
 INTERFACES = ("python", "shrink", "cli")
@@ -64,7 +65,8 @@ def cell(name, size, interface, data, warm, folder):
         return ""
     if interface == "cli":
         as_table(columns, case).write_csv(path := f"{folder}/data.csv")
-        flags = [f"--{key}={value}" for key, value in case.settings.items()]
+        flags = [f"--{key}={value}" for key, value in case.settings.items() if key != "covariates"]
+        flags += [f"--covariate={name}" for name in case.settings.get("covariates", ())]
         command, cache = (
             ["-m", "jaxbayes", "fit", path, *flags, f"--out={folder}/out.csv"],
             with_cache(folder),
@@ -80,6 +82,7 @@ def cell(name, size, interface, data, warm, folder):
 
 
 def main(words):
+    compileall.compile_dir(ROOT / "jaxbayes", quiet=1)  # as installing does
     choices = CASES, SIZES, INTERFACES, DATA
     if unknown := set(words) - set(known := [*itertools.chain(*choices), "warm"]):
         sys.exit(f"unknown: {', '.join(unknown)}; choose from {', '.join(known)}")

@@ -1,4 +1,4 @@
-"""The time and the peak memory of a whole Python process."""
+"""The time and the peak memory of a whole process."""
 
 import os
 import subprocess
@@ -29,12 +29,15 @@ class Cost(NamedTuple):
         return f"{self.seconds:.1f} s, {self.megabytes:.0f} MB"
 
 
+def measured(*command, **environment):
+    launch, environment = [sys.executable, "-S", "-c", LAUNCHER, *command], os.environ | environment
+    figures, output = subprocess.check_output(launch, cwd=ROOT, env=environment, text=True).split("\n", 1)
+    return Cost(*map(float, figures.split()), output)
+
+
 def once(*arguments, **environment):
     """Python with these arguments. Unless the environment is `with_cache`, it has no compiled code."""
-    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"} | environment
-    command = [sys.executable, "-S", "-c", LAUNCHER, sys.executable, *arguments]
-    figures, output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True).split("\n", 1)
-    return Cost(*map(float, figures.split()), output)
+    return measured(sys.executable, *arguments, **{"JAX_ENABLE_COMPILATION_CACHE": "false"} | environment)
 
 
 def bare():

@@ -20,7 +20,7 @@ lazy from jaxbayes.tables.pipeline.saved import load, save
 lazy from jaxbayes.tables.pipeline.shrink import shrink
 lazy from jaxbayes.tables.plots.figure import plot
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ExponentialFamily",
     "Fit",

@@ -252,6 +252,7 @@ def test_groups_with_nothing_but_successes(events, size):
     assert np.isfinite(fit.posterior().interval()).all()
 
 
+@pytest.mark.end_to_end
 def test_transforms(x64):
     def total(y, se):
         fit = jb.fit(likelihoods.Normal(y, se), dist.Normal)
@@ -325,7 +326,9 @@ def test_a_prior_that_needs_quadrature():
         sides = [s * rate * y + special.log_ndtr(-(s * y + rate * variance) / SE) for s in (1, -1)]
         return np.log(rate / 2) + rate**2 * variance / 2 + np.logaddexp(*sides)
 
-    weights = special.softmax(log_marginal(Y).sum(axis=1) + stats.logistic.logpdf(t[:, 0], t.mean()))
+    z = special.expit(t[:, 0] - t.mean())
+    hyperprior = stats.beta.logpdf(z, 1, 0.25) + np.log(z * (1 - z))
+    weights = special.softmax(log_marginal(Y).sum(axis=1) + hyperprior)
     tweedie = Y + variance * central_difference(log_marginal, Y, 1e-1)
     np.testing.assert_allclose(fit.posterior().mean, weights @ tweedie, rtol=1e-5)
 

@@ -231,6 +231,7 @@ def test_float32_stays_float32_and_on_the_device(name):
     assert "callback" not in program
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize(
     "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in ESTIMATORS]
