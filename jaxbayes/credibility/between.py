@@ -9,13 +9,14 @@ from typing import NamedTuple
 import jax
 
 from jaxbayes.core import xp
-from jaxbayes.core.loops import fori_loop
+from jaxbayes.core.loops import cond, fori_loop
 from jaxbayes.credibility.grouping import Grouping
 from jaxbayes.credibility.uncertainty import REWEIGHTINGS, standard_error
 from jaxbayes.numerics.elementary import ratio
 from jaxbayes.numerics.roots import find_root
 
 METHODS = ("unbiased", "ohlsson", "iterative")
+_MANY_NODES = 20_000
 
 
 class Between(NamedTuple):
@@ -41,7 +42,7 @@ class Level(NamedTuple):
 
     def between(self, method: str, noise_df: jax.Array, lost_df: int = 0) -> Between:
         """The variance around the parents. James-Stein gives up two degrees of freedom."""
-        squares, size, df = self._moments()
+        squares, size, df = moments = self._moments()
         kept = xp.maximum(df - lost_df, 0)
         informative = (kept > 0) & (size > 0)
         excess, size = xp.where(informative, squares - kept * self.noise, 0), xp.where(informative, size, 0)
@@ -55,16 +56,25 @@ class Level(NamedTuple):
             )
         df = xp.where(df.sum() > 0, df.sum(), noise_df)
 
-        def inflate(_: int, current: jax.Array) -> jax.Array:
-            """The moment estimate A, with nodes weighted by their precision, raised to A + S² / (S + A)."""
-            weight, unit = self._precisions(current)
-            squares, size, count = (x.sum() for x in self._replace(weight=weight)._moments())
+        def inflated(current: jax.Array | float, unit: jax.Array, sums: tuple[jax.Array, ...]) -> jax.Array:
+            """The moment estimate A, under weights that allow for `current`, raised to A + S² / (S + A)."""
+            squares, size, count = (x.sum() for x in sums)
             noise = _truncated(ratio(count * unit, size, 0) - current)
             estimate = _truncated(ratio(squares, size, 0) - noise)
             error = standard_error(estimate, noise, df, noise_df)
             return estimate + error * ratio(error, error + estimate, 0)
 
-        adjusted = fori_loop(REWEIGHTINGS, inflate, variance)
+        def reweight(_: int, current: jax.Array) -> jax.Array:
+            weight, unit = self._precisions(current)
+            return inflated(current, unit, self._replace(weight=weight)._moments())
+
+        # Where many nodes share the weight, the first estimate is precise enough, which halves a fit's time.
+        many = len(self.weight) > _MANY_NODES and self.weight.sum() > _MANY_NODES * self.weight.max()
+        adjusted = cond(
+            many,
+            lambda: inflated(0, self.noise, moments),
+            lambda: fori_loop(REWEIGHTINGS, reweight, variance),
+        )
         return Between(variance, untruncated, informative.any(), adjusted, df)
 
     def scatter(self) -> jax.Array:
