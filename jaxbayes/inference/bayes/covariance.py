@@ -106,9 +106,8 @@ class CovarianceHierarchy(VectorHierarchy):
         sd = xp.rsqrt(xp.maximum((gain * gain.T).sum() / model.size, 0) / 2 + 0.5)
         margin, pair = -0.75 * math.log(epsilon(peak)), xp.ones_like(peak, shape=2)
         low = xp.where(_REACH * sd < 0.9, xp.log1p(-_REACH * sd), -margin - xp.maximum(peak, 0))
-        high = xp.minimum(
-            _REACH * sd * (1 + 2 * sd + 4 * sd**2), 2.25 * margin
-        )  # the hyperprior's tail is long
+        # With few rows, the hyperprior's long upper tail remains.
+        high = xp.minimum(_REACH * sd * (1 + 2 * sd + 4 * sd**2), 2.25 * margin)
         return Span(peak * pair, 3 * sd * pair, peak + low, peak + high)
 
     def spread(self, t: jax.Array) -> jax.Array:
