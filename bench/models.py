@@ -52,12 +52,16 @@ def columns_of(case, size, data):
     return columns
 
 
+def long_table(columns):
+    """A row for each cell of the arrays, with the number of its group."""
+    groups = np.indices(next(iter(columns.values())).shape)[0]
+    return pl.DataFrame({"group": groups.ravel()} | {name: x.ravel() for name, x in columns.items()})
+
+
 def as_table(columns, case):
     if "formula" in case.settings:
         return pl.DataFrame(columns)
-    shape = next(iter(columns.values())).shape
-    group = "g" + pl.Series(np.indices(shape)[0].ravel()).cast(pl.String)
-    return pl.DataFrame({"group": group} | {name: x.ravel() for name, x in columns.items()})
+    return long_table(columns).with_columns(group="g" + pl.col("group").cast(pl.String))
 
 
 def cell(name, size, interface, data, warm, folder):

@@ -15,6 +15,7 @@ import numpy as np
 import polars as pl
 
 from bench import cases, mixed
+from bench.models import long_table
 from bench.processes import ROOT, bare, in_turns, measured, once, with_cache
 
 SCIPY = """
@@ -43,11 +44,6 @@ def _in_r(script):
     return partial(measured, "Rscript", "-e", ends % script)
 
 
-def _long(columns):
-    groups = np.indices(next(iter(columns.values())).shape)[0]
-    return pl.DataFrame({"group": groups.ravel()} | {name: x.ravel() for name, x in columns.items()})
-
-
 class Job(NamedTuple):
     title: str
     table: Callable
@@ -60,14 +56,14 @@ class Job(NamedTuple):
 JOBS = {
     "scipy": Job(
         "1e6 binomial groups",
-        lambda rng: _long(cases.binomial(rng, 10**6)),
+        lambda rng: long_table(cases.binomial(rng, 10**6)),
         "--model=binomial --method=ml",
         "SciPy",
         partial(once, "-c", SCIPY),
     ),
     "ashr": Job(
         "Adaptive shrinkage of 2e5 estimates",
-        lambda rng: _long(cases.normal(rng, 2 * 10**5)),
+        lambda rng: long_table(cases.normal(rng, 2 * 10**5)),
         "--model=normal --prior=adaptive --method=ml",
         "ashr",
         _in_r(
@@ -77,7 +73,7 @@ JOBS = {
     ),
     "actuar": Job(
         "Credibility of 2e5 groups × 5",
-        lambda rng: _long(cases.credibility(rng, 2 * 10**5)),
+        lambda rng: long_table(cases.credibility(rng, 2 * 10**5)),
         "--model=credibility",
         "actuar",
         _in_r(
@@ -88,7 +84,7 @@ JOBS = {
     ),
     "metafor": Job(
         "A meta-analysis of 70 studies",
-        lambda rng: _long(cases.normal(rng, 70)),
+        lambda rng: long_table(cases.normal(rng, 70)),
         "--model=normal --method=reml",
         "metafor",
         _in_r("data.frame(posterior_mean = metafor::blup(metafor::rma(d$estimate, sei = d$se))$pred)"),
